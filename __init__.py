@@ -1,0 +1,23 @@
+"""ComfyUI-Distri: one image, made faster on several GPUs."""
+
+import sys
+
+WEB_DIRECTORY = "web"
+NODE_CLASS_MAPPINGS: dict[str, type] = {}
+NODE_DISPLAY_NAME_MAPPINGS: dict[str, str] = {}
+
+# Outside ComfyUI there is nothing to register, and tools can still import this file.
+if "folder_paths" in sys.modules:
+    from .nodes.loader import DistriLoadModel
+    from .nodes.sampler import DistriPatchParallelSampler
+    from .nodes.settings import DistriDevices, DistriSetCFGParallel, DistriSetPatchParallel
+
+    for _node, _title in (
+        (DistriLoadModel, "Distri Load Model"),
+        (DistriSetPatchParallel, "Set Patch Parallel"),
+        (DistriSetCFGParallel, "Set CFG Parallel"),
+        (DistriDevices, "Set Devices"),
+        (DistriPatchParallelSampler, "Patch-Parallel Sampler"),
+    ):
+        NODE_CLASS_MAPPINGS[_node.__name__] = _node
+        NODE_DISPLAY_NAME_MAPPINGS[_node.__name__] = _title

@@ -1,0 +1,1 @@
+"""The node classes, and the ComfyUI side of the workers."""

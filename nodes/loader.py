@@ -1,0 +1,105 @@
+"""Distri Load Model."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import comfy.sd
+import folder_paths
+import torch
+
+from ..parallel_core.weights import comfy_loader
+from ..parallel_core.weights.source import Source
+from .patcher import RemotePatcher
+
+_WEIGHT_DTYPES = {
+    "default": None,
+    "fp8_e4m3fn": torch.float8_e4m3fn,
+    "fp8_e4m3fn_fast": torch.float8_e4m3fn,
+    "fp8_e5m2": torch.float8_e5m2,
+}
+
+
+class DistriLoadModel:
+    CATEGORY = "Distri"
+    DESCRIPTION = (
+        "Loads a model whose denoiser runs in background workers, one for each device. "
+        "Follow it with a Set node or the Patch-Parallel Sampler."
+    )
+    RETURN_TYPES = ("MODEL", "CLIP", "VAE")
+    OUTPUT_TOOLTIPS = (
+        "Works with the stock samplers and LoRA loaders.",
+        "The text encoder, if the file or folder has one.",
+        "The VAE, if the file or folder has one.",
+    )
+    FUNCTION = "load"
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {
+            "required": {
+                "model_name": (
+                    list(_models()),
+                    {"tooltip": "A checkpoint, a diffusion model or a diffusers folder."},
+                ),
+                "weight_dtype": (
+                    list(_WEIGHT_DTYPES),
+                    {"tooltip": "fp8 halves the memory of the weights, at some cost in quality."},
+                ),
+            }
+        }
+
+    @classmethod
+    def VALIDATE_INPUTS(cls, model_name: str | None) -> bool | str:
+        try:
+            return model_name is None or bool(_find(model_name))  # None when it is linked
+        except ValueError as error:
+            return str(error)
+
+    @classmethod
+    def IS_CHANGED(cls, model_name: str | None = None, **_: Any) -> Any:
+        # The weights are views of the file, so another file under that name is another model.
+        if model_name is None:
+            return None
+        path = _find(model_name)[1]
+        files = sorted(path.rglob("*")) if path.is_dir() else [path]
+        return str([(file.stat().st_mtime_ns, file.stat().st_size) for file in files])
+
+    def load(self, model_name: str, weight_dtype: str = "default") -> tuple[Any, Any, Any]:
+        if weight_dtype not in _WEIGHT_DTYPES:
+            raise ValueError(f"weight_dtype is {weight_dtype!r}. Use one of {[*_WEIGHT_DTYPES]}.")
+        kind, path = _find(model_name)
+        source = Source(kind, str(path), _WEIGHT_DTYPES[weight_dtype], "fast" in weight_dtype)
+        embeddings = folder_paths.get_folder_paths("embeddings")
+        loaded = comfy_loader.load(source, companions=True, embeddings=embeddings)
+        # An empty VAE explains itself when it is used, as None would not.
+        vae = loaded.vae or comfy.sd.VAE(sd={})
+        return RemotePatcher.adopt(loaded.patcher, source), loaded.clip, vae
+
+
+def _models() -> dict[str, Path | None]:
+    """Every name on offer, with forward slashes on all systems so that workflows travel."""
+    found: dict[str, Path | None] = {}
+    for kind in ("checkpoints", "diffusion_models"):
+        for name in folder_paths.get_filename_list(kind):
+            found[f"{kind}/{Path(name).as_posix()}"] = None  # ComfyUI finds it when asked
+    for root in folder_paths.get_folder_paths("diffusers"):
+        for folder, subfolders, files in os.walk(root, followlinks=True):
+            subfolders.sort()
+            if folder != root and {"model_index.json", "config.json"}.intersection(files):
+                name = Path(folder).relative_to(root).as_posix()
+                found.setdefault(f"diffusers/{name}", Path(folder))
+                subfolders.clear()
+    return found
+
+
+def _find(model_name: str) -> tuple[str, Path]:
+    """Only a name on the list is ever made into a path: a workflow is a file from a stranger."""
+    name, models = str(model_name).replace("\\", "/"), _models()
+    kind, _, file = name.partition("/")
+    if name in models and (path := models[name] or folder_paths.get_full_path(kind, file)):
+        return kind, Path(path).absolute()
+    raise ValueError(
+        f"{model_name!r} is not in ComfyUI's model folders. Put the model there and choose it "
+        "from the list, as checkpoints/FILE, diffusion_models/FILE or diffusers/FOLDER."
+    )

@@ -1,0 +1,129 @@
+"""The MODEL that our nodes return: a `ModelPatcher` whose weights live in the workers."""
+
+import logging
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import comfy.model_patcher
+import torch
+from comfy.patcher_extension import WrappersMP
+
+from ..parallel_core.compose import Fit
+from ..parallel_core.plan import Plan
+from ..parallel_core.runtime.devices import choose_devices, visible_gpus
+from ..parallel_core.runtime.session import Job
+from ..parallel_core.weights.comfy_loader import network_of
+from ..parallel_core.weights.resident import portable
+from ..parallel_core.weights.source import Source
+from . import refusals
+from .host import SESSION
+from .remote import RemoteDenoiser
+
+_KEY = "distri"
+
+log = logging.getLogger("distri")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the Set nodes have chosen. An attachment, as only those survive a clone."""
+
+    plan: Plan = field(default_factory=Plan)
+    devices: tuple[str, ...] = ()  # empty for auto
+
+
+class RemotePatcher(comfy.model_patcher.ModelPatcher):
+    """Never moves or patches a weight. To ComfyUI it weighs what workers hold on ComfyUI's GPU."""
+
+    @classmethod
+    def adopt(cls, stock: Any, source: Source) -> "RemotePatcher":
+        """Take over the model of a freshly loaded patcher."""
+        refusals.check_denoiser(stock.model.diffusion_model)
+        stock.model.distri_remote = RemoteDenoiser(stock.model, source)
+        patcher = cls(stock.model, stock.load_device, torch.device("cpu"))
+        patcher.set_attachments(_KEY, Settings())
+        patcher.add_wrapper_with_key(WrappersMP.PREPARE_SAMPLING, _KEY, _prepare_sampling)
+        return patcher
+
+    @property
+    def remote(self) -> RemoteDenoiser:
+        return self.model.distri_remote
+
+    @property
+    def settings(self) -> Settings:
+        return self.attachments[_KEY]
+
+    def configured(self, devices: tuple[str, ...] | None = None, **plan: Any) -> "RemotePatcher":
+        """A clone with other devices, or other fields in its plan."""
+        settings = Settings(
+            replace(self.settings.plan, **plan),
+            self.settings.devices if devices is None else devices,
+        )
+        Fit(network_of(self.model.diffusion_model), settings.plan)
+        clone = self.clone()
+        clone.set_attachments(_KEY, settings)
+        return clone
+
+    def model_size(self) -> int:
+        return self.loaded_size()
+
+    def loaded_size(self) -> int:
+        return SESSION.held_bytes(self.remote.model_id, str(self.load_device))
+
+    def partially_load(
+        self, device_to: Any, extra_memory: float = 0, force_patch_weights: bool = False
+    ) -> int:
+        self.unpatch_model(unpatch_weights=False)  # another clone's object patches
+        self.patch_model(device_to, force_patch_weights=force_patch_weights)
+        return 0
+
+    def load(self, device_to: Any = None, *_: Any, **kwargs: Any) -> None:
+        refusals.check_patcher(self, kwargs.get("force_patch_weights", False))
+        plan, listed = self.settings.plan, self.settings.devices
+        devices = choose_devices(listed, plan, self.load_device, visible_gpus())
+        if len(listed) > len(devices):
+            log.warning("Distri: the plan takes only the first %d listed devices", len(devices))
+        # Without patches every clone has the same weights, whatever its uuid.
+        patches_id = self.patches_uuid if self.patches else "none"
+        remote, patches = self.remote, partial(portable, self.patches)
+        job = Job(remote.model_id, remote.source, patches_id, patches, plan, devices)
+        remote.activate(job, Fit(network_of(self.model.diffusion_model), plan))
+        self.model.device = device_to
+
+    def unpatch_model(self, device_to: Any = None, unpatch_weights: bool = True) -> None:
+        super().unpatch_model(None, unpatch_weights)
+
+    def partially_unload(self, device_to: Any, memory_to_free: float = 0, **_: Any) -> int:
+        """If this frees too little, ComfyUI goes on to `detach`."""
+        before = self.loaded_size()
+        SESSION.trim(self.remote.model_id)
+        return before - self.loaded_size()
+
+    def detach(self, unpatch_all: bool = True) -> Any:
+        if unpatch_all:  # False comes before every repeat run, and from each clone's __del__
+            SESSION.release(self.remote.model_id)
+        return super().detach(unpatch_all)
+
+    def cleanup(self) -> None:
+        super().cleanup()
+        self.remote.end_run()
+
+
+def require_remote(model: Any) -> RemotePatcher:
+    if not isinstance(model, RemotePatcher):
+        raise ValueError(
+            "This MODEL comes from another loader, so the workers cannot open it. "
+            "Load it with Distri Load Model."
+        )
+    return model
+
+
+def _prepare_sampling(
+    executor: Any, patcher: RemotePatcher, latent_shape: Any, conds: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """The one place before a run that sees both the conditioning and the latent's size."""
+    refusals.check_conditioning(conds)
+    prepared = executor(patcher, latent_shape, conds, *args, **kwargs)
+    require_remote(patcher).remote.begin_run(latent_shape)
+    return prepared

@@ -1,0 +1,30 @@
+"""Patch-Parallel Sampler: Set Patch Parallel and the stock KSampler in one node."""
+
+from typing import Any
+
+from nodes import KSampler  # ComfyUI's own nodes.py
+
+from .settings import MODEL_INPUT, PATCH_INPUTS, DistriSetPatchParallel
+
+# By name, so that an input that ComfyUI adds to KSampler cannot shift ours in saved workflows.
+_KSAMPLER_INPUTS = (
+    *("seed", "steps", "cfg", "sampler_name", "scheduler"),
+    *("positive", "negative", "latent_image", "denoise"),
+)
+
+
+class DistriPatchParallelSampler:
+    CATEGORY = "Distri"
+    DESCRIPTION = "KSampler with the image cut into horizontal bands, one for each worker."
+    RETURN_TYPES = ("LATENT",)
+    FUNCTION = "sample"
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        stock = KSampler.INPUT_TYPES()["required"]
+        sampling = {name: stock[name] for name in _KSAMPLER_INPUTS}
+        return {"required": MODEL_INPUT | sampling | PATCH_INPUTS}
+
+    def sample(self, model: Any, degree: int, mode: str, warmup_steps: int, **sampling: Any) -> Any:
+        (model,) = DistriSetPatchParallel().apply(model, degree, mode, warmup_steps)
+        return KSampler().sample(model, **sampling)

@@ -1,0 +1,94 @@
+"""The Set nodes. Each returns a clone of its model with one part of the plan changed."""
+
+from typing import Any
+
+from ..parallel_core.plan import PATCH_MODES
+from ..parallel_core.runtime.devices import check_visible, parse_devices, visible_gpus
+from .patcher import require_remote
+
+MAX_DEGREE = 16
+
+MODEL_INPUT = {"model": ("MODEL", {"tooltip": "A model from Distri Load Model."})}
+PATCH_INPUTS = {
+    "degree": (
+        "INT",
+        {
+            "default": 2,
+            "min": 1,
+            "max": MAX_DEGREE,
+            "tooltip": "Bands that the image is cut into, each with its own worker.",
+        },
+    ),
+    "mode": (
+        list(PATCH_MODES),
+        {
+            "default": "displaced",
+            "tooltip": "sync is exact. displaced is approximate: attention sees the other bands "
+            "one step late. distrifusion waits for nothing, and strays the most.",
+        },
+    ),
+    "warmup_steps": (
+        "INT",
+        {
+            "default": 4,
+            "min": 0,
+            "max": 10000,
+            "tooltip": "Exact steps after the first one. More keeps the picture closer to sync.",
+        },
+    ),
+}
+
+
+def check_degree(degree: int) -> int:
+    # ComfyUI checks the range of a widget, but not of a linked input.
+    if type(degree) is not int or not 1 <= degree <= MAX_DEGREE:
+        raise ValueError(f"degree is {degree!r}. Use a whole number from 1 to {MAX_DEGREE}.")
+    return degree
+
+
+class _SetNode:
+    CATEGORY = "Distri"
+    RETURN_TYPES = ("MODEL",)
+    FUNCTION = "apply"
+
+
+class DistriSetPatchParallel(_SetNode):
+    DESCRIPTION = "Cuts the image into horizontal bands, one for each worker (DistriFusion)."
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": MODEL_INPUT | PATCH_INPUTS}
+
+    def apply(self, model: Any, degree: int, mode: str, warmup_steps: int) -> tuple[Any]:
+        plan = {"patch": check_degree(degree), "patch_mode": mode, "warmup_steps": warmup_steps}
+        return (require_remote(model).configured(None, **plan),)
+
+
+class DistriSetCFGParallel(_SetNode):
+    DESCRIPTION = (
+        "Runs the positive and the negative prompt on different workers, which doubles their "
+        "number. Exact, with almost no traffic. It gains nothing at CFG 1."
+    )
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        enabled = ("BOOLEAN", {"default": True, "tooltip": "Off keeps both prompts together."})
+        return {"required": MODEL_INPUT | {"enabled": enabled}}
+
+    def apply(self, model: Any, enabled: bool) -> tuple[Any]:
+        return (require_remote(model).configured(cfg=2 if enabled else 1),)
+
+
+class DistriDevices(_SetNode):
+    DESCRIPTION = "Chooses the workers' devices. Without it they take the visible GPUs in order."
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        tooltip = "auto, or one device for each worker, such as: cuda:1, cuda:2"
+        devices = ("STRING", {"default": "auto", "tooltip": tooltip})
+        return {"required": MODEL_INPUT | {"devices": devices}}
+
+    def apply(self, model: Any, devices: str) -> tuple[Any]:
+        listed = parse_devices(devices)
+        check_visible(listed, visible_gpus())
+        return (require_remote(model).configured(listed),)

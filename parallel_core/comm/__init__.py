@@ -1,0 +1,1 @@
+"""Groups of ranks and their collectives. Every backend quirk lives here."""

@@ -1,0 +1,156 @@
+"""A group of ranks, and the collectives that everything else is built from."""
+
+import json
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, replace
+from enum import Enum, auto
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+# torch 2.14 renamed it.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
+
+class Route(Enum):
+    ALL = auto()  # one lane out, and one lane in from each rank
+    NEIGHBOURS = auto()  # two lanes each way: [the rank before, the rank after]
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """The two ends of one transfer, each `[lanes, ...]`.
+
+    Transfers move bytes, so one parcel can hold several dtypes, and gloo takes them all.
+    """
+
+    route: Route
+    sent: Tensor
+    received: Tensor
+
+    @property
+    def lane_bytes(self) -> int:
+        return self.sent[0].nbytes
+
+    def view(self, shape: Sequence[int], dtype: torch.dtype, offset: int = 0) -> "Parcel":
+        """The bytes from `offset` on, in every lane, as a tensor of `shape`."""
+        size = math.prod(shape) * dtype.itemsize
+
+        def typed(lanes: Tensor) -> Tensor:
+            return lanes.narrow(1, offset, size).view(dtype).view(len(lanes), *shape)
+
+        return Parcel(self.route, typed(self.sent), typed(self.received))
+
+
+@dataclass
+class Traffic:
+    """What a rank has received from others."""
+
+    blocking_bytes: int = 0
+    blocking_collectives: int = 0
+    background_bytes: int = 0
+    background_collectives: int = 0
+
+    def snapshot(self) -> "Traffic":
+        return replace(self)
+
+    def since(self, earlier: "Traffic") -> "Traffic":
+        return Traffic(*map(operator.sub, astuple(self), astuple(earlier)))
+
+
+class Group:
+    """Some ranks that communicate. A group of one needs no process group."""
+
+    def __init__(self, process_group: Any = None, traffic: Traffic | None = None) -> None:
+        self._process_group = process_group
+        self.rank: int = process_group.rank() if process_group else 0
+        self.size: int = process_group.size() if process_group else 1
+        self.traffic = traffic or Traffic()
+
+    @property
+    def capturable(self) -> bool:
+        """Whether a CUDA graph can hold this group's collectives."""
+        return self._process_group is None or "nccl" in dist.get_backend(self._process_group)
+
+    def parcel(self, route: Route, lane_bytes: int, device: torch.device) -> Parcel:
+        if route is Route.ALL:
+            # In place: this rank's lane of the result is also what it sends.
+            lanes = torch.empty(self.size, lane_bytes, dtype=torch.uint8, device=device)
+            return Parcel(route, lanes[self.rank : self.rank + 1], lanes)
+        # Zeros, which is what the first and last rank read from the neighbour that they lack.
+        lanes = torch.zeros(4, lane_bytes, dtype=torch.uint8, device=device)
+        return Parcel(route, lanes[:2], lanes[2:])
+
+    def deliver(self, parcel: Parcel) -> None:
+        """Transfer a parcel before anything later runs."""
+        self.traffic.blocking_bytes += self._incoming_bytes(parcel)
+        self.traffic.blocking_collectives += 1
+        self._transfer(parcel, background=False)
+
+    def post(self, parcel: Parcel) -> Any:
+        """Start a transfer. Call `wait()` on the result before touching the parcel again."""
+        self.traffic.background_bytes += self._incoming_bytes(parcel)
+        self.traffic.background_collectives += 1
+        return self._transfer(parcel, background=True)
+
+    def gather(self, piece: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+        """Every rank's piece, joined along `dim`, where rank r's has length `sizes[r]`."""
+        shape = list(piece.shape)
+        shape[dim] = max(sizes)
+        parcel = self.parcel(Route.ALL, math.prod(shape) * piece.element_size(), piece.device)
+        typed = parcel.view(shape, piece.dtype)
+        typed.sent[0].narrow(dim, 0, sizes[self.rank]).copy_(piece)
+        self.deliver(parcel)
+        return join_lanes(typed.received, dim, sizes)
+
+    def broadcast(self, tensor: Tensor) -> None:
+        """Overwrite a contiguous tensor with the first rank's."""
+        if self.size > 1 and tensor.numel():
+            source = dist.get_global_rank(self._process_group, 0)
+            dist.broadcast(tensor.view(-1).view(torch.uint8), source, self._process_group)
+
+    def broadcast_json(self, value: Any, device: torch.device) -> Any:
+        """The first rank's `value`."""
+        text = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+        length = torch.tensor([len(text)], device=device)
+        self.broadcast(length)
+        text = text.to(device) if self.rank == 0 else text.new_empty(int(length), device=device)
+        self.broadcast(text)
+        return json.loads(bytes(text.tolist()))
+
+    def all_agree(self, verdict: bool) -> bool:
+        """Whether `verdict` holds on every rank. For groups that take CPU tensors."""
+        votes = torch.tensor([int(verdict)])
+        if self.size > 1:
+            dist.all_reduce(votes, dist.ReduceOp.MIN, self._process_group)
+        return bool(votes)
+
+    def _neighbour_lanes(self) -> slice:
+        return slice(int(self.rank == 0), 2 - (self.rank == self.size - 1))
+
+    def _incoming_bytes(self, parcel: Parcel) -> int:
+        if parcel.route is Route.ALL:
+            return parcel.lane_bytes * (self.size - 1)
+        return parcel.received[self._neighbour_lanes()].nbytes
+
+    def _transfer(self, parcel: Parcel, background: bool) -> Any:
+        group = self._process_group
+        if parcel.route is Route.ALL:
+            # Flat, because gloo rejects a stacked output.
+            return _all_gather(parcel.received.view(-1), parcel.sent.view(-1), group, background)
+        # An all-to-all with empty shares, because gloo cannot send and receive CUDA tensors.
+        lanes = self._neighbour_lanes()
+        shares = [int(abs(peer - self.rank) == 1) for peer in range(self.size)]
+        return dist.all_to_all_single(
+            parcel.received[lanes], parcel.sent[lanes], shares, shares, group, background
+        )
+
+
+def join_lanes(lanes: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+    """Concatenate `[ranks, ...]` along each lane's `dim`, less the padding of shorter pieces."""
+    pieces = [lane.narrow(dim, 0, size) for lane, size in zip(lanes, sizes, strict=True)]
+    return torch.cat(pieces, dim)

@@ -1,0 +1,58 @@
+"""The groups that one rank belongs to under a plan."""
+
+from dataclasses import dataclass, field
+
+import torch
+import torch.distributed as dist
+
+from ..plan import Plan
+from .group import Group, Route, Traffic
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """Rank `half * plan.patch + band` works on that band of that half of the batch."""
+
+    world: Group = field(default_factory=Group)
+    cfg: Group = field(default_factory=Group)
+    patch: Group = field(default_factory=Group)
+    # The same ranks again: on a shared communicator a halo would queue behind stale keys.
+    patch_background: Group = field(default_factory=Group)
+    # The same ranks over gloo, for decisions that must not depend on the state of the GPU.
+    patch_control: Group = field(default_factory=Group)
+
+
+def build_mesh(plan: Plan) -> Mesh:
+    """Divide the default process group. Every rank of it must call this."""
+    if plan.world_size == 1:
+        return Mesh()
+    ranks = torch.arange(plan.world_size).view(plan.cfg, plan.patch)
+    traffic = Traffic()
+
+    def own_row(rows: torch.Tensor, backend: str | None = None) -> Group:
+        if rows.shape[1] == 1:
+            return Group(None, traffic)
+        return Group(dist.new_subgroups_by_enumeration(rows.tolist(), backend=backend)[0], traffic)
+
+    return Mesh(
+        world=Group(dist.group.WORLD, traffic),
+        cfg=own_row(ranks.T),
+        patch=own_row(ranks),
+        patch_background=own_row(ranks),
+        patch_control=own_row(ranks, "gloo"),
+    )
+
+
+def check_links(mesh: Mesh, device: torch.device) -> None:
+    """Send known values over every route. Broken peer access can deliver garbage with no error."""
+    ramp = torch.arange(1 << 16, dtype=torch.int32, device=device)
+    for group in (mesh.patch, mesh.patch_background):
+        for route in Route:
+            parcel = group.parcel(route, ramp.nbytes, device)
+            typed = parcel.view(ramp.shape, ramp.dtype)
+            typed.sent.copy_(ramp + group.rank)
+            group.post(parcel).wait()
+            senders = range(group.size) if route is Route.ALL else (group.rank - 1, group.rank + 1)
+            for lane, sender in zip(typed.received, senders, strict=True):
+                if 0 <= sender < group.size and not torch.equal(lane, ramp + sender):
+                    raise RuntimeError(f"The link from rank {sender} delivered wrong values.")

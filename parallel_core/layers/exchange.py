@@ -1,0 +1,148 @@
+"""How the layers of one call trade data with the other bands: at once, or one step late."""
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..comm.group import Group, Parcel, Route
+
+_BUCKETS_PER_ROUTE = 8
+_ALIGNMENT = 256  # bytes; keeps each message fit for any dtype and for vectorised copies
+
+
+@dataclass(eq=False)
+class _Bucket:
+    """The messages of consecutive layers, which travel as one transfer."""
+
+    parcel: Parcel
+    last_message: int
+    # The later half of the buckets leaves when the next call begins. So each transfer has about
+    # half a call to finish in, and a call, like a CUDA graph, finishes all that it starts.
+    deferred: bool
+
+
+class History:
+    """What the layers last sent and received for one branch. Its addresses never change."""
+
+    def __init__(self, signature: Hashable) -> None:
+        self.signature = signature
+        self.messages: list[tuple[Parcel, _Bucket]] = []  # in the order of the layers
+        self.buckets: list[_Bucket] = []
+        self.retired = False
+
+    @property
+    def nbytes(self) -> int:
+        return sum(bucket.parcel.received.nbytes for bucket in self.buckets)
+
+    def lay_out(self, first_messages: dict[int, Parcel], group: Group) -> None:
+        """Move a first call's messages into buckets, freeing each as it goes."""
+        placed = {}
+        for route in Route:
+            sizes = {
+                index: -(-message.lane_bytes // _ALIGNMENT) * _ALIGNMENT
+                for index, message in first_messages.items()
+                if message.route is route
+            }
+            runs = _runs_of_equal_bytes(sizes)
+            for position, run in enumerate(runs):
+                device = first_messages[run[0]].sent.device
+                parcel = group.parcel(route, sum(sizes[index] for index in run), device)
+                bucket = _Bucket(parcel, run[-1], deferred=position >= len(runs) // 2)
+                self.buckets.append(bucket)
+                offset = 0
+                for index in run:
+                    message = first_messages.pop(index)
+                    kept = parcel.view(message.sent.shape[1:], message.sent.dtype, offset)
+                    _keep(message, kept)
+                    placed[index] = (kept, bucket)
+                    offset += sizes[index]
+        self.messages = [placed[index] for index in sorted(placed)]
+        self.buckets.sort(key=lambda bucket: bucket.last_message)
+
+
+def _runs_of_equal_bytes(sizes: dict[int, int]) -> list[list[int]]:
+    runs: dict[int, list[int]] = {}
+    total, done = sum(sizes.values()), 0
+    for index, size in sizes.items():
+        runs.setdefault(done * _BUCKETS_PER_ROUTE // total, []).append(index)
+        done += size
+    return list(runs.values())
+
+
+def _keep(fresh: Parcel, kept: Parcel) -> None:
+    kept.received.copy_(fresh.received)
+    if fresh.route is Route.NEIGHBOURS:  # a deferred bucket is sent again by the next call
+        kept.sent.copy_(fresh.sent)
+
+
+@dataclass(frozen=True)
+class Turn:
+    """How one call runs: fresh, fresh and kept in a history, or stale from that history."""
+
+    history: History | None = None
+    stale: bool = False
+
+
+class Exchange:
+    """The transfers of one call. Every rank must send the same messages in the same order."""
+
+    def __init__(self, group: Group, background: Group, turn: Turn, device: torch.device) -> None:
+        self.stale = turn.stale
+        self.rank = group.rank
+        self._group, self._background, self._device = group, background, device
+        self._history = turn.history
+        self._first_messages: dict[int, Parcel] = {}
+        self._count = 0
+        self._filled: _Bucket | None = None
+        self._in_flight: dict[_Bucket, Any] = {}
+        if turn.stale and turn.history:
+            for bucket in turn.history.buckets:
+                if bucket.deferred:
+                    self._in_flight[bucket] = background.post(bucket.parcel)
+
+    @contextmanager
+    def message(
+        self, route: Route, shape: Sequence[int], dtype: torch.dtype, may_lag: bool
+    ) -> Iterator[Parcel]:
+        """Fill `sent` inside the block. Read `received` after it, and before the next message.
+
+        In a stale call a message that `may_lag` waits for no rank: `received` holds what the
+        others sent in the previous call.
+        """
+        self._post_filled()
+        history = self._history if may_lag else None
+        index = self._count
+        self._count += history is not None
+        if history and self.stale:
+            kept, bucket = history.messages[index]
+            if bucket in self._in_flight:
+                self._in_flight.pop(bucket).wait()
+            yield kept
+            if index == bucket.last_message and not bucket.deferred:
+                self._filled = bucket
+            return
+        parcel = self._group.parcel(route, math.prod(shape) * dtype.itemsize, self._device)
+        fresh = parcel.view(shape, dtype)
+        yield fresh
+        self._group.deliver(parcel)
+        if history and history.messages:
+            _keep(fresh, history.messages[index][0])
+        elif history:
+            self._first_messages[index] = fresh
+
+    def finish(self) -> None:
+        self._post_filled()
+        while self._in_flight:
+            self._in_flight.popitem()[1].wait()
+        if self._history and self._first_messages:
+            self._history.lay_out(self._first_messages, self._group)
+
+    def _post_filled(self) -> None:
+        # Not when its last message is written: the transfer overwrites what that layer reads.
+        if self._filled:
+            self._in_flight[self._filled] = self._background.post(self._filled.parcel)
+            self._filled = None

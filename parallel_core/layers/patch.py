@@ -1,0 +1,119 @@
+"""The three kinds of layer that look beyond their band.
+
+The method is DistriFusion (Li et al., CVPR 2024). With fresh data each layer is exact.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..comm.group import Route, join_lanes
+from .bands import Bands
+from .exchange import Exchange
+
+
+@dataclass(frozen=True)
+class BandCall:
+    """What the layers need to know about the call in progress."""
+
+    bands: Bands
+    exchange: Exchange
+    everything_lags: bool  # halos and statistics too, not only keys and values
+
+
+def halo_conv(
+    call: BandCall, conv: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None, appended: int
+) -> Tensor:
+    """Convolve a band `[B, C, rows, W]` together with the rows that its neighbours own.
+
+    `appended` counts rows of zeros that the model has put below the band, as if it were the image.
+    """
+    bands = call.bands
+    above, sides = map(int, conv.padding)
+    reach = conv.dilation[0] * (conv.kernel_size[0] - 1) + 1
+    overlap = max(reach - conv.stride[0] - above, 0)
+    below = above + appended if bands.is_last else overlap
+    x = x[:, :, : x.shape[2] - appended]
+
+    if x.shape[2] == bands.height:
+        # The first convolution gets the whole latent, so its halo is exact and free.
+        x = F.pad(x, (0, 0, above, below))
+        x = x[:, :, bands.rows.start : above + bands.rows.stop + below]
+    elif depth := max(above, overlap):
+        shape = (*x.shape[:2], depth, x.shape[3])
+        with call.exchange.message(Route.NEIGHBOURS, shape, x.dtype, call.everything_lags) as halo:
+            halo.sent[0].copy_(x[:, :, :depth])
+            halo.sent[1].copy_(x[:, :, -depth:])
+        top, bottom = halo.received
+        x = torch.cat([top[:, :, depth - above :], x, bottom[:, :, :below]], dim=2)
+    return F.conv2d(x, weight, bias, conv.stride, (0, sides), conv.dilation, conv.groups)
+
+
+def band_group_norm(call: BandCall, norm: nn.GroupNorm, x: Tensor) -> Tensor:
+    """Normalise a band `[B, C, ...]` by the statistics of the whole image."""
+    batch, channels = x.shape[:2]
+    groups, space = norm.num_groups, tuple(range(2, x.ndim))
+    own_positions = math.prod(x.shape[2:])
+    positions = sum(call.bands.positions(own_positions))
+    # In 16 bits the squares overflow, or the variance cancels to nothing.
+    wide = torch.promote_types(x.dtype, torch.float32)
+
+    squares = torch.linalg.vector_norm(x, dim=space, dtype=wide).square()
+    sums = torch.stack([x.sum(space, dtype=wide), squares]).view(2, batch, groups, -1).sum(-1)
+    stale = call.exchange.stale and call.everything_lags
+    # What travels is this band's part of (mean x, mean x²): [2, B, groups].
+    with call.exchange.message(Route.ALL, sums.shape, wide, call.everything_lags) as parts:
+        if stale:
+            previous, previous_part = parts.received.sum(0), parts.sent[0].clone()
+        torch.div(sums, positions * channels // groups, out=parts.sent[0])
+    if stale:
+        share = own_positions / positions
+        mean, variance = _drifted(previous, previous_part / share, parts.sent[0] / share, share)
+    else:
+        mean, mean_square = parts.received.sum(0)
+        variance = torch.addcmul(mean_square, mean, mean, value=-1).clamp_(min=0)
+
+    scale = (variance + norm.eps).rsqrt_()[..., None].expand(batch, groups, channels // groups)
+    if norm.weight is not None:
+        scale = scale * _per_group(norm.weight, groups, x.dtype)
+    shift = scale * -mean[..., None]
+    if norm.bias is not None:
+        shift += _per_group(norm.bias, groups, x.dtype)
+    per_channel = (batch, channels, *[1] * len(space))
+    # One pass over the band, computed wide and rounded once.
+    return torch.addcmul(
+        shift.reshape(per_channel), x, scale.reshape(per_channel), out=torch.empty_like(x)
+    )
+
+
+def _per_group(parameter: Tensor, groups: int, dtype: torch.dtype) -> Tensor:
+    return parameter.to(dtype).view(groups, -1)  # it may be stored in fp8
+
+
+def _drifted(
+    previous: Tensor, own_previous: Tensor, own: Tensor, share: float
+) -> tuple[Tensor, Tensor]:
+    """Mean and variance, supposing that the image's moments moved as this band's did."""
+    mean, mean_square = previous + own - own_previous
+    variance = mean_square - mean.square()
+    spread = (own[1] - own[0].square()).clamp_(min=0) + (own[0] - mean).square()
+    # No true variance is below this band's share of it. Such a guess would blow the band up,
+    # which is how thin bands turn black; the band's own spread keeps it bounded.
+    return mean, torch.where(variance < share * spread, spread, variance)
+
+
+def all_keys_and_values(
+    call: BandCall, key: Tensor, value: Tensor, dim: int
+) -> tuple[Tensor, Tensor]:
+    """The keys and values of every band, joined along the token axis `dim`."""
+    tokens = call.bands.positions(key.shape[dim])
+    shape = list(key.shape)
+    shape[dim] = max(tokens)
+    with call.exchange.message(Route.ALL, (2, *shape), key.dtype, may_lag=True) as pair:
+        pair.sent[0, 0].narrow(dim, 0, key.shape[dim]).copy_(key)
+        pair.sent[0, 1].narrow(dim, 0, key.shape[dim]).copy_(value)
+    keys, values = pair.received.unbind(1)
+    return join_lanes(keys, dim, tokens), join_lanes(values, dim, tokens)

@@ -1,0 +1,186 @@
+"""`parallelize`, for scripts in which every rank runs the same code, as under `torchrun`."""
+
+import inspect
+import os
+import zlib
+from collections.abc import Callable
+from functools import update_wrapper
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from . import nested
+from .comm.group import Group
+from .comm.mesh import Mesh, build_mesh
+from .compose import Fit, SplitModel
+from .layers.branches import Place
+from .layers.exchange import Turn
+from .nested import Inputs
+from .plan import Plan, describe, split
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def parallelize(model: Model, plan: Plan) -> Model:
+    """Split each call of `model` over the ranks, in place, and return it. For inference only.
+
+    It joins the process group that exists, or makes one from `torchrun`'s variables. The model
+    still takes and returns whole tensors, and every call uses rank 0's inputs. Calling
+    `parallelize` again on the same model replaces its plan.
+    """
+    if not isinstance(plan, Plan):
+        raise TypeError(f"plan is {plan!r}. Pass a parallel_core.Plan, such as Plan(patch=2).")
+    Fit(model, plan)
+    if plan.world_size > 1:
+        _join_world(model, plan)
+    forward = model.forward
+    if isinstance(forward, _SplitForward):
+        forward = forward.remove()
+    model.forward = _SplitForward(model, forward, plan) if plan.world_size > 1 else forward
+    return model
+
+
+def _join_world(model: nn.Module, plan: Plan) -> None:
+    ranks = dist.get_world_size() if dist.is_initialized() else int(os.getenv("WORLD_SIZE", "1"))
+    if ranks != plan.world_size:
+        raise ValueError(
+            f"The plan ({describe(plan)}) takes {plan.world_size} ranks, but there are {ranks}. "
+            f"Start the script with: torchrun --nproc-per-node {plan.world_size} SCRIPT"
+        )
+    if dist.is_initialized():
+        return
+    device, own_gpu = _device_of(model), int(os.getenv("LOCAL_RANK", "0"))
+    if device.type == "cuda" and device.index == 0 and own_gpu > 0:
+        raise ValueError(
+            f"Local rank {own_gpu} has its model on cuda:0, which is rank 0's. Move it to "
+            f"cuda:{own_gpu}, or call parallelize before .to('cuda')."
+        )
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    elif own_gpu < torch.cuda.device_count():
+        torch.cuda.set_device(own_gpu)  # so that a later .to("cuda") means this rank's card
+    nccl = torch.cuda.is_available() and dist.is_nccl_available()
+    dist.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo")
+
+
+def _device_of(model: nn.Module) -> torch.device:
+    return next(model.parameters(), torch.empty(0)).device
+
+
+class _SplitForward:
+    """Stands in for a model's `forward`."""
+
+    def __init__(self, model: nn.Module, forward: Callable[..., Any], plan: Plan) -> None:
+        update_wrapper(self, forward, updated=())  # pipelines inspect the signature
+        self._model, self._forward, self._plan = model, forward, plan
+        self._signature = inspect.signature(forward)
+        self._mesh: Mesh = build_mesh(plan)
+        self._split = SplitModel(model, plan, self._mesh)
+        self._modules = list(model.modules())
+        self._place = Place(run=0, step=-1, time=float("inf"), branch=None)
+
+    def remove(self) -> Callable[..., Any]:
+        self._split.remove()
+        return self._forward
+
+    @torch.no_grad()
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        def forward(named: Inputs) -> Any:
+            values = list(named.values())
+            return self._forward(*values[: len(args)], **dict(list(named.items())[len(args) :]))
+
+        inputs = nested.name_arguments(self._signature, args, kwargs)
+        inputs = _first_ranks(inputs, self._mesh.world, _device_of(self._model))
+        self._follow_the_model()
+        self._check(inputs)
+
+        halves, batch = self._mesh.cfg, len(nested.tensors(inputs)[0])
+        if halves.size == 1 or batch == 1:  # one sample: both halves compute it, and none waits
+            return self._run(forward, inputs)
+        shares = split(batch, halves.size)
+        own = self._run(forward, nested.take_samples(inputs, batch, shares[halves.rank]))
+        sizes = [len(share) for share in shares]
+        return nested.map_tensors(lambda part: halves.gather(part, 0, sizes), own)
+
+    def _follow_the_model(self) -> None:
+        # A LoRA loaded after `parallelize` adds convolutions, which need halos too.
+        modules = list(self._model.modules())
+        if modules != self._modules:
+            self._split.remove()
+            self._modules = []  # so that a refusal here is not forgotten
+            self._split = SplitModel(self._model, self._plan, self._mesh)
+            self._modules = modules
+
+    def _check(self, inputs: Inputs) -> None:
+        fit = self._split.fit
+        if fit.policy:
+            obstacles = fit.policy.band_obstacles
+            if self._plan.patch == 1:
+                obstacles = fit.policy.batch_obstacles
+            if found := obstacles(self._model, inputs):
+                raise ValueError(
+                    f"The plan ({describe(self._plan)}) would change the effect of "
+                    f"{', '.join(found)}. Leave that out, or run this model unsplit."
+                )
+        fit.check_latent(nested.tensors(inputs)[0].shape)
+
+    def _run(self, forward: Callable[[Inputs], Any], inputs: Inputs) -> Any:
+        turn = Turn()
+        if self._split.uses_history:
+            turn = self._split.turn(self._locate(inputs), nested.tensors(inputs)[0])
+        try:
+            return self._split.run(forward, inputs, turn)
+        except BaseException:
+            self._split.forget()  # a history is half written
+            raise
+
+    def _locate(self, inputs: Inputs) -> Place:
+        """Timesteps fall within a run, and a branch keeps its conditioning."""
+        policy = self._split.fit.policy
+        assert policy is not None
+        time = float(torch.as_tensor(inputs[policy.timestep]).max())
+        varying = {next(iter(inputs)), policy.timestep, *policy.spatial_inputs}
+        conditioning = {name: value for name, value in inputs.items() if name not in varying}
+        branch = tuple(_checksum(tensor) for tensor in nested.tensors(conditioning))
+        run, step, previous_time, _ = self._place
+        if time > previous_time:
+            run, step = run + 1, 0
+        elif time < previous_time:
+            step += 1
+        self._place = Place(run, step, time, branch)
+        return self._place
+
+
+def _checksum(tensor: Tensor) -> int:
+    return zlib.crc32(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes())
+
+
+def _first_ranks(inputs: Inputs, world: Group, device: torch.device) -> Inputs:
+    """Rank 0's tensors and numbers in the place of this rank's."""
+
+    def outline(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return {"shape": leaf.shape, "dtype": str(leaf.dtype).removeprefix("torch.")}
+        return leaf if isinstance(leaf, int | float) else None
+
+    own = [outline(leaf) for leaf in nested.leaves(inputs)]
+    outlines = world.broadcast_json(own, device)
+    if len(outlines) != len(own):
+        raise ValueError("The ranks called the model with different arguments. Run one script.")
+    remaining = iter(outlines)
+
+    def receive(leaf: Any) -> Any:
+        first = next(remaining)
+        if not isinstance(first, dict):
+            return leaf if first is None else first
+        if world.rank == 0:
+            tensor = leaf.to(device).contiguous()
+        else:
+            dtype = getattr(torch, first["dtype"])
+            tensor = torch.empty(first["shape"], dtype=dtype, device=device)
+        world.broadcast(tensor)
+        return tensor
+
+    return nested.map_leaves(receive, inputs)

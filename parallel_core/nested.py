@@ -1,0 +1,72 @@
+"""Helpers for a model's arguments and results: tensors nested in dicts, lists and tuples."""
+
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Inputs = dict[str, Any]  # a call's arguments by name, the latent first
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """A copy of the containers in `value`, with `function` applied to everything else."""
+    if isinstance(value, dict):
+        items = {key: map_leaves(function, item) for key, item in value.items()}
+        # diffusers' result classes are dicts that are built from keywords.
+        return type(value)(**items) if hasattr(value, "to_tuple") else items
+    if isinstance(value, list | tuple):
+        mapped = [map_leaves(function, item) for item in value]
+        return type(value)(*mapped) if hasattr(value, "_fields") else type(value)(mapped)
+    return function(value)
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, value)
+
+
+def leaves(value: Any) -> list[Any]:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return [leaf for item in value for leaf in leaves(item)]
+    return [value]
+
+
+def tensors(value: Any) -> list[Tensor]:
+    return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
+
+
+def hollow(value: Any) -> Any:
+    """`value` with `...` in place of each tensor. `fill` is the inverse."""
+    return map_tensors(lambda _: ..., value)
+
+
+def fill(skeleton: Any, contents: Iterable[Tensor]) -> Any:
+    remaining = iter(contents)
+    return map_leaves(lambda leaf: next(remaining) if leaf is ... else leaf, skeleton)
+
+
+def take_samples(value: Any, batch: int, samples: range) -> Any:
+    """Cut every tensor that has one entry per sample. The others broadcast, and stay whole."""
+    return map_tensors(
+        lambda tensor: (
+            tensor[samples.start : samples.stop] if tensor.shape[:1] == (batch,) else tensor
+        ),
+        value,
+    )
+
+
+def join_samples(parts: Sequence[Any]) -> Any:
+    """Concatenate results of one structure along the batch."""
+    columns = zip(*map(tensors, parts), strict=True)
+    return fill(hollow(parts[0]), (torch.cat(column) for column in columns))
+
+
+def name_arguments(signature: inspect.Signature, args: Sequence[Any], kwargs: Inputs) -> Inputs:
+    """A call's arguments by name, in the signature's order. `*args` are named by position."""
+    parameters = signature.parameters
+    names = [name for name, p in parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    named = {names[i] if i < len(names) else str(i): value for i, value in enumerate(args)}
+    return named | {name: kwargs[name] for name in parameters if name in kwargs} | kwargs

@@ -1,0 +1,79 @@
+"""diffusers' `UNet2DConditionModel` and `UNet2DModel`."""
+
+from dataclasses import replace
+from typing import Any
+
+from ..layers.attention import sdpa_seam
+from ..nested import Inputs
+from .policy import Policy, of_class
+
+# These treat every sample and every query alike. Others, such as PAG's, need not.
+_PLAIN_PROCESSORS = {
+    *("AttnProcessor2_0", "FusedAttnProcessor2_0", "IPAdapterAttnProcessor2_0"),
+    *("AttnProcessor", "SlicedAttnProcessor", "XFormersAttnProcessor", "IPAdapterAttnProcessor"),
+}
+
+
+def _self_attention(unet: Any) -> list[Any]:
+    blocks = (*unet.down_blocks, *filter(None, [unet.mid_block]), *unet.up_blocks)
+    layers: list[Any] = [layer for block in blocks for layer in of_class(block, "Attention")]
+    return [layer for layer in layers if not layer.is_cross_attention]
+
+
+def _prepadded(unet: Any) -> dict[Any, int]:
+    samplers: list[Any] = of_class(unet, "Downsample2D")
+    # A LoRA's first convolution reads the same input as the one that it wraps.
+    return {
+        conv: 1
+        for sampler in samplers
+        if sampler.use_conv and sampler.padding == 0
+        for conv in sampler.modules()
+        if getattr(conv, "stride", None) == (2, 2)
+    }
+
+
+def _processors(unet: Any, inputs: Inputs) -> list[str]:
+    names = {type(layer.processor).__name__ for layer in of_class(unet, "Attention")}
+    return [f"the attention processor {name}" for name in sorted(names - _PLAIN_PROCESSORS)]
+
+
+def _whole_image_features(unet: Any, inputs: Inputs) -> list[str]:
+    extras = (inputs.get("cross_attention_kwargs") or {}).items()
+    found = [name for name, value in extras if name != "scale" and value is not None]
+    found += ["attention_mask"] * (inputs.get("attention_mask") is not None)
+    found += ["FreeU"] * any(getattr(block, "s1", None) for block in unet.up_blocks)
+    return found + _processors(unet, inputs)
+
+
+DIFFUSERS_CONDITIONAL_UNET = Policy(
+    classes=("diffusers.models.unets.unet_2d_condition.UNet2DConditionModel",),
+    body=("conv_in", "down_blocks", "mid_block", "up_blocks", "conv_norm_out", "conv_out"),
+    parts=(
+        *("DownBlock2D", "AttnDownBlock2D", "CrossAttnDownBlock2D", "Downsample2D"),
+        *("UpBlock2D", "AttnUpBlock2D", "CrossAttnUpBlock2D", "Upsample2D"),
+        *("UNetMidBlock2D", "UNetMidBlock2DCrossAttn", "ResnetBlock2D", "AvgPool2d"),
+        *("ResnetDownsampleBlock2D", "ResnetUpsampleBlock2D", "DoraLinearLayer"),
+        *("Transformer2DModel", "BasicTransformerBlock", "Attention", *_PLAIN_PROCESSORS),
+    ),
+    halvings=lambda unet: len(of_class(unet, "Downsample2D")),
+    self_attention=_self_attention,
+    seam=sdpa_seam,
+    timestep="timestep",
+    spatial_inputs=(
+        "down_block_additional_residuals",
+        "mid_block_additional_residual",
+        "down_intrablock_additional_residuals",
+    ),
+    # Halving that rounds down is undone by a resize that shifts rows across the bands.
+    odd_heights=lambda unet: not _prepadded(unet) and not of_class(unet, "AvgPool2d"),
+    prepadded=_prepadded,
+    batch_obstacles=_processors,
+    band_obstacles=_whole_image_features,
+)
+
+DIFFUSERS_UNET = replace(
+    DIFFUSERS_CONDITIONAL_UNET,
+    classes=("diffusers.models.unets.unet_2d.UNet2DModel",),
+    spatial_inputs=(),
+    odd_heights=lambda _: False,
+)

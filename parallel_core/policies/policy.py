@@ -1,0 +1,61 @@
+"""The vocabulary in which a model family says how it splits."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from torch import nn
+
+from ..layers.attention import Seam
+from ..nested import Inputs
+
+# Safe on a band in any family: they work on each position alone, or a band layer replaces them.
+_COMMON_PARTS = {
+    *("Sequential", "ModuleList", "ModuleDict", "ParameterDict", "Identity", "Dropout"),
+    *("Linear", "LayerNorm", "RMSNorm", "SiLU", "GELU", "ReLU", "Mish", "GEGLU", "FeedForward"),
+    *("Conv2d", "GroupNorm"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    classes: tuple[str, ...]  # matched exactly, so a new subclass is refused and not split wrongly
+    body: tuple[str, ...]  # the children that see feature maps
+    parts: tuple[str, ...]  # the family's own classes that may occur in the body
+    halvings: Callable[[nn.Module], int]
+    self_attention: Callable[[nn.Module], list[nn.Module]]
+    seam: Seam
+    timestep: str  # the argument's name
+    spatial_inputs: tuple[str, ...] = ()  # arguments that hold feature maps, to be cut
+    odd_heights: Callable[[nn.Module], bool] = lambda _: True
+    # Convolutions whose input the model pads at the bottom itself, with the number of rows.
+    prepadded: Callable[[nn.Module], dict[nn.Module, int]] = lambda _: {}
+    # Names whatever in this call would not survive a split of the batch, or into bands.
+    batch_obstacles: Callable[[nn.Module, Inputs], list[str]] = lambda *_: []
+    band_obstacles: Callable[[nn.Module, Inputs], list[str]] = lambda *_: []
+    # `transformer_options` that the model never reads. Left out, they cost no new CUDA graph.
+    unused_options: tuple[str, ...] = ()
+
+    def body_modules(self, model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+        for child in self.body:
+            # An AttributeError, on purpose, if the model has moved on from its policy.
+            if (module := getattr(model, child)) is not None:
+                yield from module.named_modules(prefix=child)
+
+    def unknown_parts(self, model: nn.Module) -> list[str]:
+        """Layers that might mix rows in a way that the band layers do not cover."""
+        found = []
+        for name, module in self.body_modules(model):
+            kind = type(module)
+            if kind.__name__ not in _COMMON_PARTS and kind.__name__ not in self.parts:
+                found.append(f"{kind.__name__} ({name})")
+            elif isinstance(module, nn.Conv2d):
+                if module.padding_mode != "zeros":
+                    found.append(f"{module.padding_mode} padding ({name})")
+            elif kind.__name__ == "Conv2d" and not kind.__module__.startswith("peft.tuners.lora."):
+                # PEFT's LoRA convolves through real Conv2d children. Its other adapters do not.
+                found.append(f"{kind.__module__}.Conv2d ({name})")
+        return found
+
+
+def of_class(model: nn.Module, name: str) -> list[nn.Module]:
+    return [module for module in model.modules() if type(module).__name__ == name]

@@ -1,0 +1,1 @@
+"""The background workers, and the host side that drives them."""

@@ -1,0 +1,89 @@
+"""One rank's denoiser calls: split by the plan, and replayed as CUDA graphs where they can be."""
+
+import os
+from collections import Counter
+from dataclasses import asdict
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from .. import nested
+from ..comm.group import Traffic
+from ..comm.mesh import Mesh
+from ..compose import SplitModel
+from ..layers.branches import Place
+from ..nested import Inputs
+from ..plan import Plan
+from .replay import Capture, CudaCapture, Replayer
+
+
+class Denoiser(Protocol):
+    @property
+    def network(self) -> nn.Module: ...
+
+    def forward(self, inputs: Inputs) -> Any: ...
+
+
+class Engine:
+    def __init__(
+        self,
+        model: Denoiser,
+        plan: Plan,
+        mesh: Mesh,
+        device: torch.device,
+        capture: Capture | None = None,
+    ) -> None:
+        """`capture` replaces CUDA's graphs, for tests of the replay logic."""
+        self.plan = plan
+        self._model, self._mesh = model, mesh
+        self._split = SplitModel(model.network, plan, mesh)
+        obstacle = None if capture else self._obstacle_to_graphs(device)
+        self._replayer = Replayer(capture or CudaCapture(), mesh.patch_control.all_agree, obstacle)
+        self._run = -1
+        self._counts: Counter[str] = Counter()
+        # Of the last call of each phase that Python ran. A replay moves the same.
+        self._traffic: dict[str, Traffic] = {}
+
+    def call(self, inputs: Inputs, place: Place) -> Any:
+        """The result is valid until the next call."""
+        if place.run != self._run:  # a cancelled run was never reported
+            self._run, self._counts = place.run, Counter()
+        turn = self._split.turn(place, nested.tensors(inputs)[0])
+        phase = "stale" if turn.stale else "exact"
+
+        def step(arguments: Inputs) -> Any:
+            before = self._mesh.patch.traffic.snapshot()
+            output = self._split.run(self._model.forward, arguments, turn)
+            self._traffic[phase] = self._mesh.patch.traffic.since(before)
+            return output
+
+        output, replayed = self._replayer.run(step, inputs, turn, place.run)
+        self._counts[phase] += 1
+        self._counts["replayed"] += replayed
+        return output
+
+    def report(self) -> dict[str, Any]:
+        """What happened since the last report."""
+        counts, self._counts = self._counts, Counter()
+        return {
+            **{name: counts[name] for name in ("exact", "stale", "replayed")},
+            "eager_because": self._replayer.obstacle,
+            "traffic": {phase: asdict(traffic) for phase, traffic in self._traffic.items()},
+        }
+
+    def close(self) -> None:
+        self._replayer.clear()
+        self._split.remove()
+
+    def _obstacle_to_graphs(self, device: torch.device) -> str | None:
+        if device.type != "cuda":
+            return "the workers are on the CPU"
+        if os.environ.get("DISTRI_EAGER") == "1":
+            return "DISTRI_EAGER is set"
+        if self._split.fit.policy is None:
+            # A replay would freeze whatever an unknown model decides or remembers in Python.
+            return f"{type(self._model.network).__name__} has no policy"
+        if not self._mesh.patch.capturable:
+            return "gloo's collectives cannot be captured"
+        return None

@@ -1,0 +1,129 @@
+"""Replays a step as a CUDA graph, since launching its kernels takes longer than running them."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .. import nested
+from ..layers.exchange import Turn
+from ..nested import Inputs
+
+MAX_GRAPHS = 12
+
+# Records a function without running it. Returns its result, which each replay fills, and replay.
+Capture = Callable[[Callable[[], Any]], tuple[Any, Callable[[], None]]]
+
+log = logging.getLogger("distri")
+
+
+class CudaCapture:
+    """Captures into one memory pool, which is safe because results are read before the next."""
+
+    def __init__(self) -> None:
+        self._latest: Any = None  # keeps the pool alive while other graphs come and go
+
+    def __call__(self, function: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
+        graph = torch.cuda.CUDAGraph()
+        pool = self._latest.pool() if self._latest else None
+        with (
+            torch.cuda.stream(torch.cuda.current_stream()),  # restored even if the capture fails
+            # thread_local, because NCCL's watchdog thread queries events in the meantime.
+            torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"),
+        ):
+            output = function()
+        self._latest = graph
+        return output, graph.replay
+
+
+@dataclass
+class _Graph:
+    inputs: list[torch.Tensor]
+    output: Any
+    replay: Callable[[], None]
+    last_run: int = -1
+
+
+class Replayer:
+    """Runs a kind of call eagerly once, captures it the second time, and replays it from then on.
+
+    The eager call lets libraries choose kernels, NCCL connect and histories be laid out, none of
+    which can be captured. All decisions follow from the sequence of calls, so ranks agree on
+    them; only the outcome of a capture is put to a vote.
+    """
+
+    def __init__(
+        self, capture: Capture, all_agree: Callable[[bool], bool], obstacle: str | None = None
+    ) -> None:
+        self.obstacle = obstacle  # why every call is eager, if so
+        self._capture: Capture | None = capture
+        self._all_agree = all_agree
+        self._graphs: dict[tuple[Turn, str], _Graph] = {}
+        self._seen: dict[tuple[Turn, str], None] = {}
+
+    def run(
+        self, step: Callable[[Inputs], Any], inputs: Inputs, turn: Turn, run: int
+    ) -> tuple[Any, bool]:
+        """The result of `step(inputs)`, and whether a graph made it."""
+        if self.obstacle:
+            return step(inputs), False
+        self._drop_retired()
+        tensors, skeleton = nested.tensors(inputs), nested.hollow(inputs)
+        # Everything that a capture freezes: buffers and phase, Python values, shapes.
+        key = (turn, repr((skeleton, [(tensor.shape, tensor.dtype) for tensor in tensors])))
+        if key not in self._graphs and key in self._seen and self._make_room(run):
+            self._record(key, step, skeleton, tensors)
+        graph = self._graphs.get(key)
+        if graph is None:
+            self._seen[key] = None
+            if len(self._seen) > 8 * MAX_GRAPHS:
+                del self._seen[next(iter(self._seen))]
+            return step(inputs), False
+        for static, tensor in zip(graph.inputs, tensors, strict=True):
+            static.copy_(tensor)
+        graph.last_run = run
+        graph.replay()
+        return graph.output, True
+
+    def clear(self) -> None:
+        """Drop every graph, for good."""
+        self._graphs.clear()
+        self._seen.clear()
+        self._capture = None
+
+    def _drop_retired(self) -> None:
+        for table in (self._graphs, self._seen):
+            for key in [key for key in table if key[0].history and key[0].history.retired]:
+                del table[key]
+
+    def _make_room(self, run: int) -> bool:
+        """Never at the cost of this run's graphs, or a long cycle of calls would capture each."""
+        if len(self._graphs) < MAX_GRAPHS:
+            return True
+        oldest = min(self._graphs, key=lambda key: self._graphs[key].last_run)
+        if self._graphs[oldest].last_run == run:
+            return False
+        del self._graphs[oldest]
+        return True
+
+    def _record(
+        self,
+        key: tuple[Turn, str],
+        step: Callable[[Inputs], Any],
+        skeleton: Any,
+        tensors: list[torch.Tensor],
+    ) -> None:
+        assert self._capture
+        failure = None
+        try:
+            static = [tensor.clone() for tensor in tensors]
+            output, replay = self._capture(lambda: step(nested.fill(skeleton, static)))
+            self._graphs[key] = _Graph(static, output, replay)
+        except RuntimeError as error:  # out of memory, or an operation that waits for the GPU
+            failure = str(error).partition("\n")[0]
+        if not self._all_agree(failure is None):
+            self.clear()
+            self.obstacle = f"a capture failed ({failure or 'on another rank'})"
+            log.warning("running eagerly, as %s. DISTRI_EAGER=1 skips the attempt.", self.obstacle)

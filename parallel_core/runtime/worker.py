@@ -1,0 +1,192 @@
+"""What a worker process does: it runs the host's requests, one after another."""
+
+import gc
+import logging
+import os
+import queue
+import shutil
+import threading
+import time
+import traceback
+from datetime import timedelta
+from typing import IO, TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+
+from .. import nested
+from ..comm.mesh import Mesh, build_mesh, check_links
+from ..layers.branches import Place
+from ..plan import Plan
+from ..weights import comfy_setup
+from ..weights.source import Source
+from . import messages
+from .engine import Engine
+from .kernels import FastestAttention
+
+if TYPE_CHECKING:
+    from ..weights.resident import Patches, ResidentModel
+
+_COLLECTIVE_TIMEOUT = timedelta(minutes=10)
+# These involve no other rank, so after a failure in them the pool can stay.
+_SOLITARY = {"open", "place"}
+
+
+class Worker:
+    """Each public method is a request."""
+
+    def __init__(self) -> None:
+        self._device = torch.device("cpu")
+        self._mesh = Mesh()
+        self._model: ResidentModel | None = None
+        self._engine: Engine | None = None
+        self._inputs: dict[int, list[torch.Tensor]] = {}
+
+    def start(self, device: str, host: dict[str, Any]) -> None:
+        self._device = torch.device(device)
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+        comfy_setup.imitate_host(self._device, **host)
+        if self._device.type == "cuda":
+            comfy_setup.route_attention(FastestAttention())
+
+    def leave(self) -> None:
+        self.trim()  # first, because NCCL cannot shut down while a graph holds its collectives
+        self._mesh = Mesh()
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+    def join(self, plan: dict[str, Any], rank: int, store: str, backend: str, threads: int) -> None:
+        """Meet the ranks that share this one's half of the batch. Halves never talk."""
+        team = Plan(**plan)
+        torch.set_num_threads(threads)
+        if team.world_size > 1:
+            dist.init_process_group(
+                backend,
+                store=dist.FileStore(store, team.world_size),
+                rank=rank,
+                world_size=team.world_size,
+                timeout=_COLLECTIVE_TIMEOUT,
+            )
+            self._mesh = build_mesh(team)
+            check_links(self._mesh, self._device)
+
+    def open(self, source: dict[str, Any]) -> int:
+        """Map a model in place of the current one. Returns the bytes that placing it takes."""
+        from ..weights.resident import ResidentModel
+
+        self.close()
+        self._model = ResidentModel(Source(**source), self._device)
+        return self._model.nbytes
+
+    def place(self, patches: "Patches") -> None:
+        assert self._model
+        self.trim()  # graphs hold the addresses of the old weights
+        self._model.place(patches)
+
+    def call(
+        self,
+        plan: dict[str, Any],
+        place: tuple[Any, ...],
+        skeleton: Any,
+        slot: int,
+        changed: list[torch.Tensor | None],
+    ) -> tuple[Any, float]:
+        """The result, from a team's first rank only, and the seconds that it took.
+
+        A tensor that is None is the same as in the last call with this `slot`.
+        """
+        assert self._model
+        started = time.perf_counter()
+        team = Plan(**plan)
+        if self._engine is None or self._engine.plan != team:
+            self.trim()
+            self._engine = Engine(self._model, team, self._mesh, self._device)
+        self._inputs[slot] = [
+            self._inputs[slot][index] if tensor is None else tensor.to(self._device)
+            for index, tensor in enumerate(changed)
+        ]
+        output = self._engine.call(nested.fill(skeleton, self._inputs[slot]), Place(*place))
+        if self._device.type == "cuda":
+            torch.cuda.current_stream().synchronize()
+        return output if self._mesh.world.rank == 0 else None, time.perf_counter() - started
+
+    def finish(self) -> dict[str, Any]:
+        """End a run, and say what it did."""
+        self._inputs.clear()
+        return (self._engine.report() if self._engine else {}) | {"memory": self.memory()}
+
+    def memory(self) -> dict[str, int]:
+        if self._device.type != "cuda":
+            return {"held": self._model.placed_bytes if self._model else 0}
+        return {
+            "held": torch.cuda.memory_reserved(),
+            "free": torch.cuda.mem_get_info()[0],
+            "peak": torch.cuda.max_memory_allocated(),
+        }
+
+    def trim(self) -> dict[str, int]:
+        """Free all but the weights."""
+        if self._engine:
+            self._engine.close()
+            self._engine = None
+        gc.collect()
+        torch.cuda.empty_cache()
+        return self.memory()
+
+    def release(self) -> None:
+        """Free the device, but keep the model mapped."""
+        if self._model:
+            self._model.release()
+        self.trim()
+
+    def close(self) -> None:
+        self._model = None
+        self.trim()
+
+
+def serve(requests: IO[bytes], replies: IO[bytes], folder: str) -> None:
+    pending: queue.SimpleQueue[list[bytearray]] = queue.SimpleQueue()
+    lock = threading.Lock()
+
+    def listen() -> None:
+        # On its own thread, so that the host's end is noticed even inside a collective.
+        try:
+            while True:
+                pending.put(messages.read(requests))
+        except (EOFError, OSError):
+            shutil.rmtree(folder, ignore_errors=True)
+            os._exit(0)
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+
+    def reply(kind: str, value: Any) -> None:
+        frames = messages.encode((kind, value))
+        with lock:
+            messages.write(replies, frames)
+
+    class ToHost(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            reply("log", (record.levelno, record.getMessage()))
+
+    replies.write(messages.GREETING)
+    logging.root.addHandler(ToHost())
+    logging.getLogger("distri").setLevel(logging.INFO)
+    threading.Thread(target=listen, daemon=True).start()
+    worker = Worker()
+    while True:
+        method = ""
+        try:
+            with torch.inference_mode():
+                method, arguments = messages.decode(pending.get())
+                reply("result", getattr(worker, method)(**arguments))
+            del arguments
+        except Exception as error:
+            failure = {
+                "summary": f"{type(error).__name__}: {error}",
+                "traceback": traceback.format_exc(),
+                "out_of_memory": isinstance(error, torch.cuda.OutOfMemoryError),
+                "fatal": method not in _SOLITARY or not isinstance(error, ValueError),
+            }
+            reply("error", failure)

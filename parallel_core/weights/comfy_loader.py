@@ -1,0 +1,120 @@
+"""Builds a model with ComfyUI's own loader, its denoiser's weights being views of the file.
+
+The host keeps those views and never touches them. A worker copies them to its device.
+"""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import comfy.model_base
+import comfy.model_management
+import comfy.sd
+import comfy.utils
+import safetensors
+import torch
+from torch import nn
+
+from ..layers.overrides import Overrides
+from . import diffusers_folder
+from .source import Source
+
+_CPU = torch.device("cpu")
+
+
+@dataclass
+class Loaded:
+    patcher: Any = None  # a stock ModelPatcher
+    clip: Any = None
+    vae: Any = None
+    # The dtype that the stock loader would have given each weight; a view has the file's.
+    dtypes: dict[str, torch.dtype] = field(default_factory=dict)
+
+
+def load(source: Source, *, companions: bool = False, embeddings: Any = None) -> Loaded:
+    """Open `source`. With `companions`, also its text encoder and VAE, in the ordinary way."""
+    loaded, path = Loaded(), Path(source.path)
+    options: dict[str, Any] = {"fp8_optimizations": source.fast_fp8}
+    if source.dtype:
+        options["dtype"] = source.dtype
+
+    with _mapping_weights(loaded, source):
+        if source.kind == "checkpoints":
+            weights, metadata = read_weights(path)
+            found = comfy.sd.load_state_dict_guess_config(
+                weights,
+                output_vae=companions,
+                output_clip=companions,
+                embedding_directory=embeddings,
+                model_options=options,
+                metadata=metadata,
+            )
+            loaded.patcher, loaded.clip, loaded.vae = found[:3] if found else (None, None, None)
+        elif source.kind == "diffusers":
+            folder = diffusers_folder.Folder(path)
+            loaded.patcher = folder.denoiser(read_weights(folder.unet_file)[0], options)
+            if companions:
+                loaded.clip, loaded.vae = folder.companions(embeddings)
+        else:
+            weights, metadata = read_weights(path)
+            loaded.patcher = comfy.sd.load_diffusion_model_state_dict(weights, options, metadata)
+    if loaded.patcher is None:
+        raise ValueError(
+            f"ComfyUI does not recognise a diffusion model in {path.name}. Choose a checkpoint or "
+            "diffusion model that the stock loaders open, or update ComfyUI."
+        )
+    return loaded
+
+
+def read_weights(path: Path) -> tuple[dict[str, torch.Tensor], Any]:
+    """A file's tensors and metadata."""
+    try:
+        if path.suffix.lower() in (".safetensors", ".sft"):
+            # ComfyUI's own mapped reader does not compare the header with the file's length.
+            with safetensors.safe_open(path, framework="pt"):
+                pass
+        return comfy.utils.load_torch_file(str(path), return_metadata=True)
+    except (MemoryError, PermissionError):
+        raise
+    except Exception as error:
+        reason = str(error).partition("\n")[0] or type(error).__name__
+        raise ValueError(
+            f"{path.name} cannot be read: it is truncated, damaged or not a model file ({reason}). "
+            "Download or copy it again."
+        ) from error
+
+
+def network_of(denoiser: nn.Module) -> nn.Module:
+    """The module that a policy applies to."""
+    return denoiser.unet if isinstance(denoiser, diffusers_folder.PixelUNet) else denoiser
+
+
+def seam_of(denoiser: nn.Module) -> str:
+    """The innermost method of a denoiser: ComfyUI's wrappers run outside it, in the host."""
+    return "_forward" if hasattr(denoiser, "_forward") else "forward"
+
+
+def _mapping_weights(loaded: Loaded, source: Source) -> Overrides:
+    """Makes ComfyUI's loaders stay on the CPU and assign tensors instead of copying them."""
+    stock = comfy.model_base.BaseModel.load_model_weights
+
+    def load_model_weights(model: Any, *args: Any, **kwargs: Any) -> Any:
+        denoiser = model.diffusion_model
+        loaded.dtypes = {name: tensor.dtype for name, tensor in denoiser.state_dict().items()}
+        copy_in = denoiser.load_state_dict
+        with Overrides() as assigning:
+            assigning.set(
+                denoiser, "load_state_dict", lambda weights, **k: copy_in(weights, **k | _ASSIGN)
+            )
+            return stock(model, *args, **kwargs)
+
+    overrides = Overrides()
+    overrides.set(comfy.model_base.BaseModel, "load_model_weights", load_model_weights)
+    overrides.set(comfy.model_management, "unet_inital_load_device", lambda *_: _CPU)
+    overrides.set(comfy.model_management, "unet_offload_device", lambda: _CPU)
+    if source.settled:
+        overrides.set(comfy.model_management, "unet_manual_cast", lambda *_, **__: source.cast)
+    return overrides
+
+
+_ASSIGN = {"assign": True}

@@ -1,0 +1,61 @@
+"""Makes ComfyUI in a worker compute as it does in the host."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..layers.overrides import Overrides
+
+# Those that decide precision, kernels and how files are read. The rest concern the server.
+_FLAGS = (
+    *("force_fp32", "force_fp16", "fp32_unet", "fp64_unet", "bf16_unet", "fp16_unet"),
+    *("fp8_e4m3fn_unet", "fp8_e5m2_unet", "fp8_e8m0fnu_unet", "supports_fp8_compute"),
+    *("use_split_cross_attention", "use_quad_cross_attention", "use_pytorch_cross_attention"),
+    *("use_sage_attention", "use_flash_attention", "disable_xformers"),
+    *("force_upcast_attention", "dont_upcast_attention", "force_channels_last", "deterministic"),
+    *("enable_triton_backend", "disable_triton_backend", "disable_mmap", "mmap_torch_files"),
+)
+
+
+def describe_host() -> dict[str, Any]:
+    """The arguments of `imitate_host`, as plain data."""
+    import comfy.cli_args
+
+    args = comfy.cli_args.args
+    return {
+        "root": str(Path(comfy.cli_args.__file__).parents[1]),
+        "flags": {name: getattr(args, name) for name in _FLAGS if hasattr(args, name)},
+        "fast": sorted(feature.value for feature in args.fast),
+    }
+
+
+def imitate_host(device: torch.device, root: str, flags: dict[str, Any], fast: list[str]) -> None:
+    """Call this before anything else imports `comfy`, which reads its flags at import."""
+    sys.path.insert(0, root)
+    import comfy.cli_args
+
+    vars(comfy.cli_args.args).update(
+        flags,
+        fast=set(map(comfy.cli_args.PerformanceFeature, fast)),
+        cpu=device.type == "cpu",
+    )
+    import comfy.sd  # slow, so it belongs to the start-up that the progress bar shows
+
+
+def route_attention(choose: Callable[..., torch.Tensor]) -> Overrides:
+    """Send ComfyUI's calls of torch's attention to `choose(stock, ...)`.
+
+    Sage, flash, xformers and the split kernels do not pass here, so a user's choice stands.
+    """
+    import comfy.cli_args
+    import comfy.ops
+
+    overrides = Overrides()
+    if not comfy.cli_args.args.deterministic:  # a choice by timing can differ between starts
+        routed = partial(choose, comfy.ops.scaled_dot_product_attention)
+        overrides.set(comfy.ops, "scaled_dot_product_attention", routed)
+    return overrides

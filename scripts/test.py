@@ -1,0 +1,54 @@
+"""Runs ruff, mypy and the tests. Arguments that are not listed here go to pytest."""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import environment
+from environment import CACHE, ROOT
+
+
+def run(*command: str | Path, cwd: Path = ROOT) -> bool:
+    print("$", *command, flush=True)
+    return subprocess.call([sys.executable, "-m", *command], cwd=cwd) == 0
+
+
+def check_types() -> bool:
+    # The pack is one package whose folder may have any name, so mypy gets a copy with a legal one.
+    stage = CACHE / "typecheck"
+    for name, home in (("nodes", "pack"), ("parallel_core", "pack"), ("parallel_core", "tools")):
+        shutil.rmtree(stage / home / name, ignore_errors=True)
+        shutil.copytree(ROOT / name, stage / home / name)
+    shutil.copy2(ROOT / "__init__.py", stage / "pack")
+    os.environ["MYPYPATH"] = str(stage / "tools")
+    tools = [ROOT / "scripts", ROOT / "benchmarks"]
+    return run("mypy", "--config-file", ROOT / "pyproject.toml", "pack", *tools, cwd=stage)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--full", action="store_true", help="the whole matrix, not the CI subset")
+    parser.add_argument("--gpu", action="store_true", help="only the tests that need a GPU")
+    arguments, for_pytest = parser.parse_known_args()
+    environment.enter()
+
+    if arguments.gpu:
+        import torch
+
+        if not torch.cuda.is_available():
+            raise SystemExit("--gpu needs a CUDA device, and torch sees none.")
+        raise SystemExit(0 if run("pytest", "-m", "gpu", *for_pytest) else 1)
+    passed = [
+        run("ruff", "check"),
+        run("ruff", "format", "--check"),
+        check_types(),
+        run("pytest", *([] if arguments.full else ["-m", "not full"]), *for_pytest),
+    ]
+    raise SystemExit(0 if all(passed) else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,51 @@
+import os
+from pathlib import Path
+
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # before torch: ranks share the cores
+
+import pytest
+import torch
+from hypothesis import settings
+
+import random_models
+from comfy_server import ComfyServer
+from demo import HELPER_NODES
+from ranks import Ranks
+from studio import Studio
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+HELPERS = [Path(__file__).with_name("helper_nodes"), HELPER_NODES]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def rank_pool():
+    pool = Ranks()
+    yield pool
+    pool.close()
+
+
+@pytest.fixture
+def ranks(rank_pool):
+    """`ranks(n, function, *args)` runs the function on n real gloo ranks."""
+    return rank_pool.run
+
+
+@pytest.fixture(scope="session")
+def small_sd15(tmp_path_factory):
+    path = tmp_path_factory.mktemp("models") / "sd15.safetensors"
+    return random_models.write_model(path, "sd15-small")
+
+
+@pytest.fixture(scope="session")
+def studio(tmp_path_factory):
+    """One real ComfyUI on the CPU, with the pack under an awkward name."""
+    base = tmp_path_factory.mktemp("comfy") / "base dir"
+    with ComfyServer(base, ["--cpu"], HELPERS, pack_name="my distri.v2") as server:
+        yield Studio(server)

@@ -1,0 +1,146 @@
+"""Builds workflows on small models and runs them through a real server's API."""
+
+import itertools
+from dataclasses import dataclass, field, replace
+
+import torch
+from safetensors.torch import load_file
+
+import random_models
+from comfy_server import Graph
+from ranks import relative_error
+
+TOLERANCE = 1e-4
+_nonces = itertools.count()
+
+
+def unchanged(graph, value):
+    return value
+
+
+@dataclass(frozen=True)
+class Scene:
+    """A workflow, less its loader and its split."""
+
+    family: str = "sd15-small"
+    file: str = ""  # another file of that family
+    weight_dtype: str = "default"
+    shape: tuple = (1, 4, 35, 5)  # odd at every level, and uneven on any number of ranks
+    lora: float | None = None
+    negative_tokens: int = 77
+    sampler: tuple = ()  # (name, value) pairs that replace KSampler's inputs
+    model: object = unchanged  # these three take the graph and a link, and add nodes
+    positive: object = unchanged
+    latent: object = unchanged
+    custom: object = field(default=None)  # builds the sampler in place of KSampler
+
+    def but(self, **changes):
+        return replace(self, **changes)
+
+
+def patch(degree, mode="sync", warmup=4):
+    return ("DistriSetPatchParallel", {"degree": degree, "mode": mode, "warmup_steps": warmup})
+
+
+def patch_sampler(degree, mode="sync", warmup=4):
+    return ("DistriPatchParallelSampler", patch(degree, mode, warmup)[1])
+
+
+def devices(text):
+    return ("DistriDevices", {"devices": text})
+
+
+CFG = ("DistriSetCFGParallel", {"enabled": True})
+
+
+class Studio:
+    def __init__(self, server):
+        self.server = server
+        self.models = server.base / "models"
+        self._stock = {}
+
+    def file(self, family):
+        name = f"checkpoints/{family}.safetensors"
+        if not (self.models / name).exists():
+            random_models.write_model(self.models / name, family)
+        return name
+
+    def lora(self, family):
+        """It covers linears and convolutions throughout the model."""
+        path = self.models / "loras" / f"{family}.safetensors"
+        if not path.exists():
+            weights = random_models.build(family).named_parameters()
+            layers = [(n, w) for n, w in weights if w.ndim > 1 and n.endswith(".weight")]
+            random_models.write_lora(path, layers)
+        return path.name
+
+    def prompt(self, graph, scene, seed, tokens=77):
+        family = random_models.FAMILIES[scene.family]
+        sizes = {"tokens": tokens, "width": family.context_width, "pooled": family.pooled_width}
+        return graph.add("SeededConditioning", seed=seed, **sizes)
+
+    def graph(self, scene, split=None):
+        """With stock nodes only if `split` is None, else with our loader and those Set nodes."""
+        graph, name = Graph(), scene.file or self.file(scene.family)
+        kind, _, file = name.partition("/")
+        if split is not None:
+            model = graph.add("DistriLoadModel", model_name=name, weight_dtype=scene.weight_dtype)
+        elif kind == "diffusion_models":
+            model = graph.add("UNETLoader", unet_name=file, weight_dtype=scene.weight_dtype)
+        else:
+            model = graph.add("CheckpointLoaderSimple", ckpt_name=file)
+        if scene.lora is not None:
+            lora = {"lora_name": self.lora(scene.family), "strength_model": scene.lora}
+            model = graph.add("LoraLoaderModelOnly", model=model, **lora)
+        sampler, sampler_inputs = "KSampler", {}
+        for node, inputs in split or ():
+            if node.endswith("Sampler"):
+                sampler, sampler_inputs = node, inputs
+            else:
+                model = graph.add(node, model=model, **inputs)
+        latent = graph.add("ZeroLatent", shape=" ".join(map(str, scene.shape)), nonce=next(_nonces))
+        inputs = {
+            "model": scene.model(graph, model),
+            "positive": scene.positive(graph, self.prompt(graph, scene, 1)),
+            "negative": self.prompt(graph, scene, 2, scene.negative_tokens),
+            "latent_image": scene.latent(graph, latent),
+            **{"seed": 7, "steps": 2, "cfg": 3.0, "denoise": 1.0},
+            **{"sampler_name": "euler", "scheduler": "normal"},
+            **dict(scene.sampler),
+        }
+        if scene.custom:
+            samples = scene.custom(graph, inputs)
+        else:
+            samples = graph.add(sampler, **inputs, **sampler_inputs)
+        graph.add("SaveLatent", samples=samples, filename_prefix="latent")
+        return graph
+
+    def latent(self, graph):
+        (entry,) = self.server.run(graph, timeout=600)["latents"]
+        latent = load_file(self.server.output_path(entry))["latent_tensor"]
+        assert torch.isfinite(latent).all()
+        return latent
+
+    def stock(self, scene):
+        if scene not in self._stock:
+            self._stock[scene] = self.latent(self.graph(scene))
+        return self._stock[scene]
+
+    def sample(self, scene, *split):
+        return self.latent(self.graph(scene, split))
+
+    def error(self, scene, *split):
+        """Our latent's distance from stock's."""
+        return relative_error(self.sample(scene, *split), self.stock(scene))
+
+    def probe(self, node, **inputs):
+        graph = Graph()
+        graph.add(node, nonce=next(_nonces), **inputs)
+        return self.server.run(graph)
+
+    def state(self):
+        return self.probe("WorkerState")["state"][0]
+
+    def calls(self):
+        """(exact, stale) calls of each rank in the last run."""
+        return [(r.get("exact", 0), r.get("stale", 0)) for r in self.state()["reports"]]

@@ -1,0 +1,180 @@
+"""Through a real ComfyUI's API, every exact split gives the stock loader's and sampler's latent."""
+
+import pytest
+import torch
+
+import random_models
+from ranks import relative_error
+from studio import CFG, TOLERANCE, Scene, devices, patch, patch_sampler
+
+full = pytest.mark.full
+SD15, SDXL = Scene(), Scene("sdxl-small", shape=(1, 4, 19, 5))
+SPLITS = {
+    "one worker": (1, [patch_sampler(1)]),
+    "patch 2": (2, [patch_sampler(2)]),
+    "patch 3": (3, [patch_sampler(3)]),
+    "patch 4": (4, [patch(4)]),
+    "cfg": (2, [CFG]),
+    "cfg and patch 2": (4, [CFG, patch_sampler(2)]),
+}
+
+
+@pytest.mark.parametrize("lora", [None, 0.8])
+@pytest.mark.parametrize("scene", [SD15, SDXL], ids=["sd15", "sdxl"])
+@pytest.mark.parametrize("name", SPLITS)
+def test_split_equals_stock(studio, name, scene, lora):
+    workers, split = SPLITS[name]
+    assert studio.error(scene.but(lora=lora), *split) < TOLERANCE
+
+    reports = studio.state()["reports"]
+    assert [report["exact"] for report in reports] == [2] * workers
+    for report in reports:
+        assert (report["traffic"]["exact"]["blocking_bytes"] > 0) == ("patch" in name)
+    if lora:
+        assert relative_error(studio.stock(scene.but(lora=lora)), studio.stock(scene)) > 0.01
+
+
+def test_changes_keep_the_processes_and_leave_no_trace(studio):
+    studio.sample(SD15, patch(2))
+    pids = studio.state()["pids"]
+    for scene in (SD15.but(lora=0.8), SD15.but(lora=-0.3), SD15, SDXL, SD15.but(shape=(3, 4, 17, 3))):
+        assert studio.error(scene, patch(2)) < TOLERANCE
+    studio.sample(SD15, patch(2, "distrifusion", warmup=0))
+    assert studio.error(SD15, patch(2)) < TOLERANCE
+    assert studio.state()["pids"] == pids
+
+
+def three_conditionings(graph, inputs):
+    middle = graph.add("SeededConditioning", seed=3, tokens=77, width=768, pooled=0)
+    guider = graph.add(
+        "DualCFGGuider",
+        **{"model": inputs["model"], "cond1": inputs["positive"], "cond2": middle},
+        **{"negative": inputs["negative"], "cfg_conds": 3.0, "cfg_cond2_negative": 2.0},
+        style="regular",
+    )
+    sigmas = graph.add("BasicScheduler", model=inputs["model"], scheduler="karras", steps=2, denoise=1)
+    return graph.add(
+        "SamplerCustomAdvanced",
+        noise=graph.add("RandomNoise", noise_seed=7),
+        sampler=graph.add("KSamplerSelect", sampler_name="euler"),
+        **{"guider": guider, "sigmas": sigmas, "latent_image": inputs["latent_image"]},
+    )
+
+
+@pytest.mark.parametrize("degree", [1, 2])
+@pytest.mark.parametrize(
+    ("scene", "calls_by_half"),
+    [
+        (SD15.but(sampler=(("cfg", 1.0),)), (2, 0)),
+        (SD15.but(custom=three_conditionings), (2, 2)),
+        (SD15.but(negative_tokens=385), (4, 0)),
+        (SD15.but(shape=(3, 4, 17, 3)), (2, 2)),
+    ],
+    ids=["cfg 1", "three conditionings", "unbatched", "three images"],
+)
+def test_cfg_parallel_when_the_halves_are_not_a_pair(studio, scene, calls_by_half, degree):
+    assert studio.error(scene, CFG, patch(degree)) < TOLERANCE
+    assert studio.calls() == [(calls, 0) for calls in calls_by_half for _ in range(degree)]
+
+
+def test_cfg_parallel_serves_a_family_without_a_policy(studio):
+    assert studio.error(Scene("sd3-small", shape=(1, 16, 10, 6), lora=0.8), CFG) < TOLERANCE
+    assert studio.calls() == [(2, 0)] * 2
+
+
+def v_prediction(graph, model):
+    return graph.add("ModelSamplingDiscrete", model=model, sampling="v_prediction", zsnr=False)
+
+
+def merged(graph, model):
+    other = graph.add("CheckpointLoaderSimple", ckpt_name="other.safetensors")
+    return graph.add("ModelMergeSimple", model1=model, model2=other, ratio=0.7)
+
+
+def with_area(graph, prompt):
+    other = graph.add("SeededConditioning", seed=5, tokens=77, width=768, pooled=0)
+    area = {"width": 64, "height": 160, "x": 0, "y": 64, "strength": 1.0}
+    other = graph.add("ConditioningSetArea", conditioning=other, **area)
+    return graph.add("ConditioningCombine", conditioning_1=prompt, conditioning_2=other)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"model": v_prediction},
+        pytest.param({"model": merged}, marks=full),
+        pytest.param({"positive": with_area}, marks=full),
+        pytest.param({"sampler": (("sampler_name", "heun"),)}, marks=full),
+    ],
+    ids=["model sampling", "merge", "area", "heun"],
+)
+def test_what_the_host_does_around_the_denoiser_still_works(studio, change):
+    other = studio.models / "checkpoints/other.safetensors"
+    if not other.exists():
+        random_models.write_model(other, "sd15-small", seed=5)
+    base = SD15.but(shape=(1, 4, 35, 9))
+    scene = base.but(**change)
+    assert studio.error(scene, patch(2)) < TOLERANCE
+    assert relative_error(studio.stock(scene), studio.stock(base)) > 0.001
+
+
+def test_v_prediction_marker_of_a_checkpoint(studio):
+    name, markers = "checkpoints/sub folder/v.safetensors", {"v_pred": torch.tensor([])}
+    random_models.write_model(studio.models / name, "sdxl-small", extras=markers)
+    scene = SDXL.but(file=name)
+    assert studio.error(scene, patch(2)) < TOLERANCE
+    assert relative_error(studio.stock(scene), studio.stock(SDXL)) > 0.01
+    saved_on_windows = scene.but(file=name.replace("/", "\\"))
+    assert relative_error(studio.sample(saved_on_windows, patch(2)), studio.stock(scene)) < TOLERANCE
+
+
+def test_diffusion_model_in_each_weight_dtype(studio):
+    name = "diffusion_models/unet.safetensors"
+    random_models.write_model(studio.models / name, "sd15-small")
+    plain = SD15.but(file=name, lora=0.8)
+    for weight_dtype in ("default", "fp8_e4m3fn"):
+        assert studio.error(plain.but(weight_dtype=weight_dtype), patch(2)) < TOLERANCE
+    fp8 = studio.stock(plain.but(weight_dtype="fp8_e4m3fn"))
+    assert relative_error(fp8, studio.stock(plain)) > 0.001
+
+
+def test_listed_devices(studio):
+    assert studio.error(SD15, devices("CPU; cpu,"), patch(2)) < TOLERANCE
+
+
+LONGER = SD15.but(sampler=(("steps", 5),), shape=(1, 4, 25, 3))
+
+
+@pytest.mark.parametrize("mode", ["displaced", "distrifusion"])
+def test_stale_modes_warm_up_and_start_afresh(studio, mode):
+    first = studio.sample(LONGER, patch(3, mode, warmup=2))
+    assert studio.calls() == [(3, 2)] * 3
+    assert relative_error(first, studio.stock(LONGER)) > TOLERANCE
+
+    studio.sample(LONGER.but(sampler=(("steps", 4), ("seed", 8))), patch(3, mode, warmup=2))
+    assert torch.equal(studio.sample(LONGER, patch(3, mode, warmup=2)), first)
+    assert studio.error(LONGER, patch(3, mode, warmup=4)) < TOLERANCE
+
+
+def test_each_branch_reads_its_own_history(studio):
+    """A prompt repeated five times means the same, but is not batched with the other one."""
+
+    def five_times(graph, prompt):
+        longer = prompt
+        for _ in range(4):
+            longer = graph.add("ConditioningConcat", conditioning_to=longer, conditioning_from=prompt)
+        return longer
+
+    stale = patch(2, "displaced", warmup=1)
+    batched = studio.sample(LONGER, stale)
+    assert studio.calls() == [(2, 3)] * 2
+    assert relative_error(studio.sample(LONGER.but(positive=five_times), stale), batched) < TOLERANCE
+    assert studio.calls() == [(4, 6)] * 2
+    assert relative_error(studio.sample(LONGER, CFG, stale), batched) < TOLERANCE
+    assert studio.calls() == [(2, 3)] * 4
+
+
+def test_warm_up_counts_steps_and_not_calls(studio):
+    scene = LONGER.but(sampler=(("steps", 4), ("sampler_name", "dpm_2")))
+    studio.sample(scene, patch(2, "displaced", warmup=1))
+    assert studio.calls() == [(4, 3)] * 2

@@ -1,0 +1,137 @@
+"""Bad input gets an error in a node that names cause and remedy, and the next run works."""
+
+import pytest
+import torch
+
+import random_models
+from comfy_server import PromptFailed
+from studio import TOLERANCE, Scene, devices, patch, patch_sampler
+
+SD15 = Scene()
+
+
+@pytest.fixture
+def refused(studio):
+    """Checks the error, and that the same workers then give the stock latent."""
+    studio.sample(SD15, patch(2))
+    pids = studio.state()["pids"]
+
+    def check(graph, node, message):
+        with pytest.raises(PromptFailed, match=message) as failure:
+            studio.server.run(graph, timeout=120)
+        assert failure.value.node_type == node
+        assert studio.error(SD15, patch(2)) < TOLERANCE
+        assert studio.state()["pids"] == pids
+
+    return check
+
+
+def test_image_too_short(studio, refused):
+    graph = studio.graph(SD15.but(shape=(1, 4, 23, 8)), [patch_sampler(3)])
+    refused(graph, "DistriPatchParallelSampler", "height of 23 .* largest degree that fits is 2")
+
+
+@pytest.mark.parametrize(
+    ("text", "node", "message"),
+    [
+        ("cuda:0, tpu:1", "DistriDevices", "Unknown device 'tpu:1'.*such as: cuda:0, cuda:1"),
+        ("0, 99", "DistriDevices", "no device cuda:.*Visible GPUs: .*--cuda-device"),
+        ("cpu, cpu", "KSampler", "takes 3 workers, but Set Devices lists 2"),
+    ],
+)
+def test_bad_devices(studio, refused, text, node, message):
+    refused(studio.graph(SD15, [devices(text), patch(3)]), node, message)
+
+
+@pytest.mark.parametrize("suffix", ["safetensors", "ckpt"])
+def test_truncated_file(studio, refused, suffix):
+    path = studio.models / f"checkpoints/cut.{suffix}"
+    if suffix == "ckpt":
+        torch.save({"state_dict": {"weight": torch.zeros(1 << 20)}}, path)
+    else:
+        random_models.write_model(path, "sd3-small")
+    path.write_bytes(path.read_bytes()[:-100_000])
+    graph = studio.graph(SD15.but(file=f"checkpoints/{path.name}"), [])
+    refused(graph, "DistriLoadModel", f"cut.{suffix} .* truncated.* again")
+
+
+def test_file_that_holds_no_model(studio, refused):
+    path = studio.models / "diffusion_models/lora.safetensors"
+    random_models.write_lora(path, [("layer.weight", torch.zeros(4, 4))])
+    graph = studio.graph(SD15.but(file="diffusion_models/lora.safetensors"), [])
+    refused(graph, "DistriLoadModel", "does not recognise a diffusion model in lora.safetensors")
+
+
+def test_family_without_a_policy(studio, refused):
+    graph = studio.graph(Scene("sd3-small", shape=(1, 16, 16, 16)), [patch(2)])
+    refused(graph, "DistriSetPatchParallel", "no policy for .*MMDIT.*Use CFG parallel")
+
+
+@pytest.mark.parametrize("linked", [False, True])
+@pytest.mark.parametrize(
+    "name", ["checkpoints/../../outside.safetensors", "{base}/outside.safetensors", "diffusers/.."]
+)
+def test_name_outside_the_model_folders(studio, refused, name, linked):
+    outside = studio.server.base / "outside.safetensors"
+    if not outside.exists():
+        random_models.write_model(outside, "sd3-small")
+    name = name.format(base=studio.server.base)
+    graph = studio.graph(SD15.but(file=name), [])
+    if linked:  # ComfyUI validates only what is typed into a widget
+        graph.nodes["1"]["inputs"]["model_name"] = graph.add("AnyText", text=name)
+    refused(graph, "DistriLoadModel", "not in ComfyUI's model folders.*choose it")
+
+
+def test_model_of_the_stock_loader(studio, refused):
+    scene = SD15.but(model=lambda graph, model: graph.add(patch(2)[0], model=model, **patch(2)[1]))
+    refused(studio.graph(scene), "DistriSetPatchParallel", "Load it with Distri Load Model")
+
+
+@pytest.mark.parametrize(
+    ("node", "inputs", "named"),
+    [
+        ("FreeU_V2", {"b1": 1.3, "b2": 1.4, "s1": 0.9, "s2": 0.2}, "FreeU_V2"),
+        ("PerturbedAttentionGuidance", {"scale": 3.0}, "PerturbedAttentionGuidance"),
+        ("TomePatchModel", {"ratio": 0.3}, "TomePatchModel"),
+        ("ModelComputeDtype", {"dtype": "bf16"}, "ModelComputeDtype"),
+        ("TorchCompileModel", {"backend": "inductor"}, "TorchCompileModel"),
+        ("LoraLoaderBypassModelOnly", {"strength_model": 1.0}, "bypass LoRAs"),
+    ],
+)
+def test_model_patches_are_refused_by_name(studio, refused, node, inputs, named):
+    if "Lora" in node:
+        inputs = inputs | {"lora_name": studio.lora("sd15-small")}
+    scene = SD15.but(model=lambda graph, model: graph.add(node, model=model, **inputs))
+    refused(studio.graph(scene, [patch(2)]), "KSampler", f"does not support .*{named}.*Remove")
+
+
+def test_controlnet_is_refused(studio, refused):
+    def controlled(graph, prompt):
+        image = graph.add("EmptyImage", width=64, height=64, batch_size=1, color=0)
+        control = {"control_net": graph.add("EmptyControlNet"), "image": image, "strength": 1.0}
+        return graph.add("ControlNetApply", conditioning=prompt, **control)
+
+    refused(studio.graph(SD15.but(positive=controlled), [patch(2)]), "KSampler", "ControlNet")
+
+
+def test_hook_lora_is_refused(studio, refused):
+    def hooked(graph, prompt):
+        lora = studio.lora("sd15-small")
+        hooks = graph.add("CreateHookLoraModelOnly", lora_name=lora, strength_model=1.0)
+        settings = {"strength": 1.0, "set_cond_area": "default", "hooks": hooks}
+        return graph.add("ConditioningSetProperties", cond_NEW=prompt, **settings)
+
+    refused(studio.graph(SD15.but(positive=hooked), [patch(2)]), "KSampler", "hook LoRAs")
+
+
+def test_lora_that_does_not_fit(studio, refused):
+    good, bad = "time_embed.0.weight", "out.2.weight"
+    layers = [(good, torch.zeros(1280, 320)), (bad, torch.zeros(7, 9))]
+    random_models.write_lora(studio.models / "loras/misfit.safetensors", layers)
+
+    def misfit(graph, model):
+        lora = {"lora_name": "misfit.safetensors", "strength_model": 1.0}
+        return graph.add("LoraLoaderModelOnly", model=model, **lora)
+
+    graph = studio.graph(SD15.but(model=misfit), [patch(2)])
+    refused(graph, "KSampler", f"LoRA or merge does not fit the layer {bad}")

@@ -1,0 +1,114 @@
+"""Where the weights are, and what happens to workers between and during runs."""
+
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from comfy_server import ComfyServer, PromptFailed
+from conftest import HELPERS
+from studio import TOLERANCE, Scene, Studio, patch
+
+SD15 = Scene()
+ENDLESS = SD15.but(sampler=(("steps", 900),))
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def start_endless_run(studio):
+    """Returns once the workers are in the middle of it."""
+    studio.sample(SD15, patch(2))
+    workers = [psutil.Process(pid) for pid in studio.state()["pids"]]
+    idle = workers[1].cpu_times().user
+    prompt = studio.server.submit(studio.graph(ENDLESS, [patch(2)]))
+    eventually(lambda: workers[1].cpu_times().user > idle + 1)
+    return prompt, workers
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_host_holds_only_views_of_the_file(studio):
+    graph = studio.graph(SD15.but(lora=0.8), [patch(2)])
+    studio.latent(graph)
+    graph.add("WeightAddresses", model=["1", 0])
+    addresses = studio.server.run(graph)["addresses"]
+
+    lines = Path(f"/proc/{studio.server.process.pid}/maps").read_text().splitlines()
+    spans = [line.split()[0].split("-") for line in lines if "sd15-small.safetensors" in line]
+    mapped = [range(int(start, 16), int(stop, 16)) for start, stop in spans]
+    assert len(addresses) > 100
+    assert all(any(address in span for span in mapped) for address in addresses)
+
+
+@pytest.mark.parametrize("how", ["memory pressure", "unload models"])
+def test_workers_give_their_memory_back_and_stay(studio, how):
+    studio.sample(SD15, patch(2))
+    before = studio.state()
+    assert min(before["workers_hold"]) > 200e6
+    assert sum(before["workers_hold"]) in before["loaded"]
+
+    if how == "memory pressure":
+        studio.probe("AskForRoom", nbytes=20e9)
+    else:
+        studio.server.request("/free", {"unload_models": True})
+    eventually(lambda: studio.state()["workers_hold"] == [0, 0])
+    assert studio.error(SD15, patch(2)) < TOLERANCE
+    assert studio.state()["pids"] == before["pids"]
+
+
+def test_cancel_keeps_the_workers(studio):
+    prompt, workers = start_endless_run(studio)
+    studio.server.request("/interrupt", {})
+    with pytest.raises(PromptFailed, match="interrupted"):
+        studio.server.wait(prompt, timeout=120)
+    assert studio.error(SD15, patch(2)) < TOLERANCE
+    assert studio.state()["pids"] == [worker.pid for worker in workers]
+
+
+def test_dead_worker_is_one_error_and_the_next_run_starts_clean(studio):
+    prompt, workers = start_endless_run(studio)
+    workers[1].kill()
+    with pytest.raises(PromptFailed, match=r"worker 1 \(cpu\) died"):
+        studio.server.wait(prompt, timeout=120)
+    assert not any(worker.is_running() for worker in workers)
+    assert studio.error(SD15, patch(2)) < TOLERANCE
+
+
+def test_error_in_a_worker_shows_its_cause(studio):
+    def too_narrow(graph, _):
+        return graph.add("SeededConditioning", seed=1, tokens=77, width=100, pooled=0)
+
+    with pytest.raises(PromptFailed, match=r"worker \d \(cpu\): RuntimeError: .*77x100"):
+        studio.sample(SD15.but(positive=too_narrow), patch(2))
+    assert studio.error(SD15, patch(2)) < TOLERANCE
+
+
+def test_workers_listen_on_loopback_only(studio):
+    studio.sample(SD15, patch(2))
+    sockets = [c for pid in studio.state()["pids"] for c in psutil.Process(pid).net_connections()]
+    assert {c.laddr.ip for c in sockets if c.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+
+
+def test_workers_follow_the_hosts_flags_and_its_end(tmp_path):
+    flags = ["--cpu", "--bf16-unet", "--use-split-cross-attention"]
+    with ComfyServer(tmp_path, flags, HELPERS) as server:
+        studio = Studio(server)
+        assert studio.state()["pids"] == []
+        # Another precision or attention kernel would show, as one worker otherwise rounds alike.
+        assert studio.error(SD15) < TOLERANCE
+        assert studio.state()["workers_hold"][0] < 140e6
+        _, workers = start_endless_run(studio)
+
+    def gone(worker):
+        try:
+            return worker.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    eventually(lambda: all(map(gone, workers)))
