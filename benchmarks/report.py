@@ -86,7 +86,9 @@ def count_traffic(name: str, latent: tuple[int, ...], plans: list[Plan]) -> None
         inputs = workload.inputs(torch.float16, torch.device("meta"))
         with as_one_rank(model, plan, inputs) as (call, engine):
             call(), call()
-            print(f"\n{describe(plan)}\n{describe_traffic(steady_traffic(engine.report()))} (16-bit)")
+            print(
+                f"\n{describe(plan)}\n{describe_traffic(steady_traffic(engine.report()))} (16-bit)"
+            )
 
 
 def steady_traffic(report: dict[str, Any]) -> dict[str, int]:
@@ -186,7 +188,8 @@ class Benchmark:
         print(describe_traffic(traffic))
         for rate in self._user.link if traffic["blocking_collectives"] else []:
             time = projected(share, traffic, rate * 1e9, self._user.latency * 1e-6)
-            print(f"  projected   {_ratio(stock, time)}, at {rate:g} GB/s and {self._user.latency:g} us")
+            link = f"{rate:g} GB/s and {self._user.latency:g} us"
+            print(f"  projected   {_ratio(stock, time)}, at {link}")
 
     def _peak_gpu_memory(self, call: Call) -> int:
         torch.cuda.reset_peak_memory_stats()

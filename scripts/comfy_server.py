@@ -100,7 +100,9 @@ class ComfyServer:
 
     def request(self, path: str, body: Any = None) -> Any:
         data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
+        request = urllib.request.Request(
+            self.url + path, data, {"Content-Type": "application/json"}
+        )
         with _OPENER.open(request, timeout=120) as response:
             text = response.read()
             return json.loads(text) if "json" in response.headers.get_content_type() else text

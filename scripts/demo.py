@@ -28,7 +28,9 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"there is no file {arguments.checkpoint}")
     if not arguments.output.parent.is_dir():
         parser.error(f"there is no folder {arguments.output.parent} for --output")
-    if not arguments.checkpoint and (arguments.size or arguments.prompt != parser.get_default("prompt")):
+    if not arguments.checkpoint and (
+        arguments.size or arguments.prompt != parser.get_default("prompt")
+    ):
         parser.error(f"--size and --prompt need --checkpoint: {TRAINED_MODEL} takes neither")
     return arguments
 
@@ -62,7 +64,9 @@ def checkpoint_workflow(user: argparse.Namespace, degree: int, steps: int, seed:
     if degree == 1:
         model = graph.add("CheckpointLoaderSimple", ckpt_name=name)
     else:
-        model = graph.add("DistriLoadModel", model_name=f"checkpoints/{name}", weight_dtype="default")
+        model = graph.add(
+            "DistriLoadModel", model_name=f"checkpoints/{name}", weight_dtype="default"
+        )
         split = {"degree": degree, "mode": user.mode, "warmup_steps": 4}
     clip, vae = [model[0], 1], [model[0], 2]
     size = user.size or (1024 if _is_sdxl(user.checkpoint) else 512)
@@ -147,7 +151,9 @@ def main() -> None:
                     flush=True,
                 )
     quality = psnr(*images)
-    print(f"PSNR, split against unsplit: mean {quality.mean():.1f} dB, worst {quality.min():.1f} dB")
+    print(
+        f"PSNR, split against unsplit: mean {quality.mean():.1f} dB, worst {quality.min():.1f} dB"
+    )
     if not on_gpus:
         print("Both runs had all the CPU's cores to share, so expect no speed-up here.")
     save_side_by_side(images[0], images[1], user.output)

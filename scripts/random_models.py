@@ -48,7 +48,7 @@ def _unet(width: int, mult: list[int], blocks: list[int], depth: list[int], **mo
     return Family(_UNET, config | more, width, 1280 * pooled)
 
 
-_XL = {
+_XL: dict[str, Any] = {
     **{"num_classes": "sequential", "adm_in_channels": 2816},
     **{"num_head_channels": 64, "use_linear_in_transformer": True},
 }

@@ -47,5 +47,5 @@ def small_sd15(tmp_path_factory):
 def studio(tmp_path_factory):
     """One real ComfyUI on the CPU, with the pack under an awkward name."""
     base = tmp_path_factory.mktemp("comfy") / "base dir"
-    with ComfyServer(base, ["--cpu"], HELPERS, pack_name="my distri.v2") as server:
+    with ComfyServer(base, ["--cpu"], HELPERS, pack_name="my-distri.v2") as server:
         yield Studio(server)

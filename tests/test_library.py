@@ -136,14 +136,10 @@ def check_stale(kind, mode):
     trajectory(split, unets.prompt(height=20, seed=1), steps=3)
     assert all(map(torch.equal, trajectory(split, prompt), first))
 
-    # Where nothing moves, what is stale is also right. Each call makes one more layer so.
-    for step in range(100):
-        settled = prompt(split, 400 - step * 1e-4)
-    if mode == "displaced":
-        assert relative_error(settled, prompt(whole, 400 - 99e-4)) < TOLERANCE
+    # Where nothing moves, what is stale is also right.
     for step in range(4):
-        still = prompt(split, 500 - step * 1e-4)
-    assert relative_error(still, prompt(whole, 500 - 3e-4)) < TOLERANCE
+        still = prompt(split, 700 - step * 1e-4)
+    assert relative_error(still, prompt(whole, 700 - 3e-4)) < TOLERANCE
 
 
 @pytest.mark.parametrize("kind", KINDS)

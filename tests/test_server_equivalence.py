@@ -37,7 +37,13 @@ def test_split_equals_stock(studio, name, scene, lora):
 def test_changes_keep_the_processes_and_leave_no_trace(studio):
     studio.sample(SD15, patch(2))
     pids = studio.state()["pids"]
-    for scene in (SD15.but(lora=0.8), SD15.but(lora=-0.3), SD15, SDXL, SD15.but(shape=(3, 4, 17, 3))):
+    for scene in (
+        SD15.but(lora=0.8),
+        SD15.but(lora=-0.3),
+        SD15,
+        SDXL,
+        SD15.but(shape=(3, 4, 17, 3)),
+    ):
         assert studio.error(scene, patch(2)) < TOLERANCE
     studio.sample(SD15, patch(2, "distrifusion", warmup=0))
     assert studio.error(SD15, patch(2)) < TOLERANCE
@@ -52,7 +58,9 @@ def three_conditionings(graph, inputs):
         **{"negative": inputs["negative"], "cfg_conds": 3.0, "cfg_cond2_negative": 2.0},
         style="regular",
     )
-    sigmas = graph.add("BasicScheduler", model=inputs["model"], scheduler="karras", steps=2, denoise=1)
+    sigmas = graph.add(
+        "BasicScheduler", model=inputs["model"], scheduler="karras", steps=2, denoise=1
+    )
     return graph.add(
         "SamplerCustomAdvanced",
         noise=graph.add("RandomNoise", noise_seed=7),
@@ -125,7 +133,9 @@ def test_v_prediction_marker_of_a_checkpoint(studio):
     assert studio.error(scene, patch(2)) < TOLERANCE
     assert relative_error(studio.stock(scene), studio.stock(SDXL)) > 0.01
     saved_on_windows = scene.but(file=name.replace("/", "\\"))
-    assert relative_error(studio.sample(saved_on_windows, patch(2)), studio.stock(scene)) < TOLERANCE
+    assert (
+        relative_error(studio.sample(saved_on_windows, patch(2)), studio.stock(scene)) < TOLERANCE
+    )
 
 
 def test_diffusion_model_in_each_weight_dtype(studio):
@@ -162,13 +172,17 @@ def test_each_branch_reads_its_own_history(studio):
     def five_times(graph, prompt):
         longer = prompt
         for _ in range(4):
-            longer = graph.add("ConditioningConcat", conditioning_to=longer, conditioning_from=prompt)
+            longer = graph.add(
+                "ConditioningConcat", conditioning_to=longer, conditioning_from=prompt
+            )
         return longer
 
     stale = patch(2, "displaced", warmup=1)
     batched = studio.sample(LONGER, stale)
     assert studio.calls() == [(2, 3)] * 2
-    assert relative_error(studio.sample(LONGER.but(positive=five_times), stale), batched) < TOLERANCE
+    assert (
+        relative_error(studio.sample(LONGER.but(positive=five_times), stale), batched) < TOLERANCE
+    )
     assert studio.calls() == [(4, 6)] * 2
     assert relative_error(studio.sample(LONGER, CFG, stale), batched) < TOLERANCE
     assert studio.calls() == [(2, 3)] * 4

@@ -46,7 +46,7 @@ def test_host_holds_only_views_of_the_file(studio):
     assert all(any(address in span for span in mapped) for address in addresses)
 
 
-@pytest.mark.parametrize("how", ["memory pressure", "unload models"])
+@pytest.mark.parametrize("how", ["memory pressure", "unload models", "model dropped"])
 def test_workers_give_their_memory_back_and_stay(studio, how):
     studio.sample(SD15, patch(2))
     before = studio.state()
@@ -55,8 +55,11 @@ def test_workers_give_their_memory_back_and_stay(studio, how):
 
     if how == "memory pressure":
         studio.probe("AskForRoom", nbytes=20e9)
-    else:
+    elif how == "unload models":
         studio.server.request("/free", {"unload_models": True})
+    else:
+        studio.probe("ForgetLoadedModels")  # so that only the model's finalizer can tell
+        studio.server.request("/free", {"free_memory": True})
     eventually(lambda: studio.state()["workers_hold"] == [0, 0])
     assert studio.error(SD15, patch(2)) < TOLERANCE
     assert studio.state()["pids"] == before["pids"]

@@ -34,7 +34,9 @@ def build(kind, **changes):
     else:
         import diffusers
 
-        model_class = diffusers.UNet2DConditionModel if kind == "conditional" else diffusers.UNet2DModel
+        model_class = (
+            diffusers.UNet2DConditionModel if kind == "conditional" else diffusers.UNet2DModel
+        )
         model = model_class(**_COMMON | _DIFFUSERS[kind] | changes)
     model.load_state_dict(random_models.random_weights(model.state_dict(), dtype=torch.float32))
     return model.eval().requires_grad_(False)

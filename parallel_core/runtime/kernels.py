@@ -72,6 +72,6 @@ class FastestAttention:
         return best
 
 
-def _attend(backend: SDPBackend, *qkv: Tensor, **options: Any) -> Tensor:
+def _attend(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
     with sdpa_kernel(backend):
-        return F.scaled_dot_product_attention(*qkv, **options)
+        return F.scaled_dot_product_attention(q, k, v, **options)

@@ -209,8 +209,7 @@ class Session:
     def _start(self, devices: tuple[str, ...], transport: Transport) -> Pool:
         """A pool whose first workers are on `devices`. It grows, and keeps idle workers."""
         if self._pool and (
-            self._pool.transport != transport
-            or any(map(str.__ne__, self._pool.devices, devices))
+            self._pool.transport != transport or any(map(str.__ne__, self._pool.devices, devices))
         ):
             self.close()
         pool = self._pool = self._pool or Pool(transport)

@@ -84,6 +84,12 @@ def read_weights(path: Path) -> tuple[dict[str, torch.Tensor], Any]:
         ) from error
 
 
+def tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Not `state_dict`, in which a quantised weight falls apart into data and scales."""
+    parameters = module.named_parameters(remove_duplicate=False)
+    return dict([*parameters, *module.named_buffers(remove_duplicate=False)])
+
+
 def network_of(denoiser: nn.Module) -> nn.Module:
     """The module that a policy applies to."""
     return denoiser.unet if isinstance(denoiser, diffusers_folder.PixelUNet) else denoiser
@@ -100,7 +106,7 @@ def _mapping_weights(loaded: Loaded, source: Source) -> Overrides:
 
     def load_model_weights(model: Any, *args: Any, **kwargs: Any) -> Any:
         denoiser = model.diffusion_model
-        loaded.dtypes = {name: tensor.dtype for name, tensor in denoiser.state_dict().items()}
+        loaded.dtypes = {name: tensor.dtype for name, tensor in tensors_of(denoiser).items()}
         copy_in = denoiser.load_state_dict
         with Overrides() as assigning:
             assigning.set(

@@ -26,8 +26,7 @@ class ResidentModel:
         self.network = comfy_loader.network_of(self._denoiser)
         self._device, self._dtypes = device, loaded.dtypes
         # The file stays the master copy, so a LoRA needs no backup and unloading copies nothing.
-        self._mapped = dict(self._denoiser.named_parameters(remove_duplicate=False))
-        self._mapped |= self._denoiser.named_buffers(remove_duplicate=False)
+        self._mapped = comfy_loader.tensors_of(self._denoiser)
         self._patched: set[str] | None = None  # None while the weights are not on the device
 
     @property

@@ -1,6 +1,5 @@
 """Nodes for the tests: stand-ins for text encoders, and a window into the server."""
 
-import os
 import sys
 
 import comfy.controlnet
@@ -15,7 +14,9 @@ def pack_session():
 def node(returns, output=False, **inputs):
     def wrap(function):
         members = {
-            "INPUT_TYPES": classmethod(lambda _: {"required": {k: (v,) for k, v in inputs.items()}}),
+            "INPUT_TYPES": classmethod(
+                lambda _: {"required": {k: (v,) for k, v in inputs.items()}}
+            ),
             "RETURN_TYPES": returns,
             "OUTPUT_NODE": output,
             "FUNCTION": "run",
@@ -56,12 +57,16 @@ def AnyText(text):
 @node((), output=True, nonce="INT")
 def WorkerState(nonce):
     session = pack_session()
+    with session._lock:
+        session._settle()
+        held = [used["held"] for used in session._ask("memory").values()]
     state = {
         "pids": session.pids,
         "reports": session.reports,
-        "loaded": [loaded.model_memory() for loaded in comfy.model_management.current_loaded_models],
-        "workers_hold": [used["held"] for used in session._ask("memory").values()],
-        "host": os.getpid(),
+        "loaded": [
+            loaded.model_memory() for loaded in comfy.model_management.current_loaded_models
+        ],
+        "workers_hold": held,
     }
     return {"ui": {"state": [state]}}
 
@@ -70,6 +75,12 @@ def WorkerState(nonce):
 def WeightAddresses(model):
     weights = list(model.model.diffusion_model.parameters())
     return {"ui": {"addresses": [weight.data_ptr() for weight in weights]}}
+
+
+@node((), output=True, nonce="INT")
+def ForgetLoadedModels(nonce):
+    comfy.model_management.current_loaded_models.clear()
+    return {"ui": {}}
 
 
 @node((), output=True, nbytes="FLOAT", nonce="INT")

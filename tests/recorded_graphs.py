@@ -1,0 +1,49 @@
+"""A CUDA graph's contract, on the CPU: a replay runs the recorded operators and no Python.
+
+Operators, collectives included, run again on the very tensors that they were recorded with. So a
+frozen decision, a stale address or a transfer left unfinished shows as it would on a GPU.
+"""
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from parallel_core import nested
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.tape = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.item.default):
+            raise RuntimeError("operation not permitted when stream is capturing")
+        output = func(*args, **kwargs or {})
+        self.tape.append((func, args, kwargs or {}, output))
+        return output
+
+
+class RecordedGraphs:
+    def __init__(self):
+        self.captures = 0
+
+    def __call__(self, function):
+        self.captures += 1
+        with _Recorder() as recorder:
+            output = function()
+        ran_while_recording = True  # which a real capture does not, so that is the first replay
+
+        def replay():
+            nonlocal ran_while_recording
+            if ran_while_recording:
+                ran_while_recording = False
+                return
+            for func, args, kwargs, recorded in recorder.tape:
+                result = func(*args, **kwargs)
+                for old, new in zip(nested.leaves(recorded), nested.leaves(result), strict=True):
+                    if isinstance(new, torch.ScriptObject):
+                        new.wait()
+                    elif isinstance(new, torch.Tensor) and new.data_ptr() != old.data_ptr():
+                        old.copy_(new)
+
+        return output, replay

@@ -1,0 +1,95 @@
+"""The real GPU path: `python scripts/test.py --gpu`. With one card, NCCL ranks share it."""
+
+import os
+
+import pytest
+import torch
+
+from comfy_server import ComfyServer
+from conftest import HELPERS
+from parallel_core.runtime.kernels import FastestAttention
+from ranks import relative_error
+from studio import CFG, TOLERANCE, Scene, Studio, devices, patch
+
+pytestmark = pytest.mark.gpu
+
+SCENE = Scene("sdxl-small", shape=(1, 4, 35, 24), sampler=(("steps", 6),))
+
+
+def on_gpus(count):
+    return devices(",".join(str(rank % torch.cuda.device_count()) for rank in range(count)))
+
+
+def gpu_studio(tmp_path_factory, *flags, **variables):
+    # Without TF32, which alone is further from fp32 than the tolerance.
+    environment = os.environ | {"NVIDIA_TF32_OVERRIDE": "0"} | variables
+    base = tmp_path_factory.mktemp("gpu")
+    with ComfyServer(base, flags, HELPERS, environment=environment) as server:
+        yield Studio(server)
+
+
+@pytest.fixture(scope="module")
+def fast(tmp_path_factory):
+    yield from gpu_studio(tmp_path_factory, "--fp32-unet")
+
+
+@pytest.fixture(scope="module")
+def eager(tmp_path_factory):
+    yield from gpu_studio(tmp_path_factory, "--fp32-unet", DISTRI_EAGER="1")
+
+
+@pytest.fixture(scope="module")
+def half(tmp_path_factory):
+    yield from gpu_studio(tmp_path_factory)
+
+
+def replays(studio):
+    reports = studio.state()["reports"]
+    assert [report["eager_because"] for report in reports] == [None] * len(reports)
+    return {report["replayed"] for report in reports}
+
+
+@pytest.mark.parametrize(
+    ("count", "split"),
+    [(1, []), (2, [CFG]), (2, [patch(2)]), (3, [patch(3)]), (4, [CFG, patch(2)])],
+)
+def test_replayed_splits_equal_stock(fast, count, split):
+    for lora in (None, 0.8):  # new weights must not meet old graphs
+        assert fast.error(SCENE.but(lora=lora), on_gpus(count), *split) < TOLERANCE
+        assert replays(fast) <= {5, 6}
+
+
+@pytest.mark.parametrize("mode", ["sync", "displaced", "distrifusion"])
+def test_replay_equals_eager_on_two_ranks(fast, eager, mode):
+    split = (on_gpus(2), patch(2, mode, warmup=1))
+    for seed in range(3):
+        scene = SCENE.but(sampler=(("steps", 6), ("seed", seed)))
+        assert relative_error(fast.sample(scene, *split), eager.sample(scene, *split)) < TOLERANCE
+    assert replays(fast) == {6}
+    assert "DISTRI_EAGER" in eager.state()["reports"][0]["eager_because"]
+
+
+def test_half_precision_strays_no_further_than_stock(fast, half):
+    exact = fast.stock(SCENE)
+    ours = half.sample(SCENE, on_gpus(2), patch(2))
+    assert relative_error(ours, exact) < 2 * relative_error(half.stock(SCENE), exact)
+    for mode in ("displaced", "distrifusion"):
+        thin = SCENE.but(shape=(1, 4, 8, 1))
+        assert half.sample(thin, on_gpus(2), patch(2, mode, warmup=0)).isfinite().all()
+
+
+def test_host_gets_its_memory_back(fast):
+    fast.sample(SCENE, on_gpus(2), patch(2, "displaced", warmup=1))
+    held = fast.state()["workers_hold"]
+    fast.probe("AskForRoom", nbytes=1e6)
+    trimmed = fast.state()["workers_hold"]
+    fast.probe("AskForRoom", nbytes=50e9)
+    assert held[0] > trimmed[0] > 400e6 > 4 * fast.state()["workers_hold"][0]
+    assert fast.error(SCENE, on_gpus(2), patch(2)) < TOLERANCE
+
+
+def test_timed_attention_kernel_is_right():
+    qkv = torch.randn(3, 2, 10, 1024, 64, device="cuda", dtype=torch.float16)
+    stock, attention = torch.nn.functional.scaled_dot_product_attention, FastestAttention()
+    assert relative_error(attention(stock, *qkv), stock(*qkv.float())) < 5e-3
+    assert len(attention.choices) == 1

@@ -1,0 +1,134 @@
+"""The band layers and their exchange, one at a time, on three real ranks."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from parallel_core import Plan
+from parallel_core.comm.group import Route
+from parallel_core.comm.mesh import build_mesh, check_links
+from parallel_core.layers.bands import Bands
+from parallel_core.layers.exchange import Exchange, History, Turn
+from parallel_core.layers.patch import BandCall, band_group_norm, halo_conv
+
+CPU = torch.device("cpu")
+
+
+def band_call(mesh, x, turn=None, halvings=2):
+    bands = Bands(*x.shape[-2:], halvings, mesh.patch.size, mesh.patch.rank)
+    exchange = Exchange(mesh.patch, mesh.patch_background, turn or Turn(), CPU)
+    return BandCall(bands, exchange, everything_lags=True)
+
+
+@torch.no_grad()
+def check_convolutions():
+    mesh = build_mesh(Plan(patch=3))
+    torch.manual_seed(0)
+    for kernel, stride, dilation, height in itertools.product([1, 3, 5], [1, 2], [1, 2], [12, 19]):
+        conv = nn.Conv2d(4, 6, kernel, stride, dilation * (kernel // 2), dilation, groups=2)
+        x = torch.randn(2, 4, height, 5)
+        call = band_call(mesh, x)
+        for source in (x, call.bands.cut(x)):
+            band = halo_conv(call, conv, source, conv.weight, conv.bias, appended=0)
+            torch.testing.assert_close(band, call.bands.cut(conv(x)))
+
+
+def test_halo_convolution(ranks):
+    ranks(3, check_convolutions)
+
+
+@torch.no_grad()
+def check_group_norm(dtype, mean, scale):
+    mesh = build_mesh(Plan(patch=3))
+    torch.manual_seed(0)
+    x = (mean + scale * torch.randn(2, 8, 19, 7)).to(dtype)
+    call = band_call(mesh, x)
+    band = band_group_norm(call, nn.GroupNorm(2, 8, affine=False), call.bands.cut(x))
+    exact = call.bands.cut(F.group_norm(x.double(), 2))
+    torch.testing.assert_close(band, exact.to(dtype))
+
+
+@pytest.mark.parametrize(
+    "case", [(torch.float32, 1, 1), (torch.float16, 0, 900), (torch.bfloat16, 30, 1)], ids=str
+)
+def test_group_norm_neither_overflows_nor_cancels(ranks, case):
+    ranks(3, check_group_norm, *case)
+
+
+@torch.no_grad()
+def check_stale_statistics():
+    mesh, history, norm = build_mesh(Plan(patch=3)), History(None), nn.GroupNorm(1, 2)
+    torch.manual_seed(0)
+
+    def normalised(x, stale):
+        call = band_call(mesh, x, Turn(history, stale))
+        band = band_group_norm(call, norm, call.bands.cut(x))
+        call.exchange.finish()
+        return band, call.bands.cut
+
+    def moments(x):
+        return torch.stack([x.mean(), x.square().mean()])
+
+    before, now = torch.randn(1, 2, 17, 9), 1.2 * torch.randn(1, 2, 17, 9) + 0.3
+    normalised(before, stale=False)
+    band, cut = normalised(now, stale=True)
+    mean, square = moments(before) + moments(cut(now)) - moments(cut(before))
+    torch.testing.assert_close(band, (cut(now) - mean) / (square - mean**2 + norm.eps).sqrt())
+
+    # A band that calms down as much as this would get a negative variance from that formula.
+    before[:, :, :4] *= 100
+    normalised(before, stale=False)
+    assert normalised(now, stale=True)[0].square().mean() < 17 / 4
+
+
+def test_stale_statistics_follow_the_papers_correction_and_stay_bounded(ranks):
+    ranks(3, check_stale_statistics)
+
+
+def check_one_step_late():
+    mesh, history = build_mesh(Plan(patch=3)), History(None)
+    rank = mesh.patch.rank
+    for call, stale in enumerate([False, True, True, True, False, True]):
+        exchange = Exchange(mesh.patch, mesh.patch_background, Turn(history, stale), CPU)
+        before = mesh.patch.traffic.snapshot()
+        for layer in range(40):
+            route, may_lag = list(Route)[layer % 2], layer % 5 > 0
+            dtype = (torch.int64, torch.int16, torch.float32)[layer % 3]
+            with exchange.message(route, (layer + 1, 33), dtype, may_lag) as parcel:
+                parcel.sent.fill_(1000 * call + 10 * layer + rank)
+            senders = range(3) if route is Route.ALL else (rank - 1, rank + 1)
+            for lane, sender in zip(parcel.received, senders, strict=True):
+                age = stale and may_lag and sender != rank
+                value = 1000 * (call - age) + 10 * layer + sender if 0 <= sender < 3 else 0
+                assert (lane == value).all(), (call, layer, sender)
+        exchange.finish()
+        traffic = mesh.patch.traffic.since(before)
+        assert traffic.blocking_collectives == (8 if stale else 40)
+        assert 2 < traffic.background_collectives <= 16 if stale else not traffic.background_bytes
+
+
+def test_stale_messages_are_exactly_one_call_old_and_travel_in_batches(ranks):
+    ranks(3, check_one_step_late)
+
+
+def check_link_test():
+    mesh = build_mesh(Plan(patch=3))
+    check_links(mesh, CPU)
+    transfer = mesh.patch_background._transfer
+
+    def garble(parcel, background):
+        work = transfer(parcel, background)
+        work.wait()
+        parcel.received[:, -1] ^= 1
+        return work
+
+    mesh.patch_background._transfer = garble
+    with pytest.raises(RuntimeError, match="wrong values"):
+        check_links(mesh, CPU)
+
+
+def test_link_test_notices_one_wrong_bit(ranks):
+    ranks(3, check_link_test)

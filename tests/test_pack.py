@@ -1,0 +1,118 @@
+"""What users store and install: node interfaces, the example workflow and the wheel."""
+
+import json
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from environment import ROOT
+
+PATCH = ["degree", "mode", "warmup_steps"]
+KSAMPLER = "model seed steps cfg sampler_name scheduler positive negative latent_image denoise"
+# Saved workflows hold these names, and the widgets' values in this order.
+INTERFACE = {
+    "DistriLoadModel": ("Distri Load Model", ["model_name", "weight_dtype"], "MODEL CLIP VAE"),
+    "DistriSetPatchParallel": ("Set Patch Parallel", ["model", *PATCH], "MODEL"),
+    "DistriSetCFGParallel": ("Set CFG Parallel", ["model", "enabled"], "MODEL"),
+    "DistriDevices": ("Set Devices", ["model", "devices"], "MODEL"),
+    "DistriPatchParallelSampler": ("Patch-Parallel Sampler", KSAMPLER.split() + PATCH, "LATENT"),
+}
+
+
+@pytest.mark.parametrize("name", INTERFACE)
+def test_node_interface(studio, name):
+    node = studio.server.request(f"/object_info/{name}")[name]
+    title, inputs, outputs = INTERFACE[name]
+    assert (node["display_name"], node["category"]) == (title, "Distri")
+    assert (node["input_order"]["required"], node["output"]) == (inputs, outputs.split())
+    page = studio.server.request(f"/extensions/my-distri.v2/docs/{name}.md")
+    assert page.decode().startswith(f"# {title}")
+
+
+def test_example_workflows_match_the_nodes(studio):
+    listed = studio.server.request("/workflow_templates")["my-distri.v2"]
+    assert listed
+    known = studio.server.request("/object_info")
+    for name in listed:
+        workflow = json.loads((ROOT / "workflows" / f"{name}.json").read_text(encoding="utf-8"))
+        for node in (node for node in workflow["nodes"] if node["type"] != "MarkdownNote"):
+            values = iter(node.get("widgets_values", []))
+            links = {entry["name"]: entry["link"] for entry in node.get("inputs", [])}
+            for key, (kind, *options) in known[node["type"]]["input"]["required"].items():
+                if isinstance(kind, list):
+                    assert next(values) in kind or key == "model_name"
+                elif kind in ("INT", "FLOAT"):
+                    assert options[0]["min"] <= next(values) <= options[0]["max"]
+                    if options[0].get("control_after_generate"):
+                        assert next(values) in ("fixed", "randomize")
+                elif kind in ("STRING", "BOOLEAN"):
+                    assert isinstance(next(values), str if kind == "STRING" else bool)
+                else:
+                    assert links[key] in [link[0] for link in workflow["links"]]
+            assert not list(values)
+
+
+SCRIPT = """
+import sys, torch
+from parallel_core import Plan, parallelize
+assert "site" in sys.modules["parallel_core"].__file__
+assert not {"comfy", "diffusers"} & sys.modules.keys()
+from diffusers import UNet2DModel
+
+torch.manual_seed(0)
+unet = UNet2DModel(block_out_channels=(32, 32), down_block_types=["AttnDownBlock2D"] * 2,
+                   up_block_types=["AttnUpBlock2D"] * 2).eval()
+x = torch.randn(1, 3, 10, 6)
+expected = unet(x, 5).sample
+split = parallelize(unet, Plan(patch=2))
+torch.testing.assert_close(split(x, 5).sample, expected, atol=1e-4, rtol=0)
+print("equal on rank", torch.distributed.get_rank())
+"""
+
+
+def test_wheel_is_the_library_alone_and_runs_under_torchrun(tmp_path):
+    source = tmp_path / "source"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    subprocess.run([*pip, "wheel", "--no-deps", "-w", tmp_path, source], check=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+    library, metadata = sorted((tmp_path / "site").iterdir(), reverse=True)
+    assert library.name == "parallel_core"
+    assert "Requires-Dist: torch" not in (metadata / "METADATA").read_text(encoding="utf-8")
+
+    (tmp_path / "site/script.py").write_text(SCRIPT)
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command = [sys.executable, *torchrun, "--nproc-per-node=2", "site/script.py"]
+    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
+    assert run.stdout.count("equal on rank") == 2, run.stderr
+
+
+def test_entry_file_imports_without_comfyui():
+    code = "import runpy, sys; print(runpy.run_path(sys.argv[1])['NODE_CLASS_MAPPINGS'])"
+    assert (
+        subprocess.check_output([sys.executable, "-c", code, ROOT / "__init__.py"]).strip() == b"{}"
+    )
+
+
+def benchmark(*options):
+    command = [sys.executable, ROOT / "benchmarks/run.py", "--cpu", *options]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def test_benchmark_counts_the_traffic_of_full_sdxl():
+    printed = benchmark("--count-only", "--model=sdxl", "--size=1024", "--plan=patch=2")
+    # Half the keys and values of 10 layers of 4096 x 640 and 60 of 1024 x 1280, for two prompts.
+    stale_bytes = (10 * 4096 * 640 + 60 * 1024 * 1280) * 2 * 2
+    assert f"{stale_bytes / 1e6:.1f} MB in 8 background" in printed
+
+
+@pytest.mark.full
+def test_benchmark_labels_each_kind_of_figure():
+    printed = benchmark("--model=sd15-small", "--size=64x128", "--plan=patch=2", "--repeats=1")
+    labels = [line[:14].strip() for line in printed.splitlines() if line.endswith("times")]
+    assert labels == ["measured", "rank share"]
+    assert printed.count("projected") == 2

@@ -1,0 +1,90 @@
+"""Plans, the split rule, bands and the choice between fresh and stale."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from parallel_core import Plan
+from parallel_core.layers import branches
+from parallel_core.layers.bands import band_rows
+from parallel_core.layers.branches import Branches, Place
+from parallel_core.plan import split
+
+
+@given(st.integers(0, 500), st.integers(1, 20))
+def test_split_covers_everything_once_and_evenly(units, parts):
+    shares = split(units, parts)
+    sizes = [len(share) for share in shares]
+    assert [unit for share in shares for unit in share] == list(range(units))
+    assert len(sizes) == parts
+    assert sizes == sorted(sizes, reverse=True)
+    assert sizes[0] - sizes[-1] <= 1
+
+
+@given(st.integers(1, 300), st.integers(0, 3), st.integers(2, 9))
+def test_bands_are_aligned_or_the_error_names_a_degree_that_fits(height, halvings, degree):
+    unit = 2**halvings
+    if height < unit * degree:
+        with pytest.raises(ValueError, match=f"of {height} .* fits is {max(height // unit, 1)}\\."):
+            band_rows(height, halvings, degree)
+        return
+    bands = band_rows(height, halvings, degree)
+    assert [row for band in bands for row in band] == list(range(height))
+    assert all(band.start % unit == 0 and len(band) >= unit for band in bands)
+    assert max(map(len, bands)) - min(map(len, bands)) <= unit
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"patch": 0}, "patch is 0"),
+        ({"patch": 2.0}, "whole number"),
+        ({"cfg": True}, "whole number"),
+        ({"cfg": 3}, "1 or 2"),
+        ({"warmup_steps": -1}, "0 or more"),
+        ({"patch_mode": "async"}, "displaced, sync, distrifusion"),
+        ({"patch": 2, "ring": 2}, "both split tokens"),
+    ],
+)
+def test_bad_plans(fields, message):
+    with pytest.raises(ValueError, match=message):
+        Plan(**fields)
+
+
+def test_degrees_multiply():
+    assert Plan(tp=2, cfg=2, patch=3).world_size == 12
+
+
+def staleness(steps, warmup=0, runs=None):
+    tracker = Branches(warmup)
+    places = zip(runs or [0] * len(steps), steps, strict=True)
+    return [
+        int(tracker.turn(Place(run, step, -step, "cond"), "shape").stale) for run, step in places
+    ]
+
+
+def test_only_the_previous_step_of_the_same_run_is_used():
+    assert staleness(range(7), warmup=4) == [0, 0, 0, 0, 0, 1, 1]
+    assert staleness([0, 1, 3, 4]) == [0, 1, 0, 1]  # a cache skipped a step
+    assert staleness([0, 1, 2, 1, 2]) == [0, 1, 1, 0, 1]  # a sampler went back
+    assert staleness([0, 1, 2, 3], runs=[0, 0, 1, 1]) == [0, 1, 0, 1]
+    assert staleness([0, 0, 1, 2]) == [0, 0, 0, 1]  # one step, then the next picture
+
+
+def test_repeats_at_one_time_have_their_own_history():
+    tracker = Branches(warmup_steps=1)
+    tiles = [
+        [tracker.turn(Place(0, step, -step, "cond"), "shape").history for _ in range(3)]
+        for step in (1, 2)
+    ]
+    assert tiles[0] == tiles[1]
+    assert len(set(tiles[0])) == 3
+
+
+def test_histories_of_other_sizes_are_kept_within_a_bound(monkeypatch):
+    monkeypatch.setattr(branches.History, "nbytes", branches._SPARE_BYTES * 0.6)
+    tracker = Branches(warmup_steps=0)
+    shapes = ["a", "b", "a", "c"]
+    used = [tracker.turn(Place(run, 0, 0, run), shape).history for run, shape in enumerate(shapes)]
+    assert used[0] is used[2]
+    assert [history.retired for history in used] == [False, True, False, False]

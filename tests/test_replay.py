@@ -1,0 +1,134 @@
+"""The fast path's logic, with recorded operators in place of CUDA graphs."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.attention import SDPBackend
+
+import unets
+from parallel_core import Plan
+from parallel_core.comm.mesh import build_mesh
+from parallel_core.layers.branches import Place
+from parallel_core.layers.exchange import History, Turn
+from parallel_core.runtime.engine import Engine
+from parallel_core.runtime.kernels import FastestAttention
+from parallel_core.runtime.replay import MAX_GRAPHS, Replayer
+from recorded_graphs import RecordedGraphs
+
+
+def engine_for(plan, mesh, capture):
+    unet = unets.build("comfy")
+    model = SimpleNamespace(network=unet, forward=lambda inputs: unet._forward(**inputs))
+    return Engine(model, plan, mesh, torch.device("cpu"), capture)
+
+
+def sample(engine, run, height):
+    """Six steps of two unbatched branches, whose names change with the run as ComfyUI's do."""
+    outputs = []
+    for step in range(6):
+        for branch in (0, 1):
+            prompt = unets.prompt(1, height, 3, seed=2 * run + branch).moved(0.1 * step)
+            inputs = {"x": prompt.x, "timesteps": torch.tensor([900.0 - step])}
+            inputs |= {"context": prompt.context, "transformer_options": {}}
+            outputs.append(engine.call(inputs, Place(run, step, -step, (run, branch))).clone())
+    return torch.stack(outputs)
+
+
+@torch.inference_mode()
+def check_replay(mode):
+    plan = Plan(patch=dist.get_world_size(), patch_mode=mode, warmup_steps=1)
+    mesh, capture = build_mesh(plan), RecordedGraphs()
+    fast, eager = engine_for(plan, mesh, capture), engine_for(plan, mesh, None)
+    captures = []
+    for run, height in enumerate([13, 13, 18, 13]):
+        assert torch.equal(sample(fast, run, height), sample(eager, run, height))
+        captures.append(capture.captures)
+        report = fast.report()
+    assert report["replayed"] == 12
+    assert captures[3] == captures[2] > captures[1]
+    assert eager.report()["eager_because"] == "the workers are on the CPU"
+
+
+@pytest.mark.parametrize(
+    ("size", "mode"), [(1, "sync"), (2, "sync"), (2, "displaced"), (3, "distrifusion")]
+)
+def test_replay_equals_eager_and_graphs_outlive_their_run(ranks, size, mode):
+    ranks(size, check_replay, mode)
+
+
+@torch.inference_mode()
+def check_failed_capture():
+    def capture(function):
+        # Neither runs the step, as no capture does.
+        if dist.get_rank() == 1:
+            raise torch.cuda.OutOfMemoryError("no room for the graph")
+        return None, lambda: pytest.fail("replayed alone")
+
+    plan = Plan(patch=2, warmup_steps=1)
+    mesh = build_mesh(plan)
+    fast, eager = engine_for(plan, mesh, capture), engine_for(plan, mesh, None)
+    assert torch.equal(sample(fast, 0, 13), sample(eager, 0, 13))
+    return fast.report()["eager_because"]
+
+
+def test_all_ranks_fall_back_when_one_capture_fails(ranks):
+    reasons = ranks(2, check_failed_capture)
+    assert "on another rank" in reasons[0]
+    assert "no room for the graph" in reasons[1]
+
+
+def scaled(inputs):
+    return inputs["x"] * inputs["factor"]
+
+
+def test_python_values_are_part_of_the_key():
+    replayer = Replayer(RecordedGraphs(), bool)
+    for value in range(12):
+        inputs = {"x": torch.full((2,), value), "factor": value % 2 + 1}
+        output, replayed = replayer.run(scaled, inputs, Turn(), run=0)
+        assert torch.equal(output, scaled(inputs))
+        assert replayed == (value >= 2)
+
+
+def test_the_set_of_graphs_is_bounded_and_does_not_thrash():
+    capture = RecordedGraphs()
+    replayer = Replayer(capture, bool)
+
+    def cycle(sizes, run):
+        calls = [{"x": torch.ones(size), "factor": 2} for size in sizes]
+        return sum(replayer.run(scaled, inputs, Turn(), run)[1] for inputs in calls)
+
+    many = range(1, MAX_GRAPHS + 5)
+    assert [cycle(many, run=0) for _ in range(4)] == [0] + [MAX_GRAPHS] * 3
+    assert capture.captures == MAX_GRAPHS
+    assert [cycle([100], run=1) for _ in range(2)] == [0, 1]
+    assert len(replayer._graphs) == MAX_GRAPHS
+
+
+def test_graphs_go_with_their_history():
+    replayer, history = Replayer(RecordedGraphs(), bool), History(None)
+    inputs = {"x": torch.ones(1), "factor": 2}
+    for _ in range(2):
+        replayer.run(scaled, inputs, Turn(history, stale=True), run=0)
+    assert len(replayer._graphs) == 1
+    history.retired = True
+    replayer.run(scaled, inputs, Turn(), run=0)
+    assert not replayer._graphs
+
+
+@pytest.mark.parametrize(
+    ("times", "winner"),
+    [([9, 5, 3], SDPBackend.MATH), ([9, 3, 5], SDPBackend.FLASH_ATTENTION), ([9, 8.9, 12], None)],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_attention_kernel_is_timed_once_for_each_shape(times, winner):
+    clock = iter(times)  # ComfyUI's choice first; cuDNN does not run on a CPU, so is not timed
+    candidates = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
+    attention = FastestAttention(candidates, lambda _: next(clock))
+    stock = torch.nn.functional.scaled_dot_product_attention
+    for seed in range(3):
+        qkv = torch.randn(3, 1, 2, 9, 8, generator=torch.Generator().manual_seed(seed))
+        torch.testing.assert_close(attention(stock, *qkv, attn_mask=None), stock(*qkv))
+    assert list(attention.choices.values()) == [winner]

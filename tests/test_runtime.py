@@ -1,0 +1,148 @@
+"""Devices, messages and the host's side of the workers, without a server."""
+
+import io
+from dataclasses import replace
+
+import pytest
+import torch
+
+import random_models
+from parallel_core import Plan, nested
+from parallel_core.comm import transport
+from parallel_core.layers.branches import Place
+from parallel_core.runtime import messages
+from parallel_core.runtime import session as session_module
+from parallel_core.runtime.devices import choose_devices, parse_devices
+from parallel_core.runtime.pool import worker_environment
+from parallel_core.runtime.session import Job, Session
+from parallel_core.weights.comfy_setup import describe_host
+from parallel_core.weights.source import Source
+
+GPU, CARDS = torch.device("cuda:0"), ["RTX 3060", "RTX 4070"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("0,1", "cuda:0, cuda:1", "CUDA:0 cuda:1", "0;1", "cuda:0; cuda:1;", "0, 1,", " 0\n1\r\n"),
+        *("cuda: 0, cuda :1", "[0, 1]", "'cuda:0', \"cuda:1\"", "\uff10\uff0c\uff11", "0,\xa001"),
+    ],
+)
+def test_device_lists_as_people_type_them(text):
+    assert parse_devices(text) == ("cuda:0", "cuda:1")
+
+
+@pytest.mark.parametrize("text", ["auto", " AUTO ", "auto,", ""])
+def test_auto(text):
+    assert parse_devices(text) == ()
+
+
+@pytest.mark.parametrize("text", ["cuda", "-1", "0.1", "0-3", "auto, 0", "cpu, 0", "host:1", "mps"])
+def test_lists_that_are_refused(text):
+    with pytest.raises(ValueError, match=r"Unknown device|mixes CPUs and GPUs"):
+        parse_devices(text)
+
+
+def test_choice_of_devices():
+    two, four = Plan(patch=2), Plan(patch=2, cfg=2)
+    assert choose_devices((), two, GPU, CARDS) == ("cuda:0", "cuda:1")
+    assert choose_devices((), four, torch.device("cpu"), CARDS) == ("cpu",) * 4
+    assert choose_devices(("cuda:1", "cuda:1"), two, GPU, CARDS) == ("cuda:1", "cuda:1")
+    with pytest.raises(ValueError, match=r"4 workers.*cuda:1 \(RTX 4070\).*--cuda-device.*lower"):
+        choose_devices((), four, GPU, CARDS)
+    with pytest.raises(ValueError, match="ComfyUI is on mps"):
+        choose_devices((), two, torch.device("mps"), [])
+
+
+def test_workers_drop_only_the_hosts_allocator():
+    host = {
+        "PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:64,backend:cudaMallocAsync",
+        "PYTORCH_ALLOC_CONF": "backend:cudaMallocAsync",
+        "CUDA_VISIBLE_DEVICES": "1,0",
+    }
+    variables = worker_environment(host, "cuda:0")
+    assert variables["PYTORCH_CUDA_ALLOC_CONF"] == "max_split_size_mb:64"
+    assert "PYTORCH_ALLOC_CONF" not in variables
+    assert variables["CUDA_VISIBLE_DEVICES"] == "1,0"
+
+
+def test_transports(monkeypatch):
+    monkeypatch.setattr(transport.dist, "is_nccl_available", lambda: True)
+    ways = transport.transports_for(["cuda:0", "cuda:1"])
+    assert [way.backend for way in ways] == ["nccl", "nccl", "gloo"]
+    assert ["NCCL_P2P_DISABLE" in way.environment(0) for way in ways] == [False, True, False]
+    shared = transport.transports_for(["cuda:0", "cuda:0"])[0]
+    assert shared.environment(0)["NCCL_HOSTID"] != shared.environment(1)["NCCL_HOSTID"]
+    monkeypatch.setattr(transport.dist, "is_nccl_available", lambda: False)
+    assert transport.transports_for(["cuda:0", "cuda:1"]) == [transport.GLOO]
+
+
+def test_messages_carry_any_tensor_and_only_its_own_bytes():
+    big = torch.arange(1_000_000.0).view(1000, 1000)
+    message = {
+        "views": [big[:2, :2], big[5, 5], big[:0], big[:3, :1], big[0, :1].expand(3)],
+        "dtypes": (big[1, :4].bfloat16(), big[0, :4].to(torch.float8_e4m3fn), big[0, :3] > 1),
+    }
+    stream = io.BytesIO()
+    messages.write(stream, messages.encode(message))
+    assert stream.tell() < 2000
+    stream.seek(0)
+    decoded = messages.decode(messages.read(stream))
+    for got, sent in zip(nested.tensors(decoded), nested.tensors(message), strict=True):
+        assert got.dtype == sent.dtype
+        assert torch.equal(got.float(), sent.float())
+    with pytest.raises(EOFError):
+        messages.read(io.BytesIO(stream.getvalue()[:-1]))
+
+
+class RecordingHost:
+    def __init__(self):
+        self.bars, self.room = [], []
+
+    def describe(self):
+        random_models.import_comfy()
+        return describe_host()
+
+    def check_cancel(self):
+        pass
+
+    def progress(self, total):
+        self.bars.append(bar := [0, total])
+        return lambda: bar.__setitem__(0, bar[0] + 1)
+
+    def make_room(self, devices, nbytes):
+        self.room.append(nbytes)
+
+
+def test_session_falls_back_makes_room_and_sends_only_what_changed(small_sd15, monkeypatch, caplog):
+    broken = transport.Transport("broken", "gloo-that-is-not-there")
+    monkeypatch.setattr(session_module, "transports_for", lambda _: [broken, transport.GLOO])
+    source = Source("checkpoints", str(small_sd15))
+    job = Job("model", source, "none", dict, Plan(patch=2, patch_mode="sync"), ("cpu", "cpu"))
+    host = RecordingHost()
+    session = Session(host)
+    try:
+        session.prepare(job, working_bytes=1000)
+        assert "broken failed, so trying the next" in caplog.text
+        assert host.bars == [[2, 2], [2, 2], [4, 4]]
+        weights = session.held_bytes("model", "cpu") // 2
+        session.prepare(replace(job, plan=Plan(patch=2)), working_bytes=500)
+        assert host.room == [weights + 1000, 500]
+
+        sent, write = [], messages.write
+        monkeypatch.setattr(
+            messages, "write", lambda pipe, frames: (sent.append(frames), write(pipe, frames))
+        )
+        x, context = torch.randn(2, 4, 16, 2), torch.randn(2, 77, 768)
+        outputs = []
+        for step in range(3):
+            if step == 2:
+                context += 1  # in place, so that only its values tell
+            inputs = {"x": x, "timesteps": torch.ones(2), "context": context}
+            outputs += session.call(job, [inputs], Place(0, step, -step, "both"))
+        with_context = [sum(map(len, frames)) > context.nbytes for frames in sent]
+        assert with_context == [True, True, False, False, True, True]  # one message a rank and call
+        assert torch.equal(outputs[0], outputs[1])
+        assert not torch.equal(outputs[1], outputs[2])
+    finally:
+        session.close()
