@@ -10,10 +10,16 @@ NODE_DISPLAY_NAME_MAPPINGS: dict[str, str] = {}
 if "folder_paths" in sys.modules:
     from .nodes.loader import DistriLoadModel
     from .nodes.sampler import DistriPatchParallelSampler
-    from .nodes.settings import DistriDevices, DistriSetCFGParallel, DistriSetPatchParallel
+    from .nodes.settings import (
+        DistriDevices,
+        DistriSetCFGParallel,
+        DistriSetPatchParallel,
+        DistriSetTPDegree,
+    )
 
     for _node, _title in (
         (DistriLoadModel, "Distri Load Model"),
+        (DistriSetTPDegree, "Set TP Degree"),
         (DistriSetPatchParallel, "Set Patch Parallel"),
         (DistriSetCFGParallel, "Set CFG Parallel"),
         (DistriDevices, "Set Devices"),

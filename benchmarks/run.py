@@ -20,16 +20,18 @@ def parse_arguments() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("--model", help="a checkpoint file, or sd15, sdxl, sd15-small or sdxl-small with random "
-        "weights (default: sdxl on a GPU, else sdxl-small)")  # fmt: skip
-    add("--size", help="pixels, as 1024 or 1216x832 (default: 1024 on a GPU, else 512)")
+    add("--model", help="an SD or SDXL checkpoint, or random weights for a name in "
+        "scripts/families.py (default: sdxl on a GPU, else sdxl-small)")  # fmt: skip
+    add("--size", help="pixels, as 1024, 1216x832 or, with frames, 848x480x61 "
+        "(default: 1024 on a GPU, else 512)")  # fmt: skip
     add("--plan", nargs="+", default=["patch=2", "cfg=2"],
-        help="such as patch=2,cfg=2,patch_mode=sync; patch=1 is one worker")  # fmt: skip
+        help="such as tp=2 or patch=2,cfg=2,patch_mode=sync; patch=1 is one worker")  # fmt: skip
     add("--link", nargs="+", type=float, default=[12, 3], metavar="GB/S", help="for projections")
     add("--latency", type=float, default=30, metavar="US", help="of a blocking collective")
     add("--repeats", type=int, default=5)
+    add("--measured-only", action="store_true", help="no rank share and no projection")
     add("--cpu", action="store_true", help="even if there is a GPU")
-    add("--count-only", action="store_true", help="only the traffic, which needs no weights")
+    add("--count-only", action="store_true", help="only traffic and shares, on the meta device")
     return parser.parse_args()
 
 

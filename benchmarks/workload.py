@@ -2,24 +2,31 @@
 
 import importlib
 import importlib.util
+import inspect
 import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torch
 
 from environment import ROOT
+from families import Family
 from parallel_core import Plan, nested
 from parallel_core.comm.group import Group, Parcel, Route, Traffic
 from parallel_core.comm.mesh import Mesh
+from parallel_core.compose import Fit
+from parallel_core.layers.bands import band_rows
 from parallel_core.layers.branches import Place
 from parallel_core.nested import Inputs
+from parallel_core.plan import split
 from parallel_core.runtime.engine import Engine
+from parallel_core.weights.source import Source
+from random_models import random_inputs
 
 Call = Callable[[], Any]
 _STEPS = 1000  # of the imagined run, so that no benchmark reaches its end
@@ -27,22 +34,20 @@ _STEPS = 1000  # of the imagined run, so that no benchmark reaches its end
 
 @dataclass(frozen=True)
 class Workload:
-    """Cond and uncond in one batch, as ComfyUI sends them."""
+    """One call as ComfyUI makes it: cond and uncond in one batch, where the model has both."""
 
-    latent_shape: tuple[int, ...]
-    context_width: int
-    adm_width: int
+    family: Family
+    size: tuple[int, ...]  # of the latent
 
-    def inputs(self, dtype: torch.dtype, device: torch.device) -> Inputs:
-        def random(*shape: int) -> torch.Tensor:
-            return torch.randn(shape, device=device).to(dtype)
+    @property
+    def batch(self) -> int:
+        return 2 if self.family.guided else 1
 
-        inputs = {
-            "x": random(2, *self.latent_shape),
-            "timesteps": torch.full((2,), 500.0, device=device),
-            "context": random(2, 77, self.context_width),
-        }
-        return inputs | ({"y": random(2, self.adm_width)} if self.adm_width else {})
+    def inputs(self, denoiser: Any, dtype: torch.dtype, device: torch.device) -> Inputs:
+        args, named = random_inputs(self.family, self.batch, self.size, dtype, device)
+        # From the class, since the host's copy of a model has ours in place of this method.
+        seam = getattr(type(denoiser), "_forward", type(denoiser).forward)
+        return nested.name_arguments(inspect.signature(partial(seam, denoiser)), args, named)
 
 
 def seconds(call: Call) -> float:
@@ -53,19 +58,25 @@ def seconds(call: Call) -> float:
     return time.perf_counter() - started
 
 
+def compute_dtype(base_model: Any) -> torch.dtype:
+    return base_model.manual_cast_dtype or base_model.get_dtype()
+
+
 def sampler_calls(patcher: Any, workload: Workload) -> Call:
     """Successive steps of a run on a MODEL, entered where ComfyUI's sampler enters the denoiser."""
     model, device = patcher.model, patcher.load_device
-    inputs = workload.inputs(model.manual_cast_dtype or model.get_dtype(), device)
+    inputs = workload.inputs(model.diffusion_model, compute_dtype(model), device)
+    (_, x), (_, timestep), *others = inputs.items()
     sigmas = torch.linspace(14, 0, _STEPS + 1, device=device)
-    branch = {"cond_or_uncond": [1, 0], "uuids": [uuid.uuid4(), uuid.uuid4()]}
+    chunks = [1, 0][-workload.batch :]
+    branch = {"cond_or_uncond": chunks, "uuids": [uuid.uuid4() for _ in chunks]}
     steps = iter(range(_STEPS))
 
     def call() -> Any:
         step = next(steps)
         options = {"sigmas": sigmas[step : step + 1], "sample_sigmas": sigmas, **branch}
-        changed = {"x": inputs["x"] + step * 1e-2, "timesteps": inputs["timesteps"] - step / 4}
-        return model.diffusion_model(**inputs | changed, transformer_options=options)
+        moved = x + step * 1e-2, timestep - step * 1e-4
+        return model.diffusion_model(*moved, **dict(others), transformer_options=options)
 
     return call
 
@@ -80,14 +91,18 @@ def pack_module(name: str) -> Any:
 
 
 @contextmanager
-def through_workers(path: Path, plan: Plan, workload: Workload) -> Iterator[Call]:
-    """The pack's own MODEL, as Distri Load Model and the Set nodes make it."""
-    source = pack_module("parallel_core.weights.source").Source("checkpoints", str(path))
+def through_workers(
+    source: Source, plan: Plan, workload: Workload, loading: Callable[[list[int]], Any]
+) -> Iterator[Call]:
+    """The pack's own MODEL. `loading(pids)` is a context around the workers' loading of it."""
     stock = pack_module("parallel_core.weights.comfy_loader").load(source).patcher
     patcher = pack_module("nodes.patcher").RemotePatcher.adopt(stock, source)
     patcher = patcher.configured(**vars(plan))
     patcher.load(patcher.load_device)
-    patcher.remote.begin_run((1, *workload.latent_shape))
+    session = pack_module("nodes.host").SESSION
+    session._arrange(patcher.remote._job)
+    with loading(session.pids):
+        patcher.remote.begin_run((1, workload.family.channels, *workload.size))
     try:
         yield sampler_calls(patcher, workload)
     finally:
@@ -100,6 +115,7 @@ class LocalGroup(Group):
     def __init__(self, rank: int, size: int, traffic: Traffic) -> None:
         super().__init__(None, traffic)
         self.rank, self.size = rank, size
+        self.summed_bytes = 0
 
     def _transfer(self, parcel: Parcel, background: bool) -> "LocalGroup":
         if parcel.route is Route.ALL:
@@ -110,23 +126,31 @@ class LocalGroup(Group):
             parcel.received[lanes].copy_(parcel.sent[lanes])
         return self
 
+    def _sum(self, part: torch.Tensor) -> None:
+        self.summed_bytes += part.clone().nbytes
+
     def wait(self) -> None:
         pass
 
 
-@contextmanager
-def as_one_rank(model: Any, plan: Plan, inputs: Inputs) -> Iterator[tuple[Call, Engine]]:
-    """The workers' own engine, for the rank with the tallest band and the most neighbours."""
-    from parallel_core.compose import Fit
-    from parallel_core.layers.bands import band_rows
-
-    rank, traffic, device = 0, Traffic(), inputs["x"].device
+def busiest_rank(network: Any, plan: Plan, height: int) -> Mesh:
+    """The first share of the weights, and the tallest band with the most neighbours."""
+    band, traffic, fit = 0, Traffic(), Fit(network, plan)
     if plan.patch > 1:
-        bands = band_rows(inputs["x"].shape[-2], Fit(model.network, plan).halvings, plan.patch)
-        rank = max(range(plan.patch), key=lambda r: (len(bands[r]), 0 < r < plan.patch - 1))
-    group = LocalGroup(rank, plan.patch, traffic)
-    engine = Engine(model, replace(plan, cfg=1), Mesh(patch=group, patch_background=group), device)
-    share = nested.take_samples(inputs, 2, range(2 // plan.cfg))
+        bands = band_rows(height, fit.halvings, plan.patch)
+        band = max(range(plan.patch), key=lambda r: (len(bands[r]), 0 < r < plan.patch - 1))
+    patch, tp = LocalGroup(band, plan.patch, traffic), LocalGroup(0, plan.tp, traffic)
+    return Mesh(patch=patch, patch_background=patch, tp=tp, traffic=traffic)
+
+
+@contextmanager
+def as_one_rank(
+    model: Any, plan: Plan, mesh: Mesh, inputs: Inputs
+) -> Iterator[tuple[Call, Engine]]:
+    """The workers' own engine, in this process."""
+    batch, device = len(inputs["x"]), inputs["x"].device
+    engine = Engine(model, replace(plan, cfg=1), mesh, device)
+    share = nested.take_samples(inputs, batch, split(batch, plan.cfg)[0])
     steps = iter(range(_STEPS))
 
     def call() -> Any:

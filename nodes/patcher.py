@@ -1,26 +1,27 @@
 """The MODEL that our nodes return: a `ModelPatcher` whose weights live in the workers."""
 
 import logging
+from collections import namedtuple
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
+import comfy.lora
 import comfy.model_patcher
+import comfy.utils
 import torch
 from comfy.patcher_extension import WrappersMP
 
-from ..parallel_core.compose import Fit
 from ..parallel_core.plan import Plan
 from ..parallel_core.runtime.devices import choose_devices, visible_gpus
 from ..parallel_core.runtime.session import Job
-from ..parallel_core.weights.comfy_loader import network_of
-from ..parallel_core.weights.resident import portable
 from ..parallel_core.weights.source import Source
 from . import refusals
 from .host import SESSION
 from .remote import RemoteDenoiser
 
 _KEY = "distri"
+_Backup = namedtuple("_Backup", ["weight", "inplace_update"])  # as ModelPatcher restores it
+_patched_shape = getattr(comfy.lora, "calculate_shape", lambda _, weight, __: weight.shape)
 
 log = logging.getLogger("distri")
 
@@ -60,7 +61,7 @@ class RemotePatcher(comfy.model_patcher.ModelPatcher):
             replace(self.settings.plan, **plan),
             self.settings.devices if devices is None else devices,
         )
-        Fit(network_of(self.model.diffusion_model), settings.plan)
+        self.remote.fit(settings.plan)
         clone = self.clone()
         clone.set_attachments(_KEY, settings)
         return clone
@@ -74,22 +75,38 @@ class RemotePatcher(comfy.model_patcher.ModelPatcher):
     def partially_load(
         self, device_to: Any, extra_memory: float = 0, force_patch_weights: bool = False
     ) -> int:
-        self.unpatch_model(unpatch_weights=False)  # another clone's object patches
+        self.unpatch_model(unpatch_weights=bool(self.backup))  # what another clone has set
         self.patch_model(device_to, force_patch_weights=force_patch_weights)
         return 0
 
     def load(self, device_to: Any = None, *_: Any, **kwargs: Any) -> None:
-        refusals.check_patcher(self, kwargs.get("force_patch_weights", False))
         plan, listed = self.settings.plan, self.settings.devices
-        devices = choose_devices(listed, plan, self.load_device, visible_gpus())
+        try:
+            refusals.check_patcher(self, kwargs.get("force_patch_weights", False))
+            devices = choose_devices(listed, plan, self.load_device, visible_gpus())
+        except ValueError:
+            # ComfyUI has struck this model off its list by now, and could never unload it.
+            SESSION.release(self.remote.model_id)
+            raise
         if len(listed) > len(devices):
             log.warning("Distri: the plan takes only the first %d listed devices", len(devices))
+        # Stock applies patches to parameters alone, though a merge lists buffers too.
+        weights = dict(self.model.named_parameters()) if self.patches else {}
+        patches = {key: row for key, row in self.patches.items() if key in weights}
         # Without patches every clone has the same weights, whatever its uuid.
-        patches_id = self.patches_uuid if self.patches else "none"
-        remote, patches = self.remote, partial(portable, self.patches)
-        job = Job(remote.model_id, remote.source, patches_id, patches, plan, devices)
-        remote.activate(job, Fit(network_of(self.model.diffusion_model), plan))
+        patches_id = self.patches_uuid if patches else "none"
+        remote = self.remote
+        remote.activate(Job(remote.model_id, remote.source, patches_id, patches, plan, devices))
+        for key, row in patches.items():
+            self._show_growth(key, weights[key], row)
         self.model.device = device_to
+
+    def _show_growth(self, key: str, weight: torch.Tensor, patches: list[Any]) -> None:
+        """Flux's Canny and Depth LoRAs widen its input, and ComfyUI builds inputs to that shape."""
+        shape = tuple(_patched_shape(patches, weight, key))
+        if shape != weight.shape:
+            self.backup.setdefault(key, _Backup(weight, inplace_update=False))
+            comfy.utils.set_attr_param(self.model, key, weight.new_zeros(()).expand(shape))
 
     def unpatch_model(self, device_to: Any = None, unpatch_weights: bool = True) -> None:
         super().unpatch_model(None, unpatch_weights)

@@ -3,18 +3,17 @@
 import inspect
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from ..parallel_core import nested
 from ..parallel_core.compose import Fit
 from ..parallel_core.layers.branches import Place
 from ..parallel_core.nested import Inputs
-from ..parallel_core.plan import split
+from ..parallel_core.plan import Plan, split
 from ..parallel_core.runtime.session import Job
-from ..parallel_core.weights.comfy_loader import seam_of
+from ..parallel_core.weights.comfy_loader import network_of, seam_of
 from ..parallel_core.weights.source import Source
 from . import refusals
 from .host import SESSION
@@ -40,7 +39,8 @@ class RemoteDenoiser:
             source, dtype=denoiser.dtype, cast=base_model.manual_cast_dtype, settled=True
         )
         self._base_model = weakref.ref(base_model)
-        self._active: tuple[Job, Fit] | None = None
+        self._fits: dict[Plan, Fit] = {}
+        self._job: Job | None = None
         self._run: int | None = None
 
         seam = seam_of(denoiser)
@@ -49,14 +49,19 @@ class RemoteDenoiser:
         base_model.memory_required = self._memory_required
         weakref.finalize(base_model, SESSION.discard, self.model_id).atexit = False
 
-    def activate(self, job: Job, fit: Fit) -> None:
+    def fit(self, plan: Plan) -> Fit:
+        """Raises if the model cannot be split so."""
+        if plan not in self._fits:
+            self._fits[plan] = Fit(self._network(), plan)
+        return self._fits[plan]
+
+    def activate(self, job: Job) -> None:
         """Calls use this job from now on, as a stock model uses the last patches loaded."""
-        self._active = job, fit
+        self._job = job
 
     def begin_run(self, latent_shape: Sequence[int]) -> None:
-        assert self._active
-        job, fit = self._active
-        fit.check_latent(latent_shape)
+        job = self._active()
+        self.fit(job.plan).check_latent(latent_shape)
         SESSION.prepare(job, self._working_bytes([2 * latent_shape[0], *latent_shape[1:]]))
         self._run = next(_serials)
 
@@ -65,13 +70,14 @@ class RemoteDenoiser:
         SESSION.finish()
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self._active is None:
-            raise RuntimeError("A Distri model was called before ComfyUI loaded it. Use a sampler.")
-        job, fit = self._active
+        job = self._active()
+        fit = self.fit(job.plan)
         inputs = nested.name_arguments(self._signature, args, kwargs)
         options = inputs.get("transformer_options") or {}
         refusals.check_options(options)
-        unused = _HOST_OPTIONS.union(fit.policy.unused_options if fit.policy else ())
+        unused = _HOST_OPTIONS
+        if fit.policy and not fit.policy.reads_schedule(self._network()):
+            unused = unused | {"sigmas", "sample_sigmas", "cond_or_uncond"}
         inputs["transformer_options"] = {k: v for k, v in options.items() if k not in unused}
         refusals.check_inputs(inputs)
         latent = nested.tensors(inputs)[0]
@@ -80,6 +86,15 @@ class RemoteDenoiser:
         parts = _halves(inputs, len(options.get("cond_or_uncond", [0])), job.plan.cfg)
         outputs = SESSION.call(job, parts, self._place(options))
         return nested.map_tensors(lambda t: t.to(latent.device), nested.join_samples(outputs))
+
+    def _active(self) -> Job:
+        if self._job is None:
+            raise RuntimeError("A Distri model was called before ComfyUI loaded it. Use a sampler.")
+        return self._job
+
+    def _network(self) -> Any:
+        model: Any = self._base_model()
+        return network_of(model.diffusion_model)
 
     def _place(self, options: dict[str, Any]) -> Place:
         if self._run is None or not {"sigmas", "sample_sigmas"} <= options.keys():
@@ -90,25 +105,24 @@ class RemoteDenoiser:
         chunks = zip(options.get("uuids", ()), options.get("cond_or_uncond", ()), strict=False)
         return Place(self._run, max(step, 0), sigma, tuple((str(u), c) for u, c in chunks))
 
-    def _stock_estimate(self) -> Callable[..., float]:
-        model: Any = self._base_model()
-        return partial(type(model).memory_required, model)
+    def _activation_bytes(self, shape: Sequence[int], **conds: Any) -> float:
+        """A rank's share of ComfyUI's estimate. Under TP the residual stream stays whole."""
+        model, plan = self._base_model(), self._active().plan
+        stock: Any = type(model)
+        return stock.memory_required(model, shape, **conds) / (plan.cfg * plan.patch)
 
-    def _working_bytes(self, shape: Sequence[int], **conds: Any) -> int:
-        """A rank's activations and stale buffers, from ComfyUI's estimate for one device."""
-        assert self._active
-        plan = self._active[0].plan
-        whole = self._stock_estimate()(shape, **conds)
-        # Every rank keeps all bands' keys and values: about twice that estimate for SDXL.
-        stale = 2 * whole / plan.cfg if plan.patch > 1 and plan.patch_mode != "sync" else 0
-        return int(whole / plan.world_size + stale)
+    def _working_bytes(self, shape: Sequence[int]) -> int:
+        plan, share = self._active().plan, self._activation_bytes(shape)
+        # Every rank keeps all bands' keys and values: for SDXL, about twice their activations.
+        stale = 2 * plan.patch / plan.tp if plan.patch > 1 and plan.patch_mode != "sync" else 0
+        return int(share * (2 + stale))  # twice, as graphs and eager calls share no memory
 
     def _memory_required(self, input_shape: Sequence[int], **conds: Any) -> float:
         """ComfyUI batches cond with uncond if this fits in the host. What counts is the workers."""
-        if self._run is None or self._active is None:
+        if self._run is None:
             return 0  # the host itself runs no layer, and `begin_run` makes room for a worker
-        share = self._stock_estimate()(input_shape, **conds) / self._active[0].plan.world_size
-        return 0 if 1.5 * share < SESSION.spare_bytes() else float("inf")
+        fits = 1.5 * self._activation_bytes(input_shape, **conds) < SESSION.spare_bytes()
+        return 0 if fits else float("inf")
 
 
 def _halves(inputs: Inputs, chunks: int, teams: int) -> list[Inputs]:

@@ -8,17 +8,14 @@ from .patcher import require_remote
 
 MAX_DEGREE = 16
 
+
+def _degree(tooltip: str) -> tuple[str, dict[str, Any]]:
+    return "INT", {"default": 2, "min": 1, "max": MAX_DEGREE, "tooltip": tooltip}
+
+
 MODEL_INPUT = {"model": ("MODEL", {"tooltip": "A model from Distri Load Model."})}
 PATCH_INPUTS = {
-    "degree": (
-        "INT",
-        {
-            "default": 2,
-            "min": 1,
-            "max": MAX_DEGREE,
-            "tooltip": "Bands that the image is cut into, each with its own worker.",
-        },
-    ),
+    "degree": _degree("Bands that the image is cut into, each with its own worker."),
     "mode": (
         list(PATCH_MODES),
         {
@@ -50,6 +47,22 @@ class _SetNode:
     CATEGORY = "Distri"
     RETURN_TYPES = ("MODEL",)
     FUNCTION = "apply"
+
+
+class DistriSetTPDegree(_SetNode):
+    DESCRIPTION = (
+        "Cuts the weights into shares, so that several cards hold a model that one cannot. Exact. "
+        "It moves many bytes, and over PCIe can be slower than one card: if the model fits on "
+        "each card, prefer CFG or patch parallel."
+    )
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        degree = _degree("Shares that the weights are cut into, each with its own worker.")
+        return {"required": MODEL_INPUT | {"degree": degree}}
+
+    def apply(self, model: Any, degree: int) -> tuple[Any]:
+        return (require_remote(model).configured(tp=check_degree(degree)),)
 
 
 class DistriSetPatchParallel(_SetNode):

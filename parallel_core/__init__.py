@@ -1,9 +1,19 @@
 """Splits one denoiser call over several devices.
 
-`Plan` and `parallelize` are the public interface. Every module of this package is private.
+The names exported here are the public interface. Every module of this package is private.
 """
 
-from .library import parallelize
+from .layers.shard import Shard
+from .layers.tensor import ColumnParallelLinear, InputParallelConv2d, RowParallelLinear
+from .library import parallelize, shard
 from .plan import Plan
 
-__all__ = ["Plan", "parallelize"]
+__all__ = [
+    "ColumnParallelLinear",
+    "InputParallelConv2d",
+    "Plan",
+    "RowParallelLinear",
+    "Shard",
+    "parallelize",
+    "shard",
+]

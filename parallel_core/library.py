@@ -12,11 +12,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from . import nested
-from .comm.group import Group
+from .comm.group import Group, as_bytes
 from .comm.mesh import Mesh, build_mesh
 from .compose import Fit, SplitModel
 from .layers.branches import Place
 from .layers.exchange import Turn
+from .layers.overrides import Overrides
+from .layers.shard import Shard, Sharding
 from .nested import Inputs
 from .plan import Plan, describe, split
 
@@ -28,17 +30,33 @@ def parallelize(model: Model, plan: Plan) -> Model:
 
     It joins the process group that exists, or makes one from `torchrun`'s variables. The model
     still takes and returns whole tensors, and every call uses rank 0's inputs. Calling
-    `parallelize` again on the same model replaces its plan.
+    `parallelize` again on the same model replaces its plan, unless that has cut the weights.
     """
     if not isinstance(plan, Plan):
         raise TypeError(f"plan is {plan!r}. Pass a parallel_core.Plan, such as Plan(patch=2).")
+    forward = model.forward
+    if isinstance(forward, _SplitForward):
+        forward.check_removable()
     Fit(model, plan)
     if plan.world_size > 1:
         _join_world(model, plan)
-    forward = model.forward
     if isinstance(forward, _SplitForward):
         forward = forward.remove()
     model.forward = _SplitForward(model, forward, plan) if plan.world_size > 1 else forward
+    return model
+
+
+def shard(model: Model, *rules: Shard, group: Any = None) -> Model:
+    """Split any module's weights by `rules`, in place, and return it. For inference only.
+
+    `group` is a process group, by default the default one. Its ranks must hold the same weights
+    and pass the same inputs, and all get the whole result.
+    """
+    ranks = Group.of(group)
+    sharding = Sharding(model, rules, ranks.rank, ranks.size)
+    sharding.cut_weights()
+    sharding.install(ranks, Overrides())
+    model.forward = torch.no_grad()(model.forward)  # the sums have no backward
     return model
 
 
@@ -78,10 +96,23 @@ class _SplitForward:
         self._signature = inspect.signature(forward)
         self._mesh: Mesh = build_mesh(plan)
         self._split = SplitModel(model, plan, self._mesh)
+        try:
+            self._split.sharding.cut_weights()
+        except ValueError:
+            self._split.remove()
+            raise
         self._modules = list(model.modules())
         self._place = Place(run=0, step=-1, time=float("inf"), branch=None)
 
+    def check_removable(self) -> None:
+        if self._plan.tp > 1:
+            raise ValueError(
+                "This model's weights are already cut by tensor parallel, so its plan and layers "
+                "cannot change. Load it again, and add LoRAs or fuse before parallelize."
+            )
+
     def remove(self) -> Callable[..., Any]:
+        self.check_removable()
         self._split.remove()
         return self._forward
 
@@ -108,22 +139,18 @@ class _SplitForward:
         # A LoRA loaded after `parallelize` adds convolutions, which need halos too.
         modules = list(self._model.modules())
         if modules != self._modules:
-            self._split.remove()
+            self.remove()
             self._modules = []  # so that a refusal here is not forgotten
             self._split = SplitModel(self._model, self._plan, self._mesh)
             self._modules = modules
 
     def _check(self, inputs: Inputs) -> None:
         fit = self._split.fit
-        if fit.policy:
-            obstacles = fit.policy.band_obstacles
-            if self._plan.patch == 1:
-                obstacles = fit.policy.batch_obstacles
-            if found := obstacles(self._model, inputs):
-                raise ValueError(
-                    f"The plan ({describe(self._plan)}) would change the effect of "
-                    f"{', '.join(found)}. Leave that out, or run this model unsplit."
-                )
+        if found := fit.obstacles(self._model, inputs):
+            raise ValueError(
+                f"The plan ({describe(self._plan)}) would change the effect of "
+                f"{', '.join(found)}. Leave that out, or run this model unsplit."
+            )
         fit.check_latent(nested.tensors(inputs)[0].shape)
 
     def _run(self, forward: Callable[[Inputs], Any], inputs: Inputs) -> Any:
@@ -138,10 +165,10 @@ class _SplitForward:
 
     def _locate(self, inputs: Inputs) -> Place:
         """Timesteps fall within a run, and a branch keeps its conditioning."""
-        policy = self._split.fit.policy
-        assert policy is not None
-        time = float(torch.as_tensor(inputs[policy.timestep]).max())
-        varying = {next(iter(inputs)), policy.timestep, *policy.spatial_inputs}
+        banding = self._split.fit.banding
+        assert banding is not None
+        time = float(torch.as_tensor(inputs[banding.timestep]).max())
+        varying = {next(iter(inputs)), banding.timestep, *banding.spatial_inputs}
         conditioning = {name: value for name, value in inputs.items() if name not in varying}
         branch = tuple(_checksum(tensor) for tensor in nested.tensors(conditioning))
         run, step, previous_time, _ = self._place
@@ -154,7 +181,7 @@ class _SplitForward:
 
 
 def _checksum(tensor: Tensor) -> int:
-    return zlib.crc32(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes())
+    return zlib.crc32(as_bytes(tensor.cpu()).numpy().tobytes())
 
 
 def _first_ranks(inputs: Inputs, world: Group, device: torch.device) -> Inputs:

@@ -11,13 +11,14 @@ class Plan:
     """Degrees of parallelism, which multiply to the number of ranks.
 
     Attributes:
+        tp: Shares that the weights are cut into. Exact.
         patch: Horizontal bands that the image is cut into.
         cfg: 2 gives each half of the ranks one half of the batch. Exact.
         patch_mode: `sync` is exact. `displaced` takes the other bands' keys and values from the
             previous step. `distrifusion` does so with halos and norm statistics too.
         warmup_steps: Exact steps after the first one, before anything stale is used.
-        tp, ulysses, ring: Tensor and sequence parallelism. No model has a policy for them, so
-            a degree above 1 is refused.
+        ulysses, ring: Sequence parallelism. No model has a policy for it, so a degree above 1
+            is refused.
     """
 
     tp: int = 1
@@ -58,6 +59,8 @@ def split(units: int, parts: int) -> list[range]:
 def describe(plan: Plan) -> str:
     """The plan in a few words, for messages."""
     words = ["CFG parallel"] * (plan.cfg > 1)
+    if plan.tp > 1:
+        words.append(f"tensor parallel {plan.tp}")
     if plan.patch > 1:
         words.append(f"patch parallel {plan.patch} ({plan.patch_mode})")
     return " with ".join(words) or "no split"

@@ -1,5 +1,6 @@
 """Makes the private environment of the demo, the tests and the benchmarks. Needs only Python."""
 
+import compileall
 import hashlib
 import os
 import re
@@ -81,6 +82,7 @@ def _ensure_comfyui(python: Path) -> None:
             sdist.extraction_filter = getattr(tarfile, "data_filter", None)
             sdist.extractall(scratch)
         shutil.move(scratch / COMFYUI_IN_SDIST, target)
+    compileall.compile_dir(target, quiet=2)  # or each worker might compile it again
 
 
 def _ensure_packages(python: Path) -> None:

@@ -7,8 +7,7 @@ that a wrong split shows in the result.
 import copy
 import importlib
 import sys
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,64 +15,12 @@ import torch
 from safetensors.torch import save_file
 
 from environment import ROOT, comfyui_dir
+from families import FAMILIES, Family
 
 sys.path.append(str(ROOT))  # last, so that the pack's nodes/ cannot hide ComfyUI's nodes.py
 
 _PREFIX = "model.diffusion_model."
-_UNET = "modules.diffusionmodules.openaimodel.UNetModel"
-_SHARPENED = ("to_q.weight", "to_k.weight")
-
-
-@dataclass(frozen=True)
-class Family:
-    model_class: str  # below comfy.ldm
-    config: dict[str, Any]
-    context_width: int
-    pooled_width: int = 0
-
-
-def _unet(width: int, mult: list[int], blocks: list[int], depth: list[int], **more: Any) -> Family:
-    """`depth` is the number of transformer blocks after each ResBlock, by level."""
-    pooled = "adm_in_channels" in more
-    config = {
-        **{"image_size": 32, "in_channels": 4, "out_channels": 4, "model_channels": 320},
-        **{"channel_mult": mult, "num_res_blocks": blocks, "context_dim": width},
-        **{"use_spatial_transformer": True, "legacy": False},
-        "transformer_depth": [d for d, n in zip(depth, blocks, strict=True) for _ in range(n)],
-        "transformer_depth_output": [
-            d for d, n in zip(depth, blocks, strict=True) for _ in range(n + 1)
-        ],
-        "transformer_depth_middle": max(depth),
-    }
-    return Family(_UNET, config | more, width, 1280 * pooled)
-
-
-_XL: dict[str, Any] = {
-    **{"num_classes": "sequential", "adm_in_channels": 2816},
-    **{"num_head_channels": 64, "use_linear_in_transformer": True},
-}
-FAMILIES = {
-    "sd15": _unet(768, [1, 2, 4, 4], [2, 2, 2, 2], [1, 1, 1, 0], num_heads=8),
-    "sdxl": _unet(2048, [1, 2, 4], [2, 2, 2], [0, 2, 10], **_XL),
-    "sd15-small": _unet(768, [1, 1, 1, 1], [1, 1, 1, 1], [1, 1, 1, 0], num_heads=8),
-    # The smallest that ComfyUI takes for an SDXL: it lists depths as Segmind Vega does.
-    "sdxl-small": _unet(
-        *(2048, [1, 2, 1], [2, 1, 3], [0, 1, 1]), **_XL, transformer_depth=[0, 0, 1, 1, 2, 2]
-    ),
-    "sd3-small": Family(
-        "modules.diffusionmodules.mmdit.OpenAISignatureMMDITWrapper",
-        {
-            **{"depth": 4, "in_channels": 16, "input_size": None, "adm_in_channels": 2048},
-            **{"pos_embed_max_size": 48, "num_patches": 48 * 48},
-            "context_embedder_config": {
-                "target": "torch.nn.Linear",
-                "params": {"in_features": 4096, "out_features": 256},
-            },
-        },
-        context_width=4096,
-        pooled_width=2048,
-    ),
-}
+_SHARPENED = ("to_q.weight", "to_k.weight", "q_linear.weight", "query_norm.weight", "q_norm.weight")
 
 
 def import_comfy(device: str = "cpu") -> None:
@@ -84,15 +31,32 @@ def import_comfy(device: str = "cpu") -> None:
         imitate_host(torch.device(device), str(comfyui_dir()), {}, [])
 
 
-def build(family: str) -> torch.nn.Module:
+def build(family: str | Family, dtype: torch.dtype | None = None) -> torch.nn.Module:
     """ComfyUI's own class, on the meta device."""
     import_comfy()
     import comfy.ops
 
-    module, _, name = FAMILIES[family].model_class.rpartition(".")
+    family = FAMILIES[family] if isinstance(family, str) else family
+    module, _, name = family.model_class.rpartition(".")
     model_class = getattr(importlib.import_module(f"comfy.ldm.{module}"), name)
-    config = copy.deepcopy(FAMILIES[family].config)
-    return model_class(**config, device="meta", operations=comfy.ops.disable_weight_init)
+    config = copy.deepcopy(family.config) | ({"dtype": dtype} if dtype else {})
+    return model_class(**config, device="meta", operations=comfy.ops.disable_weight_init).eval()
+
+
+def random_inputs(
+    family: Family, batch: int, size: Sequence[int], dtype: torch.dtype, device: Any = "cpu"
+) -> tuple[list[torch.Tensor], dict[str, Any]]:
+    """A denoiser's arguments, for a latent of `size`: frames if it is a video, height and width."""
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*shape: int) -> torch.Tensor:
+        return torch.randn(batch, *shape, generator=generator).to(device, dtype)
+
+    named: dict[str, Any] = {name: random(*shape) for name, shape in family.extras.items()}
+    named["context"] = random(family.tokens, family.context_width)
+    if "lumina" in family.model_class:
+        named["num_tokens"] = family.tokens
+    return [random(family.channels, *size), torch.full((batch,), 0.5, device=device)], named
 
 
 def random_weights(
@@ -103,11 +67,13 @@ def random_weights(
     for name, like in shapes.items():
         values = torch.randn(like.shape, generator=generator)
         if like.ndim > 1:
-            values *= like[0].numel() ** -0.5 * (1.5 if name.endswith(_SHARPENED) else 1)
+            values *= like[0].numel() ** -0.5
         elif name.endswith("bias"):
             values = 0.2 + 0.1 * values
         else:
             values = 1 + 0.2 * values
+        if name.endswith(_SHARPENED):
+            values *= 1.5
         weights[name] = values.to(dtype)
     return weights
 

@@ -9,6 +9,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from parallel_core import nested
 
+_ATEN = torch.ops.aten
+# Each would make the CPU wait for a GPU. The last makes a tensor from Python's numbers.
+_WAITS = {_ATEN._local_scalar_dense, _ATEN.item, _ATEN.nonzero, _ATEN.is_nonzero, _ATEN.lift_fresh}
+
 
 class _Recorder(TorchDispatchMode):
     def __init__(self):
@@ -16,8 +20,6 @@ class _Recorder(TorchDispatchMode):
         self.tape = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.item.default):
-            raise RuntimeError("operation not permitted when stream is capturing")
         output = func(*args, **kwargs or {})
         self.tape.append((func, args, kwargs or {}, output))
         return output
@@ -27,7 +29,13 @@ class RecordedGraphs:
     def __init__(self):
         self.captures = 0
 
-    def __call__(self, function):
+    def rehearse(self, function):
+        with _Recorder() as recorder:
+            output = function()
+        waits = [func for func, *_ in recorder.tape if func.overloadpacket in _WAITS]
+        return output, f"it waits in {waits[0]}" if waits else None
+
+    def record(self, function):
         self.captures += 1
         with _Recorder() as recorder:
             output = function()

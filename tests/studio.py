@@ -8,9 +8,22 @@ from safetensors.torch import load_file
 
 import random_models
 from comfy_server import Graph
+from families import FAMILIES
 from ranks import relative_error
 
 TOLERANCE = 1e-4
+_IMAGE, _VIDEO = (1, 16, 10, 6), (1, 16, 3, 6, 4)
+SHAPES = {
+    "sd15-small": (1, 4, 35, 5),
+    "sdxl-small": (1, 4, 19, 5),
+    # Stock PixArt needs height and width to add up to more than 65.
+    **dict.fromkeys(["pixart-alpha-small", "pixart-sigma-small"], (1, 4, 64, 2)),
+    **dict.fromkeys(["sd3-small", "sd35-small", "flux-small", "flux2-small"], _IMAGE),
+    **dict.fromkeys(["hunyuan-small", "hunyuan-i2v-small", "wan-small", "wan-i2v-small"], _VIDEO),
+    "wan22-small": _VIDEO,
+    **dict.fromkeys(["qwen-small", "lumina-small", "zimage-small"], _IMAGE),
+}
+LARGE = ("qwen-small", "lumina-small", "zimage-small")  # files of 0.8 to 1.8 GB
 _nonces = itertools.count()
 
 
@@ -42,6 +55,10 @@ def patch(degree, mode="sync", warmup=4):
     return ("DistriSetPatchParallel", {"degree": degree, "mode": mode, "warmup_steps": warmup})
 
 
+def tp(degree):
+    return ("DistriSetTPDegree", {"degree": degree})
+
+
 def patch_sampler(degree, mode="sync", warmup=4):
     return ("DistriPatchParallelSampler", patch(degree, mode, warmup)[1])
 
@@ -60,7 +77,8 @@ class Studio:
         self._stock = {}
 
     def file(self, family):
-        name = f"checkpoints/{family}.safetensors"
+        folder = "checkpoints" if FAMILIES[family].is_unet else "diffusion_models"
+        name = f"{folder}/{family}.safetensors"
         if not (self.models / name).exists():
             random_models.write_model(self.models / name, family)
         return name
@@ -70,12 +88,12 @@ class Studio:
         path = self.models / "loras" / f"{family}.safetensors"
         if not path.exists():
             weights = random_models.build(family).named_parameters()
-            layers = [(n, w) for n, w in weights if w.ndim > 1 and n.endswith(".weight")]
+            layers = [(n, w) for n, w in weights if w.ndim in (2, 4) and n.endswith(".weight")]
             random_models.write_lora(path, layers)
         return path.name
 
     def prompt(self, graph, scene, seed, tokens=77):
-        family = random_models.FAMILIES[scene.family]
+        family = FAMILIES[scene.family]
         sizes = {"tokens": tokens, "width": family.context_width, "pooled": family.pooled_width}
         return graph.add("SeededConditioning", seed=seed, **sizes)
 

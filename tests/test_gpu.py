@@ -9,10 +9,11 @@ from comfy_server import ComfyServer
 from conftest import HELPERS
 from parallel_core.runtime.kernels import FastestAttention
 from ranks import relative_error
-from studio import CFG, TOLERANCE, Scene, Studio, devices, patch
+from studio import CFG, LARGE, SHAPES, TOLERANCE, Scene, Studio, devices, patch, tp
 
 pytestmark = pytest.mark.gpu
 
+FP32 = ("--fp32-unet", "--force-fp32")  # without the second, LoRAs are merged in fp16
 SCENE = Scene("sdxl-small", shape=(1, 4, 35, 24), sampler=(("steps", 6),))
 
 
@@ -30,12 +31,12 @@ def gpu_studio(tmp_path_factory, *flags, **variables):
 
 @pytest.fixture(scope="module")
 def fast(tmp_path_factory):
-    yield from gpu_studio(tmp_path_factory, "--fp32-unet")
+    yield from gpu_studio(tmp_path_factory, *FP32)
 
 
 @pytest.fixture(scope="module")
 def eager(tmp_path_factory):
-    yield from gpu_studio(tmp_path_factory, "--fp32-unet", DISTRI_EAGER="1")
+    yield from gpu_studio(tmp_path_factory, *FP32, DISTRI_EAGER="1")
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +52,15 @@ def replays(studio):
 
 @pytest.mark.parametrize(
     ("count", "split"),
-    [(1, []), (2, [CFG]), (2, [patch(2)]), (3, [patch(3)]), (4, [CFG, patch(2)])],
+    [
+        (1, []),
+        (2, [CFG]),
+        (2, [patch(2)]),
+        (3, [patch(3)]),
+        (4, [CFG, patch(2)]),
+        (2, [tp(2)]),
+        (4, [tp(2), patch(2)]),
+    ],
 )
 def test_replayed_splits_equal_stock(fast, count, split):
     for lora in (None, 0.8):  # new weights must not meet old graphs
@@ -67,6 +76,15 @@ def test_replay_equals_eager_on_two_ranks(fast, eager, mode):
         assert relative_error(fast.sample(scene, *split), eager.sample(scene, *split)) < TOLERANCE
     assert replays(fast) == {6}
     assert "DISTRI_EAGER" in eager.state()["reports"][0]["eager_because"]
+
+
+@pytest.mark.parametrize("family", [name for name in SHAPES if name not in LARGE])
+def test_tensor_parallel_equals_stock_replayed_or_not(fast, family):
+    scene = Scene(family, shape=SHAPES[family], lora=0.8, sampler=(("steps", 4),))
+    assert fast.error(scene, on_gpus(2), tp(2)) < TOLERANCE
+    for report in fast.state()["reports"]:
+        assert "capture failed" not in (report["eager_because"] or "")
+        assert report["replayed"] or family != "flux-small"
 
 
 def test_half_precision_strays_no_further_than_stock(fast, half):

@@ -93,7 +93,7 @@ def check_one_step_late():
     rank = mesh.patch.rank
     for call, stale in enumerate([False, True, True, True, False, True]):
         exchange = Exchange(mesh.patch, mesh.patch_background, Turn(history, stale), CPU)
-        before = mesh.patch.traffic.snapshot()
+        before = mesh.traffic.snapshot()
         for layer in range(40):
             route, may_lag = list(Route)[layer % 2], layer % 5 > 0
             dtype = (torch.int64, torch.int16, torch.float32)[layer % 3]
@@ -105,7 +105,7 @@ def check_one_step_late():
                 value = 1000 * (call - age) + 10 * layer + sender if 0 <= sender < 3 else 0
                 assert (lane == value).all(), (call, layer, sender)
         exchange.finish()
-        traffic = mesh.patch.traffic.since(before)
+        traffic = mesh.traffic.since(before)
         assert traffic.blocking_collectives == (8 if stale else 40)
         assert 2 < traffic.background_collectives <= 16 if stale else not traffic.background_bytes
 

@@ -36,13 +36,25 @@ def check_exact(kind, plan):
         prompt = unets.prompt(*shape)
         assert relative_error(prompt(split), prompt(whole)) < TOLERANCE, shape
     prompt = unets.prompt(2, 48, 8)
-    assert flops(lambda: prompt(split)) < 1.1 * flops(lambda: prompt(whole)) / plan.world_size
+    whole_part = 0.1 if plan.tp == 1 else 0.4  # TP leaves resampling and shortcuts whole
+    share = flops(lambda: prompt(split)) / flops(lambda: prompt(whole))
+    assert share < (1 + whole_part) / plan.world_size
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("patch", "cfg"), [(2, 1), (3, 1), (4, 1), (1, 2), (2, 2)])
-def test_exact_plans_equal_the_model_for_a_share_of_the_work(ranks, kind, patch, cfg):
-    plan = Plan(patch=patch, cfg=cfg, patch_mode="sync")
+@pytest.mark.parametrize(
+    "degrees",
+    [
+        *({"patch": 3}, {"patch": 2, "cfg": 2}, {"patch": 2, "tp": 2}),
+        *(
+            pytest.param(degrees, marks=pytest.mark.full)
+            for degrees in ({"patch": 2}, {"patch": 4}, {"cfg": 2}, {"tp": 2, "cfg": 2})
+        ),
+    ],
+    ids=str,
+)
+def test_exact_plans_equal_the_model_for_a_share_of_the_work(ranks, kind, degrees):
+    plan = Plan(**degrees, patch_mode="sync")
     ranks(plan.world_size, check_exact, kind, plan)
 
 

@@ -101,8 +101,8 @@ def test_diffusers_pipeline_folder(studio):
     with torch.device("meta"):
         unet = UNet2DConditionModel(
             block_out_channels=(320, 640, 1280),
-            down_block_types=["CrossAttnDownBlock2D"] * 3,
-            up_block_types=["CrossAttnUpBlock2D"] * 3,
+            down_block_types=["DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"],
+            up_block_types=["CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"],
             **{"mid_block_type": None, "layers_per_block": 1, "cross_attention_dim": 768},
         )
     root = studio.models / "diffusers/tiny sd"

@@ -1,6 +1,7 @@
 """What users store and install: node interfaces, the example workflow and the wheel."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,7 @@ KSAMPLER = "model seed steps cfg sampler_name scheduler positive negative latent
 # Saved workflows hold these names, and the widgets' values in this order.
 INTERFACE = {
     "DistriLoadModel": ("Distri Load Model", ["model_name", "weight_dtype"], "MODEL CLIP VAE"),
+    "DistriSetTPDegree": ("Set TP Degree", ["model", "degree"], "MODEL"),
     "DistriSetPatchParallel": ("Set Patch Parallel", ["model", *PATCH], "MODEL"),
     "DistriSetCFGParallel": ("Set CFG Parallel", ["model", "enabled"], "MODEL"),
     "DistriDevices": ("Set Devices", ["model", "devices"], "MODEL"),
@@ -108,6 +110,18 @@ def test_benchmark_counts_the_traffic_of_full_sdxl():
     # Half the keys and values of 10 layers of 4096 x 640 and 60 of 1024 x 1280, for two prompts.
     stale_bytes = (10 * 4096 * 640 + 60 * 1024 * 1280) * 2 * 2
     assert f"{stale_bytes / 1e6:.1f} MB in 8 background" in printed
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("model", "limits"),
+    [*((name, [55, 31]) for name in ("flux", "hunyuan", "wan", "qwen")), ("sdxl", [60])],
+)
+def test_largest_share_of_the_real_models(model, limits):
+    plans = ["tp=2", "tp=4"][: len(limits)]
+    printed = benchmark("--count-only", f"--model={model}", "--size=64", "--plan", *plans)
+    shares = map(float, re.findall(r"largest rank: (.*)%", printed))
+    assert all(share <= limit for share, limit in zip(shares, limits, strict=True))
 
 
 @pytest.mark.full

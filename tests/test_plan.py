@@ -5,7 +5,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from parallel_core import Plan
-from parallel_core.layers import branches
 from parallel_core.layers.bands import band_rows
 from parallel_core.layers.branches import Branches, Place
 from parallel_core.plan import split
@@ -58,9 +57,7 @@ def test_degrees_multiply():
 def staleness(steps, warmup=0, runs=None):
     tracker = Branches(warmup)
     places = zip(runs or [0] * len(steps), steps, strict=True)
-    return [
-        int(tracker.turn(Place(run, step, -step, "cond"), "shape").stale) for run, step in places
-    ]
+    return [int(tracker.turn(Place(run, step, -step, "cond"), (1,)).stale) for run, step in places]
 
 
 def test_only_the_previous_step_of_the_same_run_is_used():
@@ -74,17 +71,16 @@ def test_only_the_previous_step_of_the_same_run_is_used():
 def test_repeats_at_one_time_have_their_own_history():
     tracker = Branches(warmup_steps=1)
     tiles = [
-        [tracker.turn(Place(0, step, -step, "cond"), "shape").history for _ in range(3)]
+        [tracker.turn(Place(0, step, -step, "cond"), (1,)).history for _ in range(3)]
         for step in (1, 2)
     ]
     assert tiles[0] == tiles[1]
     assert len(set(tiles[0])) == 3
 
 
-def test_histories_of_other_sizes_are_kept_within_a_bound(monkeypatch):
-    monkeypatch.setattr(branches.History, "nbytes", branches._SPARE_BYTES * 0.6)
+def test_histories_of_other_sizes_are_kept_within_a_bound():
     tracker = Branches(warmup_steps=0)
-    shapes = ["a", "b", "a", "c"]
+    shapes = [(2, 4, 128, 128), (2, 4, 104, 152), (2, 4, 128, 128), (2, 4, 152, 104)]
     used = [tracker.turn(Place(run, 0, 0, run), shape).history for run, shape in enumerate(shapes)]
     assert used[0] is used[2]
     assert [history.retired for history in used] == [False, True, False, False]

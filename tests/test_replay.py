@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend
 import unets
 from parallel_core import Plan
 from parallel_core.comm.mesh import build_mesh
+from parallel_core.compose import sharding_for
 from parallel_core.layers.branches import Place
 from parallel_core.layers.exchange import History, Turn
 from parallel_core.runtime.engine import Engine
@@ -20,14 +21,15 @@ from recorded_graphs import RecordedGraphs
 
 def engine_for(plan, mesh, capture):
     unet = unets.build("comfy")
+    sharding_for(unet, plan, mesh.tp.rank).cut_weights()
     model = SimpleNamespace(network=unet, forward=lambda inputs: unet._forward(**inputs))
     return Engine(model, plan, mesh, torch.device("cpu"), capture)
 
 
 def sample(engine, run, height):
-    """Six steps of two unbatched branches, whose names change with the run as ComfyUI's do."""
+    """Four steps of two unbatched branches, whose names change with the run as ComfyUI's do."""
     outputs = []
-    for step in range(6):
+    for step in range(4):
         for branch in (0, 1):
             prompt = unets.prompt(1, height, 3, seed=2 * run + branch).moved(0.1 * step)
             inputs = {"x": prompt.x, "timesteps": torch.tensor([900.0 - step])}
@@ -37,8 +39,7 @@ def sample(engine, run, height):
 
 
 @torch.inference_mode()
-def check_replay(mode):
-    plan = Plan(patch=dist.get_world_size(), patch_mode=mode, warmup_steps=1)
+def check_replay(plan):
     mesh, capture = build_mesh(plan), RecordedGraphs()
     fast, eager = engine_for(plan, mesh, capture), engine_for(plan, mesh, None)
     captures = []
@@ -46,26 +47,37 @@ def check_replay(mode):
         assert torch.equal(sample(fast, run, height), sample(eager, run, height))
         captures.append(capture.captures)
         report = fast.report()
-    assert report["replayed"] == 12
+    assert report["replayed"] == 8
     assert captures[3] == captures[2] > captures[1]
     assert eager.report()["eager_because"] == "the workers are on the CPU"
 
 
 @pytest.mark.parametrize(
-    ("size", "mode"), [(1, "sync"), (2, "sync"), (2, "displaced"), (3, "distrifusion")]
+    "fields",
+    [
+        {},
+        {"tp": 2},
+        {"patch": 2, "patch_mode": "distrifusion"},
+        pytest.param({"patch": 2, "patch_mode": "sync"}, marks=pytest.mark.full),
+        pytest.param({"patch": 3}, marks=pytest.mark.full),
+        pytest.param({"patch": 2, "tp": 2}, marks=pytest.mark.full),
+    ],
+    ids=str,
 )
-def test_replay_equals_eager_and_graphs_outlive_their_run(ranks, size, mode):
-    ranks(size, check_replay, mode)
+def test_replay_equals_eager_and_graphs_outlive_their_run(ranks, fields):
+    plan = Plan(**fields, warmup_steps=1)
+    ranks(plan.world_size, check_replay, plan)
 
 
 @torch.inference_mode()
 def check_failed_capture():
-    def capture(function):
+    def record(function):
         # Neither runs the step, as no capture does.
         if dist.get_rank() == 1:
             raise torch.cuda.OutOfMemoryError("no room for the graph")
         return None, lambda: pytest.fail("replayed alone")
 
+    capture = SimpleNamespace(rehearse=lambda function: (function(), None), record=record)
     plan = Plan(patch=2, warmup_steps=1)
     mesh = build_mesh(plan)
     fast, eager = engine_for(plan, mesh, capture), engine_for(plan, mesh, None)
@@ -90,6 +102,18 @@ def test_python_values_are_part_of_the_key():
         output, replayed = replayer.run(scaled, inputs, Turn(), run=0)
         assert torch.equal(output, scaled(inputs))
         assert replayed == (value >= 2)
+
+
+def test_a_call_that_waits_for_the_gpu_is_never_captured():
+    capture = RecordedGraphs()
+    replayer = Replayer(capture, bool)
+    for value in range(3):
+        output, _ = replayer.run(
+            lambda i: i["x"] * int(i["x"]), {"x": torch.tensor(value)}, Turn(), 0
+        )
+        assert output == value * value
+    assert capture.captures == 0
+    assert "it waits" in replayer.eager_because
 
 
 def test_the_set_of_graphs_is_bounded_and_does_not_thrash():

@@ -81,6 +81,7 @@ def test_messages_carry_any_tensor_and_only_its_own_bytes():
     big = torch.arange(1_000_000.0).view(1000, 1000)
     message = {
         "views": [big[:2, :2], big[5, 5], big[:0], big[:3, :1], big[0, :1].expand(3)],
+        "single": [big[:1, 0], big[2, 2].expand(1)],
         "dtypes": (big[1, :4].bfloat16(), big[0, :4].to(torch.float8_e4m3fn), big[0, :3] > 1),
     }
     stream = io.BytesIO()
@@ -118,7 +119,7 @@ def test_session_falls_back_makes_room_and_sends_only_what_changed(small_sd15, m
     broken = transport.Transport("broken", "gloo-that-is-not-there")
     monkeypatch.setattr(session_module, "transports_for", lambda _: [broken, transport.GLOO])
     source = Source("checkpoints", str(small_sd15))
-    job = Job("model", source, "none", dict, Plan(patch=2, patch_mode="sync"), ("cpu", "cpu"))
+    job = Job("model", source, "none", {}, Plan(patch=2, patch_mode="sync"), ("cpu", "cpu"))
     host = RecordingHost()
     session = Session(host)
     try:
@@ -127,7 +128,7 @@ def test_session_falls_back_makes_room_and_sends_only_what_changed(small_sd15, m
         assert host.bars == [[2, 2], [2, 2], [4, 4]]
         weights = session.held_bytes("model", "cpu") // 2
         session.prepare(replace(job, plan=Plan(patch=2)), working_bytes=500)
-        assert host.room == [weights + 1000, 500]
+        assert host.room[2:] == [weights + 1000, 500]  # after room for the two starts
 
         sent, write = [], messages.write
         monkeypatch.setattr(

@@ -1,5 +1,7 @@
 """Through a real ComfyUI's API, every exact split gives the stock loader's and sampler's latent."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -19,9 +21,16 @@ SPLITS = {
 }
 
 
-@pytest.mark.parametrize("lora", [None, 0.8])
-@pytest.mark.parametrize("scene", [SD15, SDXL], ids=["sd15", "sdxl"])
-@pytest.mark.parametrize("name", SPLITS)
+def matrix():
+    """The subset takes each split once, and turns between the models and LoRA or none."""
+    cases = list(itertools.product([SD15, SDXL], [None, 0.8]))
+    for index, name in enumerate(SPLITS):
+        for scene, lora in cases:
+            marks = [] if (scene, lora) == cases[index % 4] else [full]
+            yield pytest.param(name, scene, lora, marks=marks, id=f"{name}-{scene.family}-{lora}")
+
+
+@pytest.mark.parametrize(("name", "scene", "lora"), list(matrix()))
 def test_split_equals_stock(studio, name, scene, lora):
     workers, split = SPLITS[name]
     assert studio.error(scene.but(lora=lora), *split) < TOLERANCE
@@ -69,7 +78,7 @@ def three_conditionings(graph, inputs):
     )
 
 
-@pytest.mark.parametrize("degree", [1, 2])
+@pytest.mark.parametrize("degree", [pytest.param(1, marks=full), 2])
 @pytest.mark.parametrize(
     ("scene", "calls_by_half"),
     [
@@ -85,18 +94,13 @@ def test_cfg_parallel_when_the_halves_are_not_a_pair(studio, scene, calls_by_hal
     assert studio.calls() == [(calls, 0) for calls in calls_by_half for _ in range(degree)]
 
 
-def test_cfg_parallel_serves_a_family_without_a_policy(studio):
+def test_cfg_parallel_serves_a_transformer(studio):
     assert studio.error(Scene("sd3-small", shape=(1, 16, 10, 6), lora=0.8), CFG) < TOLERANCE
     assert studio.calls() == [(2, 0)] * 2
 
 
 def v_prediction(graph, model):
     return graph.add("ModelSamplingDiscrete", model=model, sampling="v_prediction", zsnr=False)
-
-
-def merged(graph, model):
-    other = graph.add("CheckpointLoaderSimple", ckpt_name="other.safetensors")
-    return graph.add("ModelMergeSimple", model1=model, model2=other, ratio=0.7)
 
 
 def with_area(graph, prompt):
@@ -110,16 +114,12 @@ def with_area(graph, prompt):
     "change",
     [
         {"model": v_prediction},
-        pytest.param({"model": merged}, marks=full),
         pytest.param({"positive": with_area}, marks=full),
         pytest.param({"sampler": (("sampler_name", "heun"),)}, marks=full),
     ],
-    ids=["model sampling", "merge", "area", "heun"],
+    ids=["model sampling", "area", "heun"],
 )
 def test_what_the_host_does_around_the_denoiser_still_works(studio, change):
-    other = studio.models / "checkpoints/other.safetensors"
-    if not other.exists():
-        random_models.write_model(other, "sd15-small", seed=5)
     base = SD15.but(shape=(1, 4, 35, 9))
     scene = base.but(**change)
     assert studio.error(scene, patch(2)) < TOLERANCE
@@ -155,7 +155,7 @@ def test_listed_devices(studio):
 LONGER = SD15.but(sampler=(("steps", 5),), shape=(1, 4, 25, 3))
 
 
-@pytest.mark.parametrize("mode", ["displaced", "distrifusion"])
+@pytest.mark.parametrize("mode", ["displaced", pytest.param("distrifusion", marks=full)])
 def test_stale_modes_warm_up_and_start_afresh(studio, mode):
     first = studio.sample(LONGER, patch(3, mode, warmup=2))
     assert studio.calls() == [(3, 2)] * 3

@@ -5,7 +5,7 @@ import torch
 
 import random_models
 from comfy_server import PromptFailed
-from studio import TOLERANCE, Scene, devices, patch, patch_sampler
+from studio import TOLERANCE, Scene, devices, patch, patch_sampler, tp
 
 SD15 = Scene()
 
@@ -64,7 +64,7 @@ def test_file_that_holds_no_model(studio, refused):
 
 def test_family_without_a_policy(studio, refused):
     graph = studio.graph(Scene("sd3-small", shape=(1, 16, 16, 16)), [patch(2)])
-    refused(graph, "DistriSetPatchParallel", "no policy for .*MMDIT.*Use CFG parallel")
+    refused(graph, "DistriSetPatchParallel", "no policy for .*MMDIT.*Use CFG.*or tensor")
 
 
 @pytest.mark.parametrize("linked", [False, True])
@@ -124,8 +124,9 @@ def test_hook_lora_is_refused(studio, refused):
     refused(studio.graph(SD15.but(positive=hooked), [patch(2)]), "KSampler", "hook LoRAs")
 
 
-def test_lora_that_does_not_fit(studio, refused):
-    good, bad = "time_embed.0.weight", "out.2.weight"
+@pytest.mark.parametrize("split", [patch(2), tp(2)], ids=["patch", "tp"])
+def test_lora_that_does_not_fit(studio, refused, split):
+    good, bad = "time_embed.0.weight", "middle_block.0.in_layers.2.weight"
     layers = [(good, torch.zeros(1280, 320)), (bad, torch.zeros(7, 9))]
     random_models.write_lora(studio.models / "loras/misfit.safetensors", layers)
 
@@ -133,5 +134,5 @@ def test_lora_that_does_not_fit(studio, refused):
         lora = {"lora_name": "misfit.safetensors", "strength_model": 1.0}
         return graph.add("LoraLoaderModelOnly", model=model, **lora)
 
-    graph = studio.graph(SD15.but(model=misfit), [patch(2)])
+    graph = studio.graph(SD15.but(model=misfit), [split])
     refused(graph, "KSampler", f"LoRA or merge does not fit the layer {bad}")

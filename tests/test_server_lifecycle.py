@@ -9,7 +9,7 @@ import pytest
 
 from comfy_server import ComfyServer, PromptFailed
 from conftest import HELPERS
-from studio import TOLERANCE, Scene, Studio, patch
+from studio import TOLERANCE, Scene, Studio, devices, patch
 
 SD15 = Scene()
 ENDLESS = SD15.but(sampler=(("steps", 900),))
@@ -63,6 +63,13 @@ def test_workers_give_their_memory_back_and_stay(studio, how):
     eventually(lambda: studio.state()["workers_hold"] == [0, 0])
     assert studio.error(SD15, patch(2)) < TOLERANCE
     assert studio.state()["pids"] == before["pids"]
+
+
+def test_a_refused_run_leaves_nothing_that_comfyui_cannot_unload(studio):
+    studio.sample(SD15, patch(2))
+    with pytest.raises(PromptFailed, match="lists 2"):
+        studio.sample(SD15, devices("cpu, cpu"), patch(3))
+    assert studio.state()["workers_hold"] == [0, 0]
 
 
 def test_cancel_keeps_the_workers(studio):

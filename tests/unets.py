@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 import random_models
+from families import FAMILIES
 
 _COMMON = {"in_channels": 4, "out_channels": 4, "layers_per_block": 1, "norm_num_groups": 4}
 _DIFFUSERS = {
@@ -29,7 +30,7 @@ def build(kind, **changes):
 
         small = {"model_channels": 32, "context_dim": 12, "num_heads": 2, "channel_mult": [1, 2, 2]}
         depths = {"num_res_blocks": [1, 1, 1], "transformer_depth": [1, 1, 0]}
-        config = random_models.FAMILIES["sd15-small"].config | small | depths
+        config = FAMILIES["sd15-small"].config | small | depths
         model = UNetModel(**config | {"transformer_depth_output": [1, 1, 1, 1, 0, 0]} | changes)
     else:
         import diffusers

@@ -54,6 +54,7 @@ class Traffic:
     blocking_collectives: int = 0
     background_bytes: int = 0
     background_collectives: int = 0
+    all_reduces: int = 0  # these are among the blocking ones
 
     def snapshot(self) -> "Traffic":
         return replace(self)
@@ -70,6 +71,17 @@ class Group:
         self.rank: int = process_group.rank() if process_group else 0
         self.size: int = process_group.size() if process_group else 1
         self.traffic = traffic or Traffic()
+
+    @staticmethod
+    def of(process_group: Any) -> "Group":
+        """A user's process group. None is the default one, or else this process alone."""
+        return Group(process_group or (dist.group.WORLD if dist.is_initialized() else None))
+
+    @property
+    def device(self) -> torch.device:
+        """One whose tensors this group takes."""
+        only_gpu = self._process_group and dist.get_backend(self._process_group) == "nccl"
+        return torch.device("cuda" if only_gpu else "cpu")
 
     @property
     def capturable(self) -> bool:
@@ -97,8 +109,20 @@ class Group:
         self.traffic.background_collectives += 1
         return self._transfer(parcel, background=True)
 
+    def all_reduce(self, part: Tensor) -> Tensor:
+        """The sum over the ranks. It may take the place of `part`."""
+        part = part.contiguous()  # gloo sums anything else wrongly, with no error
+        if self.size > 1:
+            self.traffic.blocking_bytes += 2 * part.nbytes * (self.size - 1) // self.size
+            self.traffic.blocking_collectives += 1
+            self.traffic.all_reduces += 1
+            self._sum(part)
+        return part
+
     def gather(self, piece: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
         """Every rank's piece, joined along `dim`, where rank r's has length `sizes[r]`."""
+        if self.size == 1:
+            return piece
         shape = list(piece.shape)
         shape[dim] = max(sizes)
         parcel = self.parcel(Route.ALL, math.prod(shape) * piece.element_size(), piece.device)
@@ -111,7 +135,7 @@ class Group:
         """Overwrite a contiguous tensor with the first rank's."""
         if self.size > 1 and tensor.numel():
             source = dist.get_global_rank(self._process_group, 0)
-            dist.broadcast(tensor.view(-1).view(torch.uint8), source, self._process_group)
+            dist.broadcast(as_bytes(tensor), source, self._process_group)
 
     def broadcast_json(self, value: Any, device: torch.device) -> Any:
         """The first rank's `value`."""
@@ -137,6 +161,9 @@ class Group:
             return parcel.lane_bytes * (self.size - 1)
         return parcel.received[self._neighbour_lanes()].nbytes
 
+    def _sum(self, part: Tensor) -> None:
+        dist.all_reduce(part, group=self._process_group)
+
     def _transfer(self, parcel: Parcel, background: bool) -> Any:
         group = self._process_group
         if parcel.route is Route.ALL:
@@ -148,6 +175,12 @@ class Group:
         return dist.all_to_all_single(
             parcel.received[lanes], parcel.sent[lanes], shares, shares, group, background
         )
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """The values as flat bytes: a view if `tensor` is contiguous, and a copy otherwise."""
+    # Not `view(-1)`: a single value counts as contiguous at any stride, and would keep it.
+    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def join_lanes(lanes: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:

@@ -11,42 +11,51 @@ from .group import Group, Route, Traffic
 
 @dataclass(frozen=True)
 class Mesh:
-    """Rank `half * plan.patch + band` works on that band of that half of the batch."""
+    """Ranks are laid out as `[cfg, patch, tp]`, so those that talk the most are neighbours."""
 
     world: Group = field(default_factory=Group)
     cfg: Group = field(default_factory=Group)
     patch: Group = field(default_factory=Group)
     # The same ranks again: on a shared communicator a halo would queue behind stale keys.
     patch_background: Group = field(default_factory=Group)
-    # The same ranks over gloo, for decisions that must not depend on the state of the GPU.
-    patch_control: Group = field(default_factory=Group)
+    tp: Group = field(default_factory=Group)
+    # This half of the batch, over gloo, for decisions that must not depend on the GPU's state.
+    control: Group = field(default_factory=Group)
+    traffic: Traffic = field(default_factory=Traffic)  # of all these groups
 
 
 def build_mesh(plan: Plan) -> Mesh:
     """Divide the default process group. Every rank of it must call this."""
     if plan.world_size == 1:
         return Mesh()
-    ranks = torch.arange(plan.world_size).view(plan.cfg, plan.patch)
+    ranks = torch.arange(plan.world_size).view(plan.cfg, plan.patch, plan.tp)
     traffic = Traffic()
 
     def own_row(rows: torch.Tensor, backend: str | None = None) -> Group:
-        if rows.shape[1] == 1:
+        if rows.shape[-1] == 1:
             return Group(None, traffic)
-        return Group(dist.new_subgroups_by_enumeration(rows.tolist(), backend=backend)[0], traffic)
+        members = rows.flatten(0, -2).tolist()
+        return Group(dist.new_subgroups_by_enumeration(members, backend=backend)[0], traffic)
 
     return Mesh(
         world=Group(dist.group.WORLD, traffic),
-        cfg=own_row(ranks.T),
-        patch=own_row(ranks),
-        patch_background=own_row(ranks),
-        patch_control=own_row(ranks, "gloo"),
+        cfg=own_row(ranks.movedim(0, -1)),
+        patch=own_row(ranks.movedim(1, -1)),
+        patch_background=own_row(ranks.movedim(1, -1)),
+        tp=own_row(ranks),
+        control=own_row(ranks.flatten(1), "gloo"),
+        traffic=traffic,
     )
 
 
 def check_links(mesh: Mesh, device: torch.device) -> None:
     """Send known values over every route. Broken peer access can deliver garbage with no error."""
     ramp = torch.arange(1 << 16, dtype=torch.int32, device=device)
-    for group in (mesh.patch, mesh.patch_background):
+    for group in (mesh.patch, mesh.patch_background, mesh.tp):
+        if group.size == 1:
+            continue
+        if not torch.equal(group.all_reduce(ramp.clone()), ramp * group.size):
+            raise RuntimeError("A sum over the ranks came out with wrong values.")
         for route in Route:
             parcel = group.parcel(route, ramp.nbytes, device)
             typed = parcel.view(ramp.shape, ramp.dtype)

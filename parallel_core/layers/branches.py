@@ -1,13 +1,15 @@
 """Decides which calls may use stale data, and whose."""
 
+import math
 from collections import Counter
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from .exchange import History, Turn
+from .exchange import History, Signature, Turn
 
-# Histories outlive their run because CUDA graphs hold their addresses.
-_SPARE_BYTES = 1 << 30
+# Histories outlive their run, because CUDA graphs hold their addresses. Spare ones are bounded
+# by their latents' size, on which all ranks agree. This much is about 1 GB for SDXL.
+_SPARE_LATENT_VALUES = 160_000
 
 
 class Place(NamedTuple):
@@ -32,8 +34,9 @@ class Branches:
         self._live: dict[Hashable, tuple[History, Place]] = {}
         self._spare: list[History] = []
 
-    def turn(self, place: Place, signature: Hashable) -> Turn:
-        """`signature` stands for the latent's shape and dtype, which fix a history's layout."""
+    def turn(self, place: Place, shape: tuple[int, ...], dtype: Hashable = None) -> Turn:
+        """The latent's shape and dtype fix the layout of a history."""
+        signature = (shape, dtype)
         if self._previous is None or place[:3] != self._previous[:3]:
             self._repeats.clear()
         self._previous = place
@@ -55,11 +58,11 @@ class Branches:
         self._live[key] = (history, place)
         return Turn(history, stale=known and place.step > self._warmup_steps)
 
-    def _claim(self, signature: Hashable) -> History:
+    def _claim(self, signature: Signature) -> History:
         for history in self._spare:
             if history.signature == signature:
                 self._spare.remove(history)
                 return history
-        while sum(history.nbytes for history in self._spare) > _SPARE_BYTES:
+        while sum(math.prod(spare.signature[0]) for spare in self._spare) > _SPARE_LATENT_VALUES:
             self._spare.pop(0).retired = True
         return History(signature)

@@ -10,6 +10,8 @@ import torch
 
 from ..comm.group import Group, Parcel, Route
 
+Signature = tuple[tuple[int, ...], Hashable]  # a latent's shape and dtype
+
 _BUCKETS_PER_ROUTE = 8
 _ALIGNMENT = 256  # bytes; keeps each message fit for any dtype and for vectorised copies
 
@@ -28,15 +30,11 @@ class _Bucket:
 class History:
     """What the layers last sent and received for one branch. Its addresses never change."""
 
-    def __init__(self, signature: Hashable) -> None:
+    def __init__(self, signature: Signature) -> None:
         self.signature = signature
         self.messages: list[tuple[Parcel, _Bucket]] = []  # in the order of the layers
         self.buckets: list[_Bucket] = []
         self.retired = False
-
-    @property
-    def nbytes(self) -> int:
-        return sum(bucket.parcel.received.nbytes for bucket in self.buckets)
 
     def lay_out(self, first_messages: dict[int, Parcel], group: Group) -> None:
         """Move a first call's messages into buckets, freeing each as it goes."""
@@ -92,7 +90,6 @@ class Exchange:
 
     def __init__(self, group: Group, background: Group, turn: Turn, device: torch.device) -> None:
         self.stale = turn.stale
-        self.rank = group.rank
         self._group, self._background, self._device = group, background, device
         self._history = turn.history
         self._first_messages: dict[int, Parcel] = {}

@@ -1,17 +1,32 @@
-"""A model family is data: a policy that says which layers split how."""
+"""A model family is data: a policy that says which layers split how.
+
+Policies name classes and import none, so a family that has moved cannot break the others.
+"""
 
 from torch import nn
 
-from .comfy_unet import COMFY_UNET
-from .diffusers_unet import DIFFUSERS_CONDITIONAL_UNET, DIFFUSERS_UNET
+from . import (
+    comfy_flux,
+    comfy_lumina,
+    comfy_pixart,
+    comfy_qwen,
+    comfy_sd3,
+    comfy_unet,
+    comfy_wan,
+    diffusers_parts,
+    diffusers_transformers,
+    diffusers_unet,
+)
 from .policy import Policy
 
-_BY_CLASS = {
-    name: policy
-    for policy in (COMFY_UNET, DIFFUSERS_CONDITIONAL_UNET, DIFFUSERS_UNET)
-    for name in policy.classes
+_FAMILIES = (
+    *(comfy_flux, comfy_lumina, comfy_pixart, comfy_qwen, comfy_sd3, comfy_unet, comfy_wan),
+    *(diffusers_parts, diffusers_transformers, diffusers_unet),
+)
+BY_CLASS: dict[str, Policy] = {
+    name: policy for family in _FAMILIES for policy in family.POLICIES for name in policy.classes
 }
 
 
 def policy_for(model: nn.Module) -> Policy | None:
-    return _BY_CLASS.get(f"{type(model).__module__}.{type(model).__qualname__}")
+    return BY_CLASS.get(f"{type(model).__module__}.{type(model).__qualname__}")

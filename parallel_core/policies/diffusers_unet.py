@@ -5,13 +5,8 @@ from typing import Any
 
 from ..layers.attention import sdpa_seam
 from ..nested import Inputs
-from .policy import Policy, of_class
-
-# These treat every sample and every query alike. Others, such as PAG's, need not.
-_PLAIN_PROCESSORS = {
-    *("AttnProcessor2_0", "FusedAttnProcessor2_0", "IPAdapterAttnProcessor2_0"),
-    *("AttnProcessor", "SlicedAttnProcessor", "XFormersAttnProcessor", "IPAdapterAttnProcessor"),
-}
+from .diffusers_parts import ATTENTION, FEED_FORWARD, PLAIN_PROCESSORS, RESIDUAL, processors
+from .policy import Banding, Policy, of_class
 
 
 def _self_attention(unet: Any) -> list[Any]:
@@ -32,28 +27,22 @@ def _prepadded(unet: Any) -> dict[Any, int]:
     }
 
 
-def _processors(unet: Any, inputs: Inputs) -> list[str]:
-    names = {type(layer.processor).__name__ for layer in of_class(unet, "Attention")}
-    return [f"the attention processor {name}" for name in sorted(names - _PLAIN_PROCESSORS)]
-
-
 def _whole_image_features(unet: Any, inputs: Inputs) -> list[str]:
     extras = (inputs.get("cross_attention_kwargs") or {}).items()
     found = [name for name, value in extras if name != "scale" and value is not None]
     found += ["attention_mask"] * (inputs.get("attention_mask") is not None)
     found += ["FreeU"] * any(getattr(block, "s1", None) for block in unet.up_blocks)
-    return found + _processors(unet, inputs)
+    return found
 
 
-DIFFUSERS_CONDITIONAL_UNET = Policy(
-    classes=("diffusers.models.unets.unet_2d_condition.UNet2DConditionModel",),
+_BANDING = Banding(
     body=("conv_in", "down_blocks", "mid_block", "up_blocks", "conv_norm_out", "conv_out"),
     parts=(
         *("DownBlock2D", "AttnDownBlock2D", "CrossAttnDownBlock2D", "Downsample2D"),
         *("UpBlock2D", "AttnUpBlock2D", "CrossAttnUpBlock2D", "Upsample2D"),
         *("UNetMidBlock2D", "UNetMidBlock2DCrossAttn", "ResnetBlock2D", "AvgPool2d"),
         *("ResnetDownsampleBlock2D", "ResnetUpsampleBlock2D", "DoraLinearLayer"),
-        *("Transformer2DModel", "BasicTransformerBlock", "Attention", *_PLAIN_PROCESSORS),
+        *("Transformer2DModel", "BasicTransformerBlock", "Attention", *PLAIN_PROCESSORS),
     ),
     halvings=lambda unet: len(of_class(unet, "Downsample2D")),
     self_attention=_self_attention,
@@ -67,13 +56,20 @@ DIFFUSERS_CONDITIONAL_UNET = Policy(
     # Halving that rounds down is undone by a resize that shifts rows across the bands.
     odd_heights=lambda unet: not _prepadded(unet) and not of_class(unet, "AvgPool2d"),
     prepadded=_prepadded,
-    batch_obstacles=_processors,
-    band_obstacles=_whole_image_features,
+    obstacles=_whole_image_features,
 )
 
-DIFFUSERS_UNET = replace(
-    DIFFUSERS_CONDITIONAL_UNET,
-    classes=("diffusers.models.unets.unet_2d.UNet2DModel",),
-    spatial_inputs=(),
-    odd_heights=lambda _: False,
+POLICIES = (
+    Policy(
+        classes=("diffusers.models.unets.unet_2d_condition.UNet2DConditionModel",),
+        shards=(RESIDUAL, ATTENTION, FEED_FORWARD),
+        banding=_BANDING,
+        obstacles=processors,
+    ),
+    Policy(
+        classes=("diffusers.models.unets.unet_2d.UNet2DModel",),
+        shards=(RESIDUAL, ATTENTION),
+        banding=replace(_BANDING, spatial_inputs=(), odd_heights=lambda _: False),
+        obstacles=processors,
+    ),
 )

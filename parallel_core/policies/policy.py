@@ -6,7 +6,10 @@ from dataclasses import dataclass
 from torch import nn
 
 from ..layers.attention import Seam
-from ..nested import Inputs
+from ..layers.shard import Shard
+from ..nested import Inputs, leaves
+
+Obstacles = Callable[[nn.Module, Inputs], list[str]]  # names what in a call a split would change
 
 # Safe on a band in any family: they work on each position alone, or a band layer replaces them.
 _COMMON_PARTS = {
@@ -17,8 +20,9 @@ _COMMON_PARTS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Policy:
-    classes: tuple[str, ...]  # matched exactly, so a new subclass is refused and not split wrongly
+class Banding:
+    """How a UNet is cut into bands."""
+
     body: tuple[str, ...]  # the children that see feature maps
     parts: tuple[str, ...]  # the family's own classes that may occur in the body
     halvings: Callable[[nn.Module], int]
@@ -29,11 +33,7 @@ class Policy:
     odd_heights: Callable[[nn.Module], bool] = lambda _: True
     # Convolutions whose input the model pads at the bottom itself, with the number of rows.
     prepadded: Callable[[nn.Module], dict[nn.Module, int]] = lambda _: {}
-    # Names whatever in this call would not survive a split of the batch, or into bands.
-    batch_obstacles: Callable[[nn.Module, Inputs], list[str]] = lambda *_: []
-    band_obstacles: Callable[[nn.Module, Inputs], list[str]] = lambda *_: []
-    # `transformer_options` that the model never reads. Left out, they cost no new CUDA graph.
-    unused_options: tuple[str, ...] = ()
+    obstacles: Obstacles = lambda *_: []
 
     def body_modules(self, model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         for child in self.body:
@@ -55,6 +55,23 @@ class Policy:
                 # PEFT's LoRA convolves through real Conv2d children. Its other adapters do not.
                 found.append(f"{kind.__module__}.Conv2d ({name})")
         return found
+
+
+def comfy_patches(model: nn.Module, inputs: Inputs) -> list[str]:
+    options = inputs.get("transformer_options", {})
+    patches = {**options.get("patches", {}), **options.get("patches_replace", {})}
+    return [f"the model patch {name}" for name, entries in patches.items() if leaves(entries)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    classes: tuple[str, ...]  # matched exactly, so a new subclass is refused and not split wrongly
+    shards: tuple[Shard, ...]  # what no rule names stays whole on every rank
+    banding: Banding | None = None
+    obstacles: Obstacles = comfy_patches  # to any split
+    # Whether it reads the sigmas in `transformer_options`. If not, they are kept from it, so that
+    # another number of steps costs no new CUDA graph.
+    reads_schedule: Callable[[nn.Module], bool] = lambda _: False
 
 
 def of_class(model: nn.Module, name: str) -> list[nn.Module]:

@@ -7,6 +7,7 @@ import torch
 
 from ..plan import Plan, describe
 
+MAX_WORKERS = 32
 _EXAMPLE = "Write auto, or a list such as: cuda:0, cuda:1"
 
 
@@ -46,6 +47,8 @@ def choose_devices(
     """One device for each rank. `listed` is empty for `auto`."""
     count = plan.world_size
     need = f"The plan ({describe(plan)}) takes {count} workers"
+    if count > MAX_WORKERS:
+        raise ValueError(f"{need}, and the limit is {MAX_WORKERS}. Degrees multiply: lower one.")
     if listed == ("cpu",) or (not listed and host.type == "cpu"):
         return ("cpu",) * count
     if listed:

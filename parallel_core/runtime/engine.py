@@ -38,8 +38,9 @@ class Engine:
         self.plan = plan
         self._model, self._mesh = model, mesh
         self._split = SplitModel(model.network, plan, mesh)
-        obstacle = None if capture else self._obstacle_to_graphs(device)
-        self._replayer = Replayer(capture or CudaCapture(), mesh.patch_control.all_agree, obstacle)
+        self._replayer = Replayer(capture or CudaCapture(), mesh.control.all_agree)
+        if not capture and (reason := self._obstacle_to_graphs(device)):
+            self.run_eagerly(reason)
         self._run = -1
         self._counts: Counter[str] = Counter()
         # Of the last call of each phase that Python ran. A replay moves the same.
@@ -53,9 +54,9 @@ class Engine:
         phase = "stale" if turn.stale else "exact"
 
         def step(arguments: Inputs) -> Any:
-            before = self._mesh.patch.traffic.snapshot()
+            before = self._mesh.traffic.snapshot()
             output = self._split.run(self._model.forward, arguments, turn)
-            self._traffic[phase] = self._mesh.patch.traffic.since(before)
+            self._traffic[phase] = self._mesh.traffic.since(before)
             return output
 
         output, replayed = self._replayer.run(step, inputs, turn, place.run)
@@ -68,12 +69,15 @@ class Engine:
         counts, self._counts = self._counts, Counter()
         return {
             **{name: counts[name] for name in ("exact", "stale", "replayed")},
-            "eager_because": self._replayer.obstacle,
+            "eager_because": self._replayer.eager_because,
             "traffic": {phase: asdict(traffic) for phase, traffic in self._traffic.items()},
         }
 
+    def run_eagerly(self, reason: str) -> None:
+        self._replayer.stop(reason)
+
     def close(self) -> None:
-        self._replayer.clear()
+        self._replayer.stop("it is closed")
         self._split.remove()
 
     def _obstacle_to_graphs(self, device: torch.device) -> str | None:
@@ -84,6 +88,6 @@ class Engine:
         if self._split.fit.policy is None:
             # A replay would freeze whatever an unknown model decides or remembers in Python.
             return f"{type(self._model.network).__name__} has no policy"
-        if not self._mesh.patch.capturable:
+        if not (self._mesh.patch.capturable and self._mesh.tp.capturable):
             return "gloo's collectives cannot be captured"
         return None

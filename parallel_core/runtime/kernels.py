@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,20 @@ _CANDIDATES = (
 _MARGIN = 0.95  # a near tie goes to ComfyUI's choice, so that noise does not change the picture
 
 log = logging.getLogger("distri")
+
+
+@contextmanager
+def sync_warnings(enabled: bool) -> Iterator[None]:
+    """Have torch warn, or not, whenever the CPU waits for the GPU."""
+    if not torch.cuda.is_initialized():
+        yield
+        return
+    earlier = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode(int(enabled))
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(earlier)
 
 
 def time_on_gpu(function: Callable[[], Any]) -> float:
@@ -53,7 +68,8 @@ class FastestAttention:
         key = (q.dtype, *((t.shape, t.stride()) for t in (q, k, v)), repr(options))
         # The first call of any shape is eager, so this never runs inside a capture.
         if key not in self.choices:
-            self.choices[key] = self._choose(stock, q, k, v, **options)
+            with sync_warnings(False):  # these waits are not the model's
+                self.choices[key] = self._choose(stock, q, k, v, **options)
         backend = self.choices[key]
         return _attend(backend, q, k, v, **options) if backend else stock(q, k, v, **options)
 

@@ -12,6 +12,8 @@ from typing import IO, Any
 
 import torch
 
+from ..comm.group import as_bytes
+
 # Python's start-up may print before the worker has the pipe to itself. Messages follow this line.
 GREETING = b"distri worker\n"
 
@@ -25,9 +27,7 @@ def encode(message: Any) -> list[Any]:
         def persistent_id(self, value: Any) -> Any:
             if type(value) not in (torch.Tensor, torch.nn.Parameter):
                 return None
-            # Compact, since a pickled view would bring its whole storage.
-            compact = value.detach().cpu().contiguous()
-            frames.append(compact.view(-1).view(torch.uint8).numpy() if value.numel() else b"")
+            frames.append(as_bytes(value.detach().cpu()).numpy())  # not a view's whole storage
             return (len(frames), tuple(value.shape), value.dtype)
 
     head = io.BytesIO()

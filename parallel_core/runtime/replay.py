@@ -1,22 +1,29 @@
 """Replays a step as a CUDA graph, since launching its kernels takes longer than running them."""
 
 import logging
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from .. import nested
 from ..layers.exchange import Turn
 from ..nested import Inputs
+from .kernels import sync_warnings
 
 MAX_GRAPHS = 12
 
-# Records a function without running it. Returns its result, which each replay fills, and replay.
-Capture = Callable[[Callable[[], Any]], tuple[Any, Callable[[], None]]]
-
 log = logging.getLogger("distri")
+
+
+class Capture(Protocol):
+    def rehearse(self, function: Callable[[], Any]) -> tuple[Any, str | None]:
+        """Run a function. Returns its result, and why it should not be recorded, if so."""
+
+    def record(self, function: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
+        """Record a function without running it. Returns the result that a replay fills."""
 
 
 class CudaCapture:
@@ -25,7 +32,20 @@ class CudaCapture:
     def __init__(self) -> None:
         self._latest: Any = None  # keeps the pool alive while other graphs come and go
 
-    def __call__(self, function: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
+    def rehearse(self, function: Callable[[], Any]) -> tuple[Any, str | None]:
+        # Found out here, because a capture that fails can leave CUDA's allocator in a bad state.
+        with warnings.catch_warnings(record=True) as caught, sync_warnings(True):
+            warnings.simplefilter("always")
+            output = function()
+        if any("called a synchronizing" in str(warning.message) for warning in caught):
+            return output, "the model waits for the GPU in the middle of a call"
+        # Eager calls cannot use a graph's memory, so there must be room for activations twice.
+        activations = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        if self._latest is None and torch.cuda.mem_get_info()[0] < activations:
+            return output, "there is too little free memory for a graph"
+        return output, None
+
+    def record(self, function: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
         graph = torch.cuda.CUDAGraph()
         pool = self._latest.pool() if self._latest else None
         with (
@@ -51,35 +71,33 @@ class Replayer:
 
     The eager call lets libraries choose kernels, NCCL connect and histories be laid out, none of
     which can be captured. All decisions follow from the sequence of calls, so ranks agree on
-    them; only the outcome of a capture is put to a vote.
+    them; only the outcomes of that first call and of the capture are put to a vote.
     """
 
-    def __init__(
-        self, capture: Capture, all_agree: Callable[[bool], bool], obstacle: str | None = None
-    ) -> None:
-        self.obstacle = obstacle  # why every call is eager, if so
+    def __init__(self, capture: Capture, all_agree: Callable[[bool], bool]) -> None:
+        self.eager_because: str | None = None  # why the last call's kind gets no graph, if so
         self._capture: Capture | None = capture
         self._all_agree = all_agree
         self._graphs: dict[tuple[Turn, str], _Graph] = {}
-        self._seen: dict[tuple[Turn, str], None] = {}
+        self._seen: dict[tuple[Turn, str], str | None] = {}  # with what keeps each eager
 
     def run(
         self, step: Callable[[Inputs], Any], inputs: Inputs, turn: Turn, run: int
     ) -> tuple[Any, bool]:
         """The result of `step(inputs)`, and whether a graph made it."""
-        if self.obstacle:
+        if self._capture is None:
             return step(inputs), False
         self._drop_retired()
         tensors, skeleton = nested.tensors(inputs), nested.hollow(inputs)
         # Everything that a capture freezes: buffers and phase, Python values, shapes.
         key = (turn, repr((skeleton, [(tensor.shape, tensor.dtype) for tensor in tensors])))
-        if key not in self._graphs and key in self._seen and self._make_room(run):
+        if key not in self._seen and key not in self._graphs:
+            return self._rehearse(key, lambda: step(inputs)), False
+        self.eager_because = self._seen.get(key)
+        if key not in self._graphs and not self.eager_because and self._make_room(run):
             self._record(key, step, skeleton, tensors)
         graph = self._graphs.get(key)
         if graph is None:
-            self._seen[key] = None
-            if len(self._seen) > 8 * MAX_GRAPHS:
-                del self._seen[next(iter(self._seen))]
             return step(inputs), False
         for static, tensor in zip(graph.inputs, tensors, strict=True):
             static.copy_(tensor)
@@ -87,11 +105,21 @@ class Replayer:
         graph.replay()
         return graph.output, True
 
-    def clear(self) -> None:
-        """Drop every graph, for good."""
+    def stop(self, reason: str) -> None:
+        """Drop every graph, and run eagerly for good."""
         self._graphs.clear()
         self._seen.clear()
-        self._capture = None
+        self._capture, self.eager_because = None, reason
+
+    def _rehearse(self, key: tuple[Turn, str], function: Callable[[], Any]) -> Any:
+        assert self._capture
+        output, obstacle = self._capture.rehearse(function)
+        if not self._all_agree(obstacle is None):
+            obstacle = obstacle or "another rank cannot capture"
+        self._seen[key] = self.eager_because = obstacle
+        if len(self._seen) > 8 * MAX_GRAPHS:
+            del self._seen[next(iter(self._seen))]
+        return output
 
     def _drop_retired(self) -> None:
         for table in (self._graphs, self._seen):
@@ -119,11 +147,10 @@ class Replayer:
         failure = None
         try:
             static = [tensor.clone() for tensor in tensors]
-            output, replay = self._capture(lambda: step(nested.fill(skeleton, static)))
+            output, replay = self._capture.record(lambda: step(nested.fill(skeleton, static)))
             self._graphs[key] = _Graph(static, output, replay)
-        except RuntimeError as error:  # out of memory, or an operation that waits for the GPU
+        except RuntimeError as error:  # out of memory, or something that CUDA forbids here
             failure = str(error).partition("\n")[0]
         if not self._all_agree(failure is None):
-            self.clear()
-            self.obstacle = f"a capture failed ({failure or 'on another rank'})"
-            log.warning("running eagerly, as %s. DISTRI_EAGER=1 skips the attempt.", self.obstacle)
+            self.stop(f"a capture failed ({failure or 'on another rank'})")
+            log.warning("running eagerly, as %s. DISTRI_EAGER=1 skips the try.", self.eager_because)

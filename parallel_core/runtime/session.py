@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -15,10 +16,13 @@ from ..comm.transport import Transport, transports_for
 from ..layers.branches import Place
 from ..nested import Inputs
 from ..plan import Plan, describe
+from ..weights.patches import Patches, in_batches
 from ..weights.source import Source
 from .pool import Pool, WorkerError
 
 _LINK_TEST_SECONDS = 90
+_DRAIN_SECONDS = 10  # that a request for memory waits for a cancelled call
+_CONTEXT_BYTES = 1 << 29  # roughly a process's CUDA context and communicators
 _INPUT_SLOTS = 8
 
 log = logging.getLogger("distri")
@@ -45,7 +49,7 @@ class Job:
     model_id: Hashable
     source: Source
     patches_id: Hashable
-    patches: Callable[[], Any]  # called only when they have to travel
+    patches: Patches
     plan: Plan
     devices: tuple[str, ...]
 
@@ -63,7 +67,9 @@ class _State:
     ranks: range = range(0)
     model_id: Hashable = None
     patches_id: Hashable = None  # None while the weights are not on the devices
-    weight_bytes: int = 0
+    last_need: Hashable = None
+    tp: int = 1  # that the model was opened for
+    weight_bytes: int = 0  # of the largest share
 
 
 class Session:
@@ -73,6 +79,7 @@ class Session:
         self._pool: Pool | None = None
         self._state = _State()
         self._broken: set[str] = set()  # transports that failed their test on this machine
+        self._short_of_memory: set[Hashable] = set()  # jobs to run without graphs from now on
         self._sent: dict[tuple[int, int], list[torch.Tensor]] = {}  # by team and slot
         self._slots: dict[Hashable, int] = {}
         self._job: Job | None = None  # of the run in progress
@@ -118,12 +125,17 @@ class Session:
                     range(team * size, (team + 1) * size),
                     "call",
                     plan=plan,
+                    short_of_memory=(job.model_id, job.plan) in self._short_of_memory,
                     place=tuple(place),
                     skeleton=nested.hollow(inputs),
                     slot=slot,
                     changed=self._changed((team, slot), nested.tensors(inputs)),
                 )
-            answers = self._pool.collect(self._host.check_cancel)
+            try:
+                answers = self._pool.collect(self._host.check_cancel)
+            except torch.cuda.OutOfMemoryError:
+                self._short_of_memory.add((job.model_id, job.plan))
+                raise
             self.worker_seconds = max(seconds for _, seconds in answers.values())
             return [answers[team * size][0] for team in range(len(parts))]
 
@@ -181,18 +193,27 @@ class Session:
         self._pool.send(self._state.ranks, method, **arguments)
         return dict(sorted(self._pool.collect().items()))
 
-    def _settle(self, check_cancel: Callable[[], None] = lambda: None) -> None:
-        """Wait out what a cancelled run left behind. Whatever went wrong there is not our error."""
+    def _settle(self, check_cancel: Callable[[], None] | None = None) -> None:
+        """Wait out what a cancelled run left behind. Whatever went wrong there is not our error.
+
+        The workers may be stuck, so the wait ends them on a second cancel, or else soon.
+        """
         if self._pool and self._pool.busy:
             try:
-                self._pool.collect(check_cancel)
+                if check_cancel:
+                    self._pool.collect(check_cancel)
+                else:
+                    self._pool.collect(timeout=_DRAIN_SECONDS)
             except (WorkerError, torch.cuda.OutOfMemoryError):
                 self.close()
+            except BaseException:
+                self.close()
+                raise
         if self._pool and not self._pool.healthy:
             self.close()
 
     def _arrange(self, job: Job) -> None:
-        layout = (job.devices, job.team.world_size)
+        layout = (job.devices, job.team.patch, job.team.tp)
         while self._state.layout != layout:
             usable = [way for way in transports_for(job.devices) if way.name not in self._broken]
             pool = self._start(job.devices, usable[0])
@@ -217,6 +238,7 @@ class Session:
             names = ", ".join(devices[added.start :])
             log.info("Distri: starting workers on %s, joined by %s", names, transport.name)
             advance = self._host.progress(len(added))
+            self._host.make_room(devices[added.start :], _CONTEXT_BYTES)
             host = self._host.describe()
             for rank in added:
                 pool.add_worker(devices[rank])
@@ -248,21 +270,31 @@ class Session:
     def _load(self, job: Job, working_bytes: int) -> None:
         state, pool, host = self._state, self._pool, self._host
         assert pool
-        placed = (state.model_id, state.patches_id) == (job.model_id, job.patches_id)
+        opened = (state.model_id, state.tp) == (job.model_id, job.plan.tp)
+        placed = opened and state.patches_id == job.patches_id
         if placed and not working_bytes:
             return
         advance = (lambda: None) if placed else host.progress(2 * len(state.ranks))
-        if state.model_id != job.model_id:
+        if not opened:
             state.model_id, state.patches_id, self.memory = None, None, {}
-            pool.send(state.ranks, "open", source=asdict(job.source))
+            pool.send(state.ranks, "open", source=asdict(job.source), plan=asdict(job.team))
             state.weight_bytes = max(pool.collect(host.check_cancel, advance).values())
-            state.model_id = job.model_id
-        held = min((used["held"] for used in self.memory.values()), default=0)
-        host.make_room(job.devices, max(state.weight_bytes + working_bytes - held, 0))
+            state.model_id, state.tp = job.model_id, job.plan.tp
+            name, size = Path(job.source.path).name, state.weight_bytes / 1e6
+            log.info("Distri: opened %s, up to %.0f MB of weights for each worker", name, size)
+        # What a rank holds beyond its weights serves only runs like the one that it came from.
+        usable = state.weight_bytes if self.memory else 0
+        if placed and state.last_need == (job.plan, working_bytes):
+            usable = min((used["held"] for used in self.memory.values()), default=0)
+        host.make_room(job.devices, max(state.weight_bytes + working_bytes - usable, 0))
+        state.last_need = (job.plan, working_bytes)
         if not placed:
-            patches, state.patches_id = job.patches(), None
-            pool.send(state.ranks, "place", patches=patches)
+            state.patches_id = None
+            pool.send(state.ranks, "place", patched_keys=list(job.patches))
             pool.collect(host.check_cancel, advance)
+            for batch in in_batches(job.patches):
+                pool.send(state.ranks, "patch", patches=batch)
+                pool.collect(host.check_cancel)
             state.patches_id = job.patches_id
         self.memory = self._ask("memory")
 

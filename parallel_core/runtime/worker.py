@@ -16,20 +16,22 @@ import torch.distributed as dist
 
 from .. import nested
 from ..comm.mesh import Mesh, build_mesh, check_links
+from ..compose import sharding_for
 from ..layers.branches import Place
 from ..plan import Plan
 from ..weights import comfy_setup
+from ..weights.patches import Patches
 from ..weights.source import Source
 from . import messages
 from .engine import Engine
 from .kernels import FastestAttention
 
 if TYPE_CHECKING:
-    from ..weights.resident import Patches, ResidentModel
+    from ..weights.resident import ResidentModel
 
 _COLLECTIVE_TIMEOUT = timedelta(minutes=10)
 # These involve no other rank, so after a failure in them the pool can stay.
-_SOLITARY = {"open", "place"}
+_SOLITARY = {"open", "place", "patch"}
 
 
 class Worker:
@@ -71,22 +73,30 @@ class Worker:
             self._mesh = build_mesh(team)
             check_links(self._mesh, self._device)
 
-    def open(self, source: dict[str, Any]) -> int:
-        """Map a model in place of the current one. Returns the bytes that placing it takes."""
+    def open(self, source: dict[str, Any], plan: dict[str, Any]) -> int:
+        """Map a model in place of the current one. Returns the bytes of this rank's share."""
         from ..weights.resident import ResidentModel
 
         self.close()
-        self._model = ResidentModel(Source(**source), self._device)
+        team, rank = Plan(**plan), self._mesh.tp.rank
+        self._model = ResidentModel(
+            Source(**source), self._device, lambda network: sharding_for(network, team, rank).cuts
+        )
         return self._model.nbytes
 
-    def place(self, patches: "Patches") -> None:
+    def place(self, patched_keys: list[str]) -> None:
         assert self._model
         self.trim()  # graphs hold the addresses of the old weights
-        self._model.place(patches)
+        self._model.place(patched_keys)
+
+    def patch(self, patches: Patches) -> None:
+        assert self._model
+        self._model.patch(patches)
 
     def call(
         self,
         plan: dict[str, Any],
+        short_of_memory: bool,
         place: tuple[Any, ...],
         skeleton: Any,
         slot: int,
@@ -102,6 +112,8 @@ class Worker:
         if self._engine is None or self._engine.plan != team:
             self.trim()
             self._engine = Engine(self._model, team, self._mesh, self._device)
+            if short_of_memory:
+                self._engine.run_eagerly("an earlier run was short of memory")
         self._inputs[slot] = [
             self._inputs[slot][index] if tensor is None else tensor.to(self._device)
             for index, tensor in enumerate(changed)
@@ -186,7 +198,7 @@ def serve(requests: IO[bytes], replies: IO[bytes], folder: str) -> None:
             failure = {
                 "summary": f"{type(error).__name__}: {error}",
                 "traceback": traceback.format_exc(),
-                "out_of_memory": isinstance(error, torch.cuda.OutOfMemoryError),
+                "out_of_memory": isinstance(error, torch.cuda.OutOfMemoryError | MemoryError),
                 "fatal": method not in _SOLITARY or not isinstance(error, ValueError),
             }
             reply("error", failure)

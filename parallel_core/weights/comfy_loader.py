@@ -3,6 +3,8 @@
 The host keeps those views and never touches them. A worker copies them to its device.
 """
 
+import pickle
+import zipfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -69,11 +71,16 @@ def load(source: Source, *, companions: bool = False, embeddings: Any = None) ->
 def read_weights(path: Path) -> tuple[dict[str, torch.Tensor], Any]:
     """A file's tensors and metadata."""
     try:
-        if path.suffix.lower() in (".safetensors", ".sft"):
-            # ComfyUI's own mapped reader does not compare the header with the file's length.
-            with safetensors.safe_open(path, framework="pt"):
-                pass
-        return comfy.utils.load_torch_file(str(path), return_metadata=True)
+        if path.suffix.lower() not in (".safetensors", ".sft"):
+            return _read_pickled(path), None
+        # ComfyUI's own mapped reader does not compare the header with the file's length.
+        with safetensors.safe_open(path, framework="pt"):
+            return comfy.utils.load_torch_file(str(path), return_metadata=True)
+    except pickle.UnpicklingError as error:
+        raise ValueError(
+            f"{path.name} holds more than weights, or is damaged. Opening it could run its code, "
+            "so it is refused. Use a safetensors version of the model."
+        ) from error
     except (MemoryError, PermissionError):
         raise
     except Exception as error:
@@ -82,6 +89,17 @@ def read_weights(path: Path) -> tuple[dict[str, torch.Tensor], Any]:
             f"{path.name} cannot be read: it is truncated, damaged or not a model file ({reason}). "
             "Download or copy it again."
         ) from error
+
+
+def _read_pickled(path: Path) -> dict[str, torch.Tensor]:
+    """Mapped, unlike ComfyUI's default, or every worker would read the whole file into RAM."""
+    mappable = zipfile.is_zipfile(path) and not comfy.utils.DISABLE_MMAP
+    contents = torch.load(path, map_location=_CPU, weights_only=True, mmap=mappable)
+    # `module` is where DeepSpeed puts them, as in HunyuanVideo's original release.
+    for key in ("state_dict", "module", *(contents if len(contents) == 1 else ())):
+        if isinstance(contents.get(key), dict):
+            return contents[key]
+    return contents
 
 
 def tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:

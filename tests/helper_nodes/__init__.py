@@ -46,7 +46,7 @@ def ZeroLatent(shape, nonce):
 
 @node(("CONTROL_NET",))
 def EmptyControlNet():
-    return (comfy.controlnet.ControlNet(),)
+    return (comfy.controlnet.ControlNet(torch.nn.Identity(), load_device=torch.device("cpu")),)
 
 
 @node(("*",), text="STRING")

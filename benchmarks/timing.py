@@ -1,0 +1,158 @@
+"""Times the contenders against stock ComfyUI, and watches their memory."""
+
+import argparse
+import os
+import statistics
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import comfy.model_management
+import torch
+
+from counting import describe_traffic, steady_traffic
+from parallel_core import Plan
+from parallel_core.compose import sharding_for
+from parallel_core.runtime.kernels import FastestAttention
+from parallel_core.weights.comfy_setup import route_attention
+from parallel_core.weights.resident import ResidentModel
+from parallel_core.weights.source import Source
+from workload import (
+    Call,
+    Workload,
+    as_one_rank,
+    busiest_rank,
+    compute_dtype,
+    pack_module,
+    sampler_calls,
+    seconds,
+    through_workers,
+)
+
+_WARM_CALLS = 3  # exact, stale and eager, stale and captured
+
+
+class Timing:
+    def __init__(
+        self, stock: Any, source: Source, workload: Workload, user: argparse.Namespace
+    ) -> None:
+        self._stock, self._source, self._workload, self._user = stock, source, workload, user
+        self._on_gpu = stock.load_device.type == "cuda"
+        self._devices = torch.cuda.device_count() if self._on_gpu else os.cpu_count() or 1
+        self._attention = FastestAttention()
+        torch.set_num_threads(1)
+        hardware = torch.cuda.get_device_name() if self._on_gpu else "CPU, a thread for each rank"
+        print(f"{self._devices} x {hardware}; medians of {user.repeats}")
+
+    def run(self, plan: Plan) -> None:
+        if plan.world_size <= self._devices:
+            self._measured(plan)
+        else:
+            print(f"  measured    not run: it takes {plan.world_size} devices")
+        if not self._user.measured_only:
+            self._rank_share(plan)
+
+    def _against_stock(self, contender: Call) -> tuple[float, float]:
+        """Seconds of stock and of the contender. They take turns, so drift hits both alike."""
+        comfy.model_management.load_models_gpu([self._stock])
+        stock = sampler_calls(self._stock, self._workload)
+        stock()
+        for _ in range(_WARM_CALLS if self._on_gpu else 1):
+            contender()
+        pairs = [(seconds(stock), seconds(contender)) for _ in range(self._user.repeats)]
+        comfy.model_management.unload_all_models()
+        return statistics.median(p[0] for p in pairs), statistics.median(p[1] for p in pairs)
+
+    def _measured(self, plan: Plan) -> None:
+        session, overheads = pack_module("nodes.host").SESSION, []
+        growth: dict[int, int] = {}
+        torch.set_num_threads(plan.world_size)  # workers share out the host's threads
+        with through_workers(
+            self._source, plan, self._workload, lambda pids: _private_ram_growth(pids, growth)
+        ) as call:
+            torch.set_num_threads(1)
+            share = max(used["held"] for used in session.memory.values())
+            stock, ours = self._against_stock(
+                lambda: overheads.append(seconds(call) - session.worker_seconds)
+            )
+        peaks = [
+            report["memory"].get("peak") or _status(pid, "VmHWM")
+            for report, pid in zip(session.reports, session.pids, strict=True)
+        ]
+        sizes = ", ".join(f"{peak / 1e9:.2f}" if peak else "unknown" for peak in peaks)
+        print(f"  measured    {_ratio(stock, ours)}")
+        print(f"  measured    {statistics.median(overheads) * 1e3:.1f} ms between host and workers")
+        print(f"  measured    peak {'GPU memory' if self._on_gpu else 'RAM'} by rank: {sizes} GB")
+        if any(growth.values()):
+            print(
+                f"  measured    loading {share / 1e6:.0f} MB of weights raised a worker's private "
+                f"RAM by at most {max(growth.values()) / 1e6:.0f} MB"
+            )
+        session.close()
+
+    def _rank_share(self, plan: Plan) -> None:
+        base, device = self._stock.model, self._stock.load_device
+        inputs = self._workload.inputs(base.diffusion_model, compute_dtype(base), device)
+        model = ResidentModel(self._source, device, lambda net: sharding_for(net, plan, 0).cuts)
+        mesh, peak = busiest_rank(model.network, plan, self._workload.size[-2]), ""
+        model.place()
+        with as_one_rank(model, plan, mesh, inputs) as (call, engine):
+
+            def as_in_a_worker() -> None:
+                with route_attention(self._attention):
+                    call()
+
+            if self._on_gpu:  # before stock's weights are there too
+                torch.cuda.reset_peak_memory_stats()
+                for _ in range(_WARM_CALLS):
+                    as_in_a_worker()
+                peak = f"; peak {torch.cuda.max_memory_allocated() / 1e9:.2f} GB"
+            stock, share = self._against_stock(as_in_a_worker if self._on_gpu else call)
+            report = engine.report()
+        model.release()
+        traffic, latency = steady_traffic(report), self._user.latency
+        eager = f"; eager, as {report['eager_because']}" if report["eager_because"] else ""
+        print(f"  rank share  {_ratio(stock, share)}{peak}{eager if self._on_gpu else ''}")
+        print(describe_traffic(traffic))
+        for rate in self._user.link if traffic["blocking_collectives"] else []:
+            time = projected(share, traffic, rate * 1e9, latency * 1e-6)
+            print(f"  projected   {_ratio(stock, time)}, at {rate:g} GB/s and {latency:g} us")
+
+
+def projected(share: float, traffic: dict[str, int], rate: float, latency: float) -> float:
+    """Blocking traffic adds to the compute. The rest hides behind it, until the link is full."""
+    waits = traffic["blocking_bytes"] / rate + traffic["blocking_collectives"] * latency
+    return waits + max(share, traffic["background_bytes"] / rate)
+
+
+def _ratio(stock: float, ours: float) -> str:
+    return f"{ours * 1e3:.1f} ms against stock's {stock * 1e3:.1f} ms: {stock / ours:.2f} times"
+
+
+def _status(pid: int, field: str) -> int:
+    """Bytes, from Linux's account of a process. 0 on other systems."""
+    with suppress(OSError):
+        status = Path(f"/proc/{pid}/status").read_text()
+        return int(status.partition(f"{field}:")[2].split()[0]) * 1024
+    return 0
+
+
+@contextmanager
+def _private_ram_growth(pids: list[int], growth: dict[int, int]) -> Iterator[None]:
+    """Samples every millisecond, and leaves each process's peak above its start in `growth`."""
+    before, done = {pid: _status(pid, "RssAnon") for pid in pids}, threading.Event()
+
+    def sample() -> None:
+        while not done.wait(0.001):
+            for pid in pids:
+                growth[pid] = max(growth.get(pid, 0), _status(pid, "RssAnon") - before[pid])
+
+    watcher = threading.Thread(target=sample)
+    watcher.start()
+    try:
+        yield
+    finally:
+        done.set()
+        watcher.join()

@@ -1,0 +1,46 @@
+"""ComfyUI's Flux 1 and 2, and HunyuanVideo, which is made of the same blocks."""
+
+from typing import Any
+
+from ..layers.shard import Shard
+from .policy import Policy
+
+
+def _single_outputs(block: Any) -> list[int]:
+    """q, k and v, then the MLP's input, which in Flux 2 is value and gate."""
+    halves = block.mlp_hidden_dim_first // block.mlp_hidden_dim
+    return [block.hidden_size] * 3 + [block.mlp_hidden_dim] * halves
+
+
+_BLOCKS = (
+    Shard(
+        of="DoubleStreamBlock",
+        units="num_heads",
+        columns=("img_attn.qkv", "txt_attn.qkv"),
+        rows=("img_attn.proj", "txt_attn.proj"),
+        segments={"img_attn.qkv": 3, "txt_attn.qkv": 3},
+    ),
+    Shard(of="DoubleStreamBlock", columns=("img_mlp.0",), rows=("img_mlp.2",)),
+    Shard(of="DoubleStreamBlock", columns=("txt_mlp.0",), rows=("txt_mlp.2",)),
+    Shard(
+        of="SingleStreamBlock",
+        units="num_heads",
+        columns=("linear1",),
+        rows=("linear2",),
+        segments={
+            "linear1": _single_outputs,
+            "linear2": lambda b: [b.hidden_size, b.mlp_hidden_dim],
+        },
+        counts=("hidden_size", "mlp_hidden_dim_first"),
+    ),
+    Shard(of="Modulation", gathered=("lin",)),
+)
+
+POLICIES = (
+    Policy(classes=("comfy.ldm.flux.model.Flux",), shards=_BLOCKS),
+    Policy(
+        classes=("comfy.ldm.hunyuan_video.model.HunyuanVideo",),
+        shards=_BLOCKS,  # the text refiner, 2% of the weights, stays whole
+        reads_schedule=lambda model: getattr(model, "time_r_in", None) is not None,
+    ),
+)

@@ -1,0 +1,31 @@
+"""ComfyUI's Lumina 2 and Z-Image."""
+
+from typing import Any
+
+from ..layers.shard import Shard
+from .policy import Policy
+
+
+def _qkv(layer: Any) -> list[int]:
+    heads = (layer.n_local_heads, layer.n_local_kv_heads, layer.n_local_kv_heads)
+    return [count * layer.head_dim for count in heads]
+
+
+POLICIES = (
+    Policy(
+        classes=("comfy.ldm.lumina.model.NextDiT",),
+        shards=(
+            # By key and value head, each with the query heads that share it.
+            Shard(
+                of="JointAttention",
+                units="n_local_kv_heads",
+                columns=("qkv",),
+                rows=("out",),
+                segments={"qkv": _qkv},
+                counts=("n_local_heads",),
+            ),
+            # Modulation stays whole: it reads at most 1024 channels, so it is small.
+            Shard(of="FeedForward", columns=("w1", "w3"), rows=("w2",)),
+        ),
+    ),
+)

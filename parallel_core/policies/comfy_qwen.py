@@ -1,0 +1,20 @@
+"""ComfyUI's Qwen-Image."""
+
+from ..layers.shard import Shard
+from .policy import Policy
+
+POLICIES = (
+    Policy(
+        classes=("comfy.ldm.qwen_image.model.QwenImageTransformer2DModel",),
+        shards=(
+            Shard(
+                of="Attention",
+                units="heads",
+                columns=("to_q", "to_k", "to_v", "add_q_proj", "add_k_proj", "add_v_proj"),
+                rows=("to_out.0", "to_add_out"),
+            ),
+            Shard(of="FeedForward", columns=("net.0.proj",), rows=("net.2",)),
+            Shard(of="QwenImageTransformerBlock", gathered=("img_mod.1", "txt_mod.1")),
+        ),
+    ),
+)

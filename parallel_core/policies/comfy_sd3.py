@@ -1,0 +1,21 @@
+"""ComfyUI's SD3 and SD3.5."""
+
+from ..layers.shard import Shard
+from .policy import Policy
+
+POLICIES = (
+    Policy(
+        classes=("comfy.ldm.modules.diffusionmodules.mmdit.OpenAISignatureMMDITWrapper",),
+        shards=(
+            Shard(
+                of="SelfAttention",
+                units="num_heads",
+                columns=("qkv",),
+                rows=("proj?",),  # the last block's text stream ends at its keys and values
+                segments={"qkv": 3},
+            ),
+            Shard(of="Mlp", columns=("fc1",), rows=("fc2",)),
+            Shard(of="DismantledBlock", gathered=("adaLN_modulation.1",)),
+        ),
+    ),
+)

@@ -1,0 +1,20 @@
+"""ComfyUI's Wan 2.1 and 2.2, text- and image-to-video."""
+
+from ..layers.shard import Shard
+from .policy import Policy
+
+POLICIES = (
+    Policy(
+        classes=("comfy.ldm.wan.model.WanModel",),
+        shards=(
+            Shard(
+                of=("WanSelfAttention", "WanT2VCrossAttention?", "WanI2VCrossAttention?"),
+                units="num_heads",
+                columns=("q", "k", "v", "k_img?", "v_img?"),
+                rows=("o",),
+                norms=("norm_q", "norm_k", "norm_k_img?"),  # these span all heads
+            ),
+            Shard(of="WanAttentionBlock", columns=("ffn.0",), rows=("ffn.2",)),
+        ),
+    ),
+)

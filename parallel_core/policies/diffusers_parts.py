@@ -1,0 +1,57 @@
+"""The layers that diffusers' models share. Each can also be split on its own."""
+
+from typing import Any
+
+from ..layers.shard import Shard
+from ..nested import Inputs
+from .policy import Policy
+
+# These treat every sample, query and head alike. Others, such as PAG's, need not.
+PLAIN_PROCESSORS = (
+    *("AttnProcessor2_0", "FusedAttnProcessor2_0", "AttnProcessor", "SlicedAttnProcessor"),
+    *("XFormersAttnProcessor", "FluxAttnProcessor", "HunyuanVideoAttnProcessor2_0"),
+    *("IPAdapterAttnProcessor", "IPAdapterAttnProcessor2_0"),
+)
+
+
+def processors(model: Any, inputs: Inputs) -> list[str]:
+    names = {type(m.processor).__name__ for m in model.modules() if hasattr(m, "processor")}
+    return [f"the attention processor {name}" for name in sorted(names - {*PLAIN_PROCESSORS})]
+
+
+def _own_weights(layer: Any) -> str | None:
+    name = type(layer.processor).__name__
+    return f"its processor, {name}, has weights" if hasattr(layer.processor, "parameters") else None
+
+
+ATTENTION = Shard(
+    of=("Attention?", "FluxAttention?"),
+    units="heads",
+    columns=(
+        *("to_q", "to_k", "to_v", "add_q_proj?", "add_k_proj?", "add_v_proj?"),
+        *("to_qkv?", "to_kv?", "to_added_qkv?"),
+    ),
+    rows=("to_out.0?", "to_add_out?"),  # in a single-stream block the sum is the block's
+    segments={"to_qkv": 3, "to_kv": 2, "to_added_qkv": 3},
+    counts=("inner_dim", "inner_kv_dim?"),
+    norms=("norm_q?", "norm_k?", "norm_added_q?", "norm_added_k?"),
+    obstacle=_own_weights,
+)
+FEED_FORWARD = Shard(of="FeedForward?", columns=("net.0.proj",), rows=("net.2",))
+# By whole groups of the second norm, so its statistics stay local.
+RESIDUAL = Shard(
+    of="ResnetBlock2D",
+    units="norm2.num_groups",
+    columns=("conv1", "time_emb_proj?", "norm2"),
+    rows=("conv2",),
+    segments={"time_emb_proj": lambda b: 2 if b.time_embedding_norm == "scale_shift" else 1},
+)
+
+POLICIES = (
+    Policy(classes=("diffusers.models.resnet.ResnetBlock2D",), shards=(RESIDUAL,)),
+    Policy(
+        classes=("diffusers.models.attention.BasicTransformerBlock",),
+        shards=(ATTENTION, FEED_FORWARD),
+        obstacles=processors,
+    ),
+)

@@ -1,0 +1,72 @@
+"""LoRAs and merges on their way from the host's patcher to a worker's."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from .. import nested
+
+Patches = dict[str, list[tuple[Any, ...]]]  # as in ModelPatcher.patches
+
+_BATCH_BYTES = 32 << 20
+
+
+def in_batches(patches: Patches) -> Iterator[Patches]:
+    """A few layers at a time: a merge is a whole second model, which no worker should hold."""
+    batch: Patches = {}
+    size = 0
+    for key, row in patches.items():
+        batch[key] = list(map(_portable, row))
+        values = [getattr(leaf, "weights", leaf) for leaf in nested.leaves(batch[key])]
+        size += sum(tensor.nbytes for tensor in nested.tensors(values))
+        if size >= _BATCH_BYTES:
+            yield batch
+            batch, size = {}, 0
+    if batch:
+        yield batch
+
+
+def _portable(patch: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A merge comes with a local function that dequantises it, and that cannot be pickled."""
+    strength, value, *rest = patch
+    if isinstance(value, list):
+        weight, convert = value[0]
+        value = [convert(weight), *map(_portable, value[1:])]
+    return (strength, value, *rest)
+
+
+def restored(patch: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A patch that has travelled, in ComfyUI's form again."""
+    strength, value, *rest = patch
+    if isinstance(value, list):
+        value = [(value[0], lambda weight, **_: weight), *map(restored, value[1:])]
+    return (strength, value, *rest)
+
+
+@contextmanager
+def failing_loudly(name: str) -> Iterator[None]:
+    """ComfyUI only logs most patches that do not fit, and goes on without them."""
+    complaints: list[str] = []
+
+    def note(record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.WARNING:
+            complaints.append(record.getMessage())
+        return True
+
+    logging.root.addFilter(note)
+    try:
+        yield
+    except (RuntimeError, IndexError) as error:
+        if "out of memory" in str(error):
+            raise
+        complaints.append(str(error))
+    finally:
+        logging.root.removeFilter(note)
+    if complaints:
+        if any("out of memory" in complaint for complaint in complaints):
+            raise MemoryError(f"There is no room to apply a LoRA to {name}: {complaints[0]}")
+        raise ValueError(
+            f"A LoRA or merge does not fit the layer {name} ({complaints[0]}). "
+            "Use one that was made for this model."
+        )

@@ -1,0 +1,137 @@
+"""The sizes of each model family: real ones for benchmarks, and small ones that ComfyUI detects."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Family:
+    model_class: str  # below comfy.ldm
+    config: dict[str, Any]
+    context_width: int
+    pooled_width: int = 0
+    channels: int = 16  # of the model's input
+    video: bool = False
+    guided: bool = True  # runs cond and uncond
+    tokens: int = 77
+    # Further arguments of the denoiser, each with its shape for one sample.
+    extras: dict[str, tuple[int, ...]] = field(default_factory=dict)
+
+    @property
+    def is_unet(self) -> bool:
+        return self.model_class.endswith("UNetModel")
+
+    def sized(self, **config: Any) -> "Family":
+        return replace(self, config=self.config | config)
+
+
+def _unet(width: int, mult: list[int], blocks: list[int], depth: list[int], **more: Any) -> Family:
+    """`depth` is the number of transformer blocks after each ResBlock, by level."""
+    levels = list(zip(depth, blocks, strict=True))
+    config = dict(
+        image_size=32, in_channels=4, out_channels=4, model_channels=320, legacy=False,
+        channel_mult=mult, num_res_blocks=blocks, context_dim=width, use_spatial_transformer=True,
+        transformer_depth=[d for d, n in levels for _ in range(n)],
+        transformer_depth_output=[d for d, n in levels for _ in range(n + 1)],
+        transformer_depth_middle=max(depth),
+    )  # fmt: skip
+    return Family(
+        "modules.diffusionmodules.openaimodel.UNetModel", config | more, width, channels=4
+    )
+
+
+def _sdxl(mult: list[int], blocks: list[int], depth: list[int]) -> Family:
+    family = _unet(2048, mult, blocks, depth, num_classes="sequential", adm_in_channels=2816)
+    family = family.sized(num_head_channels=64, use_linear_in_transformer=True)
+    return replace(family, pooled_width=1280, extras={"y": (2816,)})
+
+
+# fmt: off
+_FLUX = Family(
+    "flux.model.Flux",
+    dict(
+        in_channels=16, out_channels=16, vec_in_dim=768, context_in_dim=4096, patch_size=2,
+        hidden_size=3072, num_heads=24, mlp_ratio=4.0, depth=19, depth_single_blocks=38,
+        axes_dim=[16, 56, 56], theta=10000, qkv_bias=True, guidance_embed=True, txt_ids_dims=[],
+    ),
+    4096, 768, guided=False, tokens=512, extras={"y": (768,), "guidance": ()},
+)
+_FLUX2 = replace(_FLUX, channels=128, pooled_width=0, extras={"guidance": ()}).sized(
+    in_channels=128, out_channels=128, vec_in_dim=None, patch_size=1, axes_dim=[32] * 4,
+    mlp_ratio=3.0, global_modulation=True, mlp_silu_act=True, qkv_bias=False, ops_bias=False,
+    txt_ids_dims=[3],
+)
+_HUNYUAN = Family(
+    "hunyuan_video.model.HunyuanVideo",
+    dict(
+        in_channels=16, out_channels=16, vec_in_dim=768, context_in_dim=4096, patch_size=[1, 2, 2],
+        hidden_size=3072, num_heads=24, mlp_ratio=4.0, depth=20, depth_single_blocks=40,
+        axes_dim=[16, 56, 56], theta=256, qkv_bias=True, guidance_embed=True, byt5=False,
+        meanflow=False, use_cond_type_embedding=False, vision_in_dim=None, meanflow_sum=False,
+    ),
+    4096, 768, video=True, guided=False, tokens=256, extras={"y": (768,), "guidance": ()},
+)
+_WAN = Family(
+    "wan.model.WanModel", dict(dim=5120, ffn_dim=13824, num_heads=40, num_layers=40),
+    4096, video=True, tokens=512,
+)
+_QWEN = Family("qwen_image.model.QwenImageTransformer2DModel", {}, 3584, video=True)
+_SD3 = Family(
+    "modules.diffusionmodules.mmdit.OpenAISignatureMMDITWrapper",
+    dict(
+        depth=4, in_channels=16, input_size=None, adm_in_channels=2048,
+        pos_embed_max_size=48, num_patches=48 * 48,
+        context_embedder_config={
+            "target": "torch.nn.Linear", "params": {"in_features": 4096, "out_features": 256}
+        },
+    ),
+    4096, 2048, extras={"y": (2048,)},
+)
+_PIXART = Family("pixart.pixartms.PixArtMS", dict(depth=2), 4096, channels=4)
+_LUMINA = Family(
+    "lumina.model.NextDiT",
+    dict(
+        in_channels=16, dim=2304, n_heads=24, n_kv_heads=8, n_layers=1, qk_norm=True,
+        cap_feat_dim=2304, axes_dims=[32, 32, 32], axes_lens=[300, 512, 512],
+    ),
+    2304,
+)
+_Z_IMAGE = replace(_LUMINA, context_width=2560).sized(
+    dim=3840, n_heads=30, n_kv_heads=30, cap_feat_dim=2560, axes_dims=[32, 48, 48],
+    ffn_dim_multiplier=8 / 3, z_image_modulation=True, pad_tokens_multiple=32,
+)
+_TWO_AND_TWO = dict(depth=2, depth_single_blocks=2)
+_SMALL_HUNYUAN = _HUNYUAN.sized(hidden_size=384, num_heads=3, **_TWO_AND_TWO)
+_SMALL_WAN = _WAN.sized(dim=512, ffn_dim=1280, num_heads=4, num_layers=3)
+
+FAMILIES = {
+    "sd15": _unet(768, [1, 2, 4, 4], [2, 2, 2, 2], [1, 1, 1, 0], num_heads=8),
+    "sdxl": _sdxl([1, 2, 4], [2, 2, 2], [0, 2, 10]),
+    "flux": _FLUX,
+    "hunyuan": _HUNYUAN,
+    "wan": _WAN,
+    "qwen": _QWEN,
+    "sd15-small": _unet(768, [1, 1, 1, 1], [1, 1, 1, 1], [1, 1, 1, 0], num_heads=8),
+    # The smallest that ComfyUI takes for an SDXL: it lists depths as Segmind Vega does.
+    "sdxl-small": _sdxl([1, 2, 1], [2, 1, 3], [0, 1, 1]).sized(
+        transformer_depth=[0, 0, 1, 1, 2, 2]
+    ),
+    "pixart-alpha-small": _PIXART,
+    "pixart-sigma-small": _PIXART.sized(micro_condition=False),
+    "sd3-small": _SD3,
+    "sd35-small": _SD3.sized(qk_norm="rms", x_block_self_attn_layers=[0, 1]),
+    "flux-small": replace(_FLUX, tokens=128).sized(hidden_size=512, num_heads=4, **_TWO_AND_TWO),
+    "flux2-small": _FLUX2.sized(hidden_size=256, num_heads=2, **_TWO_AND_TWO),
+    "hunyuan-small": _SMALL_HUNYUAN,
+    "hunyuan-i2v-small": replace(_SMALL_HUNYUAN, channels=33).sized(in_channels=33),
+    "wan-small": _SMALL_WAN,
+    "wan-i2v-small": replace(_SMALL_WAN, channels=36, extras={"clip_fea": (257, 1280)}).sized(
+        model_type="i2v", in_dim=36
+    ),
+    "wan22-small": replace(_SMALL_WAN, channels=48).sized(in_dim=48, out_dim=48),
+    # ComfyUI detects these three only at their real widths.
+    "qwen-small": _QWEN.sized(num_layers=1),
+    "lumina-small": _LUMINA,
+    "zimage-small": _Z_IMAGE,
+}
+# fmt: on

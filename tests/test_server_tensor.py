@@ -1,0 +1,304 @@
+"""Set TP Degree through a real ComfyUI: families, LoRAs, merges and quantised files."""
+
+import json
+import re
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import random_models
+from comfy_server import PromptFailed
+from parallel_core.layers.cuts import Cut
+from parallel_core.weights.quantised import take
+from ranks import relative_error
+from studio import CFG, LARGE, SHAPES, TOLERANCE, Scene, patch, tp
+
+full = pytest.mark.full
+
+
+def scene_of(family, **changes):
+    return Scene(family, shape=SHAPES[family], **changes)
+
+
+FLUX = scene_of("flux-small")
+# The other families' policies are in the subset through test_tensor_parallel.py.
+SUBSET = ("sd15-small", "flux2-small", "hunyuan-i2v-small", "wan-small", "sd35-small")
+
+
+def held(studio):
+    return [report["memory"]["held"] for report in studio.state()["reports"]]
+
+
+@pytest.mark.parametrize(
+    ("family", "degree"),
+    [
+        pytest.param(family, degree, marks=[] if family in SUBSET and degree == 3 else [full])
+        for family in SHAPES
+        for degree in (2, 3)
+    ],
+)
+def test_family_equals_stock_with_a_lora(studio, family, degree):
+    scene = scene_of(family, lora=0.8, sampler=(("steps", 1),) if family in LARGE else ())
+    assert studio.error(scene, tp(degree)) < TOLERANCE
+    reports = studio.state()["reports"]
+    assert [report["traffic"]["exact"]["all_reduces"] > 0 for report in reports] == [True] * degree
+    whole = sum(weight.numel() * 4 for weight in random_models.build(family).parameters())
+    assert max(held(studio)) < 0.85 * whole
+    assert relative_error(studio.stock(scene), studio.stock(scene.but(lora=None))) > 0.01
+
+
+@pytest.mark.parametrize("other", [CFG, patch(2)], ids=["cfg", "patch"])
+def test_composes(studio, other):
+    assert studio.error(scene_of("sd15-small", lora=0.8), tp(2), other) < TOLERANCE
+    assert studio.calls() == [(2, 0)] * 4
+
+
+@full
+def test_composes_with_stale_patches(studio):
+    scene = Scene(shape=(1, 4, 17, 3), sampler=(("steps", 4),))
+    stale = patch(2, "distrifusion", warmup=0)
+    assert (
+        relative_error(studio.sample(scene, stale, tp(2)), studio.sample(scene, stale)) < TOLERANCE
+    )
+
+
+def test_new_strengths_keep_the_model_and_zero_gives_it_back(studio):
+    scenes = [FLUX.but(lora=strength) for strength in (0.8, -0.4)]
+    expected = list(map(studio.stock, scenes))  # first, or ComfyUI drops our loader from its cache
+    base = studio.sample(FLUX, tp(3))
+    opened = studio.server.log().count("Distri: opened flux-small")
+    for scene, latent in zip(scenes, expected, strict=True):
+        assert relative_error(studio.sample(scene, tp(3)), latent) < TOLERANCE
+    assert torch.equal(studio.sample(FLUX.but(lora=0.0), tp(3)), base)
+    assert studio.server.log().count("Distri: opened flux-small") == opened > 0
+
+
+def with_lora(studio, name, tensors):
+    save_file(tensors, studio.models / "loras" / f"{name}.safetensors")
+    lora = {"lora_name": f"{name}.safetensors", "strength_model": 0.7}
+    return lambda graph, model: graph.add("LoraLoaderModelOnly", model=model, **lora)
+
+
+def adapter(kind, outputs, inputs):
+    def random(*shape, scale=0.1):
+        return torch.randn(shape) * scale
+
+    lora = {"lora_up.weight": random(outputs, 4), "lora_down.weight": random(4, inputs)}
+    return {
+        "dora": lambda: lora | {"dora_scale": 1 + random(outputs, 1)},
+        "loha": lambda: {
+            f"hada_w{i}_{side}": random(*shape, scale=0.3)
+            for i in (1, 2)
+            for side, shape in (("a", (outputs, 4)), ("b", (4, inputs)))
+        },
+        "lokr": lambda: {
+            "lokr_w1": random(8, 8, scale=0.3),
+            "lokr_w2": random(outputs // 8, inputs // 8),
+        },
+        "glora": lambda: {
+            **{"a1.weight": random(inputs, 4), "a2.weight": random(4, inputs)},
+            **{"b1.weight": random(outputs, 4), "b2.weight": random(4, inputs)},
+        },
+        "oft": lambda: {"oft_blocks": random(outputs // 16, 16, 16), "alpha": torch.tensor(0.0)},
+        "boft": lambda: {
+            "oft_blocks": random(2, outputs // 16, 16, 16),
+            "alpha": torch.tensor(0.0),
+        },
+        "diff": lambda: {"diff": random(outputs, inputs, scale=0.02), "diff_b": random(outputs)},
+        "set": lambda: {"set_weight": random(outputs, inputs, scale=0.03)},
+    }[kind]()
+
+
+@pytest.mark.parametrize("kind", ["dora", "loha", "lokr", "glora", "oft", "boft", "diff", "set"])
+def test_every_kind_of_adapter(studio, kind):
+    """On a fused column, a fused row and a gathered layer."""
+    torch.manual_seed(0)
+    flux, tensors = random_models.build("flux-small"), {}
+    for layer in ("linear1", "linear2", "modulation.lin"):
+        name = f"single_blocks.0.{layer}"
+        for part, tensor in adapter(kind, *flux.get_submodule(name).weight.shape).items():
+            tensors[f"diffusion_model.{name}.{part}"] = tensor
+    scene = FLUX.but(model=with_lora(studio, kind, tensors))
+    assert studio.error(scene, tp(3)) < TOLERANCE
+    assert relative_error(studio.stock(scene), studio.stock(FLUX)) > 0.003
+
+
+def test_lora_with_diffusers_names_lands_in_its_part_of_a_fused_weight(studio):
+    torch.manual_seed(0)
+    layers = {"single_transformer_blocks.0.attn.to_v": 512, "norm_out.linear": 1024}
+    layers |= {"single_transformer_blocks.0.proj_mlp": 2048, "transformer_blocks.1.attn.to_k": 512}
+    tensors = {}
+    for name, outputs in layers.items():
+        tensors[f"transformer.{name}.lora_A.weight"] = torch.randn(4, 512) * 0.1
+        tensors[f"transformer.{name}.lora_B.weight"] = torch.randn(outputs, 4) * 0.1
+    scene = FLUX.but(model=with_lora(studio, "diffusers names", tensors))
+    assert studio.error(scene, tp(3)) < TOLERANCE
+    assert relative_error(studio.stock(scene), studio.stock(FLUX)) > 0.003
+
+
+def test_lora_that_widens_the_input(studio):
+    """As Flux's Canny and Depth LoRAs do."""
+    torch.manual_seed(0)
+    tensors = {
+        "diffusion_model.img_in.lora_up.weight": torch.randn(512, 4) * 0.2,
+        "diffusion_model.img_in.lora_down.weight": torch.randn(4, 128) * 0.2,
+        "diffusion_model.img_in.reshape_weight": torch.tensor([512, 128]),
+    }
+    assert studio.error(FLUX.but(model=with_lora(studio, "wider", tensors)), tp(3)) < TOLERANCE
+    assert studio.error(FLUX, tp(3)) < TOLERANCE
+
+
+@pytest.mark.parametrize("node", ["ModelMergeSimple", "ModelMergeAdd"])
+def test_merge_with_a_model_that_has_its_own_lora(studio, node):
+    random_models.write_model(studio.models / "diffusion_models/other.safetensors", "flux-small", 5)
+
+    def merged(graph, model):
+        other = graph.add("UNETLoader", unet_name="other.safetensors", weight_dtype="default")
+        lora = {"lora_name": studio.lora("flux-small"), "strength_model": 0.5}
+        other = graph.add("LoraLoaderModelOnly", model=other, **lora)
+        if node == "ModelMergeAdd":
+            other = graph.add("ModelMergeSubtract", model1=other, model2=model, multiplier=0.3)
+            return graph.add(node, model1=model, model2=other)
+        return graph.add(node, model1=model, model2=other, ratio=0.7)
+
+    scene = FLUX.but(model=merged)
+    assert studio.error(scene, tp(3)) < TOLERANCE
+    assert relative_error(studio.stock(scene), studio.stock(FLUX)) > 0.01
+
+
+def described(**settings):
+    return torch.tensor(list(json.dumps(settings).encode()), dtype=torch.uint8)
+
+
+def scaled_fp8(weight):
+    scale = weight.abs().max() / 448
+    return {"weight": (weight / scale).to(torch.float8_e4m3fn), "scale_weight": scale}
+
+
+def mixed_fp8(weight):
+    data, scale = scaled_fp8(weight).values()
+    return {"weight": data, "weight_scale": scale, "comfy_quant": described(format="float8_e4m3fn")}
+
+
+def packed(weight, layout, **options):
+    random_models.import_comfy()
+    from comfy.quant_ops import QuantizedTensor
+
+    return QuantizedTensor.from_float(weight, layout, **options)
+
+
+def int8(weight, **settings):
+    tensor = packed(weight, "TensorWiseINT8Layout", per_channel=True, **settings)
+    description = described(format="int8_tensorwise", **settings)
+    return {**tensor.state_dict("weight"), "comfy_quant": description}
+
+
+def nvfp4(weight):
+    tensor = packed(weight, "TensorCoreNVFP4Layout")
+    return {**tensor.state_dict("weight"), "comfy_quant": described(format="nvfp4")}
+
+
+FORMATS = {
+    "scaled fp8": scaled_fp8,
+    "mixed fp8": mixed_fp8,
+    "int8": int8,
+    "convrot": lambda weight: int8(weight, convrot=True),
+    "nvfp4": nvfp4,
+}
+
+
+def quantised(studio, kind):
+    """Flux with its blocks' matrices in that format."""
+    name = f"diffusion_models/{kind}.safetensors"
+    if not (studio.models / name).exists():
+        weights = load_file(studio.models / studio.file("flux-small"))
+        for key in [k for k, w in weights.items() if "blocks" in k and w.ndim == 2]:
+            if kind != "mixed fp8" or "txt_mlp" not in key:
+                parts = FORMATS[kind](weights.pop(key).float())
+                weights |= {key.removesuffix("weight") + part: t for part, t in parts.items()}
+        if kind == "scaled fp8":
+            weights["scaled_fp8"] = torch.zeros(0, dtype=torch.float8_e4m3fn)
+        save_file(weights, studio.models / name)
+    return FLUX.but(file=name)
+
+
+def check_still_quantised(studio, degree):
+    weights = sum(weight.numel() for weight in random_models.build("flux-small").parameters())
+    assert max(held(studio)) < 0.9 * 4 * weights / degree  # below an even share in fp32
+
+
+@pytest.mark.parametrize("lora", [pytest.param(None, marks=full), 0.8])
+@pytest.mark.parametrize("kind", ["plain fp8", "scaled fp8", "mixed fp8"])
+def test_fp8_equals_stock_and_stays_fp8(studio, kind, lora):
+    scene = FLUX.but(weight_dtype="fp8_e4m3fn") if kind == "plain fp8" else quantised(studio, kind)
+    assert studio.error(scene.but(lora=lora), tp(3)) < TOLERANCE
+    check_still_quantised(studio, 3)
+
+
+@pytest.mark.parametrize("lora", [pytest.param(None, marks=full), 0.8])
+@pytest.mark.parametrize(("kind", "degree"), [("int8", 3), ("convrot", 2)])
+def test_int8_strays_no_further_than_stocks_and_stays_int8(studio, kind, degree, lora):
+    """These kernels round the activations too, and each rank scales its own part of them."""
+    scene, exact = quantised(studio, kind).but(lora=lora), studio.stock(FLUX.but(lora=lora))
+    stock, ours = studio.stock(scene), studio.sample(scene, tp(degree))
+    assert (ours - exact).norm() < 1.1 * (stock - exact).norm() < 0.1 * exact.norm()
+    check_still_quantised(studio, degree)
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize(
+    "options", [{}, {"per_channel": True}, {"per_channel": True, "convrot": True}]
+)
+def test_a_cut_of_int8_weights_is_exact(options, dim):
+    weight = packed(torch.randn(1024, 1024), "TensorWiseINT8Layout", **options)
+    cut = Cut.of_segments(dim, [512, 512], range(1, 2), units=2)
+    torch.testing.assert_close(take(weight, cut).dequantize(), cut.take(weight.dequantize()))
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"), [("nvfp4", "stored as NVFP4"), ("convrot", "blocks of 256")]
+)
+def test_formats_that_cannot_be_split_are_refused_by_name(studio, kind, message):
+    studio.sample(FLUX, tp(3))
+    pids = studio.state()["pids"]
+    with pytest.raises(PromptFailed, match=f"cannot split double_blocks.0.img.*{message}"):
+        studio.sample(quantised(studio, kind), tp(3))
+    assert studio.error(FLUX, tp(3)) < TOLERANCE
+    assert studio.state()["pids"] == pids
+
+
+ORIGINAL_NAMES = [
+    (r"_attn\.norm\.(q|k)\w+\.", r"_attn_\1_norm."),
+    (r"\.norm\.(q|k)\w+\.", r".\1_norm."),
+    (r"(img|txt)_attn\.", r"\1_attn_"),
+    (r"\.lin\.", ".linear."),
+    (r"mlp\.0\.", "mlp.fc1."),
+    (r"mlp\.2\.", "mlp.fc2."),
+    (r"(time_in|guidance_in|t_embedder)\.in_layer", r"\1.mlp.0"),
+    (r"(time_in|guidance_in|t_embedder)\.out_layer", r"\1.mlp.2"),
+    (r"c_embedder\.in_layer", "c_embedder.linear_1"),
+    (r"c_embedder\.out_layer", "c_embedder.linear_2"),
+]
+
+
+class Code:
+    def __reduce__(self):
+        return print, ("this file ran code",)
+
+
+def test_hunyuans_original_file(studio):
+    weights = load_file(studio.models / studio.file("hunyuan-small"))
+    for pattern, original in ORIGINAL_NAMES:
+        weights = {re.sub(pattern, original, key): value for key, value in weights.items()}
+    name = "diffusion_models/mp_rank_00_model_states.pt"
+    torch.save({"module": weights, "global_steps": 3}, studio.models / name)
+    scene = scene_of("hunyuan-small")
+    assert (
+        relative_error(studio.sample(scene.but(file=name), tp(3)), studio.stock(scene)) < TOLERANCE
+    )
+
+    torch.save({"module": weights, "extra": Code()}, studio.models / "diffusion_models/code.pt")
+    with pytest.raises(PromptFailed, match=r"code\.pt holds more than weights"):
+        studio.sample(scene.but(file="diffusion_models/code.pt"), tp(3))
+    assert "this file ran code" not in studio.server.log()
