@@ -1,5 +1,6 @@
 """Distri Load Model."""
 
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,9 @@ _WEIGHT_DTYPES = {
     "fp8_e4m3fn_fast": torch.float8_e4m3fn,
     "fp8_e5m2": torch.float8_e5m2,
 }
+_NOTICEABLE_BYTES = 50e6
+
+log = logging.getLogger("distri")
 
 
 class DistriLoadModel:
@@ -72,6 +76,14 @@ class DistriLoadModel:
         source = Source(kind, str(path), _WEIGHT_DTYPES[weight_dtype], "fast" in weight_dtype)
         embeddings = folder_paths.get_folder_paths("embeddings")
         loaded = comfy_loader.load(source, companions=True, embeddings=embeddings)
+        if loaded.copied_bytes > _NOTICEABLE_BYTES:
+            log.warning(
+                "Distri: %.1f GB of %s cannot be mapped, so ComfyUI and each worker keep a copy in "
+                "RAM. To avoid that, use a safetensors file with ComfyUI's own names for its "
+                "weights, and do not start with --disable-mmap.",
+                loaded.copied_bytes / 1e9,
+                model_name,
+            )
         # An empty VAE explains itself when it is used, as None would not.
         vae = loaded.vae or comfy.sd.VAE(sd={})
         return RemotePatcher.adopt(loaded.patcher, source), loaded.clip, vae

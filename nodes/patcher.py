@@ -66,6 +66,17 @@ class RemotePatcher(comfy.model_patcher.ModelPatcher):
         clone.set_attachments(_KEY, settings)
         return clone
 
+    def add_patches(
+        self, patches: Any, strength_patch: float = 1.0, strength_model: float = 1.0
+    ) -> list[Any]:
+        # A LoRA for the text encoder alone still arrives here, with that encoder's keys.
+        if not patches and strength_patch != 0:
+            raise ValueError(
+                f"This LoRA has no layer in common with the model ({type(self.model).__name__}), "
+                "so it would do nothing. Use one that was made for this model, or bypass the node."
+            )
+        return super().add_patches(patches, strength_patch, strength_model)
+
     def model_size(self) -> int:
         return self.loaded_size()
 

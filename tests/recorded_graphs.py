@@ -10,8 +10,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from parallel_core import nested
 
 _ATEN = torch.ops.aten
-# Each would make the CPU wait for a GPU. The last makes a tensor from Python's numbers.
-_WAITS = {_ATEN._local_scalar_dense, _ATEN.item, _ATEN.nonzero, _ATEN.is_nonzero, _ATEN.lift_fresh}
+_READS = {_ATEN._local_scalar_dense, _ATEN.item, _ATEN.nonzero, _ATEN.is_nonzero}
+
+
+def _waits(func, args, kwargs, output):
+    """Whether the CPU would wait for a GPU here. Copies to one show if it is the meta device."""
+    sources = [tensor for tensor in nested.tensors([args, kwargs]) if not tensor.is_meta]
+    arrives = any(tensor.is_meta for tensor in nested.tensors(output))
+    moves = func.overloadpacket in (_ATEN.to, _ATEN._to_copy)
+    uploads = arrives and any(moves or tensor.ndim for tensor in sources)
+    return uploads or func.overloadpacket in _READS
 
 
 class _Recorder(TorchDispatchMode):
@@ -32,7 +40,7 @@ class RecordedGraphs:
     def rehearse(self, function):
         with _Recorder() as recorder:
             output = function()
-        waits = [func for func, *_ in recorder.tape if func.overloadpacket in _WAITS]
+        waits = [entry[0] for entry in recorder.tape if _waits(*entry)]
         return output, f"it waits in {waits[0]}" if waits else None
 
     def record(self, function):

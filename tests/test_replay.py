@@ -7,9 +7,11 @@ import torch
 import torch.distributed as dist
 from torch.nn.attention import SDPBackend
 
+import random_models
 import unets
+from families import FAMILIES
 from parallel_core import Plan
-from parallel_core.comm.mesh import build_mesh
+from parallel_core.comm.mesh import Mesh, build_mesh
 from parallel_core.compose import sharding_for
 from parallel_core.layers.branches import Place
 from parallel_core.layers.exchange import History, Turn
@@ -17,6 +19,7 @@ from parallel_core.runtime.engine import Engine
 from parallel_core.runtime.kernels import FastestAttention
 from parallel_core.runtime.replay import MAX_GRAPHS, Replayer
 from recorded_graphs import RecordedGraphs
+from studio import SHAPES
 
 
 def engine_for(plan, mesh, capture):
@@ -89,6 +92,23 @@ def test_all_ranks_fall_back_when_one_capture_fails(ranks):
     reasons = ranks(2, check_failed_capture)
     assert "on another rank" in reasons[0]
     assert "no room for the graph" in reasons[1]
+
+
+@pytest.mark.parametrize("name", SHAPES)
+@torch.inference_mode()
+def test_families_neither_read_from_nor_upload_to_their_device(name, monkeypatch):
+    """The meta device stands in for the GPU."""
+    network, family = random_models.build(name).to("meta"), FAMILIES[name]
+    monkeypatch.setattr("comfy.model_management.get_free_memory", lambda *_: (1 << 40, 0))
+    size = SHAPES[name][-2:]
+    size = (1, *size) if family.video else size
+    args, named = random_models.random_inputs(family, 1, size, torch.float32, "meta")
+    model = SimpleNamespace(network=network, forward=lambda i: network(*i["args"], **i["named"]))
+    engine = Engine(model, Plan(), Mesh(), torch.device("meta"), RecordedGraphs())
+    engine.call({"args": args, "named": named | {"transformer_options": {}}}, Place(0, 0, 0, None))
+    reason = engine.report()["eager_because"]
+    engine.close()
+    assert reason is None
 
 
 def scaled(inputs):

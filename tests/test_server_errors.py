@@ -136,3 +136,12 @@ def test_lora_that_does_not_fit(studio, refused, split):
 
     graph = studio.graph(SD15.but(model=misfit), [split])
     refused(graph, "KSampler", f"LoRA or merge does not fit the layer {bad}")
+
+
+def test_lora_of_another_model(studio, refused):
+    def foreign(graph, model):
+        lora = {"lora_name": studio.lora("flux-small"), "strength_model": 1.0}
+        return graph.add("LoraLoaderModelOnly", model=model, **lora)
+
+    graph = studio.graph(SD15.but(model=foreign), [tp(2)])
+    refused(graph, "LoraLoaderModelOnly", "no layer in common with the model")

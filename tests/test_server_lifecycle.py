@@ -106,13 +106,14 @@ def test_workers_listen_on_loopback_only(studio):
 
 
 def test_workers_follow_the_hosts_flags_and_its_end(tmp_path):
-    flags = ["--cpu", "--bf16-unet", "--use-split-cross-attention"]
+    flags = ["--cpu", "--bf16-unet", "--use-split-cross-attention", "--disable-mmap"]
     with ComfyServer(tmp_path, flags, HELPERS) as server:
         studio = Studio(server)
         assert studio.state()["pids"] == []
         # Another precision or attention kernel would show, as one worker otherwise rounds alike.
         assert studio.error(SD15) < TOLERANCE
         assert studio.state()["workers_hold"][0] < 140e6
+        assert "sd15-small.safetensors cannot be mapped" in server.log()
         _, workers = start_endless_run(studio)
 
     def gone(worker):

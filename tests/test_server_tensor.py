@@ -11,6 +11,7 @@ import random_models
 from comfy_server import PromptFailed
 from parallel_core.layers.cuts import Cut
 from parallel_core.weights.quantised import take
+from parallel_core.weights.source import Source
 from ranks import relative_error
 from studio import CFG, LARGE, SHAPES, TOLERANCE, Scene, patch, tp
 
@@ -171,9 +172,9 @@ def described(**settings):
     return torch.tensor(list(json.dumps(settings).encode()), dtype=torch.uint8)
 
 
-def scaled_fp8(weight):
+def scaled_fp8(weight, dtype=torch.float8_e4m3fn):
     scale = weight.abs().max() / 448
-    return {"weight": (weight / scale).to(torch.float8_e4m3fn), "scale_weight": scale}
+    return {"weight": (weight / scale).to(dtype), "scale_weight": scale}
 
 
 def mixed_fp8(weight):
@@ -201,6 +202,7 @@ def nvfp4(weight):
 
 FORMATS = {
     "scaled fp8": scaled_fp8,
+    "scaled e5m2": lambda weight: scaled_fp8(weight, torch.float8_e5m2),
     "mixed fp8": mixed_fp8,
     "int8": int8,
     "convrot": lambda weight: int8(weight, convrot=True),
@@ -217,7 +219,7 @@ def quantised(studio, kind):
             if kind != "mixed fp8" or "txt_mlp" not in key:
                 parts = FORMATS[kind](weights.pop(key).float())
                 weights |= {key.removesuffix("weight") + part: t for part, t in parts.items()}
-        if kind == "scaled fp8":
+        if kind.startswith("scaled"):
             weights["scaled_fp8"] = torch.zeros(0, dtype=torch.float8_e4m3fn)
         save_file(weights, studio.models / name)
     return FLUX.but(file=name)
@@ -229,7 +231,7 @@ def check_still_quantised(studio, degree):
 
 
 @pytest.mark.parametrize("lora", [pytest.param(None, marks=full), 0.8])
-@pytest.mark.parametrize("kind", ["plain fp8", "scaled fp8", "mixed fp8"])
+@pytest.mark.parametrize("kind", ["plain fp8", "scaled fp8", "scaled e5m2", "mixed fp8"])
 def test_fp8_equals_stock_and_stays_fp8(studio, kind, lora):
     scene = FLUX.but(weight_dtype="fp8_e4m3fn") if kind == "plain fp8" else quantised(studio, kind)
     assert studio.error(scene.but(lora=lora), tp(3)) < TOLERANCE
@@ -244,6 +246,15 @@ def test_int8_strays_no_further_than_stocks_and_stays_int8(studio, kind, degree,
     stock, ours = studio.stock(scene), studio.sample(scene, tp(degree))
     assert (ours - exact).norm() < 1.1 * (stock - exact).norm() < 0.1 * exact.norm()
     check_still_quantised(studio, degree)
+
+
+@pytest.mark.parametrize("kind", ["scaled e5m2", "mixed fp8", "int8"])
+def test_quantised_files_are_mapped_and_not_copied(studio, kind):
+    random_models.import_comfy()
+    from parallel_core.weights.comfy_loader import load
+
+    path = studio.models / quantised(studio, kind).file
+    assert load(Source("diffusion_models", str(path))).copied_bytes == 0
 
 
 @pytest.mark.parametrize("dim", [0, 1])
@@ -302,3 +313,8 @@ def test_hunyuans_original_file(studio):
     with pytest.raises(PromptFailed, match=r"code\.pt holds more than weights"):
         studio.sample(scene.but(file="diffusion_models/code.pt"), tp(3))
     assert "this file ran code" not in studio.server.log()
+
+    unscaled = {key: weight.to(torch.float8_e4m3fn) for key, weight in weights.items()}
+    torch.save({"module": unscaled}, studio.models / "diffusion_models/states_fp8.pt")
+    with pytest.raises(PromptFailed, match="its scales in another file"):
+        studio.sample(scene.but(file="diffusion_models/states_fp8.pt"), tp(3))

@@ -184,18 +184,22 @@ def test_convolution_by_input_channel(ranks):
 
 class Gated(nn.Module):
     def __init__(self):
+        from diffusers.models.normalization import RMSNorm
+
         super().__init__()
+        self.norm = RMSNorm(7, eps=1e-6)
+        nn.init.normal_(self.norm.weight)
         self.up, self.down, self.gain = nn.Linear(4, 14), nn.Linear(7, 4), nn.Linear(4, 4)
 
     def forward(self, x):
         value, gate = self.up(x).chunk(2, -1)
-        return self.down(value * gate.sigmoid()) * self.gain(x)
+        return self.down(self.norm(value) * gate.sigmoid()) * self.gain(x)
 
 
 def check_own_rules():
     torch.manual_seed(0)
     whole, x = nn.Sequential(Gated(), Gated()), torch.randn(3, 4)
-    rule = Shard(of="Gated", columns=("up",), rows=("down",), gathered=("gain",))
+    rule = Shard(of="Gated", columns=("up",), rows=("down",), norms=("norm",), gathered=("gain",))
     part = copy.deepcopy(whole)
     with pytest.raises(ValueError, match="0 of Sequential: it has no fc1"):
         shard(part, rule, Shard(of="Gated", columns=("fc1",), rows=("down",)))

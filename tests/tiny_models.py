@@ -66,10 +66,13 @@ def _comfy_resnet(**options):
 
 def _transformer_block():
     from diffusers.models.attention import BasicTransformerBlock
+    from diffusers.models.attention_processor import FusedAttnProcessor2_0
 
     block = BasicTransformerBlock(40, 5, 8, activation_fn="swiglu")
     attention = type(block.attn1)
-    block.attn1 = attention(40, heads=5, kv_heads=5, dim_head=8, qk_norm="rms_norm_across_heads")
+    block.attn1 = attention(40, heads=5, dim_head=8, qk_norm="rms_norm")
+    block.attn1.fuse_projections()
+    block.attn1.set_processor(FusedAttnProcessor2_0())
     return block
 
 
@@ -123,7 +126,7 @@ TINY = {
         lambda: resnet(time_embedding_norm="scale_shift", up=True), (2, 10, 5, 3), (2, 6)
     ),
     "diffusers resnet, down": _block(lambda: resnet(down=True), (2, 10, 6, 4), (2, 6)),
-    "diffusers block, norm across heads": _block(_transformer_block, (2, 9, 40)),
+    "diffusers block, fused": _block(_transformer_block, (2, 9, 40)),
     "diffusers pixart": _diffusers(
         "PixArtTransformer2DModel",
         {

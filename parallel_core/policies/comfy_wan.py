@@ -16,5 +16,6 @@ POLICIES = (
             ),
             Shard(of="WanAttentionBlock", columns=("ffn.0",), rows=("ffn.2",)),
         ),
+        cpu_factories=("sinusoidal_embedding_1d",),
     ),
 )

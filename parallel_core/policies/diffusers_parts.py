@@ -34,7 +34,6 @@ ATTENTION = Shard(
     rows=("to_out.0?", "to_add_out?"),  # in a single-stream block the sum is the block's
     segments={"to_qkv": 3, "to_kv": 2, "to_added_qkv": 3},
     counts=("inner_dim", "inner_kv_dim?"),
-    norms=("norm_q?", "norm_k?", "norm_added_q?", "norm_added_k?"),
     obstacle=_own_weights,
 )
 FEED_FORWARD = Shard(of="FeedForward?", columns=("net.0.proj",), rows=("net.2",))

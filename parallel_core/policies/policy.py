@@ -72,6 +72,9 @@ class Policy:
     # Whether it reads the sigmas in `transformer_options`. If not, they are kept from it, so that
     # another number of steps costs no new CUDA graph.
     reads_schedule: Callable[[nn.Module], bool] = lambda _: False
+    # Functions beside the model's class that make a tensor on the CPU and copy it to their last
+    # argument's device, which no CUDA graph can hold. They are run with that device as default.
+    cpu_factories: tuple[str, ...] = ()
 
 
 def of_class(model: nn.Module, name: str) -> list[nn.Module]:

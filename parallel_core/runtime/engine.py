@@ -1,8 +1,11 @@
 """One rank's denoiser calls: split by the plan, and replayed as CUDA graphs where they can be."""
 
 import os
+import sys
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -13,6 +16,7 @@ from ..comm.group import Traffic
 from ..comm.mesh import Mesh
 from ..compose import SplitModel
 from ..layers.branches import Place
+from ..layers.overrides import Overrides
 from ..nested import Inputs
 from ..plan import Plan
 from .replay import Capture, CudaCapture, Replayer
@@ -23,6 +27,11 @@ class Denoiser(Protocol):
     def network(self) -> nn.Module: ...
 
     def forward(self, inputs: Inputs) -> Any: ...
+
+
+def _on_last_device(function: Callable[..., Any], *args: Any) -> Any:
+    with args[-1].device:
+        return function(*args)
 
 
 class Engine:
@@ -41,6 +50,11 @@ class Engine:
         self._replayer = Replayer(capture or CudaCapture(), mesh.control.all_agree)
         if not capture and (reason := self._obstacle_to_graphs(device)):
             self.run_eagerly(reason)
+        self._overrides = Overrides()
+        if policy := self._split.fit.policy:
+            home = sys.modules[type(model.network).__module__]
+            for name in policy.cpu_factories:
+                self._overrides.set(home, name, partial(_on_last_device, getattr(home, name)))
         self._run = -1
         self._counts: Counter[str] = Counter()
         # Of the last call of each phase that Python ran. A replay moves the same.
@@ -78,6 +92,7 @@ class Engine:
 
     def close(self) -> None:
         self._replayer.stop("it is closed")
+        self._overrides.undo()
         self._split.remove()
 
     def _obstacle_to_graphs(self, device: torch.device) -> str | None:

@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 from ..layers.overrides import Overrides
-from . import diffusers_folder
+from . import diffusers_folder, quantised
 from .source import Source
 
 _CPU = torch.device("cpu")
@@ -31,6 +31,7 @@ class Loaded:
     vae: Any = None
     # The dtype that the stock loader would have given each weight; a view has the file's.
     dtypes: dict[str, torch.dtype] = field(default_factory=dict)
+    copied_bytes: int = 0  # of weights that are no views, and so take RAM in each process
 
 
 def load(source: Source, *, companions: bool = False, embeddings: Any = None) -> Loaded:
@@ -40,9 +41,16 @@ def load(source: Source, *, companions: bool = False, embeddings: Any = None) ->
     if source.dtype:
         options["dtype"] = source.dtype
 
+    folder = diffusers_folder.Folder(path) if source.kind == "diffusers" else None
+    weights, metadata = read_weights(folder.unet_file if folder else path)
+    views = set() if comfy.utils.DISABLE_MMAP else {w.data_ptr() for w in weights.values()}
+
     with _mapping_weights(loaded, source):
-        if source.kind == "checkpoints":
-            weights, metadata = read_weights(path)
+        if folder:
+            loaded.patcher = folder.denoiser(weights, options)
+            if companions:
+                loaded.clip, loaded.vae = folder.companions(embeddings)
+        elif source.kind == "checkpoints":
             found = comfy.sd.load_state_dict_guess_config(
                 weights,
                 output_vae=companions,
@@ -52,19 +60,15 @@ def load(source: Source, *, companions: bool = False, embeddings: Any = None) ->
                 metadata=metadata,
             )
             loaded.patcher, loaded.clip, loaded.vae = found[:3] if found else (None, None, None)
-        elif source.kind == "diffusers":
-            folder = diffusers_folder.Folder(path)
-            loaded.patcher = folder.denoiser(read_weights(folder.unet_file)[0], options)
-            if companions:
-                loaded.clip, loaded.vae = folder.companions(embeddings)
         else:
-            weights, metadata = read_weights(path)
             loaded.patcher = comfy.sd.load_diffusion_model_state_dict(weights, options, metadata)
     if loaded.patcher is None:
         raise ValueError(
             f"ComfyUI does not recognise a diffusion model in {path.name}. Choose a checkpoint or "
             "diffusion model that the stock loaders open, or update ComfyUI."
         )
+    stored = map(quantised.stored, tensors_of(loaded.patcher.model.diffusion_model).values())
+    loaded.copied_bytes = sum(data.nbytes for data in stored if data.data_ptr() not in views)
     return loaded
 
 
@@ -81,7 +85,7 @@ def read_weights(path: Path) -> tuple[dict[str, torch.Tensor], Any]:
             f"{path.name} holds more than weights, or is damaged. Opening it could run its code, "
             "so it is refused. Use a safetensors version of the model."
         ) from error
-    except (MemoryError, PermissionError):
+    except (MemoryError, PermissionError, NotImplementedError):
         raise
     except Exception as error:
         reason = str(error).partition("\n")[0] or type(error).__name__
@@ -95,6 +99,11 @@ def _read_pickled(path: Path) -> dict[str, torch.Tensor]:
     """Mapped, unlike ComfyUI's default, or every worker would read the whole file into RAM."""
     mappable = zipfile.is_zipfile(path) and not comfy.utils.DISABLE_MMAP
     contents = torch.load(path, map_location=_CPU, weights_only=True, mmap=mappable)
+    if any(getattr(weight, "itemsize", 0) == 1 for weight in contents.get("module", {}).values()):
+        raise NotImplementedError(
+            f"{path.name} is in fp8, with its scales in another file that ComfyUI does not read. "
+            "Use the 16-bit original, or an fp8 safetensors file."
+        )
     # `module` is where DeepSpeed puts them, as in HunyuanVideo's original release.
     for key in ("state_dict", "module", *(contents if len(contents) == 1 else ())):
         if isinstance(contents.get(key), dict):
@@ -126,10 +135,13 @@ def _mapping_weights(loaded: Loaded, source: Source) -> Overrides:
         denoiser = model.diffusion_model
         loaded.dtypes = {name: tensor.dtype for name, tensor in tensors_of(denoiser).items()}
         copy_in = denoiser.load_state_dict
+
+        def assign(weights: dict[str, torch.Tensor], **options: Any) -> Any:
+            with quantised.unconverted(denoiser, weights, loaded.dtypes):
+                return copy_in(weights, **options | {"assign": True})
+
         with Overrides() as assigning:
-            assigning.set(
-                denoiser, "load_state_dict", lambda weights, **k: copy_in(weights, **k | _ASSIGN)
-            )
+            assigning.set(denoiser, "load_state_dict", assign)
             return stock(model, *args, **kwargs)
 
     overrides = Overrides()
@@ -139,6 +151,3 @@ def _mapping_weights(loaded: Loaded, source: Source) -> Overrides:
     if source.settled:
         overrides.set(comfy.model_management, "unet_manual_cast", lambda *_, **__: source.cast)
     return overrides
-
-
-_ASSIGN = {"assign": True}

@@ -1,12 +1,16 @@
-"""Cuts ComfyUI's quantised weights without dequantising them."""
+"""Loads, cuts and moves ComfyUI's quantised weights without dequantising them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from ..layers.cuts import Cut
 
+_E4M3 = torch.float8_e4m3fn
 # One scale for the tensor or for each output, so that data can be cut anywhere.
 _PLAIN_SCALES = {
     *("TensorCoreFP8Layout", "TensorCoreFP8E4M3Layout", "TensorCoreFP8E5M2Layout"),
@@ -43,6 +47,38 @@ def take(weight: Any, cut: Cut) -> Tensor:
     return type(weight)(data, weight._layout_cls, params)
 
 
-def stored_bytes(weight: Any, itemsize: int) -> int:
-    """`itemsize` is what a plain weight takes for each value."""
-    return weight._qdata.nbytes if hasattr(weight, "_qdata") else weight.numel() * itemsize
+def stored(weight: Any) -> Tensor:
+    """The tensor that takes up the memory."""
+    return getattr(weight, "_qdata", weight)
+
+
+def moved(weight: Any, device: torch.device, dtype: torch.dtype) -> Tensor:
+    # In two steps: given both at once, a QuantizedTensor dequantises itself.
+    weight = weight.to(device).to(dtype)
+    if "E4M3" in getattr(weight, "_layout_cls", "") and weight._qdata.dtype != _E4M3:
+        return type(weight)(weight._qdata.to(_E4M3), weight._layout_cls, weight._params)
+    return weight
+
+
+@contextmanager
+def unconverted(
+    model: nn.Module, weights: dict[str, Tensor], dtypes: dict[str, torch.dtype]
+) -> Iterator[None]:
+    """Keeps the linears of a quantised file from copying their weights as they load them.
+
+    They would convert plain weights to the compute dtype, which goes into `dtypes` instead, and
+    scaled e5m2 to e4m3. `moved` does both later, for a rank's share alone.
+    """
+    relabelled: dict[Any, Tensor] = {}
+    for name, layer in model.named_modules():
+        key, settings = f"{name}.weight", getattr(layer, "factory_kwargs", None)
+        if settings is None or key not in weights:
+            continue
+        description = weights.get(f"{name}.comfy_quant")
+        if description is None:
+            dtypes[key], settings["dtype"] = settings["dtype"], weights[key].dtype
+        elif weights[key].dtype == torch.float8_e5m2 and b"e4m3" in bytes(description.tolist()):
+            relabelled[layer], weights[key] = weights[key], weights[key].view(_E4M3)
+    yield
+    for layer, data in relabelled.items():
+        layer.weight._qdata = data

@@ -41,7 +41,7 @@ class ResidentModel:
     @property
     def placed_bytes(self) -> int:
         weights = comfy_loader.tensors_of(self._denoiser).values() if self._placed else ()
-        return sum(quantised.stored_bytes(weight, weight.element_size()) for weight in weights)
+        return sum(quantised.stored(weight).nbytes for weight in weights)
 
     def forward(self, inputs: Inputs) -> Any:
         return getattr(self._denoiser, comfy_loader.seam_of(self._denoiser))(**inputs)
@@ -86,7 +86,9 @@ class ResidentModel:
         return quantised.take(weight, cut)
 
     def _placed_size(self, name: str) -> int:
-        size = quantised.stored_bytes(self._mapped[name], self._dtype(name).itemsize)
+        weight = self._mapped[name]
+        data = quantised.stored(weight)
+        size = weight.numel() * self._dtype(name).itemsize if data is weight else data.nbytes
         cut = self._cuts.get(name)
         return size * cut.length // cut.whole if cut else size
 
@@ -94,8 +96,7 @@ class ResidentModel:
         return self._dtypes.get(name, self._mapped[name].dtype)
 
     def _on_device(self, name: str, tensor: Tensor) -> Tensor:
-        # In two steps: given both at once, a QuantizedTensor dequantises itself.
-        tensor = tensor.to(self._device).to(self._dtype(name))
+        tensor = quantised.moved(tensor, self._device, self._dtype(name))
         if tensor.ndim == 4 and comfy.model_management.force_channels_last():
             return tensor.contiguous(memory_format=torch.channels_last)
         return tensor
