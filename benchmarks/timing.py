@@ -45,6 +45,8 @@ class Timing:
         torch.set_num_threads(1)
         hardware = torch.cuda.get_device_name() if self._on_gpu else "CPU, a thread for each rank"
         print(f"{self._devices} x {hardware}; medians of {user.repeats}")
+        if not self._on_gpu and "MALLOC_TRIM_THRESHOLD_" not in os.environ:
+            print("CPU workers also gain from malloc settings that stock lacks; see the docs.")
 
     def run(self, plan: Plan) -> None:
         if plan.world_size <= self._devices:
