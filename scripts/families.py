@@ -129,6 +129,10 @@ FAMILIES = {
         model_type="i2v", in_dim=36
     ),
     "wan22-small": replace(_SMALL_WAN, channels=48).sized(in_dim=48, out_dim=48),
+    # A variant with its own class, and so with no policy.
+    "wan-vace-small": replace(_SMALL_WAN, model_class="wan.model.VaceWanModel").sized(
+        vace_layers=1, vace_in_dim=96
+    ),
     # ComfyUI detects these three only at their real widths.
     "qwen-small": _QWEN.sized(num_layers=1),
     "lumina-small": _LUMINA,

@@ -94,8 +94,8 @@ def test_cfg_parallel_when_the_halves_are_not_a_pair(studio, scene, calls_by_hal
     assert studio.calls() == [(calls, 0) for calls in calls_by_half for _ in range(degree)]
 
 
-def test_cfg_parallel_serves_a_transformer(studio):
-    assert studio.error(Scene("sd3-small", shape=(1, 16, 10, 6), lora=0.8), CFG) < TOLERANCE
+def test_cfg_parallel_serves_a_family_without_a_policy(studio):
+    assert studio.error(Scene("wan-vace-small", shape=(1, 16, 3, 6, 4), lora=0.8), CFG) < TOLERANCE
     assert studio.calls() == [(2, 0)] * 2
 
 

@@ -65,6 +65,8 @@ def test_file_that_holds_no_model(studio, refused):
 def test_family_without_a_policy(studio, refused):
     graph = studio.graph(Scene("sd3-small", shape=(1, 16, 16, 16)), [patch(2)])
     refused(graph, "DistriSetPatchParallel", "no policy for .*MMDIT.*Use CFG.*or tensor")
+    graph = studio.graph(Scene("wan-vace-small", shape=(1, 16, 3, 6, 4)), [tp(2)])
+    refused(graph, "DistriSetTPDegree", "no policy for VaceWanModel. Use CFG parallel")
 
 
 @pytest.mark.parametrize("linked", [False, True])

@@ -67,6 +67,12 @@ def load(source: Source, *, companions: bool = False, embeddings: Any = None) ->
             f"ComfyUI does not recognise a diffusion model in {path.name}. Choose a checkpoint or "
             "diffusion model that the stock loaders open, or update ComfyUI."
         )
+    ignored = source.dtype not in (None, loaded.patcher.model.get_dtype())
+    if ignored and source.kind == "checkpoints" and not source.settled:
+        raise ValueError(
+            f"ComfyUI ignores weight_dtype for {path.name}, which is no full checkpoint. "
+            "Move it to diffusion_models, or set weight_dtype to default."
+        )
     stored = map(quantised.stored, tensors_of(loaded.patcher.model.diffusion_model).values())
     loaded.copied_bytes = sum(data.nbytes for data in stored if data.data_ptr() not in views)
     return loaded
