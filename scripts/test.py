@@ -1,7 +1,6 @@
 """Runs ruff, mypy and the tests. Arguments that are not listed here go to pytest."""
 
 import argparse
-import os
 import shutil
 import subprocess
 import sys
@@ -17,15 +16,18 @@ def run(*command: str | Path, cwd: Path = ROOT) -> bool:
 
 
 def check_types() -> bool:
-    # The pack is one package whose folder may have any name, so mypy gets a copy with a legal one.
+    # The repository is itself a package, whose folder may have any name. mypy needs a legal one,
+    # so it checks a copy: the pack as ComfyUI imports it, and the tools as they import each other.
     stage = CACHE / "typecheck"
-    for name, home in (("nodes", "pack"), ("parallel_core", "pack"), ("parallel_core", "tools")):
-        shutil.rmtree(stage / home / name, ignore_errors=True)
-        shutil.copytree(ROOT / name, stage / home / name)
-    shutil.copy2(ROOT / "__init__.py", stage / "pack")
-    os.environ["MYPYPATH"] = str(stage / "tools")
-    tools = [ROOT / "scripts", ROOT / "benchmarks"]
-    return run("mypy", "--config-file", ROOT / "pyproject.toml", "pack", *tools, cwd=stage)
+    pack, tools = stage / "pack", stage / "tools"
+    for target in (pack, tools):
+        shutil.rmtree(target, ignore_errors=True)
+        shutil.copytree(ROOT / "parallel_core", target / "parallel_core")
+    shutil.copytree(ROOT / "nodes", pack / "nodes")
+    shutil.copy2(ROOT / "__init__.py", pack)
+    for folder in ("scripts", "benchmarks"):
+        shutil.copytree(ROOT / folder, tools, dirs_exist_ok=True)
+    return run("mypy", "--config-file", ROOT / "pyproject.toml", "pack", "tools", cwd=stage)
 
 
 def main() -> None:
