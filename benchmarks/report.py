@@ -46,7 +46,7 @@ def family_of_checkpoint(stock: Any) -> Family:
     config = stock.model.model_config.unet_config
     if "model_channels" not in config:
         raise ValueError("--model: a file must be an SD or SDXL checkpoint")
-    extras = {"y": (config["adm_in_channels"],)} if config["adm_in_channels"] else {}
+    extras: Any = {"y": (config["adm_in_channels"],)} if config["adm_in_channels"] else {}
     return Family("", {}, config["context_dim"], channels=config["in_channels"], extras=extras)
 
 
