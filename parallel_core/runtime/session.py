@@ -181,8 +181,11 @@ class Session:
         with self._lock, suppress(WorkerError):
             if self._holds(model_id):
                 assert self._pool
-                self._state.model_id, self._state.patches_id, self.memory = None, None, {}
+                self._forget_model()
                 self._pool.send(self._state.ranks, "close")
+
+    def _forget_model(self) -> None:
+        self._state.model_id, self._state.patches_id, self.memory = None, None, {}
 
     def _holds(self, model_id: Hashable) -> bool:
         return self._pool is not None and not self._pool.closed and self._state.model_id == model_id
@@ -250,7 +253,7 @@ class Session:
         ranks, size, state = range(len(job.devices)), job.team.world_size, self._state
         former, state.ranks, state.layout = state.ranks, ranks, None
         if ranks != former:
-            state.model_id, state.patches_id, self.memory = None, None, {}
+            self._forget_model()
             pool.send(former, "close")
         pool.send(former, "leave")
         self._sent.clear()
@@ -276,7 +279,7 @@ class Session:
             return
         advance = (lambda: None) if placed else host.progress(2 * len(state.ranks))
         if not opened:
-            state.model_id, state.patches_id, self.memory = None, None, {}
+            self._forget_model()
             pool.send(state.ranks, "open", source=asdict(job.source), plan=asdict(job.team))
             state.weight_bytes = max(pool.collect(host.check_cancel, advance).values())
             state.model_id, state.tp = job.model_id, job.plan.tp
