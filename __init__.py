@@ -14,6 +14,7 @@ if "folder_paths" in sys.modules:
         DistriDevices,
         DistriSetCFGParallel,
         DistriSetPatchParallel,
+        DistriSetSequenceParallel,
         DistriSetTPDegree,
     )
 
@@ -21,6 +22,7 @@ if "folder_paths" in sys.modules:
         (DistriLoadModel, "Distri Load Model"),
         (DistriSetTPDegree, "Set TP Degree"),
         (DistriSetPatchParallel, "Set Patch Parallel"),
+        (DistriSetSequenceParallel, "Set Sequence Parallel"),
         (DistriSetCFGParallel, "Set CFG Parallel"),
         (DistriDevices, "Set Devices"),
         (DistriPatchParallelSampler, "Patch-Parallel Sampler"),

@@ -6,8 +6,11 @@ from typing import Any
 import torch
 
 import random_models
+from activations import peak_bytes
 from parallel_core import Plan, nested
-from parallel_core.compose import sharding_for
+from parallel_core.comm.mesh import Mesh
+from parallel_core.fit import sharding_for
+from parallel_core.weights.comfy_setup import route_attention
 from workload import Workload, as_one_rank, busiest_rank
 
 
@@ -25,34 +28,33 @@ def describe_traffic(traffic: dict[str, int]) -> str:
 
 
 def count(workload: Workload, plan: Plan) -> None:
-    import comfy.ldm.modules.attention as attention
-
-    from parallel_core.weights.comfy_loader import seam_of
-
-    network = random_models.build(workload.family, torch.float16)
+    network = random_models.build(workload.family, torch.float16).to("meta")
     inputs = workload.inputs(network, torch.float16, torch.device("meta"))
     mesh = busiest_rank(network, plan, workload.size[-2])
+    seam = getattr(network, "_forward", network.forward)
+    model = SimpleNamespace(network=network, forward=lambda named: seam(**named))
     whole = sum(weight.nbytes for weight in network.parameters())
-    sharding_for(network, plan, rank=0).cut_weights()
-    share = sum(weight.nbytes for weight in network.parameters())
-    blocks = _watch_blocks(network, mesh)
 
-    def forward(named: dict[str, Any]) -> Any:
-        # ComfyUI's other kernels ask the device for its free memory.
-        options = {
-            "optimized_attention_override": lambda _, *a, **k: attention.attention_pytorch(*a, **k)
-        }
-        return getattr(network, seam_of(network))(**named | {"transformer_options": options})
-
-    model = SimpleNamespace(network=network, forward=forward)
-    with as_one_rank(model, plan, mesh, inputs) as (call, engine):
-        for _ in range(2):  # an exact step, then a stale one
-            call()
-        print(describe_traffic(steady_traffic(engine.report())), "(16-bit)")
+    with route_attention(_fused_attention):
+        with as_one_rank(model, Plan(), Mesh(), inputs) as (call, _):
+            unsplit = peak_bytes(call)
+        sharding_for(network, plan, rank=0).cut_weights()
+        blocks = _watch_blocks(network, mesh) if plan.tp > 1 else {}
+        with as_one_rank(model, plan, mesh, inputs) as (call, engine):
+            peak = peak_bytes(call)  # an exact step
+            call()  # and a stale one, if the plan has those
+            print(describe_traffic(steady_traffic(engine.report())), "(16-bit)")
+    print(f"  counted     {peak / 1e9:.2f} GB of activations at most: {peak / unsplit:.1%} of one")
     if plan.tp > 1:
+        share = sum(weight.nbytes for weight in network.parameters())
         print(f"  counted     {share / 1e9:.2f} GB on the largest rank: {share / whole:.1%}")
-        for name, (sums, activations) in blocks.items():
-            print(f"  counted     {name}: {sums} all-reduces, of {activations:.2f} activations")
+    for name, (sums, activations) in blocks.items():
+        print(f"  counted     {name}: {sums} all-reduces, of {activations:.2f} activations")
+
+
+def _fused_attention(_: Any, query: torch.Tensor, *__: Any, **___: Any) -> torch.Tensor:
+    """As a GPU's kernels do it. On the meta device torch would hold all the scores."""
+    return query.new_empty(query.transpose(1, 2).shape).transpose(1, 2)
 
 
 def _watch_blocks(network: torch.nn.Module, mesh: Any) -> dict[str, tuple[int, float]]:

@@ -68,7 +68,9 @@ def main(user: argparse.Namespace) -> None:
             print(f"\n{describe(plan)}, ranks: {plan.world_size}", flush=True)
             run(plan)
 
-    random_models.import_comfy("cuda" if on_gpu else "cpu")
+    # ComfyUI's other kernels ask the device for its free memory, which the meta device lacks.
+    flags = {"use_pytorch_cross_attention": True} if user.count_only else {}
+    random_models.import_comfy("cuda" if on_gpu else "cpu", **flags)
     import comfy.sd
 
     from timing import Timing

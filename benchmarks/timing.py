@@ -14,7 +14,7 @@ import torch
 
 from counting import describe_traffic, steady_traffic
 from parallel_core import Plan
-from parallel_core.compose import sharding_for
+from parallel_core.fit import sharding_for
 from parallel_core.runtime.kernels import FastestAttention
 from parallel_core.weights.comfy_setup import route_attention
 from parallel_core.weights.resident import ResidentModel

@@ -19,11 +19,11 @@ from families import Family
 from parallel_core import Plan, nested
 from parallel_core.comm.group import Group, Parcel, Route, Traffic
 from parallel_core.comm.mesh import Mesh
-from parallel_core.compose import Fit
+from parallel_core.fit import Fit
 from parallel_core.layers.bands import band_rows
 from parallel_core.layers.branches import Place
 from parallel_core.nested import Inputs
-from parallel_core.plan import split
+from parallel_core.plan import split, token_shares
 from parallel_core.runtime.engine import Engine
 from parallel_core.weights.source import Source
 from random_models import random_inputs
@@ -126,6 +126,11 @@ class LocalGroup(Group):
             parcel.received[lanes].copy_(parcel.sent[lanes])
         return self
 
+    def _all_to_all(self, received: torch.Tensor, sent: torch.Tensor, *_: Any) -> "LocalGroup":
+        for piece in received.split(len(sent)):
+            piece.copy_(sent[: len(piece)])
+        return self
+
     def _sum(self, part: torch.Tensor) -> None:
         self.summed_bytes += part.clone().nbytes
 
@@ -134,13 +139,13 @@ class LocalGroup(Group):
 
 
 def busiest_rank(network: Any, plan: Plan, height: int) -> Mesh:
-    """The first share of the weights, and the tallest band with the most neighbours."""
+    """The first share of weights and tokens, or the tallest band with the most neighbours."""
     band, traffic, fit = 0, Traffic(), Fit(network, plan)
-    if plan.patch > 1:
+    if fit.banding:
         bands = band_rows(height, fit.halvings, plan.patch)
         band = max(range(plan.patch), key=lambda r: (len(bands[r]), 0 < r < plan.patch - 1))
-    patch, tp = LocalGroup(band, plan.patch, traffic), LocalGroup(0, plan.tp, traffic)
-    return Mesh(patch=patch, patch_background=patch, tp=tp, traffic=traffic)
+    tokens, tp = LocalGroup(band, token_shares(plan), traffic), LocalGroup(0, plan.tp, traffic)
+    return Mesh(tokens=tokens, background=tokens, tp=tp, traffic=traffic)
 
 
 @contextmanager

@@ -3,13 +3,14 @@
 import logging
 from collections import namedtuple
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import comfy.lora
 import comfy.model_patcher
 import comfy.utils
 import torch
-from comfy.patcher_extension import WrappersMP
+from comfy.patcher_extension import WrapperExecutor, WrappersMP
 
 from ..parallel_core.plan import Plan
 from ..parallel_core.runtime.devices import choose_devices, visible_gpus
@@ -45,6 +46,7 @@ class RemotePatcher(comfy.model_patcher.ModelPatcher):
         patcher = cls(stock.model, stock.load_device, torch.device("cpu"))
         patcher.set_attachments(_KEY, Settings())
         patcher.add_wrapper_with_key(WrappersMP.PREPARE_SAMPLING, _KEY, _prepare_sampling)
+        patcher.add_wrapper_with_key(WrappersMP.CALC_COND_BATCH, _KEY, _calc_cond_batch)
         return patcher
 
     @property
@@ -57,6 +59,13 @@ class RemotePatcher(comfy.model_patcher.ModelPatcher):
 
     def configured(self, devices: tuple[str, ...] | None = None, **plan: Any) -> "RemotePatcher":
         """A clone with other devices, or other fields in its plan."""
+        fields = vars(self.settings.plan) | plan
+        if fields["patch"] > 1 and fields["ulysses"] * fields["ring"] > 1:
+            fit = self.remote.fit(Plan())
+            raise ValueError(
+                "Patch and sequence parallel both split tokens, so they do not combine. "
+                f"For {fit.family}, keep {fit.best_split} and bypass the other node."
+            )
         settings = Settings(
             replace(self.settings.plan, **plan),
             self.settings.devices if devices is None else devices,
@@ -155,3 +164,10 @@ def _prepare_sampling(
     prepared = executor(patcher, latent_shape, conds, *args, **kwargs)
     require_remote(patcher).remote.begin_run(latent_shape)
     return prepared
+
+
+def _calc_cond_batch(executor: Any, model: Any, *args: Any) -> Any:
+    """Moves itself below the wrappers of later nodes, which expect one call with all prompts."""
+    innermost = partial(model.distri_remote.evaluate, executor.original)
+    later = executor.wrappers[executor.idx + 1 :]
+    return WrapperExecutor.new_executor(innermost, later).execute(model, *args)

@@ -1,6 +1,7 @@
 """Refuses, by name, whatever would act on the host's weightless model and so be lost."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import comfy.hooks
@@ -8,8 +9,9 @@ import torch
 
 from ..parallel_core import nested
 from ..parallel_core.nested import Inputs
+from ..parallel_core.plan import Plan
 
-_PLAIN = (torch.Tensor, torch.dtype, bool, int, float, str, type(None))
+_PLAIN = (torch.Tensor, torch.dtype, bool, int, float, str, bytes, type(None))
 
 
 def check_denoiser(denoiser: Any) -> None:
@@ -51,6 +53,22 @@ def check_options(options: dict[str, Any]) -> None:
         for place, entries in options.get(kind, {}).items():
             if patches := nested.leaves(entries):
                 _refuse(f"the model patch {_names(patches)} ({place})")
+
+
+def check_override(override: Any, plan: Plan) -> None:
+    if plan.patch > 1 or plan.ring > 1:
+        raise ValueError(
+            f"The attention override of {_name(override)} would see only some of the tokens under "
+            "patch or ring parallel. Use Ulysses, tensor or CFG parallel, or bypass that node."
+        )
+
+
+@contextmanager
+def unless_it_travels(override: Any) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        _refuse(f"the attention override of {_name(override)}, which cannot be pickled ({error})")
 
 
 def check_inputs(inputs: Inputs) -> None:

@@ -3,20 +3,26 @@
 import inspect
 import itertools
 import weakref
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from ..parallel_core import nested
-from ..parallel_core.compose import Fit
+from ..parallel_core.fit import Fit
+from ..parallel_core.layers.attention import OVERRIDE
 from ..parallel_core.layers.branches import Place
+from ..parallel_core.memory import total_bytes
 from ..parallel_core.nested import Inputs
-from ..parallel_core.plan import Plan, split
+from ..parallel_core.plan import Plan
 from ..parallel_core.runtime.session import Job
 from ..parallel_core.weights.comfy_loader import network_of, seam_of
 from ..parallel_core.weights.source import Source
 from . import refusals
+from .budget import Budget
+from .halves import Halves
 from .host import SESSION
+from .shipping import pickled
 
 # Their work is done by the time that the call gets here.
 _HOST_OPTIONS = {
@@ -24,6 +30,15 @@ _HOST_OPTIONS = {
     *("patches", "patches_replace"),  # empty, or the call is refused
 }
 _serials = itertools.count()
+
+
+@dataclass
+class _Run:
+    batch: int  # of the sampler's latent
+    serial: int = field(default_factory=_serials.__next__)
+    pickles: dict[Any, bytes] = field(default_factory=dict)
+    kept: dict[Hashable, float] = field(default_factory=dict)  # bytes by branch and size
+    room: float = 0
 
 
 class RemoteDenoiser:
@@ -41,7 +56,8 @@ class RemoteDenoiser:
         self._base_model = weakref.ref(base_model)
         self._fits: dict[Plan, Fit] = {}
         self._job: Job | None = None
-        self._run: int | None = None
+        self._halves = Halves()
+        self._run: _Run | None = None
 
         seam = seam_of(denoiser)
         self._signature = inspect.signature(getattr(denoiser, seam))
@@ -61,31 +77,68 @@ class RemoteDenoiser:
 
     def begin_run(self, latent_shape: Sequence[int]) -> None:
         job = self._active()
-        self.fit(job.plan).check_latent(latent_shape)
-        SESSION.prepare(job, self._working_bytes([2 * latent_shape[0], *latent_shape[1:]]))
-        self._run = next(_serials)
+        fit, budget = self.fit(job.plan), self._budget()
+        fit.check_latent(latent_shape)
+        # What not even an empty device could hold is refused before anything loads.
+        fit.check_kept(budget.kept(latent_shape), min(map(total_bytes, job.devices)))
+        SESSION.prepare(job, budget.working(latent_shape))
+        self._run = _Run(latent_shape[0], room=SESSION.room_to_keep())
 
     def end_run(self) -> None:
         self._run = None
         SESSION.finish()
 
+    def evaluate(self, stock: Callable[..., Any], *args: Any) -> Any:
+        """All prompts of a step, which `stock` would evaluate one batch after another."""
+        if self._active().plan.cfg == 1:
+            return stock(*args)
+        return self._halves.evaluate(stock, *args)
+
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
         job = self._active()
-        fit = self.fit(job.plan)
         inputs = nested.name_arguments(self._signature, args, kwargs)
         options = inputs.get("transformer_options") or {}
-        refusals.check_options(options)
-        unused = _HOST_OPTIONS
-        if fit.policy and not fit.policy.reads_schedule(self._network()):
-            unused = unused | {"sigmas", "sample_sigmas", "cond_or_uncond"}
-        inputs["transformer_options"] = {k: v for k, v in options.items() if k not in unused}
+        inputs["transformer_options"] = self._for_workers(options)
         refusals.check_inputs(inputs)
-        latent = nested.tensors(inputs)[0]
-        fit.check_latent(latent.shape)
+        latent, place = nested.tensors(inputs)[0], self._place(options)
+        self.fit(job.plan).check_latent(latent.shape)
+        chunks = len(options.get("cond_or_uncond", [0]))
+        self._check_kept(inputs, place, chunks)
 
-        parts = _halves(inputs, len(options.get("cond_or_uncond", [0])), job.plan.cfg)
-        outputs = SESSION.call(job, parts, self._place(options))
-        return nested.map_tensors(lambda t: t.to(latent.device), nested.join_samples(outputs))
+        if job.plan.cfg == 1:
+            output = SESSION.call(job, {0: (inputs, place)})[0]
+        else:
+            output = self._halves.call(partial(SESSION.call, job), (inputs, place), chunks)
+        return nested.map_tensors(lambda tensor: tensor.to(latent.device), output)
+
+    def _for_workers(self, options: dict[str, Any]) -> dict[str, Any]:
+        plan = self._active().plan
+        refusals.check_options(options)
+        unused, policy = _HOST_OPTIONS, self.fit(plan).policy
+        if override := options.get(OVERRIDE):
+            refusals.check_override(override, plan)
+            pickles = self._run.pickles if self._run else {}
+            if override not in pickles:
+                with refusals.unless_it_travels(override):
+                    pickles[override] = pickled(override)
+            options = options | {OVERRIDE: pickles[override]}
+        elif policy and not policy.reads_schedule(self._network()):
+            unused = unused | {"sigmas", "sample_sigmas", "cond_or_uncond"}
+        return {name: value for name, value in options.items() if name not in unused}
+
+    def _check_kept(self, inputs: Inputs, place: Place, chunks: int) -> None:
+        """At a run's first step, which shows how many branches there are."""
+        run, plan, shape = self._run, self._active().plan, nested.tensors(inputs)[0].shape
+        if run is None or place.step > 0:
+            return
+        needed = self._budget().kept(shape, inputs.get("ref_latents") or ())
+        run.kept[place.branch, shape] = needed / min(chunks, plan.cfg)
+        shared_out = plan.cfg if chunks == 1 and len(run.kept) > 1 else 1
+        self.fit(plan).check_kept(sum(run.kept.values()) / shared_out, run.room)
+
+    def _budget(self) -> Budget:
+        plan = self._active().plan
+        return Budget(self._base_model(), self.fit(plan), plan)
 
     def _active(self) -> Job:
         if self._job is None:
@@ -103,39 +156,14 @@ class RemoteDenoiser:
         # The last step that starts at or above this sigma; samplers also call in between.
         step = sum(start >= sigma * (1 - 1e-5) for start in options["sample_sigmas"].tolist()) - 1
         chunks = zip(options.get("uuids", ()), options.get("cond_or_uncond", ()), strict=False)
-        return Place(self._run, max(step, 0), sigma, tuple((str(u), c) for u, c in chunks))
-
-    def _activation_bytes(self, shape: Sequence[int], **conds: Any) -> float:
-        """A rank's share of ComfyUI's estimate. Under TP the residual stream stays whole."""
-        model, plan = self._base_model(), self._active().plan
-        stock: Any = type(model)
-        return stock.memory_required(model, shape, **conds) / (plan.cfg * plan.patch)
-
-    def _working_bytes(self, shape: Sequence[int]) -> int:
-        plan, share = self._active().plan, self._activation_bytes(shape)
-        # Every rank keeps all bands' keys and values: for SDXL, about twice their activations.
-        stale = 2 * plan.patch / plan.tp if plan.patch > 1 and plan.patch_mode != "sync" else 0
-        return int(share * (2 + stale))  # twice, as graphs and eager calls share no memory
+        return Place(self._run.serial, max(step, 0), sigma, tuple((str(u), c) for u, c in chunks))
 
     def _memory_required(self, input_shape: Sequence[int], **conds: Any) -> float:
         """ComfyUI batches cond with uncond if this fits in the host. What counts is the workers."""
         if self._run is None:
             return 0  # the host itself runs no layer, and `begin_run` makes room for a worker
-        fits = 1.5 * self._activation_bytes(input_shape, **conds) < SESSION.spare_bytes()
-        return 0 if fits else float("inf")
-
-
-def _halves(inputs: Inputs, chunks: int, teams: int) -> list[Inputs]:
-    """The batch, cut between conditionings: within one, a video model mixes the samples."""
-    batch = len(nested.tensors(inputs)[0])
-    if teams == 1 or chunks == 1 or batch % chunks:
-        return [inputs]
-    options, size, parts = inputs["transformer_options"], batch // chunks, []
-    for share in split(chunks, teams):
-        part = nested.take_samples(inputs, batch, range(share.start * size, share.stop * size))
-        part["transformer_options"] = dict(options)  # its sigmas are per image, not per chunk
-        if "cond_or_uncond" in options:
-            own = options["cond_or_uncond"][share.start : share.stop]
-            part["transformer_options"]["cond_or_uncond"] = own
-        parts.append(part)
-    return parts
+        halves = self._active().plan.cfg
+        if input_shape[0] <= halves * self._run.batch:
+            return 0  # no worker gets more than one prompt, so running them apart saves nothing
+        needed = self._budget().activations(input_shape, **conds) / halves
+        return 0 if 1.5 * needed < SESSION.spare_bytes() else float("inf")

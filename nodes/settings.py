@@ -9,8 +9,8 @@ from .patcher import require_remote
 MAX_DEGREE = 16
 
 
-def _degree(tooltip: str) -> tuple[str, dict[str, Any]]:
-    return "INT", {"default": 2, "min": 1, "max": MAX_DEGREE, "tooltip": tooltip}
+def _degree(tooltip: str, default: int = 2) -> tuple[str, dict[str, Any]]:
+    return "INT", {"default": default, "min": 1, "max": MAX_DEGREE, "tooltip": tooltip}
 
 
 MODEL_INPUT = {"model": ("MODEL", {"tooltip": "A model from Distri Load Model."})}
@@ -36,10 +36,10 @@ PATCH_INPUTS = {
 }
 
 
-def check_degree(degree: int) -> int:
+def check_degree(degree: int, name: str = "degree") -> int:
     # ComfyUI checks the range of a widget, but not of a linked input.
     if type(degree) is not int or not 1 <= degree <= MAX_DEGREE:
-        raise ValueError(f"degree is {degree!r}. Use a whole number from 1 to {MAX_DEGREE}.")
+        raise ValueError(f"{name} is {degree!r}. Use a whole number from 1 to {MAX_DEGREE}.")
     return degree
 
 
@@ -53,7 +53,7 @@ class DistriSetTPDegree(_SetNode):
     DESCRIPTION = (
         "Cuts the weights into shares, so that several cards hold a model that one cannot. Exact. "
         "It moves many bytes, and over PCIe can be slower than one card: if the model fits on "
-        "each card, prefer CFG or patch parallel."
+        "each card, prefer CFG, sequence or patch parallel."
     )
 
     @classmethod
@@ -75,6 +75,31 @@ class DistriSetPatchParallel(_SetNode):
     def apply(self, model: Any, degree: int, mode: str, warmup_steps: int) -> tuple[Any]:
         plan = {"patch": check_degree(degree), "patch_mode": mode, "warmup_steps": warmup_steps}
         return (require_remote(model).configured(None, **plan),)
+
+
+class DistriSetSequenceParallel(_SetNode):
+    DESCRIPTION = (
+        "Shares a transformer's tokens among the workers. Exact, and the best split for video. "
+        "Every worker holds all the weights."
+    )
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        ulysses = _degree(
+            "Workers that trade tokens for heads in attention. It uses your attention backend, "
+            "and from three workers on moves fewer bytes than ring."
+        )
+        ring = _degree(
+            "Workers that pass keys and values around while they attend, which hides a slow link "
+            "better. The two degrees multiply.",
+            default=1,
+        )
+        return {"required": MODEL_INPUT | {"ulysses_degree": ulysses, "ring_degree": ring}}
+
+    def apply(self, model: Any, ulysses_degree: int, ring_degree: int) -> tuple[Any]:
+        ulysses = check_degree(ulysses_degree, "ulysses_degree")
+        ring = check_degree(ring_degree, "ring_degree")
+        return (require_remote(model).configured(ulysses=ulysses, ring=ring),)
 
 
 class DistriSetCFGParallel(_SetNode):

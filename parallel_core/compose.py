@@ -1,74 +1,27 @@
 """Applies a plan to a model, for the workers and for `parallelize` alike."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from . import nested
 from .comm.mesh import Mesh
+from .fit import Fit, sharding_for
 from .layers.banded import BandedLayers
-from .layers.bands import Bands, band_rows
-from .layers.branches import Branches, Place
-from .layers.exchange import Exchange, Turn
+from .layers.bands import Bands
+from .layers.branches import Place, Signature
+from .layers.exchange import Exchange, Histories, Turn
 from .layers.overrides import Overrides
-from .layers.patch import BandCall
-from .layers.shard import Sharding
+from .layers.patch import BandCall, band_attention
+from .layers.sequence import SequenceAttention
+from .layers.split_stack import SplitStacks, Spread
 from .nested import Inputs
 from .plan import Plan
-from .policies import policy_for
 from .policies.policy import Banding
 
-
-def sharding_for(model: nn.Module, plan: Plan, rank: int) -> Sharding:
-    policy = policy_for(model)
-    return Sharding(model, policy.shards if policy and plan.tp > 1 else (), rank, plan.tp)
-
-
-class Fit:
-    """A plan checked against a model. It needs neither weights nor ranks, so the host has one."""
-
-    def __init__(self, model: nn.Module, plan: Plan) -> None:
-        self._plan, self._family = plan, type(model).__name__
-        self.policy = policy = policy_for(model)
-        if plan.ulysses * plan.ring > 1:
-            self._refuse("Sequence", self._family)
-        if plan.tp > 1:
-            if policy is None:
-                self._refuse("Tensor", self._family)
-            sharding_for(model, plan, rank=0)
-        self.banding = policy.banding if policy and plan.patch > 1 else None
-        if plan.patch > 1:
-            if self.banding is None:
-                self._refuse("Patch", self._family)
-            if unknown := self.banding.unknown_parts(model):
-                self._refuse("Patch", f"{unknown[0]} in {self._family}")
-            self.halvings = self.banding.halvings(model)
-            self._odd_heights = self.banding.odd_heights(model)
-
-    def _refuse(self, technique: str, subject: str) -> NoReturn:
-        or_tensor = ", or tensor parallel" if self.policy and technique != "Tensor" else ""
-        raise ValueError(
-            f"{technique} parallel has no policy for {subject}. "
-            f"Use CFG parallel, which needs none{or_tensor}."
-        )
-
-    def obstacles(self, model: nn.Module, inputs: Inputs) -> list[str]:
-        """Names whatever in this call the plan would change the effect of."""
-        parts = [part for part in (self.policy, self.banding) if part is not None]
-        return [name for part in parts for name in part.obstacles(model, inputs)]
-
-    def check_latent(self, shape: Sequence[int]) -> None:
-        if self._plan.patch == 1:
-            return
-        height, unit = shape[-2], 2**self.halvings
-        band_rows(height, self.halvings, self._plan.patch)
-        if height % unit and not self._odd_heights:
-            raise ValueError(
-                f"This model can be cut into bands only at heights that are multiples of {unit}, "
-                f"and the latent's is {height}. Use {height - height % unit} or "
-                f"{height + -height % unit}."
-            )
+Forward = Callable[[Inputs], Any]
 
 
 class SplitModel:
@@ -78,52 +31,81 @@ class SplitModel:
     """
 
     def __init__(self, model: nn.Module, plan: Plan, mesh: Mesh) -> None:
-        self.fit = Fit(model, plan)
+        self.fit = fit = Fit(model, plan)
         self._plan, self._mesh = plan, mesh
-        self._overrides = Overrides()
-        # Bands first: they replace what a layer computes, and shards add a sum around that.
-        self._banded = self._install_bands(model, self.fit.banding) if self.fit.banding else None
+        self._residuals = fit.policy.residuals if fit.policy else ()
+        self._overrides = overrides = Overrides()
+        # From the inside out. Bands replace what a layer computes, and shards add a sum to that.
+        self._banded = self._install_bands(model, fit.banding) if fit.banding else None
         self.sharding = sharding_for(model, plan, mesh.tp.rank)
-        self.sharding.install(mesh.tp, self._overrides)
+        self.sharding.install(mesh.tp, overrides)
+        self._sequence = SequenceAttention(mesh.tokens, plan.ulysses)
+        self._stacks = SplitStacks(fit.family, fit.blocks, mesh.tokens)
+        self._stacks.spread_attention(overrides)
+        self._stacks.cut_and_gather(overrides)
         self.forget()
 
     def forget(self) -> None:
         """Drop all stale state."""
-        self._branches = Branches(self._plan.warmup_steps)
+        self._histories = Histories(self._plan.warmup_steps)
 
     def remove(self) -> None:
         """Give the model back as it was, but for its weights."""
         self._overrides.undo()
 
-    @property
-    def uses_history(self) -> bool:
-        return self._plan.patch > 1 and self._plan.patch_mode != "sync"
+    def signature(self, inputs: Inputs) -> Signature:
+        """What fixes the size of all that is kept. A transformer has text and references too."""
+        tensors = nested.tensors({k: v for k, v in inputs.items() if k not in self._residuals})
+        return tuple((t.shape, t.dtype) for t in (tensors[:1] if self._banded else tensors))
 
-    def turn(self, place: Place, latent: Tensor) -> Turn:
+    def turn(self, place: Place, inputs: Inputs) -> Turn:
         """Decide how a call runs. Apart from `run`, which a CUDA graph may stand in for."""
-        if not self.uses_history:
+        if not self.fit.keeps_history:
             return Turn()
-        return self._branches.turn(place, tuple(latent.shape), latent.dtype)
+        return self._histories.turn(place, self.signature(inputs))
 
-    def run(self, forward: Callable[[Inputs], Any], inputs: Inputs, turn: Turn) -> Any:
+    def run(self, forward: Forward, inputs: Inputs, turn: Turn) -> Any:
         """Whole inputs in, the whole result out, on every rank."""
-        banding, group = self.fit.banding, self._mesh.patch
-        if self._banded is None or banding is None:
+        if self._mesh.tokens.size == 1:
             return forward(inputs)
-        latent = nested.tensors(inputs)[0]
-        height, width = latent.shape[-2:]
-        bands = Bands(height, width, self.fit.halvings, group.size, group.rank)
-        # The latent stays whole: the first convolution cuts its band from it.
-        spatial = {name: inputs[name] for name in banding.spatial_inputs if name in inputs}
-        inputs = inputs | nested.map_tensors(bands.cut, spatial)
-
-        exchange = Exchange(group, self._mesh.patch_background, turn, latent.device)
-        call = BandCall(bands, exchange, everything_lags=self._plan.patch_mode == "distrifusion")
-        with self._banded.serving(call):
-            output = forward(inputs)
-        output = nested.map_tensors(lambda band: group.gather(band, 2, bands.heights), output)
+        if self._plan.patch == 1:
+            return self._run_tokens(forward, inputs, self._sequence)
+        group, device = self._mesh.tokens, nested.tensors(inputs)[0].device
+        exchange = Exchange(group, self._mesh.background, turn, device)
+        if self._banded:
+            output = self._run_bands(forward, inputs, self._banded, exchange)
+        else:
+            spread = partial(band_attention, exchange, group.rank)
+            output = self._run_tokens(forward, inputs, spread)
         exchange.finish()
         return output
+
+    def _run_tokens(self, forward: Forward, inputs: Inputs, spread: Spread) -> Any:
+        residuals: list[list[Any]] = []
+
+        def own_lists(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: own_lists(row) for key, row in value.items()}
+            residuals.append(list(value))
+            return residuals[-1]
+
+        given = [name for name in self._residuals if inputs.get(name) is not None]
+        inputs = inputs | {name: own_lists(inputs[name]) for name in given}
+        with self._stacks.serving(spread, residuals):
+            return forward(inputs)
+
+    def _run_bands(
+        self, forward: Forward, inputs: Inputs, banded: BandedLayers, exchange: Exchange
+    ) -> Any:
+        group, (height, width) = self._mesh.tokens, nested.tensors(inputs)[0].shape[-2:]
+        bands = Bands(height, width, self.fit.halvings, group.size, group.rank)
+        # The latent stays whole: the first convolution cuts its band from it.
+        spatial = {name: inputs[name] for name in self._residuals if name in inputs}
+        inputs = inputs | nested.map_tensors(bands.cut, spatial)
+        call = BandCall(bands, exchange, everything_lags=self._plan.patch_mode == "distrifusion")
+        with banded.serving(call):
+            output = forward(inputs)
+        return nested.map_tensors(lambda band: group.gather(band, 2, bands.heights), output)
 
     def _install_bands(self, model: nn.Module, banding: Banding) -> BandedLayers:
         body = [module for _, module in banding.body_modules(model)]

@@ -4,7 +4,7 @@ import inspect
 import os
 import zlib
 from collections.abc import Callable
-from functools import update_wrapper
+from functools import partial, update_wrapper
 from typing import Any, TypeVar
 
 import torch
@@ -14,11 +14,13 @@ from torch import Tensor, nn
 from . import nested
 from .comm.group import Group, as_bytes
 from .comm.mesh import Mesh, build_mesh
-from .compose import Fit, SplitModel
-from .layers.branches import Place
+from .compose import SplitModel
+from .fit import Fit
+from .layers.branches import Place, Signature
 from .layers.exchange import Turn
 from .layers.overrides import Overrides
 from .layers.shard import Shard, Sharding
+from .memory import free_bytes
 from .nested import Inputs
 from .plan import Plan, describe, split
 
@@ -102,6 +104,7 @@ class _SplitForward:
             self._split.remove()
             raise
         self._modules = list(model.modules())
+        self._fitting: set[Signature] = set()
         self._place = Place(run=0, step=-1, time=float("inf"), branch=None)
 
     def check_removable(self) -> None:
@@ -118,10 +121,7 @@ class _SplitForward:
 
     @torch.no_grad()
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        def forward(named: Inputs) -> Any:
-            values = list(named.values())
-            return self._forward(*values[: len(args)], **dict(list(named.items())[len(args) :]))
-
+        forward = partial(nested.call_named, self._forward, len(args))
         inputs = nested.name_arguments(self._signature, args, kwargs)
         inputs = _first_ranks(inputs, self._mesh.world, _device_of(self._model))
         self._follow_the_model()
@@ -146,7 +146,7 @@ class _SplitForward:
 
     def _check(self, inputs: Inputs) -> None:
         fit = self._split.fit
-        if found := fit.obstacles(self._model, inputs):
+        if found := fit.obstacles(inputs):
             raise ValueError(
                 f"The plan ({describe(self._plan)}) would change the effect of "
                 f"{', '.join(found)}. Leave that out, or run this model unsplit."
@@ -155,20 +155,31 @@ class _SplitForward:
 
     def _run(self, forward: Callable[[Inputs], Any], inputs: Inputs) -> Any:
         turn = Turn()
-        if self._split.uses_history:
-            turn = self._split.turn(self._locate(inputs), nested.tensors(inputs)[0])
         try:
+            if self._split.fit.keeps_history:
+                turn = self._split.turn(self._locate(inputs), inputs)
+                self._check_memory(inputs)
             return self._split.run(forward, inputs, turn)
         except BaseException:
             self._split.forget()  # a history is half written
             raise
 
+    def _check_memory(self, inputs: Inputs) -> None:
+        """Once for each size, and on all ranks alike."""
+        if (signature := self._split.signature(inputs)) in self._fitting:
+            return
+        fit, latent = self._split.fit, nested.tensors(inputs)[0]
+        room = self._mesh.control.least(free_bytes(latent.device))
+        fit.check_kept(fit.kept_values(latent.shape) * latent.itemsize, room)
+        self._fitting.add(signature)
+
     def _locate(self, inputs: Inputs) -> Place:
         """Timesteps fall within a run, and a branch keeps its conditioning."""
-        banding = self._split.fit.banding
-        assert banding is not None
-        time = float(torch.as_tensor(inputs[banding.timestep]).max())
-        varying = {next(iter(inputs)), banding.timestep, *banding.spatial_inputs}
+        policy = self._split.fit.policy
+        assert policy is not None
+        timestep = "timestep" if "timestep" in inputs else "timesteps"
+        time = float(torch.as_tensor(inputs[timestep]).max())
+        varying = {next(iter(inputs)), timestep, *policy.residuals}
         conditioning = {name: value for name, value in inputs.items() if name not in varying}
         branch = tuple(_checksum(tensor) for tensor in nested.tensors(conditioning))
         run, step, previous_time, _ = self._place

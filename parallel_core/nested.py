@@ -70,3 +70,9 @@ def name_arguments(signature: inspect.Signature, args: Sequence[Any], kwargs: In
     names = [name for name, p in parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
     named = {names[i] if i < len(names) else str(i): value for i, value in enumerate(args)}
     return named | {name: kwargs[name] for name in parameters if name in kwargs} | kwargs
+
+
+def call_named(function: Callable[..., Any], positional: int, named: Inputs) -> Any:
+    """The inverse of `name_arguments`, for a call that had `positional` arguments by position."""
+    items = list(named.items())
+    return function(*(value for _, value in items[:positional]), **dict(items[positional:]))

@@ -17,8 +17,9 @@ class Plan:
         patch_mode: `sync` is exact. `displaced` takes the other bands' keys and values from the
             previous step. `distrifusion` does so with halos and norm statistics too.
         warmup_steps: Exact steps after the first one, before anything stale is used.
-        ulysses, ring: Sequence parallelism. No model has a policy for it, so a degree above 1
-            is refused.
+        ulysses: Ranks that share a transformer's tokens, and trade them for heads in attention.
+            Exact. Where there are fewer heads than that, ring takes the excess.
+        ring: Ranks that share its tokens, and pass keys and values around. Exact.
     """
 
     tp: int = 1
@@ -46,7 +47,12 @@ class Plan:
     @property
     def world_size(self) -> int:
         """The number of ranks that this plan takes."""
-        return self.tp * self.patch * self.ulysses * self.ring * self.cfg
+        return self.tp * token_shares(self) * self.cfg
+
+
+def token_shares(plan: Plan) -> int:
+    """The ranks that the image is divided among."""
+    return plan.patch * plan.ulysses * plan.ring
 
 
 def split(units: int, parts: int) -> list[range]:
@@ -63,4 +69,6 @@ def describe(plan: Plan) -> str:
         words.append(f"tensor parallel {plan.tp}")
     if plan.patch > 1:
         words.append(f"patch parallel {plan.patch} ({plan.patch_mode})")
+    for name, degree in (("Ulysses", plan.ulysses), ("ring", plan.ring)):
+        words += [f"{name} {degree}"] * (degree > 1)
     return " with ".join(words) or "no split"

@@ -56,10 +56,10 @@ _FLUX = Family(
     ),
     4096, 768, guided=False, tokens=512, extras={"y": (768,), "guidance": ()},
 )
-_FLUX2 = replace(_FLUX, channels=128, pooled_width=0, extras={"guidance": ()}).sized(
+_FLUX2 = replace(_FLUX, channels=128, pooled_width=0, extras={}).sized(
     in_channels=128, out_channels=128, vec_in_dim=None, patch_size=1, axes_dim=[32] * 4,
     mlp_ratio=3.0, global_modulation=True, mlp_silu_act=True, qkv_bias=False, ops_bias=False,
-    txt_ids_dims=[3],
+    txt_ids_dims=[3], guidance_embed=False,
 )
 _HUNYUAN = Family(
     "hunyuan_video.model.HunyuanVideo",
@@ -124,6 +124,11 @@ FAMILIES = {
     "flux2-small": _FLUX2.sized(hidden_size=256, num_heads=2, **_TWO_AND_TWO),
     "hunyuan-small": _SMALL_HUNYUAN,
     "hunyuan-i2v-small": replace(_SMALL_HUNYUAN, channels=33).sized(in_channels=33),
+    "hunyuan15-small": replace(_SMALL_HUNYUAN, channels=65, extras={}).sized(
+        in_channels=65, out_channels=32, vec_in_dim=None, patch_size=[1, 1, 1], byt5=True,
+        depth_single_blocks=0, guidance_embed=False, use_cond_type_embedding=True,
+        vision_in_dim=1152, meanflow_sum=True,
+    ),
     "wan-small": _SMALL_WAN,
     "wan-i2v-small": replace(_SMALL_WAN, channels=36, extras={"clip_fea": (257, 1280)}).sized(
         model_type="i2v", in_dim=36

@@ -23,12 +23,12 @@ _PREFIX = "model.diffusion_model."
 _SHARPENED = ("to_q.weight", "to_k.weight", "q_linear.weight", "query_norm.weight", "q_norm.weight")
 
 
-def import_comfy(device: str = "cpu") -> None:
-    """Make ComfyUI's `comfy` package usable in this process."""
+def import_comfy(device: str = "cpu", **flags: Any) -> None:
+    """Make ComfyUI's `comfy` package usable in this process, as if started with `flags`."""
     if "comfy.sd" not in sys.modules:
         from parallel_core.weights.comfy_setup import imitate_host
 
-        imitate_host(torch.device(device), str(comfyui_dir()), {}, [])
+        imitate_host(torch.device(device), str(comfyui_dir()), flags, [])
 
 
 def build(family: str | Family, dtype: torch.dtype | None = None) -> torch.nn.Module:

@@ -20,7 +20,7 @@ SHAPES = {
     **dict.fromkeys(["pixart-alpha-small", "pixart-sigma-small"], (1, 4, 64, 2)),
     **dict.fromkeys(["sd3-small", "sd35-small", "flux-small", "flux2-small"], _IMAGE),
     **dict.fromkeys(["hunyuan-small", "hunyuan-i2v-small", "wan-small", "wan-i2v-small"], _VIDEO),
-    "wan22-small": _VIDEO,
+    **dict.fromkeys(["wan22-small", "hunyuan15-small"], _VIDEO),
     **dict.fromkeys(["qwen-small", "lumina-small", "zimage-small"], _IMAGE),
 }
 LARGE = ("qwen-small", "lumina-small", "zimage-small")  # files of 0.8 to 1.8 GB
@@ -42,13 +42,18 @@ class Scene:
     lora: float | None = None
     negative_tokens: int = 77
     sampler: tuple = ()  # (name, value) pairs that replace KSampler's inputs
-    model: object = unchanged  # these three take the graph and a link, and add nodes
+    model: object = unchanged  # these four take the graph and a link, and add nodes
     positive: object = unchanged
+    negative: object = unchanged
     latent: object = unchanged
     custom: object = field(default=None)  # builds the sampler in place of KSampler
 
     def but(self, **changes):
         return replace(self, **changes)
+
+
+def scene_of(family, **changes):
+    return Scene(family, **{"shape": SHAPES[family]} | changes)
 
 
 def patch(degree, mode="sync", warmup=4):
@@ -57,6 +62,10 @@ def patch(degree, mode="sync", warmup=4):
 
 def tp(degree):
     return ("DistriSetTPDegree", {"degree": degree})
+
+
+def sequence(ulysses=1, ring=1):
+    return ("DistriSetSequenceParallel", {"ulysses_degree": ulysses, "ring_degree": ring})
 
 
 def patch_sampler(degree, mode="sync", warmup=4):
@@ -120,7 +129,7 @@ class Studio:
         inputs = {
             "model": scene.model(graph, model),
             "positive": scene.positive(graph, self.prompt(graph, scene, 1)),
-            "negative": self.prompt(graph, scene, 2, scene.negative_tokens),
+            "negative": scene.negative(graph, self.prompt(graph, scene, 2, scene.negative_tokens)),
             "latent_image": scene.latent(graph, latent),
             **{"seed": 7, "steps": 2, "cfg": 3.0, "denoise": 1.0},
             **{"sampler_name": "euler", "scheduler": "normal"},

@@ -7,9 +7,14 @@ import torch
 
 from comfy_server import ComfyServer
 from conftest import HELPERS
+from parallel_core import Plan, parallelize
+from parallel_core.layers.partial_attention import attend_to_part, merge
 from parallel_core.runtime.kernels import FastestAttention
 from ranks import relative_error
-from studio import CFG, LARGE, SHAPES, TOLERANCE, Scene, Studio, devices, patch, tp
+from studio import CFG, LARGE, SHAPES, TOLERANCE, Scene, Studio, devices, patch, sequence, tp
+from test_sequence_attention import random_mask, sdpa
+from test_server_sequence import SCENES
+from tiny_models import TINY
 
 pytestmark = pytest.mark.gpu
 
@@ -85,6 +90,43 @@ def test_tensor_parallel_equals_stock_replayed_or_not(fast, family):
     for report in fast.state()["reports"]:
         assert "capture failed" not in (report["eager_because"] or "")
         assert report["replayed"] or family != "flux-small"
+
+
+@pytest.mark.parametrize("name", [name for name in SCENES if SCENES[name].family not in LARGE])
+@pytest.mark.parametrize(
+    "split", [sequence(3), sequence(ring=3), patch(3)], ids=["ulysses", "ring", "patch"]
+)
+def test_split_tokens_equal_stock_replayed_or_not(fast, split, name):
+    assert fast.error(SCENES[name].but(sampler=(("steps", 4),)), on_gpus(3), split) < TOLERANCE
+    for report in fast.state()["reports"]:
+        assert "capture failed" not in (report["eager_because"] or "")
+        assert report["replayed"] or name != "flux, reference"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("kind", [None, "keys", "pairs", "additive"])
+@pytest.mark.parametrize("size", [128, 72, 20])  # the last one takes plain maths
+def test_ring_kernels(dtype, kind, size):
+    query, key, value = torch.randn(3, 2, 203, 3, size, device="cuda").to(dtype)
+    mask = random_mask(kind, 2, 3, 203)
+    mask, total = None if mask is None else mask.cuda(), None
+    for part in (slice(0, 2), slice(2, 5), slice(5, 203)):  # the second is shut to some queries
+        cut = None if mask is None else mask[..., part]
+        total = merge(total, attend_to_part(query, key[:, part], value[:, part], cut, None))
+    exact = sdpa(query.float(), key.float(), value.float(), mask)
+    assert relative_error(total.output, exact) < max(2 * torch.finfo(dtype).eps, 1e-5)
+
+
+def check_gloo_on_a_gpu(fields):
+    whole, call = TINY["diffusers flux"]()
+    expected = call(whole)
+    part = parallelize(whole.cuda(), Plan(**fields))  # it moves the inputs
+    assert relative_error(call(part).cpu(), expected) < TOLERANCE
+
+
+@pytest.mark.parametrize("fields", [{"ring": 3}, {"ulysses": 3}], ids=str)
+def test_sequence_parallel_over_gloo_with_cuda_tensors(ranks, fields):
+    ranks(3, check_gloo_on_a_gpu, fields)
 
 
 def test_half_precision_strays_no_further_than_stock(fast, half):

@@ -18,8 +18,8 @@ CPU = torch.device("cpu")
 
 
 def band_call(mesh, x, turn=None, halvings=2):
-    bands = Bands(*x.shape[-2:], halvings, mesh.patch.size, mesh.patch.rank)
-    exchange = Exchange(mesh.patch, mesh.patch_background, turn or Turn(), CPU)
+    bands = Bands(*x.shape[-2:], halvings, mesh.tokens.size, mesh.tokens.rank)
+    exchange = Exchange(mesh.tokens, mesh.background, turn or Turn(), CPU)
     return BandCall(bands, exchange, everything_lags=True)
 
 
@@ -90,9 +90,9 @@ def test_stale_statistics_follow_the_papers_correction_and_stay_bounded(ranks):
 
 def check_one_step_late():
     mesh, history = build_mesh(Plan(patch=3)), History(None)
-    rank = mesh.patch.rank
+    rank = mesh.tokens.rank
     for call, stale in enumerate([False, True, True, True, False, True]):
-        exchange = Exchange(mesh.patch, mesh.patch_background, Turn(history, stale), CPU)
+        exchange = Exchange(mesh.tokens, mesh.background, Turn(history, stale), CPU)
         before = mesh.traffic.snapshot()
         for layer in range(40):
             route, may_lag = list(Route)[layer % 2], layer % 5 > 0
@@ -117,7 +117,7 @@ def test_stale_messages_are_exactly_one_call_old_and_travel_in_batches(ranks):
 def check_link_test():
     mesh = build_mesh(Plan(patch=3))
     check_links(mesh, CPU)
-    transfer = mesh.patch_background._transfer
+    transfer = mesh.background._transfer
 
     def garble(parcel, background):
         work = transfer(parcel, background)
@@ -125,7 +125,7 @@ def check_link_test():
         parcel.received[:, -1] ^= 1
         return work
 
-    mesh.patch_background._transfer = garble
+    mesh.background._transfer = garble
     with pytest.raises(RuntimeError, match="wrong values"):
         check_links(mesh, CPU)
 

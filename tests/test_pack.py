@@ -18,6 +18,11 @@ INTERFACE = {
     "DistriLoadModel": ("Distri Load Model", ["model_name", "weight_dtype"], "MODEL CLIP VAE"),
     "DistriSetTPDegree": ("Set TP Degree", ["model", "degree"], "MODEL"),
     "DistriSetPatchParallel": ("Set Patch Parallel", ["model", *PATCH], "MODEL"),
+    "DistriSetSequenceParallel": (
+        "Set Sequence Parallel",
+        ["model", "ulysses_degree", "ring_degree"],
+        "MODEL",
+    ),
     "DistriSetCFGParallel": ("Set CFG Parallel", ["model", "enabled"], "MODEL"),
     "DistriDevices": ("Set Devices", ["model", "devices"], "MODEL"),
     "DistriPatchParallelSampler": ("Patch-Parallel Sampler", KSAMPLER.split() + PATCH, "LATENT"),
@@ -122,6 +127,14 @@ def test_largest_share_of_the_real_models(model, limits):
     printed = benchmark("--count-only", f"--model={model}", "--size=64", "--plan", *plans)
     shares = map(float, re.findall(r"largest rank: (.*)%", printed))
     assert all(share <= limit for share, limit in zip(shares, limits, strict=True))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("work", ["hunyuan 848x480x61", "wan 832x480x81"])
+def test_activations_of_the_real_video_models_on_four_ranks(work):
+    model, size = work.split()
+    printed = benchmark("--count-only", f"--model={model}", f"--size={size}", "--plan=ulysses=4")
+    assert 20 < float(re.findall(r"at most: (.*)%", printed)[0]) <= 40
 
 
 @pytest.mark.full

@@ -1,12 +1,14 @@
 """Plans, the split rule, bands and the choice between fresh and stale."""
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from parallel_core import Plan
 from parallel_core.layers.bands import band_rows
-from parallel_core.layers.branches import Branches, Place
+from parallel_core.layers.branches import Place
+from parallel_core.layers.exchange import Histories
 from parallel_core.plan import split
 
 
@@ -54,10 +56,17 @@ def test_degrees_multiply():
     assert Plan(tp=2, cfg=2, patch=3).world_size == 12
 
 
+def signature(*shape):
+    return ((torch.Size(shape), torch.float32),)
+
+
 def staleness(steps, warmup=0, runs=None):
-    tracker = Branches(warmup)
+    tracker = Histories(warmup)
     places = zip(runs or [0] * len(steps), steps, strict=True)
-    return [int(tracker.turn(Place(run, step, -step, "cond"), (1,)).stale) for run, step in places]
+    return [
+        int(tracker.turn(Place(run, step, -step, "cond"), signature(1)).stale)
+        for run, step in places
+    ]
 
 
 def test_only_the_previous_step_of_the_same_run_is_used():
@@ -69,9 +78,9 @@ def test_only_the_previous_step_of_the_same_run_is_used():
 
 
 def test_repeats_at_one_time_have_their_own_history():
-    tracker = Branches(warmup_steps=1)
+    tracker = Histories(warmup_steps=1)
     tiles = [
-        [tracker.turn(Place(0, step, -step, "cond"), (1,)).history for _ in range(3)]
+        [tracker.turn(Place(0, step, -step, "cond"), signature(1)).history for _ in range(3)]
         for step in (1, 2)
     ]
     assert tiles[0] == tiles[1]
@@ -79,8 +88,11 @@ def test_repeats_at_one_time_have_their_own_history():
 
 
 def test_histories_of_other_sizes_are_kept_within_a_bound():
-    tracker = Branches(warmup_steps=0)
+    tracker = Histories(warmup_steps=0)
     shapes = [(2, 4, 128, 128), (2, 4, 104, 152), (2, 4, 128, 128), (2, 4, 152, 104)]
-    used = [tracker.turn(Place(run, 0, 0, run), shape).history for run, shape in enumerate(shapes)]
+    used = [
+        tracker.turn(Place(run, 0, 0, run), signature(*shape)).history
+        for run, shape in enumerate(shapes)
+    ]
     assert used[0] is used[2]
     assert [history.retired for history in used] == [False, True, False, False]

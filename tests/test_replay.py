@@ -1,5 +1,6 @@
 """The fast path's logic, with recorded operators in place of CUDA graphs."""
 
+import itertools
 from types import SimpleNamespace
 
 import pytest
@@ -11,8 +12,8 @@ import random_models
 import unets
 from families import FAMILIES
 from parallel_core import Plan
-from parallel_core.comm.mesh import Mesh, build_mesh
-from parallel_core.compose import sharding_for
+from parallel_core.comm.mesh import build_mesh
+from parallel_core.fit import sharding_for
 from parallel_core.layers.branches import Place
 from parallel_core.layers.exchange import History, Turn
 from parallel_core.runtime.engine import Engine
@@ -20,6 +21,8 @@ from parallel_core.runtime.kernels import FastestAttention
 from parallel_core.runtime.replay import MAX_GRAPHS, Replayer
 from recorded_graphs import RecordedGraphs
 from studio import SHAPES
+from tiny_models import TINY
+from workload import busiest_rank
 
 
 def engine_for(plan, mesh, capture):
@@ -73,6 +76,31 @@ def test_replay_equals_eager_and_graphs_outlive_their_run(ranks, fields):
 
 
 @torch.inference_mode()
+def check_transformer_replay(plan):
+    mesh, engines = build_mesh(plan), []
+    for capture in (RecordedGraphs(), None):
+        network, call = TINY["comfy qwen, everything"]()
+        sharding_for(network, plan, mesh.tp.rank).cut_weights()
+        model = SimpleNamespace(network=network, forward=lambda i, n=network: n._forward(**i))
+        engines.append(Engine(model, plan, mesh, torch.device("cpu"), capture))
+    inputs = call(dict)
+    inputs["timesteps"] = inputs.pop("timestep")
+    for run, step in itertools.product(range(2), range(4)):
+        moved = inputs | {"x": inputs["x"] + 0.1 * step, "context": inputs["context"] + run}
+        fast, eager = (engine.call(moved, Place(run, step, -step, run)) for engine in engines)
+        assert torch.equal(fast, eager)
+    return engines[0].report()["replayed"]
+
+
+@pytest.mark.parametrize(
+    "fields", [{"ulysses": 3}, {"ring": 3}, {"patch": 3}, {"ulysses": 2, "tp": 2}], ids=str
+)
+def test_split_tokens_replay_too(ranks, fields):
+    plan = Plan(**fields, warmup_steps=0)
+    assert set(ranks(plan.world_size, check_transformer_replay, plan)) == {4}
+
+
+@torch.inference_mode()
 def check_failed_capture():
     def record(function):
         # Neither runs the step, as no capture does.
@@ -95,8 +123,9 @@ def test_all_ranks_fall_back_when_one_capture_fails(ranks):
 
 
 @pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize("fields", [{}, {"ulysses": 2, "ring": 2}], ids=["whole", "hybrid"])
 @torch.inference_mode()
-def test_families_neither_read_from_nor_upload_to_their_device(name, monkeypatch):
+def test_families_neither_read_from_nor_upload_to_their_device(name, fields, monkeypatch):
     """The meta device stands in for the GPU."""
     network, family = random_models.build(name).to("meta"), FAMILIES[name]
     monkeypatch.setattr("comfy.model_management.get_free_memory", lambda *_: (1 << 40, 0))
@@ -104,7 +133,9 @@ def test_families_neither_read_from_nor_upload_to_their_device(name, monkeypatch
     size = (1, *size) if family.video else size
     args, named = random_models.random_inputs(family, 1, size, torch.float32, "meta")
     model = SimpleNamespace(network=network, forward=lambda i: network(*i["args"], **i["named"]))
-    engine = Engine(model, Plan(), Mesh(), torch.device("meta"), RecordedGraphs())
+    plan = Plan(patch=2) if fields and family.is_unet else Plan(**fields)
+    mesh = busiest_rank(network, plan, size[-2])
+    engine = Engine(model, plan, mesh, torch.device("meta"), RecordedGraphs())
     engine.call({"args": args, "named": named | {"transformer_options": {}}}, Place(0, 0, 0, None))
     reason = engine.report()["eager_because"]
     engine.close()
@@ -122,6 +153,14 @@ def test_python_values_are_part_of_the_key():
         output, replayed = replayer.run(scaled, inputs, Turn(), run=0)
         assert torch.equal(output, scaled(inputs))
         assert replayed == (value >= 2)
+
+
+def test_another_packs_function_is_never_captured():
+    replayer, factors = Replayer(RecordedGraphs(), bool), iter(range(3))
+    inputs = {"x": torch.ones(1), "factor": factors.__next__}
+    outputs = [replayer.run(lambda i: i["x"] * i["factor"](), inputs, Turn(), 0) for _ in range(3)]
+    assert [(int(output), replayed) for output, replayed in outputs] == [(0, 0), (1, 0), (2, 0)]
+    assert "another pack" in replayer.eager_because
 
 
 def test_a_call_that_waits_for_the_gpu_is_never_captured():

@@ -140,7 +140,7 @@ def test_session_falls_back_makes_room_and_sends_only_what_changed(small_sd15, m
             if step == 2:
                 context += 1  # in place, so that only its values tell
             inputs = {"x": x, "timesteps": torch.ones(2), "context": context}
-            outputs += session.call(job, [inputs], Place(0, step, -step, "both"))
+            outputs += session.call(job, {0: (inputs, Place(0, step, -step, "both"))}).values()
         with_context = [sum(map(len, frames)) > context.nbytes for frames in sent]
         assert with_context == [True, True, False, False, True, True]  # one message a rank and call
         assert torch.equal(outputs[0], outputs[1])

@@ -84,10 +84,11 @@ def three_conditionings(graph, inputs):
     [
         (SD15.but(sampler=(("cfg", 1.0),)), (2, 0)),
         (SD15.but(custom=three_conditionings), (2, 2)),
-        (SD15.but(negative_tokens=385), (4, 0)),
+        (SD15.but(negative_tokens=385), (2, 2)),
+        (SD15.but(negative_tokens=385, custom=three_conditionings), (2, 2)),
         (SD15.but(shape=(3, 4, 17, 3)), (2, 2)),
     ],
-    ids=["cfg 1", "three conditionings", "unbatched", "three images"],
+    ids=["cfg 1", "three conditionings", "unbatched", "one of three unbatched", "three images"],
 )
 def test_cfg_parallel_when_the_halves_are_not_a_pair(studio, scene, calls_by_half, degree):
     assert studio.error(scene, CFG, patch(degree)) < TOLERANCE
@@ -95,8 +96,10 @@ def test_cfg_parallel_when_the_halves_are_not_a_pair(studio, scene, calls_by_hal
 
 
 def test_cfg_parallel_serves_a_family_without_a_policy(studio):
-    assert studio.error(Scene("wan-vace-small", shape=(1, 16, 3, 6, 4), lora=0.8), CFG) < TOLERANCE
-    assert studio.calls() == [(2, 0)] * 2
+    for words in (77, 30):
+        scene = Scene("wan-vace-small", shape=(1, 16, 3, 6, 4), lora=0.8, negative_tokens=words)
+        assert studio.error(scene, CFG) < TOLERANCE
+        assert studio.calls() == [(2, 0)] * 2
 
 
 def v_prediction(graph, model):

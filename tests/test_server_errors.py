@@ -1,13 +1,14 @@
 """Bad input gets an error in a node that names cause and remedy, and the next run works."""
 
+import psutil
 import pytest
 import torch
 
 import random_models
 from comfy_server import PromptFailed
-from studio import TOLERANCE, Scene, devices, patch, patch_sampler, tp
+from studio import TOLERANCE, Scene, devices, patch, patch_sampler, scene_of, sequence, tp
 
-SD15 = Scene()
+SD15, FLUX = Scene(), scene_of("flux-small")
 
 
 @pytest.fixture
@@ -63,10 +64,32 @@ def test_file_that_holds_no_model(studio, refused):
 
 
 def test_family_without_a_policy(studio, refused):
-    graph = studio.graph(Scene("sd3-small", shape=(1, 16, 16, 16)), [patch(2)])
-    refused(graph, "DistriSetPatchParallel", "no policy for .*MMDIT.*Use CFG.*or tensor")
-    graph = studio.graph(Scene("wan-vace-small", shape=(1, 16, 3, 6, 4)), [tp(2)])
-    refused(graph, "DistriSetTPDegree", "no policy for VaceWanModel. Use CFG parallel")
+    graph = studio.graph(SD15, [sequence(2)])
+    refused(graph, "DistriSetSequenceParallel", "no policy for UNetModel.* or patch parallel")
+    for split in (tp(2), patch(2), sequence(ring=2)):
+        graph = studio.graph(Scene("wan-vace-small", shape=(1, 16, 3, 6, 4)), [split])
+        refused(graph, split[0], "no policy for VaceWanModel. Use CFG parallel")
+
+
+@pytest.mark.parametrize(
+    ("scene", "split", "node", "message"),
+    [
+        (FLUX, [sequence(2), patch(2)], patch(2)[0], "not combine. For Flux, keep sequence"),
+        (FLUX, [patch(2), sequence(1, 2)], sequence()[0], "not combine. For Flux, keep sequence"),
+        (FLUX.but(shape=(1, 16, 3, 2)), [sequence(3)], "KSampler", "Flux makes 2 .* at most 2"),
+        (
+            scene_of("wan-small", shape=(1, 16, 900, 160, 160)),
+            [patch(2, "displaced")],
+            "KSampler",
+            "WanModel at this size is 70.8 GB .* Use sequence parallel",
+        ),
+    ],
+    ids=["patch second", "patch first", "more ranks than tokens", "stale video"],
+)
+def test_token_splits_that_cannot_work(studio, refused, scene, split, node, message):
+    if "GB" in message and psutil.virtual_memory().available > 70e9:
+        pytest.skip("this machine has room for it")
+    refused(studio.graph(scene, split), node, message)
 
 
 @pytest.mark.parametrize("linked", [False, True])

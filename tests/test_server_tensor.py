@@ -13,13 +13,9 @@ from parallel_core.layers.cuts import Cut
 from parallel_core.weights.quantised import take
 from parallel_core.weights.source import Source
 from ranks import relative_error
-from studio import CFG, LARGE, SHAPES, TOLERANCE, Scene, patch, tp
+from studio import CFG, LARGE, SHAPES, TOLERANCE, Scene, patch, scene_of, tp
 
 full = pytest.mark.full
-
-
-def scene_of(family, **changes):
-    return Scene(family, shape=SHAPES[family], **changes)
 
 
 FLUX = scene_of("flux-small")

@@ -1,5 +1,6 @@
 """A tiny model, and a call of it, for every policy. Most have five heads, which nothing divides."""
 
+import inspect
 from dataclasses import replace
 
 import torch
@@ -19,16 +20,27 @@ def _filled(model):
     return model.eval().requires_grad_(False)
 
 
-def _comfy(name, size=(6, 4), batch=2, arguments=None, **config):
+def _caller(named, time_argument, unwrap=lambda output: output):
+    def call(model, time=None, without=None, **changes):
+        """`time` scales the timesteps, and `without` names an argument to leave out."""
+        arguments = {name: value for name, value in named.items() if name != without} | changes
+        if time is not None:
+            arguments[time_argument] = arguments[time_argument] * time
+        return unwrap(model(**arguments))
+
+    return call
+
+
+def _comfy(name, size=(6, 4), batch=2, arguments=None, tokens=7, frames=3, **config):
     def make():
-        family = replace(FAMILIES[name].sized(**config), tokens=7)
-        args, named = random_models.random_inputs(
-            family, batch, (3, *size) if family.video else size, torch.float32
+        family = replace(FAMILIES[name].sized(**config), tokens=tokens)
+        (x, timestep), named = random_models.random_inputs(
+            family, batch, (frames, *size) if family.video else size, torch.float32
         )
-        named |= arguments or {}
-        return _filled(random_models.build(family)), lambda model: model(
-            *args, **named, transformer_options={}
-        )
+        model = _filled(random_models.build(family))
+        time = list(inspect.signature(model.forward).parameters)[1]
+        named = {"x": x, time: timestep, **named, "transformer_options": {}} | (arguments or {})
+        return model, _caller(named, time)
 
     return make
 
@@ -38,7 +50,7 @@ def _diffusers(name, inputs, **config):
         import diffusers
 
         model = _filled(getattr(diffusers, name)(**config))
-        return model, lambda model: model(**inputs, return_dict=False)[0]
+        return model, _caller(inputs | {"return_dict": False}, "timestep", lambda out: out[0])
 
     return make
 
@@ -92,6 +104,67 @@ def _hunyuan(**config):
     return _diffusers("HunyuanVideoTransformer3DModel", inputs, **sizes, **config)
 
 
+def _pixart(**more):
+    inputs = {"hidden_states": _random(2, 4, 6, 4), "encoder_attention_mask": _MASK, **_TEXT}
+    inputs["added_cond_kwargs"] = {"resolution": None, "aspect_ratio": None}
+    sizes = {"num_layers": 2, "sample_size": 8, "caption_channels": 12, "cross_attention_dim": 40}
+    return _diffusers("PixArtTransformer2DModel", inputs | more, **sizes, **_HEADS)
+
+
+def _flux(**more):
+    inputs = {
+        "hidden_states": _random(2, 9, 64),
+        "img_ids": _random(9, 3),
+        "txt_ids": _random(7, 3),
+    }
+    sizes = {"joint_attention_dim": 12, "axes_dims_rope": (2, 2, 4), "guidance_embeds": True}
+    return _diffusers("FluxTransformer2DModel", inputs | _POOLED | more, **sizes, **_DEPTHS)
+
+
+def _control(tokens, width, batch=2):
+    """It has a residual for each stack's last block, and a gap."""
+    first, second = _random(2, batch, tokens, width)
+    return {"input": [first, second], "output": [second, first, None, first]}
+
+
+def _regions(length):
+    """Some tokens see only the first few, so whole chunks of keys are shut to them."""
+    mask = _random(2, length, length)
+    mask[:, 5::2, 2:] = -torch.inf
+    return mask
+
+
+_QWEN = {"num_layers": 2, "axes_dims_rope": (2, 2, 4), **_HEADS}
+_Z_IMAGE = _LUMINA | {"dim": 320, "n_heads": 5, "n_kv_heads": 5, "axes_dims": [16, 24, 24]}
+_ZERO_TIME = {"ref_latents_method": "index_timestep_zero"}
+_REFERENCES = {"ref_latents": [_random(2, 16, 4, 4), _random(2, 16, 2, 2)]}
+# All that must follow its tokens, by case.
+EXTRAS = {
+    "comfy flux, everything": {"control": _control(6, 80), "attention_mask": _regions(7 + 6 + 5)},
+    "comfy flux 2, references at time zero": {"ref_latents": [_random(2, 128, 5, 3)]} | _ZERO_TIME,
+    "comfy hunyuan, everything": {
+        "attention_mask": _MASK[1:],
+        "guiding_frame_index": torch.zeros(1),
+        "ref_latent": _random(1, 16, 1, 2, 2),
+        "control": _control(1 + 18, 80, batch=1),
+    },
+    "comfy hunyuan 1.5": {"txt_byt5": _random(2, 3, 1472), "clip_fea": _random(2, 4, 1152)},
+    "comfy sd3.5, one word": {"control": _control(6, 256)},
+    "comfy qwen, everything": {
+        "attention_mask": torch.tensor([[1, 1], [1, 0]]),
+        "ref_latents": [_random(2, 16, 1, 4, 4)],
+        "control": _control(6, 40),
+        **_ZERO_TIME,
+    },
+    "comfy z-image, references": {**_REFERENCES, "ref_contexts": [_random(2, 3, 2560)]},
+    "diffusers pixart, mask": {"attention_mask": torch.tensor([[1, 0, 1, 1, 0, 0]] * 2)},
+    "diffusers flux, everything": {
+        "controlnet_block_samples": (_random(2, 9, 40),),
+        "controlnet_single_block_samples": [_random(2, 9, 40)],
+        "joint_attention_kwargs": {"attention_mask": _regions(7 + 9)[:1, None]},
+    },
+}
+
 # Each makes (model, call). `call(model)` returns one tensor.
 TINY = {
     "comfy unet, two heads": _unet("comfy"),
@@ -112,13 +185,9 @@ TINY = {
     ),
     "comfy wan": _comfy("wan-small", **_WAN),
     "comfy wan i2v, two heads": _comfy("wan-i2v-small", **_WAN | {"dim": 32, "num_heads": 2}),
-    "comfy qwen": _comfy("qwen-small", num_layers=2, axes_dims_rope=(2, 2, 4), **_HEADS),
+    "comfy qwen": _comfy("qwen-small", **_QWEN),
     "comfy lumina, two key heads": _comfy("lumina-small", n_kv_heads=2, **_LUMINA),
-    "comfy z-image": _comfy(
-        "zimage-small",
-        n_kv_heads=5,
-        **_LUMINA | {"dim": 320, "n_heads": 5, "axes_dims": [16, 24, 24]},
-    ),
+    "comfy z-image": _comfy("zimage-small", **_Z_IMAGE),
     "diffusers conditional unet": _unet("conditional"),
     "diffusers unet, one head": _unet("unconditional", attention_head_dim=None),
     "diffusers resnet": _block(lambda: resnet(output_scale_factor=2.0), (2, 10, 5, 3), (2, 6)),
@@ -127,22 +196,44 @@ TINY = {
     ),
     "diffusers resnet, down": _block(lambda: resnet(down=True), (2, 10, 6, 4), (2, 6)),
     "diffusers block, fused": _block(_transformer_block, (2, 9, 40)),
-    "diffusers pixart": _diffusers(
-        "PixArtTransformer2DModel",
-        {
-            **{"hidden_states": _random(2, 4, 6, 4), "encoder_attention_mask": _MASK, **_TEXT},
-            "added_cond_kwargs": {"resolution": None, "aspect_ratio": None},
-        },
-        **{"num_layers": 2, "sample_size": 8, "caption_channels": 12, "cross_attention_dim": 40},
-        **_HEADS,
-    ),
-    "diffusers flux": _diffusers(
-        "FluxTransformer2DModel",
-        {"hidden_states": _random(2, 9, 64), "img_ids": _random(9, 3), "txt_ids": _random(7, 3)}
-        | _POOLED,
-        **{"joint_attention_dim": 12, "axes_dims_rope": (2, 2, 4), "guidance_embeds": True},
-        **_DEPTHS,
-    ),
+    "diffusers pixart": _pixart(),
+    "diffusers flux": _flux(),
     "diffusers hunyuan": _hunyuan(),
     "diffusers hunyuan, token replacement": _hunyuan(image_condition_type="token_replace"),
+}
+for _name, _make in {
+    "comfy flux, everything": lambda a: _comfy("flux-small", arguments=a | _REFERENCES, **_FLUX),
+    "comfy flux 2, references at time zero": lambda a: _comfy(
+        "flux2-small", arguments=a, **_FLUX | {"axes_dim": [4] * 4}
+    ),
+    "comfy hunyuan, everything": lambda a: _comfy("hunyuan-small", batch=1, arguments=a, **_FLUX),
+    "comfy hunyuan 1.5": lambda a: _comfy("hunyuan15-small", (5, 1), arguments=a, **_FLUX),
+    "comfy sd3.5, one word": lambda a: _comfy("sd35-small", arguments=a, tokens=1),
+    "comfy qwen, everything": lambda a: _comfy(
+        "qwen-small", arguments=a, tokens=2, frames=1, **_QWEN
+    ),
+    "comfy z-image, references": lambda a: _comfy("zimage-small", arguments=a, **_Z_IMAGE),
+    "diffusers pixart, mask": lambda a: _pixart(**a),
+    "diffusers flux, everything": lambda a: _flux(**a),
+}.items():
+    TINY[_name] = _make(EXTRAS[_name])
+TINY["comfy wan, time by frame"] = _comfy(
+    "wan22-small", frames=5, arguments={"timestep": 500 + 300 * _random(2, 5)}, **_WAN
+)
+
+_PARTS = ("unet", "resblock", "resnet", "diffusers block")
+TRANSFORMERS = [name for name in TINY if not any(part in name for part in _PARTS)]
+# Tokens and heads that 3 and 4 divide, for counting.
+EVEN = {
+    "flux": _comfy(
+        "flux-small", (12, 8), tokens=12, **_FLUX | {"hidden_size": 192, "num_heads": 12}
+    ),
+    "wan": _comfy("wan-small", (8, 4), **_WAN | {"dim": 192, "num_heads": 12}),
+}
+# As many heads as the real ones, and their ratio of widths.
+LONG = {
+    "flux": _comfy(
+        "flux-small", (80, 80), 1, **_FLUX | {"hidden_size": 384, "num_heads": 24, "depth": 1}
+    ),
+    "wan": _comfy("wan-small", (32, 42), 1, dim=640, ffn_dim=1728, num_heads=40, num_layers=2),
 }

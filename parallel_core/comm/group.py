@@ -3,7 +3,7 @@
 import json
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 from enum import Enum, auto
 from typing import Any
@@ -44,6 +44,19 @@ class Parcel:
             return lanes.narrow(1, offset, size).view(dtype).view(len(lanes), *shape)
 
         return Parcel(self.route, typed(self.sent), typed(self.received))
+
+
+class Arrival:
+    """A transfer in flight. It keeps both ends alive until then, and no longer."""
+
+    def __init__(self, work: Any, sent: Tensor, received: Tensor) -> None:
+        self._in_flight = [(work, sent, received)]
+
+    def wait(self) -> Tensor:
+        """Once. With NCCL it is the stream that waits, and not the CPU."""
+        work, _, received = self._in_flight.pop()
+        work.wait()
+        return received
 
 
 @dataclass
@@ -109,6 +122,18 @@ class Group:
         self.traffic.background_collectives += 1
         return self._transfer(parcel, background=True)
 
+    def trade(self, sent: Tensor, to: Mapping[int, int], due: Mapping[int, int]) -> Arrival:
+        """Start an uneven all-to-all. Both ends are flat, with so many values for each rank.
+
+        Every rank must call this, whoever its peers are. It counts as blocking: the layer that
+        starts it also needs it, though it may compute in between.
+        """
+        received = sent.new_empty(sum(due.values()))
+        self.traffic.blocking_bytes += (len(received) - due.get(self.rank, 0)) * sent.itemsize
+        self.traffic.blocking_collectives += 1
+        outgoing, incoming = ([sizes.get(r, 0) for r in range(self.size)] for sizes in (to, due))
+        return Arrival(self._all_to_all(received, sent, incoming, outgoing), sent, received)
+
     def all_reduce(self, part: Tensor) -> Tensor:
         """The sum over the ranks. It may take the place of `part`."""
         part = part.contiguous()  # gloo sums anything else wrongly, with no error
@@ -147,11 +172,15 @@ class Group:
         return json.loads(bytes(text.tolist()))
 
     def all_agree(self, verdict: bool) -> bool:
-        """Whether `verdict` holds on every rank. For groups that take CPU tensors."""
-        votes = torch.tensor([int(verdict)])
+        """Whether `verdict` holds on every rank."""
+        return bool(self.least(verdict))
+
+    def least(self, value: float) -> float:
+        """The smallest of the ranks' values."""
+        values = torch.tensor([value], dtype=torch.float64, device=self.device)
         if self.size > 1:
-            dist.all_reduce(votes, dist.ReduceOp.MIN, self._process_group)
-        return bool(votes)
+            dist.all_reduce(values, dist.ReduceOp.MIN, self._process_group)
+        return float(values)
 
     def _neighbour_lanes(self) -> slice:
         return slice(int(self.rank == 0), 2 - (self.rank == self.size - 1))
@@ -163,6 +192,11 @@ class Group:
 
     def _sum(self, part: Tensor) -> None:
         dist.all_reduce(part, group=self._process_group)
+
+    def _all_to_all(
+        self, received: Tensor, sent: Tensor, incoming: list[int], outgoing: list[int]
+    ) -> Any:
+        return dist.all_to_all_single(received, sent, incoming, outgoing, self._process_group, True)
 
     def _transfer(self, parcel: Parcel, background: bool) -> Any:
         group = self._process_group

@@ -5,19 +5,19 @@ from dataclasses import dataclass, field
 import torch
 import torch.distributed as dist
 
-from ..plan import Plan
+from ..plan import Plan, token_shares
 from .group import Group, Route, Traffic
 
 
 @dataclass(frozen=True)
 class Mesh:
-    """Ranks are laid out as `[cfg, patch, tp]`, so those that talk the most are neighbours."""
+    """Ranks are laid out as `[cfg, tokens, tp]`, so those that talk the most are neighbours."""
 
     world: Group = field(default_factory=Group)
     cfg: Group = field(default_factory=Group)
-    patch: Group = field(default_factory=Group)
+    tokens: Group = field(default_factory=Group)  # for patch and for sequence parallelism
     # The same ranks again: on a shared communicator a halo would queue behind stale keys.
-    patch_background: Group = field(default_factory=Group)
+    background: Group = field(default_factory=Group)
     tp: Group = field(default_factory=Group)
     # This half of the batch, over gloo, for decisions that must not depend on the GPU's state.
     control: Group = field(default_factory=Group)
@@ -28,7 +28,7 @@ def build_mesh(plan: Plan) -> Mesh:
     """Divide the default process group. Every rank of it must call this."""
     if plan.world_size == 1:
         return Mesh()
-    ranks = torch.arange(plan.world_size).view(plan.cfg, plan.patch, plan.tp)
+    ranks = torch.arange(plan.world_size).view(plan.cfg, token_shares(plan), plan.tp)
     traffic = Traffic()
 
     def own_row(rows: torch.Tensor, backend: str | None = None) -> Group:
@@ -40,8 +40,8 @@ def build_mesh(plan: Plan) -> Mesh:
     return Mesh(
         world=Group(dist.group.WORLD, traffic),
         cfg=own_row(ranks.movedim(0, -1)),
-        patch=own_row(ranks.movedim(1, -1)),
-        patch_background=own_row(ranks.movedim(1, -1)),
+        tokens=own_row(ranks.movedim(1, -1)),
+        background=own_row(ranks.movedim(1, -1)),
         tp=own_row(ranks),
         control=own_row(ranks.flatten(1), "gloo"),
         traffic=traffic,
@@ -51,7 +51,7 @@ def build_mesh(plan: Plan) -> Mesh:
 def check_links(mesh: Mesh, device: torch.device) -> None:
     """Send known values over every route. Broken peer access can deliver garbage with no error."""
     ramp = torch.arange(1 << 16, dtype=torch.int32, device=device)
-    for group in (mesh.patch, mesh.patch_background, mesh.tp):
+    for group in (mesh.tokens, mesh.background, mesh.tp):
         if group.size == 1:
             continue
         if not torch.equal(group.all_reduce(ramp.clone()), ramp * group.size):

@@ -1,48 +1,168 @@
 """Ways into a model's attention kernel that leave its forward alone.
 
-A seam runs an attention module's own `forward`, and passes the keys and values through `extend`
-on their way to the kernel: after projection and norm, whatever LoRA or fusion those have.
+A seam runs a module's own `forward`, and hands each attention in it to `attend`: after projection,
+norm and RoPE, whatever LoRA or fusion those have. Tensors are `[B, tokens, heads, size]` here.
 """
 
+import sys
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-Extend = Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]  # key, value, token axis
-Seam = Callable[..., Any]  # (extend, forward, *args, **kwargs)
+from .overrides import Overrides
+
+OVERRIDE = "optimized_attention_override"  # ComfyUI's key in `transformer_options`
+
+Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]  # query, key, value, mask
 
 
-def comfy_seam(extend: Extend, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+@dataclass(frozen=True)
+class Attention:
+    """One call that a model was about to make."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    mask: Tensor | None  # broadcasts to [B, heads, queries, keys]
+    scale: float | None
+    kernel: Kernel  # the one that the user chose
+    backend: str = ""  # that kernel's name, where it is known
+    overridden: bool = False  # by another pack, which may count on the order of the tokens
+
+
+Attend = Callable[[Attention], Tensor]
+Seam = Callable[..., Any]  # (attend, forward, *args, **kwargs)
+
+
+def comfy_seam(attend: Attend, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """ComfyUI's attention override, which sits above whichever backend the user chose."""
     options = kwargs.get("transformer_options", {})
-    earlier = options.get("optimized_attention_override")
-
-    def override(kernel: Any, query: Tensor, key: Tensor, value: Tensor, *a: Any, **k: Any) -> Any:
-        key, value = extend(key, value, 2 if k.get("skip_reshape") else 1)
-        if earlier:
-            return earlier(kernel, query, key, value, *a, **k)
-        return kernel(query, key, value, *a, **k)
-
-    kwargs["transformer_options"] = {**options, "optimized_attention_override": override}
-    return forward(*args, **kwargs)
+    override = partial(_comfy_attention, attend, options.get(OVERRIDE))
+    return forward(*args, **kwargs | {"transformer_options": options | {OVERRIDE: override}})
 
 
-def sdpa_seam(extend: Extend, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """torch's `scaled_dot_product_attention`, which diffusers' default processors call."""
-    with _ExtendSdpa(extend):
+def comfy_import_seam(home: str) -> Seam:
+    """For layers in the Python module `home`, which do not pass their options to the kernel."""
+    return _rebinding(
+        home,
+        "optimized_attention",
+        lambda attend, *args, **kwargs: _comfy_attention(attend, None, *args, **kwargs),
+    )
+
+
+def dispatch_seam(home: str) -> Seam:
+    """diffusers' choice of backend, as the processors in the Python module `home` call it."""
+    return _rebinding(home, "dispatch_attention_fn", _dispatched_attention)
+
+
+def sdpa_seam(attend: Attend, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """torch's `scaled_dot_product_attention`, which diffusers' other processors call."""
+    with _SdpaMode(attend):
         return forward(*args, **kwargs)
 
 
-class _ExtendSdpa(TorchFunctionMode):
-    def __init__(self, extend: Extend) -> None:
+def _rebinding(home: str, name: str, replacement: Callable[..., Tensor]) -> Seam:
+    def seam(attend: Attend, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        module = sys.modules.get(home)
+        with Overrides() as overrides:
+            if hasattr(module, name):  # if it has moved, the caller sees that no attention came
+                overrides.set(module, name, partial(replacement, attend, getattr(module, name)))
+            return forward(*args, **kwargs)
+
+    return seam
+
+
+def _comfy_attention(
+    attend: Attend,
+    earlier: Callable[..., Tensor] | None,
+    backend: Callable[..., Tensor],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    heads: int,
+    mask: Tensor | None = None,
+    **options: Any,
+) -> Tensor:
+    heads_first = options.get("skip_reshape")
+    size = query.shape[3] if heads_first else query.shape[2:].numel() // heads
+    chosen = partial(earlier, backend) if earlier else backend
+
+    def kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        qkv = (t.transpose(1, 2) if heads_first else t.flatten(2) for t in (query, key, value))
+        return chosen(*qkv, query.shape[2], mask=mask, **options).unflatten(2, (-1, size))
+
+    if mask is not None and mask.ndim < 4:
+        mask = mask[None, None] if mask.ndim == 2 else mask[:, None]
+    query, key, value = (
+        tensor.transpose(1, 2) if heads_first else tensor.flatten(2).unflatten(2, (-1, size))
+        for tensor in (query, key, value)
+    )
+    scale, name = options.get("scale"), backend.__name__
+    return attend(Attention(query, key, value, mask, scale, kernel, name, bool(earlier))).flatten(2)
+
+
+def _dispatched_attention(
+    attend: Attend,
+    dispatch: Callable[..., Tensor],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    **options: Any,
+) -> Tensor:
+    def kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        return dispatch(query, key, value, attn_mask=mask, **options)
+
+    if attn_mask is not None and attn_mask.shape == key.shape[:2]:
+        attn_mask = attn_mask[:, None, None]  # diffusers reads [B, keys] so
+    name = getattr(options.get("backend"), "value", "")
+    return attend(Attention(query, key, value, _4d(attn_mask), options.get("scale"), kernel, name))
+
+
+class _SdpaMode(TorchFunctionMode):
+    def __init__(self, attend: Attend) -> None:
         super().__init__()
-        self._extend = extend
+        self._attend = attend
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.scaled_dot_product_attention:
-            query, key, value, *rest = args
-            args = (query, *self._extend(key, value, 2), *rest)  # [B, heads, tokens, size]
-        return func(*args, **(kwargs or {}))
+            return self._attention(*args, **kwargs or {})
+        return func(*args, **kwargs or {})
+
+    def _attention(
+        self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, **options: Any
+    ) -> Tensor:
+        def kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+            q, k, v = (tensor.transpose(1, 2) for tensor in (query, key, value))
+            return F.scaled_dot_product_attention(q, k, v, mask, **options).transpose(1, 2)
+
+        q, k, v = (tensor.transpose(1, 2) for tensor in (query, key, value))
+        attention = Attention(q, k, v, _4d(attn_mask), options.get("scale"), kernel)
+        return self._attend(attention).transpose(1, 2)
+
+
+def _4d(mask: Tensor | None) -> Tensor | None:
+    return None if mask is None else mask[(None,) * (4 - mask.ndim)]
+
+
+def through(seam: Seam, attend: Attend, forward: Callable[..., Any], *a: Any, **k: Any) -> Any:
+    """Run a self-attention layer of a split model, and make sure that `attend` was reached."""
+    reached = False
+
+    def watched(attention: Attention) -> Tensor:
+        nonlocal reached
+        reached = True
+        return attend(attention)
+
+    output = seam(watched, forward, *a, **k)
+    if not reached:
+        raise ValueError(
+            "A self-attention layer used a kernel that the split cannot reach, so it saw only its "
+            "own band of tokens. Use the default attention, without slicing or xformers."
+        )
+    return output

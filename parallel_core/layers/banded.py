@@ -1,15 +1,14 @@
 """Puts the band layers into a model, in place, and takes them out again."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 from torch import Tensor, nn
 
-from .attention import Seam
+from .attention import Attention, Seam, through
 from .overrides import Overrides
-from .patch import BandCall, all_keys_and_values, band_group_norm, halo_conv
+from .patch import BandCall, band_group_norm, halo_conv, with_all_keys
 
 
 class BandedLayers:
@@ -28,14 +27,13 @@ class BandedLayers:
         seam: Seam,
     ) -> None:
         self._call: BandCall | None = None
-        self._seam = seam
         for conv, appended in convolutions.items():
             # Below `forward`, where ComfyUI has already cast the weights.
             overrides.set(conv, "_conv_forward", partial(self._convolve, conv, appended))
         for norm in norms:
             overrides.set(norm, "forward", partial(self._normalise, norm))
         for layer in self_attention:
-            overrides.set(layer, "forward", partial(self._attend, layer.forward))
+            overrides.set(layer, "forward", partial(through, seam, self._attend, layer.forward))
 
     @contextmanager
     def serving(self, call: BandCall) -> Iterator[None]:
@@ -58,18 +56,7 @@ class BandedLayers:
     def _normalise(self, norm: nn.GroupNorm, x: Tensor) -> Tensor:
         return band_group_norm(self._current(), norm, x)
 
-    def _attend(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        reached = False
-
-        def extend(key: Tensor, value: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-            nonlocal reached
-            reached = True
-            return all_keys_and_values(self._current(), key, value, dim)
-
-        output = self._seam(extend, forward, *args, **kwargs)
-        if not reached:
-            raise ValueError(
-                "A self-attention layer used a kernel that patch parallel cannot reach, so it saw "
-                "only its own band. Use the default attention, without slicing or xformers."
-            )
-        return output
+    def _attend(self, attention: Attention) -> Tensor:
+        call = self._current()
+        tokens = call.bands.positions(attention.key.shape[1])
+        return with_all_keys(call.exchange, attention, tokens, attention.mask)

@@ -1,15 +1,16 @@
-"""Decides which calls may use stale data, and whose."""
+"""Gives each conditioning branch of a run its own state, from one step to the next."""
 
-import math
 from collections import Counter
-from collections.abc import Hashable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Generic, NamedTuple, TypeVar
 
-from .exchange import History, Signature, Turn
+import torch
 
-# Histories outlive their run, because CUDA graphs hold their addresses. Spare ones are bounded
-# by their latents' size, on which all ranks agree. This much is about 1 GB for SDXL.
+# State outlives its run, because CUDA graphs hold its addresses. Spare state is bounded by the
+# latents' size, on which all ranks agree. This much is about 1 GB of keys and values for SDXL.
 _SPARE_LATENT_VALUES = 160_000
+
+Signature = tuple[tuple[torch.Size, Hashable], ...]  # shapes and dtypes, the latent's first
 
 
 class Place(NamedTuple):
@@ -21,22 +22,32 @@ class Place(NamedTuple):
     branch: Hashable  # what tells cond from uncond
 
 
-class Branches:
-    """Gives a call the history of the same branch, in the same run, at most one step old.
+class Kept:
+    """Buffers whose addresses never change."""
+
+    def __init__(self, signature: Signature) -> None:
+        self.signature = signature  # of the inputs, which fix the buffers' sizes
+        self.retired = False
+
+
+State = TypeVar("State", bound=Kept)
+
+
+class Branches(Generic[State]):
+    """Gives a call the state of the same branch, in the same run, at most one step old.
 
     It depends on the sequence of calls alone, so all ranks decide alike without talking.
     """
 
-    def __init__(self, warmup_steps: int) -> None:
-        self._warmup_steps = warmup_steps
+    def __init__(self, make: Callable[[Signature], State]) -> None:
+        self._make = make
         self._previous: Place | None = None
         self._repeats: Counter[Hashable] = Counter()
-        self._live: dict[Hashable, tuple[History, Place]] = {}
-        self._spare: list[History] = []
+        self._live: dict[Hashable, tuple[State, Place]] = {}
+        self._spare: list[State] = []
 
-    def turn(self, place: Place, shape: tuple[int, ...], dtype: Hashable = None) -> Turn:
-        """The latent's shape and dtype fix the layout of a history."""
-        signature = (shape, dtype)
+    def find(self, place: Place, signature: Signature) -> tuple[State | None, bool]:
+        """The state, if this call may have one, and whether this branch has used it before."""
         if self._previous is None or place[:3] != self._previous[:3]:
             self._repeats.clear()
         self._previous = place
@@ -47,22 +58,22 @@ class Branches:
         # At a run's first step, a repeat may as well be the start of another run.
         restarted = place.step == 0 and repeat > 1
 
-        for other, (history, last) in list(self._live.items()):
+        for other, (state, last) in list(self._live.items()):
             if restarted or last.run != place.run or not 0 <= place.step - last.step <= 1:
-                self._spare.append(history)
+                self._spare.append(state)
                 del self._live[other]
-        if restarted or place.step < self._warmup_steps:
-            return Turn()
+        if restarted:
+            return None, False
         known = key in self._live
-        history = self._live[key][0] if known else self._claim(signature)
-        self._live[key] = (history, place)
-        return Turn(history, stale=known and place.step > self._warmup_steps)
+        state = self._live[key][0] if known else self._claim(signature)
+        self._live[key] = (state, place)
+        return state, known
 
-    def _claim(self, signature: Signature) -> History:
-        for history in self._spare:
-            if history.signature == signature:
-                self._spare.remove(history)
-                return history
-        while sum(math.prod(spare.signature[0]) for spare in self._spare) > _SPARE_LATENT_VALUES:
+    def _claim(self, signature: Signature) -> State:
+        for state in self._spare:
+            if state.signature == signature:
+                self._spare.remove(state)
+                return state
+        while sum(spare.signature[0][0].numel() for spare in self._spare) > _SPARE_LATENT_VALUES:
             self._spare.pop(0).retired = True
-        return History(signature)
+        return self._make(signature)

@@ -1,7 +1,7 @@
 """How the layers of one call trade data with the other bands: at once, or one step late."""
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 from ..comm.group import Group, Parcel, Route
-
-Signature = tuple[tuple[int, ...], Hashable]  # a latent's shape and dtype
+from .branches import Branches, Kept, Place, Signature
 
 _BUCKETS_PER_ROUTE = 8
 _ALIGNMENT = 256  # bytes; keeps each message fit for any dtype and for vectorised copies
@@ -27,14 +26,14 @@ class _Bucket:
     deferred: bool
 
 
-class History:
-    """What the layers last sent and received for one branch. Its addresses never change."""
+class History(Kept):
+    """What the layers last sent and received for one branch."""
 
     def __init__(self, signature: Signature) -> None:
-        self.signature = signature
+        super().__init__(signature)
         self.messages: list[tuple[Parcel, _Bucket]] = []  # in the order of the layers
         self.buckets: list[_Bucket] = []
-        self.retired = False
+        self.current = False  # whether it holds the branch's previous call
 
     def lay_out(self, first_messages: dict[int, Parcel], group: Group) -> None:
         """Move a first call's messages into buckets, freeing each as it goes."""
@@ -83,6 +82,22 @@ class Turn:
 
     history: History | None = None
     stale: bool = False
+
+
+class Histories:
+    """Decides which calls may use stale data, and whose."""
+
+    def __init__(self, warmup_steps: int) -> None:
+        self._warmup_steps = warmup_steps
+        self._branches = Branches(History)
+
+    def turn(self, place: Place, signature: Signature) -> Turn:
+        history, known = self._branches.find(place, signature)
+        if history is None:
+            return Turn()
+        stale = known and history.current and place.step > self._warmup_steps
+        history.current = place.step >= self._warmup_steps
+        return Turn(history, stale) if history.current else Turn()
 
 
 class Exchange:

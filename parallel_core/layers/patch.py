@@ -4,6 +4,7 @@ The method is DistriFusion (Li et al., CVPR 2024). With fresh data each layer is
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,8 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..comm.group import Route, join_lanes
+from .attention import Attention
 from .bands import Bands
 from .exchange import Exchange
+from .tokens import Layout
 
 
 @dataclass(frozen=True)
@@ -105,15 +108,20 @@ def _drifted(
     return mean, torch.where(variance < share * spread, spread, variance)
 
 
-def all_keys_and_values(
-    call: BandCall, key: Tensor, value: Tensor, dim: int
-) -> tuple[Tensor, Tensor]:
-    """The keys and values of every band, joined along the token axis `dim`."""
-    tokens = call.bands.positions(key.shape[dim])
-    shape = list(key.shape)
-    shape[dim] = max(tokens)
-    with call.exchange.message(Route.ALL, (2, *shape), key.dtype, may_lag=True) as pair:
-        pair.sent[0, 0].narrow(dim, 0, key.shape[dim]).copy_(key)
-        pair.sent[0, 1].narrow(dim, 0, key.shape[dim]).copy_(value)
-    keys, values = pair.received.unbind(1)
-    return join_lanes(keys, dim, tokens), join_lanes(values, dim, tokens)
+def with_all_keys(
+    exchange: Exchange, attention: Attention, tokens: Sequence[int], mask: Tensor | None
+) -> Tensor:
+    """This band's queries against the keys and values of every band, of `tokens[rank]` each."""
+    key, value = attention.key, attention.value
+    batch, own, *heads = key.shape
+    with exchange.message(Route.ALL, (2, batch, max(tokens), *heads), key.dtype, True) as pair:
+        pair.sent[0, 0, :, :own].copy_(key)
+        pair.sent[0, 1, :, :own].copy_(value)
+    keys, values = (join_lanes(lanes, 1, tokens) for lanes in pair.received.unbind(1))
+    return attention.kernel(attention.query, keys, values, mask)
+
+
+def band_attention(exchange: Exchange, rank: int, attention: Attention, layout: Layout) -> Tensor:
+    """The same for a transformer, whose band is a run of tokens."""
+    mask = layout.mask(range(rank, rank + 1), range(len(layout.counts)))
+    return with_all_keys(exchange, attention, layout.counts, mask)

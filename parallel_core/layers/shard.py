@@ -181,6 +181,20 @@ class Sharding:
             self.cuts[layer, "bias"] = Cut(0, (range(width),), width, zeroed=True)
 
 
+def split_layers(block: nn.Module, rules: Sequence[Shard]) -> tuple[list[Any], list[Any]]:
+    """The columns and the rows that `rules` name within a block: nearly all of its work."""
+    columns: list[Any] = []
+    rows: list[Any] = []
+    for rule in rules:
+        classes = [
+            name.rstrip("?") for name in ([rule.of] if isinstance(rule.of, str) else rule.of)
+        ]
+        for module in (module for module in block.modules() if type(module).__name__ in classes):
+            columns += _find(module, [f"{name}?" for name in rule.columns]).values()
+            rows += _find(module, [f"{name}?" for name in rule.rows]).values()
+    return columns, rows
+
+
 class _Unsplittable(Exception):
     pass
 

@@ -7,21 +7,25 @@ from torch import nn
 
 from . import (
     comfy_flux,
+    comfy_hunyuan,
     comfy_lumina,
     comfy_pixart,
     comfy_qwen,
     comfy_sd3,
     comfy_unet,
     comfy_wan,
+    diffusers_flux,
+    diffusers_hunyuan,
     diffusers_parts,
-    diffusers_transformers,
+    diffusers_pixart,
     diffusers_unet,
 )
 from .policy import Policy
 
 _FAMILIES = (
-    *(comfy_flux, comfy_lumina, comfy_pixart, comfy_qwen, comfy_sd3, comfy_unet, comfy_wan),
-    *(diffusers_parts, diffusers_transformers, diffusers_unet),
+    *(comfy_flux, comfy_hunyuan, comfy_lumina, comfy_pixart, comfy_qwen, comfy_sd3),
+    *(comfy_unet, comfy_wan),
+    *(diffusers_flux, diffusers_hunyuan, diffusers_parts, diffusers_pixart, diffusers_unet),
 )
 BY_CLASS: dict[str, Policy] = {
     name: policy for family in _FAMILIES for policy in family.POLICIES for name in policy.classes

@@ -1,8 +1,10 @@
-"""ComfyUI's Flux 1 and 2, and HunyuanVideo, which is made of the same blocks."""
+"""ComfyUI's Flux 1 and 2."""
 
 from typing import Any
 
 from ..layers.shard import Shard
+from ..layers.stack import Stack, along, boundaries, boundaries_past_text
+from ..layers.tokens import IMAGE, JOINT, TEXT
 from .policy import Policy
 
 
@@ -12,7 +14,7 @@ def _single_outputs(block: Any) -> list[int]:
     return [block.hidden_size] * 3 + [block.mlp_hidden_dim] * halves
 
 
-_BLOCKS = (
+_SHARDS = (
     Shard(
         of="DoubleStreamBlock",
         units="num_heads",
@@ -35,12 +37,17 @@ _BLOCKS = (
     ),
     Shard(of="Modulation", gathered=("lin",)),
 )
-
-POLICIES = (
-    Policy(classes=("comfy.ldm.flux.model.Flux",), shards=_BLOCKS),
-    Policy(
-        classes=("comfy.ldm.hunyuan_video.model.HunyuanVideo",),
-        shards=_BLOCKS,  # the text refiner, 2% of the weights, stays whole
-        reads_schedule=lambda model: getattr(model, "time_r_in", None) is not None,
-    ),
+STACK = Stack(
+    blocks={"double_blocks": {"img": IMAGE, "txt": TEXT}, "single_blocks": {"x": JOINT}},
+    follow={
+        "pe": along(JOINT, 2),
+        "modulation_dims": boundaries_past_text,
+        "modulation_dims_img": boundaries(IMAGE),
+    },
+    whole=("vec", "attn_mask"),
 )
+FLUX = Policy(
+    classes=("comfy.ldm.flux.model.Flux",), shards=_SHARDS, stacks=(STACK,), residuals=("control",)
+)
+
+POLICIES = (FLUX,)

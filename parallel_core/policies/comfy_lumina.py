@@ -3,6 +3,8 @@
 from typing import Any
 
 from ..layers.shard import Shard
+from ..layers.stack import Stack, along, boundaries
+from ..layers.tokens import IMAGE
 from .policy import Policy
 
 
@@ -26,6 +28,15 @@ POLICIES = (
             ),
             # Modulation stays whole: it reads at most 1024 channels, so it is small.
             Shard(of="FeedForward", columns=("w1", "w3"), rows=("w2",)),
+        ),
+        # In `layers` the text is in the image's stream, and is cut with it.
+        stacks=tuple(
+            Stack(
+                blocks={name: {"x": IMAGE}},
+                follow={"freqs_cis": along(IMAGE, 1), "timestep_zero_index": boundaries(IMAGE)},
+                whole=("x_mask", "adaln_input"),
+            )
+            for name in ("noise_refiner", "layers")
         ),
     ),
 )

@@ -1,7 +1,17 @@
 """ComfyUI's PixArt alpha and sigma."""
 
+from typing import Any
+
+from ..layers.attention import comfy_import_seam
 from ..layers.shard import Shard
+from ..layers.stack import Stack
+from ..layers.tokens import IMAGE
 from .policy import Policy
+
+
+def _compressed(attention: Any) -> str | None:
+    return "it compresses its keys" if attention.sr_ratio > 1 else None
+
 
 POLICIES = (
     Policy(
@@ -15,7 +25,7 @@ POLICIES = (
                 segments={"qkv": 3},
                 norms=("q_norm", "k_norm"),
                 narrowed="qkv",
-                obstacle=lambda layer: "it compresses its keys" if layer.sr_ratio > 1 else None,
+                obstacle=_compressed,
             ),
             Shard(
                 of="MultiHeadCrossAttention",
@@ -26,6 +36,15 @@ POLICIES = (
                 narrowed="q_linear",
             ),
             Shard(of="PixArtMSBlock", columns=("mlp.fc1",), rows=("mlp.fc2",)),
+        ),
+        stacks=(
+            Stack(
+                blocks={"blocks": {"x": IMAGE}},
+                whole=("y", "t", "mask", "HW"),
+                attention="attn",
+                seam=comfy_import_seam("comfy.ldm.pixart.blocks"),
+                obstacle=lambda block: _compressed(block.attn),
+            ),
         ),
     ),
 )

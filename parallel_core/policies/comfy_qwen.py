@@ -1,6 +1,8 @@
 """ComfyUI's Qwen-Image."""
 
 from ..layers.shard import Shard
+from ..layers.stack import Stack, along, boundaries
+from ..layers.tokens import IMAGE, JOINT, TEXT
 from .policy import Policy
 
 POLICIES = (
@@ -16,5 +18,19 @@ POLICIES = (
             Shard(of="FeedForward", columns=("net.0.proj",), rows=("net.2",)),
             Shard(of="QwenImageTransformerBlock", gathered=("img_mod.1", "txt_mod.1")),
         ),
+        stacks=(
+            Stack(
+                blocks={
+                    "transformer_blocks": {"encoder_hidden_states": TEXT, "hidden_states": IMAGE}
+                },
+                follow={
+                    "image_rotary_emb": along(JOINT, 2),
+                    "timestep_zero_index": boundaries(IMAGE),
+                },
+                whole=("temb",),
+                key_masks={"encoder_hidden_states_mask": TEXT},
+            ),
+        ),
+        residuals=("control",),
     ),
 )

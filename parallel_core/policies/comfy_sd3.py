@@ -1,6 +1,8 @@
 """ComfyUI's SD3 and SD3.5."""
 
 from ..layers.shard import Shard
+from ..layers.stack import Stack
+from ..layers.tokens import IMAGE, TEXT
 from .policy import Policy
 
 POLICIES = (
@@ -17,5 +19,9 @@ POLICIES = (
             Shard(of="Mlp", columns=("fc1",), rows=("fc2",)),
             Shard(of="DismantledBlock", gathered=("adaLN_modulation.1",)),
         ),
+        stacks=(
+            Stack(blocks={"joint_blocks": {"0": TEXT, "1": IMAGE}}, whole=("c", "use_checkpoint")),
+        ),
+        residuals=("control",),
     ),
 )

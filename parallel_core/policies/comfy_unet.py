@@ -41,9 +41,8 @@ UNET = Policy(
         halvings=lambda unet: len(of_class(unet, "Downsample")),
         self_attention=_self_attention,
         seam=comfy_seam,
-        timestep="timesteps",
-        spatial_inputs=("control",),
     ),
+    residuals=("control",),
 )
 
 POLICIES = (UNET, Policy(classes=(f"{_MODULE}.ResBlock",), shards=(_RESIDUAL,)))

@@ -1,6 +1,8 @@
 """ComfyUI's Wan 2.1 and 2.2, text- and image-to-video."""
 
 from ..layers.shard import Shard
+from ..layers.stack import Stack, along, per_frame
+from ..layers.tokens import IMAGE
 from .policy import Policy
 
 POLICIES = (
@@ -17,5 +19,13 @@ POLICIES = (
             Shard(of="WanAttentionBlock", columns=("ffn.0",), rows=("ffn.2",)),
         ),
         cpu_factories=("sinusoidal_embedding_1d",),
+        stacks=(
+            Stack(
+                blocks={"blocks": {"x": IMAGE}},
+                follow={"freqs": along(IMAGE, 1), "e": per_frame},
+                whole=("context", "context_img_len"),
+                attention="self_attn",
+            ),
+        ),
     ),
 )

@@ -19,6 +19,14 @@ def processors(model: Any, inputs: Inputs) -> list[str]:
     return [f"the attention processor {name}" for name in sorted(names - {*PLAIN_PROCESSORS})]
 
 
+def own_cache(block: Any) -> str | None:
+    """diffusers' caches decide from the tokens at hand, so ranks would disagree and hang."""
+    registries = [getattr(layer, "_diffusers_hook", None) for layer in block.modules()]
+    hooks = [name for registry in registries if registry for name in registry.hooks]
+    found = [name for name in hooks if "offload" not in name and "casting" not in name]
+    return f"it has diffusers' hook {found[0]}" if found else None
+
+
 def _own_weights(layer: Any) -> str | None:
     name = type(layer.processor).__name__
     return f"its processor, {name}, has weights" if hasattr(layer.processor, "parameters") else None

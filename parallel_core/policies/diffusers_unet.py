@@ -47,12 +47,6 @@ _BANDING = Banding(
     halvings=lambda unet: len(of_class(unet, "Downsample2D")),
     self_attention=_self_attention,
     seam=sdpa_seam,
-    timestep="timestep",
-    spatial_inputs=(
-        "down_block_additional_residuals",
-        "mid_block_additional_residual",
-        "down_intrablock_additional_residuals",
-    ),
     # Halving that rounds down is undone by a resize that shifts rows across the bands.
     odd_heights=lambda unet: not _prepadded(unet) and not of_class(unet, "AvgPool2d"),
     prepadded=_prepadded,
@@ -64,12 +58,17 @@ POLICIES = (
         classes=("diffusers.models.unets.unet_2d_condition.UNet2DConditionModel",),
         shards=(RESIDUAL, ATTENTION, FEED_FORWARD),
         banding=_BANDING,
+        residuals=(
+            "down_block_additional_residuals",
+            "mid_block_additional_residual",
+            "down_intrablock_additional_residuals",
+        ),
         obstacles=processors,
     ),
     Policy(
         classes=("diffusers.models.unets.unet_2d.UNet2DModel",),
         shards=(RESIDUAL, ATTENTION),
-        banding=replace(_BANDING, spatial_inputs=(), odd_heights=lambda _: False),
+        banding=replace(_BANDING, odd_heights=lambda _: False),
         obstacles=processors,
     ),
 )

@@ -1,12 +1,15 @@
 """The vocabulary in which a model family says how it splits."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 
 from ..layers.attention import Seam
 from ..layers.shard import Shard
+from ..layers.stack import Stack
 from ..nested import Inputs, leaves
 
 Obstacles = Callable[[nn.Module, Inputs], list[str]]  # names what in a call a split would change
@@ -28,8 +31,6 @@ class Banding:
     halvings: Callable[[nn.Module], int]
     self_attention: Callable[[nn.Module], list[nn.Module]]
     seam: Seam
-    timestep: str  # the argument's name
-    spatial_inputs: tuple[str, ...] = ()  # arguments that hold feature maps, to be cut
     odd_heights: Callable[[nn.Module], bool] = lambda _: True
     # Convolutions whose input the model pads at the bottom itself, with the number of rows.
     prepadded: Callable[[nn.Module], dict[nn.Module, int]] = lambda _: {}
@@ -63,11 +64,26 @@ def comfy_patches(model: nn.Module, inputs: Inputs) -> list[str]:
     return [f"the model patch {name}" for name, entries in patches.items() if leaves(entries)]
 
 
+def patches(shape: Sequence[int], size: int | Sequence[int]) -> int:
+    """How many patches of `size` cover a latent. One number is a square on each frame."""
+    sides = [size, size] if isinstance(size, int) else list(size)
+    sides = [1] * (len(shape) - 2 - len(sides)) + sides
+    return math.prod(
+        math.ceil(length / side) for length, side in zip(shape[2:], sides, strict=False)
+    )
+
+
 @dataclass(frozen=True, kw_only=True)
 class Policy:
     classes: tuple[str, ...]  # matched exactly, so a new subclass is refused and not split wrongly
     shards: tuple[Shard, ...]  # what no rule names stays whole on every rank
-    banding: Banding | None = None
+    banding: Banding | None = None  # for a UNet
+    stacks: tuple[Stack, ...] = ()  # for a transformer, in the order in which they run
+    # A latent's image tokens, from the model and the latent's shape.
+    tokens: Callable[[Any, Sequence[int]], int] = lambda model, shape: patches(
+        shape, model.patch_size
+    )
+    residuals: tuple[str, ...] = ()  # arguments that hold a ControlNet's output
     obstacles: Obstacles = comfy_patches  # to any split
     # Whether it reads the sigmas in `transformer_options`. If not, they are kept from it, so that
     # another number of steps costs no new CUDA graph.

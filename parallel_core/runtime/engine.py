@@ -11,7 +11,6 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from .. import nested
 from ..comm.group import Traffic
 from ..comm.mesh import Mesh
 from ..compose import SplitModel
@@ -53,7 +52,7 @@ class Engine:
         self._overrides = Overrides()
         if policy := self._split.fit.policy:
             home = sys.modules[type(model.network).__module__]
-            for name in policy.cpu_factories:
+            for name in filter(partial(hasattr, home), policy.cpu_factories):
                 self._overrides.set(home, name, partial(_on_last_device, getattr(home, name)))
         self._run = -1
         self._counts: Counter[str] = Counter()
@@ -64,7 +63,7 @@ class Engine:
         """The result is valid until the next call."""
         if place.run != self._run:  # a cancelled run was never reported
             self._run, self._counts = place.run, Counter()
-        turn = self._split.turn(place, nested.tensors(inputs)[0])
+        turn = self._split.turn(place, inputs)
         phase = "stale" if turn.stale else "exact"
 
         def step(arguments: Inputs) -> Any:
@@ -103,6 +102,6 @@ class Engine:
         if self._split.fit.policy is None:
             # A replay would freeze whatever an unknown model decides or remembers in Python.
             return f"{type(self._model.network).__name__} has no policy"
-        if not (self._mesh.patch.capturable and self._mesh.tp.capturable):
+        if not (self._mesh.tokens.capturable and self._mesh.tp.capturable):
             return "gloo's collectives cannot be captured"
         return None

@@ -89,6 +89,9 @@ class Replayer:
             return step(inputs), False
         self._drop_retired()
         tensors, skeleton = nested.tensors(inputs), nested.hollow(inputs)
+        if any(map(callable, nested.leaves(skeleton))):
+            self.eager_because = "another pack's function is part of the call"
+            return step(inputs), False
         # Everything that a capture freezes: buffers and phase, Python values, shapes.
         key = (turn, repr((skeleton, [(tensor.shape, tensor.dtype) for tensor in tensors])))
         if key not in self._seen and key not in self._graphs:

@@ -3,7 +3,7 @@
 import logging
 import threading
 import uuid
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -14,8 +14,9 @@ import torch
 from .. import nested
 from ..comm.transport import Transport, transports_for
 from ..layers.branches import Place
+from ..memory import available_ram
 from ..nested import Inputs
-from ..plan import Plan, describe
+from ..plan import Plan, describe, token_shares
 from ..weights.patches import Patches, in_batches
 from ..weights.source import Source
 from .pool import Pool, WorkerError
@@ -86,6 +87,7 @@ class Session:
         self.memory: dict[int, dict[str, int]] = {}  # by rank, as last reported
         self.reports: list[dict[str, Any]] = []  # by rank, of the last run
         self.worker_seconds = 0.0  # that the slowest rank spent on the last call
+        self.rounds = 0  # of calls since `prepare`; two teams that work at once take one
 
     @property
     def pids(self) -> list[int]:
@@ -105,22 +107,29 @@ class Session:
         spare = [used["free"] + used["held"] for used in self.memory.values() if "free" in used]
         return min(spare, default=float("inf")) - weights
 
+    def room_to_keep(self) -> float:
+        """What each worker has for buffers that last through a run."""
+        on_cpu = self._pool and self._pool.devices[0] == "cpu"
+        return available_ram() / len(self._state.ranks) if on_cpu else self.spare_bytes()
+
     def prepare(self, job: Job, working_bytes: int = 0) -> None:
         """Start, join and load as far as needed. A rank's calls will take `working_bytes`."""
         with self._lock:
             self._settle(self._host.check_cancel)
             self._arrange(job)
             self._load(job, working_bytes)
-            self._job = job
+            self._job, self.rounds = job, 0
 
-    def call(self, job: Job, parts: Sequence[Inputs], place: Place) -> list[Any]:
-        """Give each team its part of the batch. A team without one is not disturbed."""
+    def call(self, job: Job, parts: Mapping[int, tuple[Inputs, Place]]) -> dict[int, Any]:
+        """Give each team its part, and return its result. A team without one is not disturbed."""
         with self._lock:
+            rounds = self.rounds
             self.prepare(job)
+            self.rounds = rounds + 1
             assert self._pool
             size, plan = job.team.world_size, asdict(job.team)
-            slot = self._slots.setdefault(place.branch, len(self._slots) % _INPUT_SLOTS)
-            for team, inputs in enumerate(parts):
+            for team, (inputs, place) in parts.items():
+                slot = self._slots.setdefault(place.branch, len(self._slots) % _INPUT_SLOTS)
                 self._pool.send(
                     range(team * size, (team + 1) * size),
                     "call",
@@ -137,7 +146,7 @@ class Session:
                 self._short_of_memory.add((job.model_id, job.plan))
                 raise
             self.worker_seconds = max(seconds for _, seconds in answers.values())
-            return [answers[team * size][0] for team in range(len(parts))]
+            return {team: answers[team * size][0] for team in parts}
 
     def finish(self) -> None:
         """End a run. It waits for nothing after a failure or a cancel."""
@@ -216,7 +225,7 @@ class Session:
             self.close()
 
     def _arrange(self, job: Job) -> None:
-        layout = (job.devices, job.team.patch, job.team.tp)
+        layout = (job.devices, token_shares(job.plan), job.team.tp)
         while self._state.layout != layout:
             usable = [way for way in transports_for(job.devices) if way.name not in self._broken]
             pool = self._start(job.devices, usable[0])
@@ -334,5 +343,5 @@ def _log_run(job: Job, reports: list[dict[str, Any]]) -> None:
         first["exact"],
         first["stale"],
         path,
-        f"; {idle} of the workers idled, as cond and uncond were not batched" if idle else "",
+        f"; {idle} of the workers idled, as there was only one prompt" if idle else "",
     )

@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import pickle
 import queue
 import shutil
 import threading
@@ -16,7 +17,7 @@ import torch.distributed as dist
 
 from .. import nested
 from ..comm.mesh import Mesh, build_mesh, check_links
-from ..compose import sharding_for
+from ..fit import sharding_for
 from ..layers.branches import Place
 from ..plan import Plan
 from ..weights import comfy_setup
@@ -43,6 +44,7 @@ class Worker:
         self._model: ResidentModel | None = None
         self._engine: Engine | None = None
         self._inputs: dict[int, list[torch.Tensor]] = {}
+        self._functions: dict[bytes, Any] = {}  # by their pickle, so their state lasts for a run
 
     def start(self, device: str, host: dict[str, Any]) -> None:
         self._device = torch.device(device)
@@ -104,7 +106,8 @@ class Worker:
     ) -> tuple[Any, float]:
         """The result, from a team's first rank only, and the seconds that it took.
 
-        A tensor that is None is the same as in the last call with this `slot`.
+        A tensor that is None is the same as in the last call with this `slot`. Bytes in the
+        skeleton are a pickled function.
         """
         assert self._model
         started = time.perf_counter()
@@ -118,7 +121,8 @@ class Worker:
             self._inputs[slot][index] if tensor is None else tensor.to(self._device)
             for index, tensor in enumerate(changed)
         ]
-        output = self._engine.call(nested.fill(skeleton, self._inputs[slot]), Place(*place))
+        inputs = nested.fill(nested.map_leaves(self._unpickled, skeleton), self._inputs[slot])
+        output = self._engine.call(inputs, Place(*place))
         if self._device.type == "cuda":
             torch.cuda.current_stream().synchronize()
         return output if self._mesh.world.rank == 0 else None, time.perf_counter() - started
@@ -126,6 +130,7 @@ class Worker:
     def finish(self) -> dict[str, Any]:
         """End a run, and say what it did."""
         self._inputs.clear()
+        self._functions.clear()
         return (self._engine.report() if self._engine else {}) | {"memory": self.memory()}
 
     def memory(self) -> dict[str, int]:
@@ -155,6 +160,13 @@ class Worker:
     def close(self) -> None:
         self._model = None
         self.trim()
+
+    def _unpickled(self, leaf: Any) -> Any:
+        if not isinstance(leaf, bytes):
+            return leaf
+        if leaf not in self._functions:
+            self._functions[leaf] = pickle.loads(leaf)
+        return self._functions[leaf]
 
 
 def serve(requests: IO[bytes], replies: IO[bytes], folder: str) -> None:

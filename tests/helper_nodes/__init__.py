@@ -1,6 +1,9 @@
 """Nodes for the tests: stand-ins for text encoders, and a window into the server."""
 
+import json
 import sys
+import threading
+from types import SimpleNamespace
 
 import comfy.controlnet
 import comfy.model_management
@@ -44,6 +47,53 @@ def ZeroLatent(shape, nonce):
     return ({"samples": torch.zeros([int(size) for size in shape.split()])},)
 
 
+def _extra(value):
+    """`{"random": shape}`, `{"ones": [ones, length]}` and `{"vision": shape}` become tensors."""
+    if isinstance(value, list):
+        return list(map(_extra, value))
+    if not isinstance(value, dict):
+        return value
+    ((kind, shape),) = value.items()
+    if kind == "ones":
+        return (torch.arange(shape[1]) < shape[0]).long()[None]
+    tensor = torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+    if kind == "vision":
+        return SimpleNamespace(last_hidden_state=tensor, penultimate_hidden_states=tensor)
+    return tensor
+
+
+@node(("CONDITIONING",), conditioning="CONDITIONING", extras="STRING")
+def WithExtras(conditioning, extras):
+    """What text encoders, VAEs and vision models would add to a prompt."""
+    added = {name: _extra(value) for name, value in json.loads(extras).items()}
+    return ([[context, options | added] for context, options in conditioning],)
+
+
+@node(("LATENT",), latent="LATENT")
+def KeepFirstFrame(latent):
+    mask = torch.ones_like(latent["samples"][:, :1])
+    mask[:, :, 0] = 0
+    return ({"samples": latent["samples"] + 0.5, "noise_mask": mask},)
+
+
+def _distances(length):
+    return (torch.arange(length)[:, None] - torch.arange(length)).abs()
+
+
+@node(("MODEL",), model="MODEL", locked="BOOLEAN")
+def NearbyAttention(model, locked):
+    """Another pack's attention override. It needs all tokens in order, and this module's code."""
+    lock = threading.Lock() if locked else None
+
+    def override(kernel, query, key, value, heads, mask=None, **options):
+        assert not lock and "sigmas" in options["transformer_options"]
+        return kernel(query, key, value, heads, mask=-0.3 * _distances(query.shape[2]), **options)
+
+    model = model.clone()
+    model.model_options["transformer_options"]["optimized_attention_override"] = override
+    return (model,)
+
+
 @node(("CONTROL_NET",))
 def EmptyControlNet():
     return (comfy.controlnet.ControlNet(torch.nn.Identity(), load_device=torch.device("cpu")),)
@@ -63,6 +113,7 @@ def WorkerState(nonce):
     state = {
         "pids": session.pids,
         "reports": session.reports,
+        "rounds": session.rounds,
         "loaded": [
             loaded.model_memory() for loaded in comfy.model_management.current_loaded_models
         ],

@@ -1,0 +1,99 @@
+"""Attention to some of the keys, in a form that can be merged with attention to the others.
+
+That takes the log of each softmax's sum, which only torch's private operators return.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.backends import cuda
+
+_ATEN = torch.ops.aten
+_QUERIES_AT_ONCE = 1024  # in plain maths, which holds all their scores
+
+
+class Part(NamedTuple):
+    output: Tensor  # [B, queries, heads, size]
+    log_sum: Tensor  # [B, queries, heads, 1]
+
+
+def attend_to_part(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None
+) -> Part:
+    query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    bias = None if mask is None else _finite_bias(mask, query.dtype)
+    kernels = {"cpu": _on_cpu, "meta": _on_cpu, "cuda": _on_cuda}
+    kernel = kernels.get(query.device.type, _in_plain_maths)
+    output, log_sum = kernel(query, key, value, bias, scale)
+    # cuDNN adds an axis, and the efficient kernel pads the queries.
+    log_sum = log_sum.flatten(2)[:, :, : query.shape[2], None]
+    return Part(output.transpose(1, 2), log_sum.transpose(1, 2))
+
+
+def merge(total: Part | None, part: Part) -> Part:
+    """In fp32 or wider. It overwrites `total`."""
+    if total is None:
+        wide = torch.promote_types(part.output.dtype, torch.float32)
+        return Part(part.output.to(wide), part.log_sum)
+    lead = part.log_sum - total.log_sum
+    output = total.output.mul_(torch.sigmoid(-lead)).addcmul_(part.output, torch.sigmoid(lead))
+    return Part(output, torch.logaddexp(total.log_sum, part.log_sum))
+
+
+def _finite_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """A query may be shut out of a whole chunk, and at minus infinity kernels return 0 or NaN.
+
+    At this value its part gets a weight of exactly zero, and nothing overflows on the way.
+    """
+    lowest = torch.finfo(dtype).min / 4
+    if mask.dtype == torch.bool:
+        return torch.where(mask, 0.0, lowest).to(dtype)
+    return mask.to(dtype).clamp(min=lowest)
+
+
+def _on_cpu(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float | None
+) -> tuple[Tensor, Tensor]:
+    kernel = _ATEN._scaled_dot_product_flash_attention_for_cpu
+    return kernel(query, key, value, attn_mask=bias, scale=scale)
+
+
+def _on_cuda(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float | None
+) -> tuple[Tensor, Tensor]:
+    if bias is not None:
+        bias = aligned(bias).expand(*query.shape[:3], -1)
+    qkv, aligned_heads = (query, key, value), query.shape[3] % 8 == 0
+    call = cuda.SDPAParams(*qkv, bias, 0.0, False, False)
+    if bias is None and aligned_heads:
+        hopper = torch.cuda.get_device_capability(query.device)[0] >= 9  # cuDNN leads from there
+        if hopper and cuda.can_use_cudnn_attention(call):
+            return _ATEN._scaled_dot_product_cudnn_attention(*qkv, None, True, scale=scale)[:2]
+        if cuda.can_use_flash_attention(call):
+            return _ATEN._scaled_dot_product_flash_attention(*qkv, scale=scale)[:2]
+    if aligned_heads and cuda.can_use_efficient_attention(call):
+        return _ATEN._scaled_dot_product_efficient_attention(*qkv, bias, True, scale=scale)[:2]
+    return _in_plain_maths(*qkv, bias, scale)
+
+
+def aligned(bias: Tensor) -> Tensor:
+    """The same values, in rows that start at multiples of 16, as the efficient kernel needs."""
+    return F.pad(bias, (0, -bias.shape[3] % 16))[..., : bias.shape[3]]
+
+
+def _in_plain_maths(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float | None
+) -> tuple[Tensor, Tensor]:
+    wide = torch.promote_types(query.dtype, torch.float32)
+    key, value = key.to(wide).mT * (scale or query.shape[3] ** -0.5), value.to(wide)
+    outputs, log_sums = [], []
+    for start in range(0, query.shape[2], _QUERIES_AT_ONCE):
+        rows = slice(start, start + _QUERIES_AT_ONCE)
+        scores = query[:, :, rows].to(wide) @ key
+        if bias is not None:
+            scores += bias[:, :, rows] if bias.shape[2] > 1 else bias
+        outputs.append(scores.softmax(3) @ value)
+        log_sums.append(scores.logsumexp(3))
+    return torch.cat(outputs, 2), torch.cat(log_sums, 2)

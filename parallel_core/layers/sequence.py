@@ -1,0 +1,200 @@
+"""Sequence parallel attention. Exact.
+
+Ulysses is from DeepSpeed-Ulysses (Jacobs et al., 2023), ring from Ring Attention (Liu et al.,
+2023), and their hybrid from USP (Fang and Zhao, 2024). Ranks form rows: within a row they trade
+tokens for heads, and keys and values circle between the rows. All sizes follow from the split
+rule, so none is sent, and the CPU never waits for the GPU.
+"""
+
+import logging
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from ..comm.group import Arrival, Group
+from ..plan import split
+from .attention import Attention
+from .partial_attention import attend_to_part, merge
+from .tokens import Layout
+
+# Heads go in stages, so that one travels while another computes, and buffers stay small. More
+# stages expose less of the traffic, but each leaves part of a card idle as its kernel ends. So the
+# best number grows as the root of the work. This unit, in queries over all heads, is an estimate.
+QUERIES_OF_ONE_STAGE = 12 * 1024
+
+Heads = Callable[[Tensor, Tensor, Tensor, range], Tensor]  # query, key, value, which heads
+
+log = logging.getLogger("distri")
+
+
+class SequenceAttention:
+    def __init__(self, group: Group, ulysses: int) -> None:
+        self._group, self._ulysses = group, ulysses
+        self._said: set[str] = set()
+
+    def __call__(self, attention: Attention, layout: Layout) -> Tensor:
+        group, (batch, _, heads, _) = self._group, attention.query.shape
+        width = max(n for n in range(1, min(self._ulysses, heads) + 1) if self._ulysses % n == 0)
+        rows = split(group.size, group.size // width)
+        if len(rows) == 1:
+            attend: Heads = partial(_all_at_once, attention, layout)
+        else:
+            self._check_ring(attention, width)
+            attend = partial(_ring, group, rows, attention.scale, layout)
+        # From the first row's count, as every rank must take part in as many transfers.
+        queries = batch * (heads // width) * layout.count(rows[0])
+        stages = max(min(math.isqrt(queries // QUERIES_OF_ONE_STAGE), heads // width), 1)
+        if width > 1:
+            return _Ulysses(group, rows[group.rank // width], layout, attention, stages).run(attend)
+        query, key, value = attention.query, attention.key, attention.value
+        result = query.new_empty(query.shape)
+        for part in split(heads, stages):
+            own = slice(part.start, part.stop)
+            result[:, :, own] = attend(query[:, :, own], key[:, :, own], value[:, :, own], part)
+        return result
+
+    def _check_ring(self, attention: Attention, width: int) -> None:
+        heads, ring = attention.query.shape[2], self._group.size // width
+        if attention.overridden:
+            raise ValueError(
+                "Ring attention cannot use another pack's attention override, which returns no "
+                f"softmax sums. Use Ulysses alone, on at most {heads} ranks, or bypass that node."
+            )
+        if width < self._ulysses:
+            self._say(
+                f"Ulysses {self._ulysses} needs a head for each rank and there are {heads}, "
+                f"so this runs as Ulysses {width} with ring {ring}"
+            )
+        if any(name in attention.backend for name in ("sage", "flash", "xformers")):
+            self._say(
+                f"ring attention needs softmax sums, so it uses torch's kernels and not "
+                f"{attention.backend}. Ulysses would use that"
+            )
+
+    def _say(self, text: str) -> None:
+        if self._group.rank == 0 and text not in self._said:
+            self._said.add(text)
+            log.warning(text)
+
+
+def _all_at_once(
+    attention: Attention, layout: Layout, query: Tensor, key: Tensor, value: Tensor, heads: range
+) -> Tensor:
+    ranks = range(len(layout.counts))
+    mask = layout.mask(ranks, ranks, heads)
+    if not attention.overridden:
+        return attention.kernel(query, key, value, mask)
+    if mask is not None:
+        mask = layout.in_order(layout.in_order(mask, 2) if mask.shape[2] > 1 else mask, 3)
+    query, key, value = (layout.in_order(tensor, 1) for tensor in (query, key, value))
+    return layout.by_rank(attention.kernel(query, key, value, mask), 1, ranks)
+
+
+def _ring(
+    group: Group,
+    rows: list[range],
+    scale: float | None,
+    layout: Layout,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    heads: range,
+) -> Tensor:
+    """Queries stay. Each chunk of keys and values is sent on while it is attended to."""
+    row, column = divmod(group.rank, len(rows[0]))
+    after, before = (rows[(row + way) % len(rows)][column] for way in (1, -1))
+    chunk = torch.stack([key, value]).to(query.dtype)
+    per_token, total = chunk.numel() // key.shape[1], None
+    for step in range(len(rows)):
+        arrival = None
+        if step < len(rows) - 1:
+            coming = per_token * layout.count(rows[row - step - 1])
+            arrival = group.trade(chunk.view(-1), {after: chunk.numel()}, {before: coming})
+        mask = layout.mask(rows[row], rows[row - step], heads)
+        total = merge(total, attend_to_part(query, chunk[0], chunk[1], mask, scale))
+        if arrival:
+            chunk = arrival.wait().view(2, len(key), -1, *key.shape[2:])
+    assert total
+    return total.output
+
+
+class _Ulysses:
+    """Turns this rank's tokens of all heads into the row's tokens of some heads, and back.
+
+    Tokens are the outermost axis in transit, so what arrives needs no unpacking.
+    """
+
+    def __init__(
+        self, group: Group, row: range, layout: Layout, attention: Attention, stages: int
+    ) -> None:
+        self._group, self._attention, self._stages = group, attention, stages
+        self._batch, self._own, heads, self._size = attention.query.shape
+        self._tokens = {peer: layout.counts[peer] for peer in row}
+        self._shares = dict(zip(row, split(heads, len(row)), strict=True))
+
+    def run(self, attend: Heads) -> Tensor:
+        returning, coming = [], self._scatter(0)
+        for stage in range(self._stages):
+            arrival = coming
+            if stage + 1 < self._stages:
+                coming = self._scatter(stage + 1)
+            returning.append(self._attend(attend, arrival.wait(), stage))
+
+        result = self._attention.query.new_empty(self._attention.query.shape)
+        for stage, arrival in enumerate(returning):
+            for lanes, (part,) in self._pairs(arrival.wait(), [result], stage):
+                part.copy_(lanes[:, :, 0])
+        return result
+
+    def _scatter(self, stage: int) -> Arrival:
+        qkv = [self._attention.query, self._attention.key, self._attention.value]
+        by_heads, by_tokens = self._sizes(stage, 3)
+        sent = qkv[0].new_empty(sum(by_heads.values()))
+        for lanes, parts in self._pairs(sent, qkv, stage):
+            for index, part in enumerate(parts):
+                lanes[:, :, index].copy_(part)
+        return self._group.trade(sent, by_heads, by_tokens)
+
+    def _attend(self, attend: Heads, received: Tensor, stage: int) -> Arrival:
+        heads = self._heads(self._group.rank, stage)
+        query, key, value = received.view(-1, 3, self._batch, len(heads), self._size).movedim(0, 2)
+        output = attend(query, key, value, heads).to(received.dtype).transpose(0, 1).contiguous()
+        by_heads, by_tokens = self._sizes(stage, 1)
+        return self._group.trade(output.view(-1), by_tokens, by_heads)
+
+    def _heads(self, peer: int, stage: int) -> range:
+        share = self._shares[peer]
+        part = split(len(share), self._stages)[stage]
+        return share[part.start : part.stop]
+
+    def _sizes(self, stage: int, tensors: int) -> tuple[dict[int, int], dict[int, int]]:
+        """By peer: the values in our tokens of its heads, and in its tokens of our heads."""
+        unit = tensors * self._batch * self._size
+        heads = {peer: len(self._heads(peer, stage)) for peer in self._shares}
+        return (
+            {peer: unit * self._own * count for peer, count in heads.items()},
+            {peer: unit * count * heads[self._group.rank] for peer, count in self._tokens.items()},
+        )
+
+    def _pairs(
+        self, flat: Tensor, tensors: list[Tensor], stage: int
+    ) -> Iterator[tuple[Tensor, list[Tensor]]]:
+        """Views of a message, `[peers, tokens, tensors, B, heads, size]`, and of what fills it.
+
+        Peers with equal shares go together, so that the number of copies does not grow with them.
+        """
+        for each, run in groupby(self._shares.values(), len):
+            shares, part = list(run), split(each, self._stages)[stage]
+            views = [
+                tensor[:, :, shares[0].start : shares[-1].stop]
+                .unflatten(2, (len(shares), each))[:, :, :, part.start : part.stop]
+                .permute(2, 1, 0, 3, 4)
+                for tensor in tensors
+            ]
+            size = len(tensors) * views[0].numel()
+            yield flat[:size].view(len(shares), self._own, len(tensors), *views[0].shape[2:]), views
+            flat = flat[size:]

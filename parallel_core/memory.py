@@ -1,0 +1,28 @@
+"""How much memory is left."""
+
+import math
+
+import torch
+
+
+def available_ram() -> float:
+    try:
+        import psutil  # ComfyUI and accelerate bring it
+    except ImportError:
+        return math.inf
+    return psutil.virtual_memory().available
+
+
+def free_bytes(device: torch.device) -> float:
+    """What this process could still allocate, with what torch has cached."""
+    if device.type != "cuda":
+        return available_ram()
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def total_bytes(device: str) -> float:
+    """It starts no CUDA context on that card."""
+    if device == "cpu":
+        return available_ram()
+    return torch.cuda.get_device_properties(device).total_memory

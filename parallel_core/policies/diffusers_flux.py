@@ -1,0 +1,39 @@
+"""diffusers' Flux."""
+
+from ..layers.attention import dispatch_seam
+from ..layers.shard import Shard
+from ..layers.stack import Stack, along
+from ..layers.tokens import IMAGE, JOINT, TEXT
+from .diffusers_parts import ATTENTION, FEED_FORWARD, own_cache, processors
+from .policy import Policy
+
+_HOME = "diffusers.models.transformers.transformer_flux"
+
+# By heads, as its attention is, so that one sum serves attention and MLP.
+SINGLE = Shard(
+    of="FluxSingleTransformerBlock",
+    units="attn.heads",
+    columns=("proj_mlp",),
+    rows=("proj_out",),
+    segments={"proj_out": lambda block: [block.attn.inner_dim, block.proj_mlp.out_features]},
+)
+_MODULATION = Shard(of=("AdaLayerNormZero", "AdaLayerNormZeroSingle"), gathered=("linear",))
+_STREAMS = {"encoder_hidden_states": TEXT, "hidden_states": IMAGE}
+_STACK = Stack(
+    blocks={"transformer_blocks": _STREAMS, "single_transformer_blocks": _STREAMS},
+    follow={"image_rotary_emb": along(JOINT, 0)},
+    whole=("temb", "joint_attention_kwargs"),
+    seam=dispatch_seam(_HOME),
+    obstacle=own_cache,
+)
+
+POLICIES = (
+    Policy(
+        classes=(f"{_HOME}.FluxTransformer2DModel",),
+        shards=(ATTENTION, FEED_FORWARD, SINGLE, _MODULATION),
+        stacks=(_STACK,),
+        tokens=lambda model, shape: shape[1],
+        residuals=("controlnet_block_samples", "controlnet_single_block_samples"),
+        obstacles=processors,
+    ),
+)

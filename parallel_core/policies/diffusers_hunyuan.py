@@ -1,0 +1,44 @@
+"""diffusers' HunyuanVideo."""
+
+from dataclasses import replace
+
+from ..layers.attention import dispatch_seam
+from ..layers.shard import Shard
+from ..layers.stack import Stack, along, boundaries
+from ..layers.tokens import IMAGE, TEXT
+from .diffusers_flux import SINGLE
+from .diffusers_parts import ATTENTION, FEED_FORWARD, own_cache, processors
+from .policy import Policy, patches
+
+_HOME = "diffusers.models.transformers.transformer_hunyuan_video"
+
+_BLOCKS = ("HunyuanVideoSingleTransformerBlock?", "HunyuanVideoTokenReplaceSingleTransformerBlock?")
+_NORMS = (
+    *("AdaLayerNormZero?", "HunyuanVideoTokenReplaceAdaLayerNormZero?"),
+    *("AdaLayerNormZeroSingle?", "HunyuanVideoTokenReplaceAdaLayerNormZeroSingle?"),
+)
+_STREAMS = {"hidden_states": IMAGE, "encoder_hidden_states": TEXT}
+_ROPE = along(IMAGE, 0)
+_STACK = Stack(
+    blocks={"transformer_blocks": _STREAMS, "single_transformer_blocks": _STREAMS},
+    follow={"freqs_cis": _ROPE, "image_rotary_emb": _ROPE, "num_tokens": boundaries(IMAGE)},
+    whole=("temb", "token_replace_emb", "attention_mask", "6"),  # plain blocks ignore the last
+    seam=dispatch_seam(_HOME),
+    text_first=lambda model: False,
+    obstacle=own_cache,
+)
+
+POLICIES = (
+    Policy(
+        classes=(f"{_HOME}.HunyuanVideoTransformer3DModel",),
+        shards=(
+            *(ATTENTION, FEED_FORWARD, replace(SINGLE, of=_BLOCKS)),
+            Shard(of=_NORMS, gathered=("linear",)),
+        ),
+        stacks=(_STACK,),
+        tokens=lambda model, shape: patches(
+            shape, (model.config.patch_size_t, *[model.config.patch_size] * 2)
+        ),
+        obstacles=processors,
+    ),
+)

@@ -1,0 +1,26 @@
+"""diffusers' PixArt alpha and sigma."""
+
+from ..layers.attention import sdpa_seam
+from ..layers.stack import Stack
+from ..layers.tokens import IMAGE
+from .diffusers_parts import ATTENTION, FEED_FORWARD, own_cache, processors
+from .policy import Policy, patches
+
+_STACK = Stack(
+    blocks={"transformer_blocks": {"hidden_states": IMAGE}},
+    whole=("encoder_hidden_states", "encoder_attention_mask", "timestep", "cross_attention_kwargs"),
+    key_masks={"attention_mask": IMAGE},
+    attention="attn1",
+    seam=sdpa_seam,
+    obstacle=own_cache,
+)
+
+POLICIES = (
+    Policy(
+        classes=("diffusers.models.transformers.pixart_transformer_2d.PixArtTransformer2DModel",),
+        shards=(ATTENTION, FEED_FORWARD),
+        stacks=(_STACK,),
+        tokens=lambda model, shape: patches(shape, model.config.patch_size),
+        obstacles=processors,
+    ),
+)

@@ -1,0 +1,134 @@
+"""Ulysses and ring on their own: any sizes, any mask, and what overlaps with what."""
+
+import itertools
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from parallel_core import Plan
+from parallel_core.comm.group import Arrival
+from parallel_core.comm.mesh import build_mesh
+from parallel_core.layers import partial_attention, sequence
+from parallel_core.layers.attention import Attention
+from parallel_core.layers.partial_attention import aligned, attend_to_part, merge
+from parallel_core.layers.sequence import SequenceAttention
+from parallel_core.layers.stack import boundaries, per_frame
+from parallel_core.layers.tokens import JOINT, Layout, Tokens, select
+from ranks import relative_error
+
+
+def sdpa(query, key, value, mask, scale=None):
+    qkv = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    return F.scaled_dot_product_attention(*qkv, mask, scale=scale).transpose(1, 2)
+
+
+def random_mask(kind, batch, heads, length):
+    shape = {"keys": (batch, 1, 1, length), "pairs": (1, 1, length, length)}
+    mask = torch.rand(shape.get(kind, (batch, heads, length, length))) > 0.7
+    mask[..., 0] = True
+    if kind == "additive":
+        return torch.randn(mask.shape).masked_fill(~mask, -torch.inf)
+    return mask if kind else None
+
+
+def spread(group, ulysses, qkv, tokens, mask, kernel=sdpa, scale=None):
+    own = tokens.owned(JOINT)[group.rank]
+    attention = Attention(*(select(tensor, 1, own) for tensor in qkv), mask, scale, kernel)
+    return SequenceAttention(group, ulysses)(attention, Layout(tokens.owned(JOINT), mask)), own
+
+
+def check_any_sizes(size, ulysses):
+    group, draw = build_mesh(Plan(ring=size)).tokens, random.Random(0)
+    torch.manual_seed(0)
+    for kind, _ in itertools.product([None, "keys", "pairs", "heads", "additive"], range(6)):
+        batch, heads, image, text = (
+            draw.randint(*r) for r in ((1, 3), (1, 13), (size, 17), (0, 6))
+        )
+        tokens = Tokens(image, text, draw.random() < 0.5, size, group.rank)
+        qkv = 2 * torch.randn(3, batch, image + text, heads, 8)
+        mask = random_mask(kind, batch, heads, image + text)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(sequence, "QUERIES_OF_ONE_STAGE", draw.choice([1, 10, 10**6]))
+            output, own = spread(group, ulysses, qkv, tokens, mask, lambda *a: sdpa(*a, 0.2), 0.2)
+        assert relative_error(output, select(sdpa(*qkv, mask, 0.2), 1, own)) < 1e-5
+
+
+@pytest.mark.parametrize(("size", "ulysses"), [(3, 3), (3, 1), (4, 2), (4, 4), (2, 1)])
+def test_any_tokens_heads_and_masks(ranks, size, ulysses):
+    ranks(size, check_any_sizes, size, ulysses)
+
+
+def check_order(ulysses):
+    group, events = build_mesh(Plan(ring=3)).tokens, []
+
+    def logged(event, function):
+        return lambda *args: (events.append(event), function(*args))[1]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sequence, "QUERIES_OF_ONE_STAGE", 1 if ulysses > 1 else 100)
+        patch.setattr(group, "trade", logged("send", group.trade))
+        patch.setattr(Arrival, "wait", logged("wait", Arrival.wait))
+        patch.setattr(sequence, "attend_to_part", logged("attend", attend_to_part))
+        qkv, tokens = torch.randn(3, 1, 7, 9, 8), Tokens(7, 0, True, 3, group.rank)
+        spread(group, ulysses, qkv, tokens, None, logged("attend", sdpa))
+    assert group.traffic.blocking_collectives == events.count("send")  # no sizes travel
+    return " ".join(events)
+
+
+def test_ring_sends_the_next_chunk_before_it_attends(ranks):
+    assert set(ranks(3, check_order, 1)) == {"send attend wait send attend wait attend"}
+
+
+def test_ulysses_attends_to_some_heads_while_others_travel(ranks):
+    stages = "send  send wait attend send  send wait attend send  wait attend send  wait wait wait"
+    assert set(ranks(3, check_order, 3)) == {" ".join(stages.split())}
+
+
+@pytest.mark.parametrize("plain", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_many_parts_merge_with_one_rounding(dtype, plain, monkeypatch):
+    if plain:
+        monkeypatch.setattr(partial_attention, "_on_cpu", partial_attention._in_plain_maths)
+        monkeypatch.setattr(partial_attention, "_QUERIES_AT_ONCE", 5)
+    torch.manual_seed(0)
+    query, key, value = torch.randn(3, 1, 64, 2, 8).to(dtype)
+    mask, total = torch.rand(1, 1, 64, 64) > 0.5, None
+    for part in (slice(start, start + 2) for start in range(0, 64, 2)):
+        total = merge(
+            total, attend_to_part(query, key[:, part], value[:, part], mask[..., part], None)
+        )
+    exact = sdpa(query.double(), key.double(), value.double(), mask)
+    assert total.output.dtype == torch.float32
+    assert relative_error(total.output, exact) < torch.finfo(dtype).eps / 2
+
+
+def test_bias_for_the_efficient_kernel():
+    bias = torch.randn(2, 1, 3, 21)
+    assert torch.equal(aligned(bias), bias)
+    assert aligned(bias).stride(2) == 32
+
+
+@given(st.data(), st.integers(1, 5), st.integers(5, 40), st.integers(0, 9), st.booleans())
+def test_every_token_has_one_owner_and_its_modulation(data, degree, image, text, text_first):
+    start = data.draw(st.integers(0, image + text))
+    end = data.draw(st.none() | st.integers(start, image + text))
+    marked = torch.zeros(image + text)
+    marked[start:end] = 1
+    frames = data.draw(st.integers(2, image))
+    times = torch.arange(frames).view(1, -1, 1, 1)
+    stretched = times.repeat_interleave(-(-image // frames), 1)[:, :image]
+    for rank in range(degree):
+        tokens = Tokens(image, text, text_first, degree, rank)
+        owned = [i for own in tokens.owned(JOINT) for span in own for i in span]
+        assert sorted(owned) == list(range(image + text))
+        ((own_start, own_end, _),) = boundaries(JOINT)(tokens, [(start, end, 0)])
+        own = torch.zeros(sum(map(len, tokens.held(JOINT))))
+        own[own_start:own_end] = 1
+        assert torch.equal(own, tokens.cut(marked, JOINT, 0))
+        runs = per_frame(tokens, times)
+        own_times = runs.repeat_interleave(len(tokens.image) // runs.shape[1], 1)
+        assert torch.equal(own_times, select(stretched, 1, [tokens.image]))
