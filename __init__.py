@@ -12,6 +12,8 @@ if "folder_paths" in sys.modules:
     from .nodes.sampler import DistriPatchParallelSampler
     from .nodes.settings import (
         DistriDevices,
+        DistriFeatureCache,
+        DistriOffload,
         DistriSetCFGParallel,
         DistriSetPatchParallel,
         DistriSetSequenceParallel,
@@ -24,6 +26,8 @@ if "folder_paths" in sys.modules:
         (DistriSetPatchParallel, "Set Patch Parallel"),
         (DistriSetSequenceParallel, "Set Sequence Parallel"),
         (DistriSetCFGParallel, "Set CFG Parallel"),
+        (DistriFeatureCache, "Set Feature Cache"),
+        (DistriOffload, "Set Offload"),
         (DistriDevices, "Set Devices"),
         (DistriPatchParallelSampler, "Patch-Parallel Sampler"),
     ):

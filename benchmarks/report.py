@@ -1,6 +1,7 @@
 """Turns the command's options into a workload, and runs it under each plan."""
 
 import argparse
+import json
 import re
 import tempfile
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from families import FAMILIES, Family
 from parallel_core import Plan
 from parallel_core.plan import describe
 from parallel_core.weights.source import Source
+from savings import offload_cost, skip_cost
 from workload import Workload, pack_module
 
 
@@ -25,10 +27,17 @@ def parse_plan(text: str) -> Plan:
     """The steady state is what is timed, so the warm-up is cut short."""
     try:
         pairs = (item.split("=") for item in text.split(","))
-        fields: dict[str, Any] = {k: int(v) if v.isdigit() else v for k, v in pairs}
+        fields: dict[str, Any] = {name: _value(value) for name, value in pairs}
         return replace(Plan(**fields), warmup_steps=0)
     except (TypeError, ValueError) as error:
         raise ValueError(f"--plan {text}: {error}. Write it as patch=2,cfg=2") from None
+
+
+def _value(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
 
 
 def parse_size(text: str, family: Family) -> tuple[int, ...]:
@@ -90,7 +99,17 @@ def main(user: argparse.Namespace) -> None:
             stock = comfy.sd.load_checkpoint_guess_config(source.path, False, False)[0]
             family = family_of_checkpoint(stock)
             workload = Workload(family, parse_size(size, family))
+        timing = Timing(stock, source, workload, user)
+
+        def measure(plan: Plan) -> None:
+            if user.resident is not None or user.cap:
+                offload_cost(source, workload, plan, user.repeats, user.resident, user.cap)
+            elif plan.cache != "none":
+                skip_cost(source, workload, plan, user.repeats)
+            else:
+                timing.run(plan)
+
         try:
-            for_each_plan(Timing(stock, source, workload, user).run)
+            for_each_plan(measure)
         finally:
             pack_module("nodes.host").SESSION.close()

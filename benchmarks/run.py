@@ -25,7 +25,11 @@ def parse_arguments() -> argparse.Namespace:
     add("--size", help="pixels, as 1024, 1216x832 or, with frames, 848x480x61 "
         "(default: 1024 on a GPU, else 512)")  # fmt: skip
     add("--plan", nargs="+", default=["patch=2", "cfg=2"],
-        help="such as tp=2 or patch=2,cfg=2,patch_mode=sync; patch=1 is one worker")  # fmt: skip
+        help="such as tp=2 or patch=2,cfg=2,patch_mode=sync; patch=1 is one worker. "
+        "With cache=METHOD it times a skipped step against a computed one")  # fmt: skip
+    add("--resident", type=int, choices=range(101), metavar="PERCENT",
+        help="time offload at this share against none, and measure its RAM")  # fmt: skip
+    add("--cap", default="", metavar="GB", help="the same, under this much memory for each worker")
     add("--link", nargs="+", type=float, default=[12, 3], metavar="GB/S", help="for projections")
     add("--latency", type=float, default=30, metavar="US", help="of a blocking collective")
     add("--repeats", type=int, default=5)

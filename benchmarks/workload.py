@@ -7,7 +7,7 @@ import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -75,7 +75,7 @@ def sampler_calls(patcher: Any, workload: Workload) -> Call:
     def call() -> Any:
         step = next(steps)
         options = {"sigmas": sigmas[step : step + 1], "sample_sigmas": sigmas, **branch}
-        moved = x + step * 1e-2, timestep - step * 1e-4
+        moved = x + step * 1e-3, timestep - step * 1e-4
         return model.diffusion_model(*moved, **dict(others), transformer_options=options)
 
     return call
@@ -92,17 +92,21 @@ def pack_module(name: str) -> Any:
 
 @contextmanager
 def through_workers(
-    source: Source, plan: Plan, workload: Workload, loading: Callable[[list[int]], Any]
+    source: Source,
+    plan: Plan,
+    workload: Workload,
+    loading: Callable[[list[int]], Any] = nullcontext,
+    resident_percent: int | None = None,
 ) -> Iterator[Call]:
     """The pack's own MODEL. `loading(pids)` is a context around the workers' loading of it."""
     stock = pack_module("parallel_core.weights.comfy_loader").load(source).patcher
     patcher = pack_module("nodes.patcher").RemotePatcher.adopt(stock, source)
-    patcher = patcher.configured(**vars(plan))
+    patcher = patcher.configured(**vars(plan)).with_settings(resident_percent=resident_percent)
     patcher.load(patcher.load_device)
     session = pack_module("nodes.host").SESSION
     session._arrange(patcher.remote._job)
     with loading(session.pids):
-        patcher.remote.begin_run((1, workload.family.channels, *workload.size))
+        patcher.remote.begin_run((1, workload.family.channels, *workload.size), {"positive": []})
     try:
         yield sampler_calls(patcher, workload)
     finally:

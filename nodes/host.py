@@ -31,6 +31,9 @@ class _Comfy:
             memory.free_memory(workers * nbytes + memory.minimum_inference_memory(), device, keep)
             memory.soft_empty_cache()  # what torch merely caches here, a worker cannot have
 
+    def reserved_bytes(self) -> float:
+        return memory.extra_reserved_memory()  # which --reserve-vram sets
+
 
 def _is_remote(patcher: Any) -> bool:
     return hasattr(patcher, "remote")

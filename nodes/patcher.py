@@ -14,7 +14,7 @@ from comfy.patcher_extension import WrapperExecutor, WrappersMP
 
 from ..parallel_core.plan import Plan
 from ..parallel_core.runtime.devices import choose_devices, visible_gpus
-from ..parallel_core.runtime.session import Job
+from ..parallel_core.runtime.job import Job
 from ..parallel_core.weights.source import Source
 from . import refusals
 from .host import SESSION
@@ -33,6 +33,7 @@ class Settings:
 
     plan: Plan = field(default_factory=Plan)
     devices: tuple[str, ...] = ()  # empty for auto
+    resident_percent: int | None = None  # None leaves it to the free memory
 
 
 class RemotePatcher(comfy.model_patcher.ModelPatcher):
@@ -57,8 +58,8 @@ class RemotePatcher(comfy.model_patcher.ModelPatcher):
     def settings(self) -> Settings:
         return self.attachments[_KEY]
 
-    def configured(self, devices: tuple[str, ...] | None = None, **plan: Any) -> "RemotePatcher":
-        """A clone with other devices, or other fields in its plan."""
+    def configured(self, **plan: Any) -> "RemotePatcher":
+        """A clone with other fields in its plan."""
         fields = vars(self.settings.plan) | plan
         if fields["patch"] > 1 and fields["ulysses"] * fields["ring"] > 1:
             fit = self.remote.fit(Plan())
@@ -66,10 +67,10 @@ class RemotePatcher(comfy.model_patcher.ModelPatcher):
                 "Patch and sequence parallel both split tokens, so they do not combine. "
                 f"For {fit.family}, keep {fit.best_split} and bypass the other node."
             )
-        settings = Settings(
-            replace(self.settings.plan, **plan),
-            self.settings.devices if devices is None else devices,
-        )
+        return self.with_settings(plan=replace(self.settings.plan, **plan))
+
+    def with_settings(self, **changes: Any) -> "RemotePatcher":
+        settings = replace(self.settings, **changes)
         self.remote.fit(settings.plan)
         clone = self.clone()
         clone.set_attachments(_KEY, settings)
@@ -115,8 +116,9 @@ class RemotePatcher(comfy.model_patcher.ModelPatcher):
         patches = {key: row for key, row in self.patches.items() if key in weights}
         # Without patches every clone has the same weights, whatever its uuid.
         patches_id = self.patches_uuid if patches else "none"
-        remote = self.remote
-        remote.activate(Job(remote.model_id, remote.source, patches_id, patches, plan, devices))
+        remote, percent = self.remote, self.settings.resident_percent
+        job = Job(remote.model_id, remote.source, patches_id, patches, plan, devices, percent)
+        remote.activate(job)
         for key, row in patches.items():
             self._show_growth(key, weights[key], row)
         self.model.device = device_to
@@ -162,7 +164,7 @@ def _prepare_sampling(
     """The one place before a run that sees both the conditioning and the latent's size."""
     refusals.check_conditioning(conds)
     prepared = executor(patcher, latent_shape, conds, *args, **kwargs)
-    require_remote(patcher).remote.begin_run(latent_shape)
+    require_remote(patcher).remote.begin_run(latent_shape, conds)
     return prepared
 
 

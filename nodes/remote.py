@@ -9,13 +9,13 @@ from functools import partial
 from typing import Any
 
 from ..parallel_core import nested
+from ..parallel_core.caching.decision import warn_if_short
 from ..parallel_core.fit import Fit
 from ..parallel_core.layers.attention import OVERRIDE
 from ..parallel_core.layers.branches import Place
-from ..parallel_core.memory import total_bytes
-from ..parallel_core.nested import Inputs
+from ..parallel_core.memory import memory_limit, total_bytes
 from ..parallel_core.plan import Plan
-from ..parallel_core.runtime.session import Job
+from ..parallel_core.runtime.job import Job
 from ..parallel_core.weights.comfy_loader import network_of, seam_of
 from ..parallel_core.weights.source import Source
 from . import refusals
@@ -37,7 +37,7 @@ class _Run:
     batch: int  # of the sampler's latent
     serial: int = field(default_factory=_serials.__next__)
     pickles: dict[Any, bytes] = field(default_factory=dict)
-    kept: dict[Hashable, float] = field(default_factory=dict)  # bytes by branch and size
+    kept: dict[Hashable, Any] = field(default_factory=dict)  # bytes by branch and size
     room: float = 0
 
 
@@ -75,13 +75,14 @@ class RemoteDenoiser:
         """Calls use this job from now on, as a stock model uses the last patches loaded."""
         self._job = job
 
-    def begin_run(self, latent_shape: Sequence[int]) -> None:
+    def begin_run(self, latent_shape: Sequence[int], conds: dict[str, Any]) -> None:
         job = self._active()
         fit, budget = self.fit(job.plan), self._budget()
         fit.check_latent(latent_shape)
         # What not even an empty device could hold is refused before anything loads.
-        fit.check_kept(budget.kept(latent_shape), min(map(total_bytes, job.devices)))
-        SESSION.prepare(job, budget.working(latent_shape))
+        empty = min(memory_limit(), *map(total_bytes, job.devices))
+        fit.check_kept(*budget.kept(latent_shape), empty)
+        SESSION.prepare(job, budget.need(latent_shape, conds, on_gpu=job.devices[0] != "cpu"))
         self._run = _Run(latent_shape[0], room=SESSION.room_to_keep())
 
     def end_run(self) -> None:
@@ -103,7 +104,7 @@ class RemoteDenoiser:
         latent, place = nested.tensors(inputs)[0], self._place(options)
         self.fit(job.plan).check_latent(latent.shape)
         chunks = len(options.get("cond_or_uncond", [0]))
-        self._check_kept(inputs, place, chunks)
+        self._check_first_step(latent.shape, place, chunks)
 
         if job.plan.cfg == 1:
             output = SESSION.call(job, {0: (inputs, place)})[0]
@@ -126,15 +127,17 @@ class RemoteDenoiser:
             unused = unused | {"sigmas", "sample_sigmas", "cond_or_uncond"}
         return {name: value for name, value in options.items() if name not in unused}
 
-    def _check_kept(self, inputs: Inputs, place: Place, chunks: int) -> None:
-        """At a run's first step, which shows how many branches there are."""
-        run, plan, shape = self._run, self._active().plan, nested.tensors(inputs)[0].shape
-        if run is None or place.step > 0:
+    def _check_first_step(self, shape: Sequence[int], place: Place, chunks: int) -> None:
+        """It shows how many steps and branches there are."""
+        run, plan = self._run, self._active().plan
+        if run is None or place.step > 0 or not self.fit(plan).keeps_state:
             return
-        needed = self._budget().kept(shape, inputs.get("ref_latents") or ())
-        run.kept[place.branch, shape] = needed / min(chunks, plan.cfg)
-        shared_out = plan.cfg if chunks == 1 and len(run.kept) > 1 else 1
-        self.fit(plan).check_kept(sum(run.kept.values()) / shared_out, run.room)
+        if not run.kept and place.steps:
+            warn_if_short(plan, place.steps)
+        run.kept[place.branch, tuple(shape)] = self._budget().kept(shape)
+        halves = plan.cfg if chunks > 1 or len(run.kept) > 1 else 1
+        stale, cached = (sum(sizes) / halves for sizes in zip(*run.kept.values(), strict=True))
+        self.fit(plan).check_kept(stale, cached, run.room)
 
     def _budget(self) -> Budget:
         plan = self._active().plan
@@ -152,11 +155,15 @@ class RemoteDenoiser:
     def _place(self, options: dict[str, Any]) -> Place:
         if self._run is None or not {"sigmas", "sample_sigmas"} <= options.keys():
             return Place(next(_serials), 0, 0.0, None)  # a run of its own, so never stale
-        sigma = float(options["sigmas"].max())
+        sigma, schedule = float(options["sigmas"].max()), options["sample_sigmas"].tolist()
         # The last step that starts at or above this sigma; samplers also call in between.
-        step = sum(start >= sigma * (1 - 1e-5) for start in options["sample_sigmas"].tolist()) - 1
+        step = max(sum(start >= sigma * (1 - 1e-5) for start in schedule) - 1, 0)
+        gap = schedule[step] - schedule[min(step + 1, len(schedule) - 1)]
+        between = max(schedule[step] - sigma, 0) / gap if gap > 0 else 0.0
         chunks = zip(options.get("uuids", ()), options.get("cond_or_uncond", ()), strict=False)
-        return Place(self._run.serial, max(step, 0), sigma, tuple((str(u), c) for u, c in chunks))
+        frames = getattr(options.get("context_window"), "index_list", ())  # windows may move
+        branch = (*((str(uuid), index) for uuid, index in chunks), tuple(map(int, frames)))
+        return Place(self._run.serial, step, sigma, branch, between, len(schedule) - 1)
 
     def _memory_required(self, input_shape: Sequence[int], **conds: Any) -> float:
         """ComfyUI batches cond with uncond if this fits in the host. What counts is the workers."""

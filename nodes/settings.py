@@ -2,15 +2,20 @@
 
 from typing import Any
 
-from ..parallel_core.plan import PATCH_MODES
+from ..parallel_core.caching.decision import warn_of_unused
+from ..parallel_core.plan import CACHE_METHODS, MAX_INTERVAL, MAX_ORDER, MAX_THRESHOLD, PATCH_MODES
 from ..parallel_core.runtime.devices import check_visible, parse_devices, visible_gpus
 from .patcher import require_remote
 
 MAX_DEGREE = 16
 
 
+def _whole(default: int, least: int, most: int, tooltip: str) -> tuple[str, dict[str, Any]]:
+    return "INT", {"default": default, "min": least, "max": most, "tooltip": tooltip}
+
+
 def _degree(tooltip: str, default: int = 2) -> tuple[str, dict[str, Any]]:
-    return "INT", {"default": default, "min": 1, "max": MAX_DEGREE, "tooltip": tooltip}
+    return _whole(default, 1, MAX_DEGREE, tooltip)
 
 
 MODEL_INPUT = {"model": ("MODEL", {"tooltip": "A model from Distri Load Model."})}
@@ -24,14 +29,8 @@ PATCH_INPUTS = {
             "one step late. distrifusion waits for nothing, and strays the most.",
         },
     ),
-    "warmup_steps": (
-        "INT",
-        {
-            "default": 4,
-            "min": 0,
-            "max": 10000,
-            "tooltip": "Exact steps after the first one. More keeps the picture closer to sync.",
-        },
+    "warmup_steps": _whole(
+        4, 0, 10000, "Exact steps after the first one. More keeps the picture closer to sync."
     ),
 }
 
@@ -74,7 +73,7 @@ class DistriSetPatchParallel(_SetNode):
 
     def apply(self, model: Any, degree: int, mode: str, warmup_steps: int) -> tuple[Any]:
         plan = {"patch": check_degree(degree), "patch_mode": mode, "warmup_steps": warmup_steps}
-        return (require_remote(model).configured(None, **plan),)
+        return (require_remote(model).configured(**plan),)
 
 
 class DistriSetSequenceParallel(_SetNode):
@@ -129,4 +128,65 @@ class DistriDevices(_SetNode):
     def apply(self, model: Any, devices: str) -> tuple[Any]:
         listed = parse_devices(devices)
         check_visible(listed, visible_gpus())
-        return (require_remote(model).configured(listed),)
+        return (require_remote(model).with_settings(devices=listed),)
+
+
+class DistriFeatureCache(_SetNode):
+    DESCRIPTION = (
+        "Skips the blocks of a transformer at some steps, and predicts what they would give. "
+        "Approximate: it trades detail for speed, and harms runs of few steps."
+    )
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        method = (
+            "teacache and first_block skip while the model changes little. taylorseer skips on a "
+            "fixed schedule, and extrapolates."
+        )
+        threshold = (
+            "For teacache and first_block: higher skips more. -1 is the method's own for this "
+            "model, and 0 never skips."
+        )
+        limits = {"default": -1, "min": -1, "max": MAX_THRESHOLD, "step": 0.01}
+        per_block = (
+            "For taylorseer: predict every attention and MLP, as its paper does. That takes about "
+            "a hundred times the memory, and skipped steps cost more."
+        )
+        return {
+            "required": {
+                **MODEL_INPUT,
+                "method": (list(CACHE_METHODS), {"default": "teacache", "tooltip": method}),
+                "threshold": ("FLOAT", limits | {"tooltip": threshold}),
+                "interval": _whole(3, 1, MAX_INTERVAL, "taylorseer computes one step in so many."),
+                "order": _whole(1, 0, MAX_ORDER, "For taylorseer: 0 reuses, 1 follows a line."),
+            },
+            "optional": {"per_block": ("BOOLEAN", {"default": False, "tooltip": per_block})},
+        }
+
+    def apply(self, model: Any, method: str, per_block: bool = False, **numbers: Any) -> tuple[Any]:
+        fields = {f"cache_{name}": value for name, value in numbers.items()}
+        model = require_remote(model).configured(cache=method, cache_per_block=per_block, **fields)
+        warn_of_unused(model.settings.plan)
+        return (model,)
+
+
+class DistriOffload(_SetNode):
+    DESCRIPTION = (
+        "Fixes how much of the model stays on each card; the rest streams from RAM at every step. "
+        "Exact. Without this node, as much stays as fits."
+    )
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        percent = _whole(50, 0, 100, "The share of the blocks that stays. 100 never streams.")
+        return {"required": MODEL_INPUT | {"resident_percent": percent}}
+
+    def apply(self, model: Any, resident_percent: int) -> tuple[Any]:
+        if type(resident_percent) is not int or not 0 <= resident_percent <= 100:
+            raise ValueError(
+                f"resident_percent is {resident_percent!r}. Use a whole number from 0 to 100."
+            )
+        fit = require_remote(model).remote.fit(model.settings.plan)
+        if resident_percent < 100 and not fit.streamable():
+            raise ValueError(f"{fit.family} has no blocks that could stream. Bypass Set Offload.")
+        return (model.with_settings(resident_percent=resident_percent),)

@@ -1,12 +1,17 @@
 """Applies a plan to a model, for the workers and for `parallelize` alike."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from torch import nn
 
 from . import nested
+from .caching.decision import FIRST_BLOCK, Agree, Decider, threshold_of
+from .caching.predictor import Memory
+from .caching.signals import Curve
+from .caching.skipping import Phase, Skipping
 from .comm.mesh import Mesh
 from .fit import Fit, sharding_for
 from .layers.banded import BandedLayers
@@ -16,12 +21,32 @@ from .layers.exchange import Exchange, Histories, Turn
 from .layers.overrides import Overrides
 from .layers.patch import BandCall, band_attention
 from .layers.sequence import SequenceAttention
+from .layers.shard import split_layers
 from .layers.split_stack import SplitStacks, Spread
 from .nested import Inputs
 from .plan import Plan
 from .policies.policy import Banding
 
 Forward = Callable[[Inputs], Any]
+
+
+@dataclass(frozen=True)
+class Way:
+    """One way through the model: all that it depends on, beside its inputs."""
+
+    turn: Turn = field(default_factory=Turn)
+    memory: Memory | None = None
+    phase: Phase = Phase.COMPUTE
+
+    @property
+    def name(self) -> str:
+        if self.phase is Phase.COMPUTE:
+            return "stale" if self.turn.stale else "exact"
+        return "skipped" if self.phase is Phase.SKIP else "probe"
+
+    @property
+    def retired(self) -> bool:
+        return any(kept and kept.retired for kept in (self.turn.history, self.memory))
 
 
 class SplitModel:
@@ -32,7 +57,7 @@ class SplitModel:
 
     def __init__(self, model: nn.Module, plan: Plan, mesh: Mesh) -> None:
         self.fit = fit = Fit(model, plan)
-        self._plan, self._mesh = plan, mesh
+        self._model, self._plan, self._mesh = model, plan, mesh
         self._residuals = fit.policy.residuals if fit.policy else ()
         self._overrides = overrides = Overrides()
         # From the inside out. Bands replace what a layer computes, and shards add a sum to that.
@@ -40,14 +65,18 @@ class SplitModel:
         self.sharding = sharding_for(model, plan, mesh.tp.rank)
         self.sharding.install(mesh.tp, overrides)
         self._sequence = SequenceAttention(mesh.tokens, plan.ulysses)
-        self._stacks = SplitStacks(fit.family, fit.blocks, mesh.tokens)
+        # Layers are predicted around an attention that is idle, even on one rank.
+        self._splits_stacks = bool(fit.blocks) and (mesh.tokens.size > 1 or fit.predicts_layers)
+        self._stacks = SplitStacks(fit.family, fit.blocks * self._splits_stacks, mesh.tokens)
         self._stacks.spread_attention(overrides)
+        self._skipping = self._install_cache(model)
         self._stacks.cut_and_gather(overrides)
         self.forget()
 
     def forget(self) -> None:
-        """Drop all stale state."""
+        """Drop all that is kept between calls."""
         self._histories = Histories(self._plan.warmup_steps)
+        self._decider = Decider(self._plan, self._mesh.control)
 
     def remove(self) -> None:
         """Give the model back as it was, but for its weights."""
@@ -58,20 +87,45 @@ class SplitModel:
         tensors = nested.tensors({k: v for k, v in inputs.items() if k not in self._residuals})
         return tuple((t.shape, t.dtype) for t in (tensors[:1] if self._banded else tensors))
 
-    def turn(self, place: Place, inputs: Inputs) -> Turn:
-        """Decide how a call runs. Apart from `run`, which a CUDA graph may stand in for."""
-        if not self.fit.keeps_history:
-            return Turn()
-        return self._histories.turn(place, self.signature(inputs))
+    def decide(
+        self, place: Place, inputs: Inputs, run: Callable[[Way], Any], agree: Agree = bool
+    ) -> Way:
+        """How a call goes. A CUDA graph may stand in for `run`, so nothing is decided there."""
+        if not self.fit.keeps_state:
+            return Way()
+        signature, memory, skip = self.signature(inputs), None, False
+        if self._plan.cache != "none":
+            memory, skip = self._decider.decide(
+                place,
+                signature,
+                self._curve(inputs),
+                lambda memory: run(Way(memory=memory, phase=Phase.PROBE)),
+                agree,
+            )
+        turn = self._histories.turn(place, signature, skip) if self.fit.keeps_history else Turn()
+        return Way(turn, memory, Phase.SKIP if skip else Phase.COMPUTE)
 
-    def run(self, forward: Forward, inputs: Inputs, turn: Turn) -> Any:
+    def describe_cache(self, inputs: Inputs) -> str:
+        plan, curve = self._plan, self._curve(inputs)
+        if plan.cache == "taylorseer":
+            return f"taylorseer (interval {plan.cache_interval}, order {plan.cache_order})"
+        return f"{plan.cache} ({curve.name}, threshold {threshold_of(plan, curve):g})"
+
+    def run(self, forward: Forward, inputs: Inputs, way: Way) -> Any:
         """Whole inputs in, the whole result out, on every rank."""
-        if self._mesh.tokens.size == 1:
+        return self._skipping.run(partial(self._run, forward, inputs, way), way.memory, way.phase)
+
+    def _run(self, forward: Forward, inputs: Inputs, way: Way) -> Any:
+        if not self._splits_stacks and not self._banded:
             return forward(inputs)
+        if way.phase is Phase.SKIP:
+            return self._run_tokens(
+                forward, inputs, lambda call, _: call.query.new_zeros(call.query.shape)
+            )
         if self._plan.patch == 1:
             return self._run_tokens(forward, inputs, self._sequence)
         group, device = self._mesh.tokens, nested.tensors(inputs)[0].device
-        exchange = Exchange(group, self._mesh.background, turn, device)
+        exchange = Exchange(group, self._mesh.background, way.turn, device)
         if self._banded:
             output = self._run_bands(forward, inputs, self._banded, exchange)
         else:
@@ -106,6 +160,23 @@ class SplitModel:
         with banded.serving(call):
             output = forward(inputs)
         return nested.map_tensors(lambda band: group.gather(band, 2, bands.heights), output)
+
+    def _curve(self, inputs: Inputs) -> Curve:
+        assert self.fit.policy and self.fit.policy.signal
+        first_block = self._plan.cache == "first_block"
+        return FIRST_BLOCK if first_block else self.fit.policy.signal.curve(self._model, inputs)
+
+    def _install_cache(self, model: nn.Module) -> Skipping:
+        skipping, fit, method = Skipping(self._overrides), self.fit, self._plan.cache
+        if method == "none" or not (fit.policy and fit.policy.signal):
+            return skipping
+        if method == "teacache":
+            skipping.watch(model, fit.policy.signal)
+        if fit.predicts_layers:
+            skipping.predict_layers(split_layers([b.module for b in fit.blocks], fit.policy.shards))
+        else:
+            skipping.predict_stacks(fit.blocks, but_first=method == "first_block")
+        return skipping
 
     def _install_bands(self, model: nn.Module, banding: Banding) -> BandedLayers:
         body = [module for _, module in banding.body_modules(model)]

@@ -1,7 +1,9 @@
 """A plan checked against a model. That needs neither weights nor ranks, so the host can do it."""
 
+import math
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from torch import nn
@@ -10,6 +12,7 @@ from .layers.bands import band_rows
 from .layers.shard import Sharding, split_layers
 from .layers.stack import Block
 from .layers.tokens import check_token_count
+from .memory import gigabytes
 from .nested import Inputs
 from .plan import Plan, token_shares
 from .policies import policy_for
@@ -43,9 +46,11 @@ class Fit:
             if not (policy and policy.stacks):
                 self._refuse(technique, self.family)
             try:
-                self.blocks = [block for stack in policy.stacks for block in stack.blocks_of(model)]
+                self.blocks = self._stacked_blocks()
             except LookupError as reason:
                 self._refuse(technique, f"this {self.family}: {reason}")
+        if plan.cache != "none":
+            self._check_cache()
 
     @property
     def best_split(self) -> str:
@@ -57,6 +62,10 @@ class Fit:
     @property
     def keeps_history(self) -> bool:
         return self._plan.patch > 1 and self._plan.patch_mode != "sync"
+
+    @property
+    def keeps_state(self) -> bool:
+        return self.keeps_history or self._plan.cache != "none"
 
     def obstacles(self, inputs: Inputs) -> list[str]:
         """Names whatever in this call the plan would change the effect of."""
@@ -77,23 +86,90 @@ class Fit:
                     f"{height + -height % unit}."
                 )
 
-    def kept_values(self, shape: Sequence[int]) -> int:
-        """What a rank of a transformer keeps between steps for a latent, not counting text."""
-        if not (self.policy and self.blocks and self.keeps_history):
-            return 0
-        _, rows = split_layers(self.blocks[0].module, self.policy.shards)
-        activation = shape[0] * self.policy.tokens(self._model, shape) * rows[0].out_features
-        return 2 * len(self.blocks) * activation // self._plan.tp
+    @property
+    def predicts_layers(self) -> bool:
+        return self._plan.cache == "taylorseer" and self._plan.cache_per_block
 
-    def check_kept(self, needed: float, room: float) -> None:
-        """Raises if `needed` bytes, kept between steps, do not fit in `room`."""
-        if needed > max(room, 0):
-            raise ValueError(
-                f"Patch mode {self._plan.patch_mode} keeps every layer's keys and values, which "
-                f"for {self.family} at this size is {gigabytes(needed)} on each device, and there "
-                f"is room for {gigabytes(max(room, 0))}. Use sequence parallel, which is exact "
-                "and keeps nothing."
+    def streamable(self) -> list[nn.Module]:
+        """What offload may take off the device, in the order in which it is likely to run.
+
+        Whatever a skipped call runs stays there.
+        """
+        if self.policy and self.blocks:
+            blocks = [block.module for block in self.blocks]
+            if self.predicts_layers:
+                columns, rows, _ = split_layers(blocks, self.policy.shards)
+                layers = {*columns, *rows}
+                return [part for block in blocks for part in block.modules() if part in layers]
+            return blocks[self._probes_first_block() :]
+        with suppress(LookupError):
+            if stacked := self._stacked_blocks():
+                return [block.module for block in stacked]
+        return _outermost_blocks(self._model)
+
+    def kept_values(self, shape: Sequence[int]) -> tuple[int, int]:
+        """What a transformer's rank keeps between steps: stale keys and values, and a cache's.
+
+        That is for the image tokens of a latent of `shape`, so it is a little too low.
+        """
+        plan, policy = self._plan, self.policy
+        if not (policy and self.blocks and self.keeps_state):
+            return 0, 0
+        width = split_layers([self.blocks[0].module], policy.shards).rows[0].out_features
+        activation = shape[0] * policy.tokens(self._model, shape) * width
+        stale = 2 * len(self.blocks) * activation // plan.tp if self.keeps_history else 0
+        features = len(policy.stacks)
+        if self.predicts_layers:  # a block with two streams has half of its rows for the text
+            features = sum(
+                math.ceil(len(split_layers([b.module], policy.shards).rows) / len(b.streams))
+                for b in self.blocks
             )
+        cached = {
+            "none": 0,
+            "teacache": features + 1,
+            "first_block": features + 2,
+            "taylorseer": features * (plan.cache_order + 1),
+        }
+        return stale, cached[plan.cache] * activation // token_shares(plan)
+
+    def check_kept(self, stale: float, cached: float, room: float) -> None:
+        """Raises unless there is `room` for those bytes."""
+        if stale + cached <= max(room, 0):
+            return
+        if stale > cached:
+            subject = f"Patch mode {self._plan.patch_mode} keeps every layer's keys and values"
+            remedy = "Use sequence parallel, which is exact and keeps nothing"
+        elif self.predicts_layers:
+            subject = "taylorseer with per_block keeps every layer's outputs"
+            remedy = "Turn per_block off, lower the order, or use more sequence parallel ranks"
+        else:
+            subject = f"{self._plan.cache} keeps features of earlier steps"
+            remedy = "Use a lower order, more sequence parallel ranks, or fewer resident blocks"
+        raise ValueError(
+            f"{subject}, which for {self.family} at this size is {gigabytes(stale + cached)} on "
+            f"each device, and there is room for {gigabytes(max(room, 0))}. {remedy}."
+        )
+
+    def _stacked_blocks(self) -> list[Block]:
+        stacks = self.policy.stacks if self.policy else ()
+        return [block for stack in stacks for block in stack.blocks_of(self._model)]
+
+    def _probes_first_block(self) -> bool:
+        signal = self.policy.signal if self.policy else None
+        watched = self._plan.cache == "teacache" and signal is not None and not signal.is_output
+        return watched or self._plan.cache == "first_block"
+
+    def _check_cache(self) -> None:
+        try:
+            if not (self.policy and self.policy.stacks and self.policy.signal):
+                raise LookupError("it has no stack of transformer blocks that a policy names")
+            self.blocks = self._stacked_blocks()
+            self._model.get_submodule(self.policy.signal.layer)
+        except (LookupError, AttributeError) as reason:
+            raise ValueError(
+                f"{self._plan.cache} cannot skip steps of {self.family}: {reason}. Set the cache "
+                "to none. In ComfyUI, the stock EasyCache node serves any model."
+            ) from None
 
     def _refuse(self, technique: str, subject: str) -> NoReturn:
         others = ["patch"] * (technique == "Sequence" and self.best_split == "patch parallel")
@@ -105,5 +181,10 @@ class Fit:
         )
 
 
-def gigabytes(nbytes: float) -> str:
-    return f"{nbytes / 1e9:.3g} GB"
+def _outermost_blocks(module: Any) -> list[nn.Module]:
+    """For UNets and families without a policy. ComfyUI and diffusers name their blocks so."""
+    return [
+        block
+        for child in module.children()
+        for block in ([child] if "Block" in type(child).__name__ else _outermost_blocks(child))
+    ]

@@ -1,9 +1,10 @@
 """`parallelize`, for scripts in which every rank runs the same code, as under `torchrun`."""
 
 import inspect
+import logging
+import math
 import os
-import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial, update_wrapper
 from typing import Any, TypeVar
 
@@ -12,12 +13,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from . import nested
+from .caching.decision import Tally, warn_if_short, warn_of_unused
+from .caching.skipping import Phase
 from .comm.group import Group, as_bytes
 from .comm.mesh import Mesh, build_mesh
-from .compose import SplitModel
+from .compose import SplitModel, Way
 from .fit import Fit
 from .layers.branches import Place, Signature
-from .layers.exchange import Turn
 from .layers.overrides import Overrides
 from .layers.shard import Shard, Sharding
 from .memory import free_bytes
@@ -25,6 +27,8 @@ from .nested import Inputs
 from .plan import Plan, describe, split
 
 Model = TypeVar("Model", bound=nn.Module)
+
+log = logging.getLogger("distri")
 
 
 def parallelize(model: Model, plan: Plan) -> Model:
@@ -40,11 +44,13 @@ def parallelize(model: Model, plan: Plan) -> Model:
     if isinstance(forward, _SplitForward):
         forward.check_removable()
     Fit(model, plan)
+    warn_of_unused(plan)
     if plan.world_size > 1:
         _join_world(model, plan)
     if isinstance(forward, _SplitForward):
         forward = forward.remove()
-    model.forward = _SplitForward(model, forward, plan) if plan.world_size > 1 else forward
+    plain = plan.world_size == 1 and plan.cache == "none"
+    model.forward = forward if plain else _SplitForward(model, forward, plan)
     return model
 
 
@@ -104,6 +110,7 @@ class _SplitForward:
             self._split.remove()
             raise
         self._modules = list(model.modules())
+        self._tally: Tally | None = None  # of the run, until it has been logged
         self._fitting: set[Signature] = set()
         self._place = Place(run=0, step=-1, time=float("inf"), branch=None)
 
@@ -123,9 +130,11 @@ class _SplitForward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         forward = partial(nested.call_named, self._forward, len(args))
         inputs = nested.name_arguments(self._signature, args, kwargs)
-        inputs = _first_ranks(inputs, self._mesh.world, _device_of(self._model))
+        if self._mesh.world.size > 1:
+            inputs = _first_ranks(inputs, self._mesh.world, _device_of(self._model))
         self._follow_the_model()
         self._check(inputs)
+        self._check_memory(inputs)
 
         halves, batch = self._mesh.cfg, len(nested.tensors(inputs)[0])
         if halves.size == 1 or batch == 1:  # one sample: both halves compute it, and none waits
@@ -154,23 +163,28 @@ class _SplitForward:
         fit.check_latent(nested.tensors(inputs)[0].shape)
 
     def _run(self, forward: Callable[[Inputs], Any], inputs: Inputs) -> Any:
-        turn = Turn()
+        run = partial(self._split.run, forward, inputs)
+        if not self._split.fit.keeps_state:
+            return run(Way())
         try:
-            if self._split.fit.keeps_history:
-                turn = self._split.turn(self._locate(inputs), inputs)
-                self._check_memory(inputs)
-            return self._split.run(forward, inputs, turn)
+            place = self._locate(inputs)
+            way = self._split.decide(place, inputs, run, self._mesh.cfg.all_agree)
+            if self._plan.cache != "none":
+                self._count(place, inputs, way)
+            return run(way)
         except BaseException:
             self._split.forget()  # a history is half written
             raise
 
     def _check_memory(self, inputs: Inputs) -> None:
-        """Once for each size, and on all ranks alike."""
-        if (signature := self._split.signature(inputs)) in self._fitting:
+        """Once for each size, before the batch is cut, so that all ranks refuse alike."""
+        fit, signature = self._split.fit, self._split.signature(inputs)
+        if not fit.keeps_state or signature in self._fitting:
             return
-        fit, latent = self._split.fit, nested.tensors(inputs)[0]
-        room = self._mesh.control.least(free_bytes(latent.device))
-        fit.check_kept(fit.kept_values(latent.shape) * latent.itemsize, room)
+        latent = nested.tensors(inputs)[0]
+        shape = (math.ceil(len(latent) / self._plan.cfg), *latent.shape[1:])
+        stale, cached = (values * latent.itemsize for values in fit.kept_values(shape))
+        fit.check_kept(stale, cached, self._mesh.world.least(free_bytes(latent.device)))
         self._fitting.add(signature)
 
     def _locate(self, inputs: Inputs) -> Place:
@@ -181,18 +195,34 @@ class _SplitForward:
         time = float(torch.as_tensor(inputs[timestep]).max())
         varying = {next(iter(inputs)), timestep, *policy.residuals}
         conditioning = {name: value for name, value in inputs.items() if name not in varying}
-        branch = tuple(_checksum(tensor) for tensor in nested.tensors(conditioning))
-        run, step, previous_time, _ = self._place
-        if time > previous_time:
-            run, step = run + 1, 0
-        elif time < previous_time:
-            step += 1
-        self._place = Place(run, step, time, branch)
+        self._place = _next_place(self._place, time, _checksums(nested.tensors(conditioning)))
         return self._place
 
+    def _count(self, place: Place, inputs: Inputs, way: Way) -> None:
+        if place.step == 0:
+            self._tally = Tally()
+        if self._tally is not None:
+            self._tally.add(self._split.describe_cache(inputs), place.step, way.phase is Phase.SKIP)
+            if place.steps and self._mesh.world.rank == 0:
+                log.info("Distri: %s", self._tally.summary())
+                warn_if_short(self._plan, place.steps)
+                self._tally = None
 
-def _checksum(tensor: Tensor) -> int:
-    return zlib.crc32(as_bytes(tensor.cpu()).numpy().tobytes())
+
+def _next_place(earlier: Place, time: float, branch: Hashable) -> Place:
+    if time > earlier.time:
+        return Place(earlier.run + 1, 0, time, branch)
+    if time == earlier.time:
+        return earlier._replace(branch=branch)
+    # No schedule is in sight. Take it for the last step if two more like it would pass zero.
+    step = earlier.step + 1
+    last = step > 0 and time < 2 * (earlier.time - time)
+    return Place(earlier.run, step, time, branch, steps=step + 1 if last else None)
+
+
+def _checksums(tensors: list[Tensor]) -> tuple[int, ...]:
+    """Made on the device: fetching a prompt would cost more than a skipped step does."""
+    return tuple(int(as_bytes(tensor).sum()) for tensor in tensors)
 
 
 def _first_ranks(inputs: Inputs, world: Group, device: torch.device) -> Inputs:

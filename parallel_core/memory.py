@@ -1,6 +1,7 @@
 """How much memory is left."""
 
 import math
+import os
 
 import torch
 
@@ -26,3 +27,19 @@ def total_bytes(device: str) -> float:
     if device == "cpu":
         return available_ram()
     return torch.cuda.get_device_properties(device).total_memory
+
+
+def memory_limit() -> float:
+    """The most that the user lets each worker hold on its device."""
+    text = os.environ.get("DISTRI_MEMORY_GB", "").strip()
+    try:
+        limit = float(text or "inf")
+    except ValueError:
+        limit = 0
+    if not limit > 0:
+        raise ValueError(f"DISTRI_MEMORY_GB is {text!r}. Use a number such as 11.5, or unset it.")
+    return limit * 1e9
+
+
+def gigabytes(nbytes: float) -> str:
+    return f"{nbytes / 1e9:.3g} GB"

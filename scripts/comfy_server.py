@@ -122,7 +122,7 @@ class ComfyServer:
         while not (record := self.request(f"/history/{prompt_id}").get(prompt_id)):
             if time.monotonic() > deadline:
                 raise TimeoutError(f"No result in {timeout} s:\n{self.log()[-4000:]}")
-            time.sleep(0.1)
+            time.sleep(0.03)
         events = dict(record["status"]["messages"])
         if error := events.get("execution_error"):
             raise PromptFailed(error["node_type"], error["exception_message"])

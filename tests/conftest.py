@@ -49,3 +49,14 @@ def studio(tmp_path_factory):
     base = tmp_path_factory.mktemp("comfy") / "base dir"
     with ComfyServer(base, ["--cpu"], HELPERS, pack_name="my-distri.v2") as server:
         yield Studio(server)
+
+
+@pytest.fixture
+def limit(studio):
+    """`limit(nbytes)` caps what each of the studio's workers may hold, until the test ends."""
+
+    def set_to(text):
+        studio.probe("SetVariable", name="DISTRI_MEMORY_GB", text=text)
+
+    yield lambda nbytes: set_to(str(nbytes / 1e9))
+    set_to("")

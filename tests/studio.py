@@ -1,6 +1,7 @@
 """Builds workflows on small models and runs them through a real server's API."""
 
 import itertools
+import time
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -25,6 +26,13 @@ SHAPES = {
 }
 LARGE = ("qwen-small", "lumina-small", "zimage-small")  # files of 0.8 to 1.8 GB
 _nonces = itertools.count()
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
 
 
 def unchanged(graph, value):
@@ -53,7 +61,7 @@ class Scene:
 
 
 def scene_of(family, **changes):
-    return Scene(family, **{"shape": SHAPES[family]} | changes)
+    return Scene(family, **{"shape": SHAPES.get(family, _IMAGE)} | changes)
 
 
 def patch(degree, mode="sync", warmup=4):
@@ -70,6 +78,15 @@ def sequence(ulysses=1, ring=1):
 
 def patch_sampler(degree, mode="sync", warmup=4):
     return ("DistriPatchParallelSampler", patch(degree, mode, warmup)[1])
+
+
+def cache(method, threshold=-1, interval=3, order=1, **optional):
+    numbers = {"threshold": threshold, "interval": interval, "order": order}
+    return ("DistriFeatureCache", {"method": method, **numbers, **optional})
+
+
+def offload(percent):
+    return ("DistriOffload", {"resident_percent": percent})
 
 
 def devices(text):

@@ -11,8 +11,22 @@ from parallel_core import Plan, parallelize
 from parallel_core.layers.partial_attention import attend_to_part, merge
 from parallel_core.runtime.kernels import FastestAttention
 from ranks import relative_error
-from studio import CFG, LARGE, SHAPES, TOLERANCE, Scene, Studio, devices, patch, sequence, tp
+from studio import (
+    CFG,
+    LARGE,
+    SHAPES,
+    TOLERANCE,
+    Scene,
+    Studio,
+    devices,
+    offload,
+    patch,
+    scene_of,
+    sequence,
+    tp,
+)
 from test_sequence_attention import random_mask, sdpa
+from test_server_caching import FLUX, METHODS
 from test_server_sequence import SCENES
 from tiny_models import TINY
 
@@ -127,6 +141,23 @@ def check_gloo_on_a_gpu(fields):
 @pytest.mark.parametrize("fields", [{"ring": 3}, {"ulysses": 3}], ids=str)
 def test_sequence_parallel_over_gloo_with_cuda_tensors(ranks, fields):
     ranks(3, check_gloo_on_a_gpu, fields)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_replayed_caches_equal_eager_ones(fast, eager, method):
+    split = (METHODS[method], on_gpus(4), CFG, sequence(2))
+    for _ in range(2):
+        assert relative_error(fast.sample(FLUX, *split), eager.sample(FLUX, *split)) < TOLERANCE
+    assert all(report["skipped"] and report["replayed"] for report in fast.state()["reports"])
+
+
+@pytest.mark.parametrize("percent", [0, 50])
+@pytest.mark.parametrize("scene", [scene_of("flux-deep"), SCENE], ids=["flux", "sdxl"])
+def test_streaming_on_a_copy_stream_equals_stock(fast, scene, percent):
+    for lora, split in [(None, []), (0.8, [CFG]), (0.8, [tp(2)])]:
+        assert fast.error(scene.but(lora=lora), offload(percent), on_gpus(2), *split) < TOLERANCE
+        assert all(report["streamed_bytes"] for report in fast.state()["reports"])
+    assert "pins no more memory" not in fast.server.log()
 
 
 def test_half_precision_strays_no_further_than_stock(fast, half):

@@ -24,6 +24,12 @@ INTERFACE = {
         "MODEL",
     ),
     "DistriSetCFGParallel": ("Set CFG Parallel", ["model", "enabled"], "MODEL"),
+    "DistriFeatureCache": (
+        "Set Feature Cache",
+        ["model", "method", "threshold", "interval", "order"],
+        "MODEL",
+    ),
+    "DistriOffload": ("Set Offload", ["model", "resident_percent"], "MODEL"),
     "DistriDevices": ("Set Devices", ["model", "devices"], "MODEL"),
     "DistriPatchParallelSampler": ("Patch-Parallel Sampler", KSAMPLER.split() + PATCH, "LATENT"),
 }

@@ -13,6 +13,7 @@ import unets
 from families import FAMILIES
 from parallel_core import Plan
 from parallel_core.comm.mesh import build_mesh
+from parallel_core.compose import Way
 from parallel_core.fit import sharding_for
 from parallel_core.layers.branches import Place
 from parallel_core.layers.exchange import History, Turn
@@ -76,7 +77,7 @@ def test_replay_equals_eager_and_graphs_outlive_their_run(ranks, fields):
 
 
 @torch.inference_mode()
-def check_transformer_replay(plan):
+def check_transformer_replay(plan, steps):
     mesh, engines = build_mesh(plan), []
     for capture in (RecordedGraphs(), None):
         network, call = TINY["comfy qwen, everything"]()
@@ -85,11 +86,12 @@ def check_transformer_replay(plan):
         engines.append(Engine(model, plan, mesh, torch.device("cpu"), capture))
     inputs = call(dict)
     inputs["timesteps"] = inputs.pop("timestep")
-    for run, step in itertools.product(range(2), range(4)):
-        moved = inputs | {"x": inputs["x"] + 0.1 * step, "context": inputs["context"] + run}
+    for run, step in itertools.product(range(3 if plan.cache != "none" else 2), range(steps)):
+        moved = inputs | {"x": inputs["x"] + 0.03 * step**1.5, "context": inputs["context"] + run}
         fast, eager = (engine.call(moved, Place(run, step, -step, run)) for engine in engines)
         assert torch.equal(fast, eager)
-    return engines[0].report()["replayed"]
+    report = engines[0].report()
+    return report["replayed"], report["skipped"] > 0
 
 
 @pytest.mark.parametrize(
@@ -97,7 +99,22 @@ def check_transformer_replay(plan):
 )
 def test_split_tokens_replay_too(ranks, fields):
     plan = Plan(**fields, warmup_steps=0)
-    assert set(ranks(plan.world_size, check_transformer_replay, plan)) == {4}
+    assert set(ranks(plan.world_size, check_transformer_replay, plan, 4)) == {(4, False)}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"cache": "teacache", "ulysses": 2},
+        {"cache": "first_block", "patch": 2, "cache_threshold": 0.2},
+        {"cache": "taylorseer", "cache_order": 2},
+        {"cache": "taylorseer", "cache_per_block": True},
+    ],
+    ids=str,
+)
+def test_probes_and_skipped_steps_replay_too(ranks, fields):
+    plan = Plan(**fields, warmup_steps=0)
+    assert set(ranks(plan.world_size, check_transformer_replay, plan, 7)) == {(7, True)}
 
 
 @torch.inference_mode()
@@ -150,7 +167,7 @@ def test_python_values_are_part_of_the_key():
     replayer = Replayer(RecordedGraphs(), bool)
     for value in range(12):
         inputs = {"x": torch.full((2,), value), "factor": value % 2 + 1}
-        output, replayed = replayer.run(scaled, inputs, Turn(), run=0)
+        output, replayed = replayer.run(scaled, inputs, Way(), run=0)
         assert torch.equal(output, scaled(inputs))
         assert replayed == (value >= 2)
 
@@ -158,7 +175,7 @@ def test_python_values_are_part_of_the_key():
 def test_another_packs_function_is_never_captured():
     replayer, factors = Replayer(RecordedGraphs(), bool), iter(range(3))
     inputs = {"x": torch.ones(1), "factor": factors.__next__}
-    outputs = [replayer.run(lambda i: i["x"] * i["factor"](), inputs, Turn(), 0) for _ in range(3)]
+    outputs = [replayer.run(lambda i: i["x"] * i["factor"](), inputs, Way(), 0) for _ in range(3)]
     assert [(int(output), replayed) for output, replayed in outputs] == [(0, 0), (1, 0), (2, 0)]
     assert "another pack" in replayer.eager_because
 
@@ -168,7 +185,7 @@ def test_a_call_that_waits_for_the_gpu_is_never_captured():
     replayer = Replayer(capture, bool)
     for value in range(3):
         output, _ = replayer.run(
-            lambda i: i["x"] * int(i["x"]), {"x": torch.tensor(value)}, Turn(), 0
+            lambda i: i["x"] * int(i["x"]), {"x": torch.tensor(value)}, Way(), 0
         )
         assert output == value * value
     assert capture.captures == 0
@@ -181,7 +198,7 @@ def test_the_set_of_graphs_is_bounded_and_does_not_thrash():
 
     def cycle(sizes, run):
         calls = [{"x": torch.ones(size), "factor": 2} for size in sizes]
-        return sum(replayer.run(scaled, inputs, Turn(), run)[1] for inputs in calls)
+        return sum(replayer.run(scaled, inputs, Way(), run)[1] for inputs in calls)
 
     many = range(1, MAX_GRAPHS + 5)
     assert [cycle(many, run=0) for _ in range(4)] == [0] + [MAX_GRAPHS] * 3
@@ -194,10 +211,10 @@ def test_graphs_go_with_their_history():
     replayer, history = Replayer(RecordedGraphs(), bool), History(None)
     inputs = {"x": torch.ones(1), "factor": 2}
     for _ in range(2):
-        replayer.run(scaled, inputs, Turn(history, stale=True), run=0)
+        replayer.run(scaled, inputs, Way(Turn(history, stale=True)), run=0)
     assert len(replayer._graphs) == 1
     history.retired = True
-    replayer.run(scaled, inputs, Turn(), run=0)
+    replayer.run(scaled, inputs, Way(), run=0)
     assert not replayer._graphs
 
 

@@ -13,8 +13,9 @@ from parallel_core.layers.branches import Place
 from parallel_core.runtime import messages
 from parallel_core.runtime import session as session_module
 from parallel_core.runtime.devices import choose_devices, parse_devices
+from parallel_core.runtime.job import Job, Need
 from parallel_core.runtime.pool import worker_environment
-from parallel_core.runtime.session import Job, Session
+from parallel_core.runtime.session import Session
 from parallel_core.weights.comfy_setup import describe_host
 from parallel_core.weights.source import Source
 
@@ -114,6 +115,9 @@ class RecordingHost:
     def make_room(self, devices, nbytes):
         self.room.append(nbytes)
 
+    def reserved_bytes(self):
+        return 0
+
 
 def test_session_falls_back_makes_room_and_sends_only_what_changed(small_sd15, monkeypatch, caplog):
     broken = transport.Transport("broken", "gloo-that-is-not-there")
@@ -123,11 +127,11 @@ def test_session_falls_back_makes_room_and_sends_only_what_changed(small_sd15, m
     host = RecordingHost()
     session = Session(host)
     try:
-        session.prepare(job, working_bytes=1000)
+        session.prepare(job, Need(wanted=1000))
         assert "broken failed, so trying the next" in caplog.text
         assert host.bars == [[2, 2], [2, 2], [4, 4]]
         weights = session.held_bytes("model", "cpu") // 2
-        session.prepare(replace(job, plan=Plan(patch=2)), working_bytes=500)
+        session.prepare(replace(job, plan=Plan(patch=2)), Need(wanted=500))
         assert host.room[2:] == [weights + 1000, 500]  # after room for the two starts
 
         sent, write = [], messages.write

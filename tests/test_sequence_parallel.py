@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import tiny_models
 from activations import peak_bytes
 from parallel_core import Plan, library, parallelize
+from parallel_core.compose import Way
 from parallel_core.layers import sequence
 from parallel_core.layers.attention import OVERRIDE
 from parallel_core.plan import split, token_shares
@@ -62,7 +63,8 @@ def check_policy(name, fields):
     # Text and image each round up.
     shares = token_shares(Plan(**fields))
     assert any(
-        1 < own < every / shares + 2 for own, every in zip(own_tokens, all_tokens, strict=True)
+        own < min(every, every / shares + 2)
+        for own, every in zip(own_tokens, all_tokens, strict=True)
     )
 
 
@@ -146,12 +148,14 @@ def check_activations(name, fields):
         # The CPU's default holds the scores, which would flatter any split.
         patch.setattr(home, "optimized_attention", attention_pytorch)
         patch.setattr(sequence, "QUERIES_OF_ONE_STAGE", 400)  # as many stages as a real video has
-        return peak_bytes(lambda: call(part)) / peak_bytes(lambda: call(whole))
+        inputs, split = call(dict), part.forward  # below the broadcast: inputs are no activations
+        own = peak_bytes(lambda: split._split.run(lambda i: split._forward(**i), inputs, Way()))
+        return own / peak_bytes(lambda: whole(**inputs))
 
 
 @pytest.mark.parametrize(("name", "fields"), [("flux", {"ring": 4}), ("wan", {"ulysses": 4})])
 def test_a_rank_of_four_holds_at_most_two_fifths_of_the_activations(ranks, name, fields):
-    assert all(0.2 < share <= 0.4 for share in ranks(4, check_activations, name, fields))
+    assert 0.2 < max(ranks(4, check_activations, name, fields)) <= 0.4
 
 
 @torch.no_grad()

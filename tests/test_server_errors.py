@@ -1,6 +1,5 @@
 """Bad input gets an error in a node that names cause and remedy, and the next run works."""
 
-import psutil
 import pytest
 import torch
 
@@ -78,17 +77,16 @@ def test_family_without_a_policy(studio, refused):
         (FLUX, [patch(2), sequence(1, 2)], sequence()[0], "not combine. For Flux, keep sequence"),
         (FLUX.but(shape=(1, 16, 3, 2)), [sequence(3)], "KSampler", "Flux makes 2 .* at most 2"),
         (
-            scene_of("wan-small", shape=(1, 16, 900, 160, 160)),
+            scene_of("wan-small", shape=(1, 16, 21, 120, 160)),
             [patch(2, "displaced")],
             "KSampler",
-            "WanModel at this size is 70.8 GB .* Use sequence parallel",
+            "WanModel at this size is 1.24 GB .* Use sequence parallel",
         ),
     ],
     ids=["patch second", "patch first", "more ranks than tokens", "stale video"],
 )
-def test_token_splits_that_cannot_work(studio, refused, scene, split, node, message):
-    if "GB" in message and psutil.virtual_memory().available > 70e9:
-        pytest.skip("this machine has room for it")
+def test_token_splits_that_cannot_work(studio, refused, limit, scene, split, node, message):
+    limit(1e9)
     refused(studio.graph(scene, split), node, message)
 
 

@@ -1,7 +1,6 @@
 """Where the weights are, and what happens to workers between and during runs."""
 
 import sys
-import time
 from pathlib import Path
 
 import psutil
@@ -9,17 +8,10 @@ import pytest
 
 from comfy_server import ComfyServer, PromptFailed
 from conftest import HELPERS
-from studio import TOLERANCE, Scene, Studio, devices, patch
+from studio import TOLERANCE, Scene, Studio, devices, eventually, patch
 
 SD15 = Scene()
 ENDLESS = SD15.but(sampler=(("steps", 900),))
-
-
-def eventually(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
 
 
 def start_endless_run(studio):

@@ -21,9 +21,11 @@ def _filled(model):
 
 
 def _caller(named, time_argument, unwrap=lambda output: output):
-    def call(model, time=None, without=None, **changes):
-        """`time` scales the timesteps, and `without` names an argument to leave out."""
+    def call(model, time=None, shift=0, without=None, **changes):
+        """`time` scales the timesteps, `shift` moves the latent, `without` omits an argument."""
         arguments = {name: value for name, value in named.items() if name != without} | changes
+        latent = next(iter(arguments))
+        arguments[latent] = arguments[latent] + shift
         if time is not None:
             arguments[time_argument] = arguments[time_argument] * time
         return unwrap(model(**arguments))

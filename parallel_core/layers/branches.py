@@ -20,6 +20,8 @@ class Place(NamedTuple):
     step: int
     time: float  # sigma or timestep; a step can have several
     branch: Hashable  # what tells cond from uncond
+    between: float = 0.0  # how far `time` is on the way to the next step, from 0 to 1
+    steps: int | None = None  # of the whole run, once that is known
 
 
 class Kept:

@@ -91,12 +91,13 @@ class Histories:
         self._warmup_steps = warmup_steps
         self._branches = Branches(History)
 
-    def turn(self, place: Place, signature: Signature) -> Turn:
+    def turn(self, place: Place, signature: Signature, skipped: bool = False) -> Turn:
+        """A call that a cache has `skipped` sends nothing, so the next one is exact."""
         history, known = self._branches.find(place, signature)
         if history is None:
             return Turn()
         stale = known and history.current and place.step > self._warmup_steps
-        history.current = place.step >= self._warmup_steps
+        history.current = place.step >= self._warmup_steps and not skipped
         return Turn(history, stale) if history.current else Turn()
 
 

@@ -38,6 +38,8 @@ class SequenceAttention:
 
     def __call__(self, attention: Attention, layout: Layout) -> Tensor:
         group, (batch, _, heads, _) = self._group, attention.query.shape
+        if group.size == 1:
+            return attention.kernel(attention.query, attention.key, attention.value, attention.mask)
         width = max(n for n in range(1, min(self._ulysses, heads) + 1) if self._ulysses % n == 0)
         rows = split(group.size, group.size // width)
         if len(rows) == 1:

@@ -4,10 +4,10 @@ A module keeps its class and its forward. It gets narrower weights, smaller head
 all-reduce after each layer whose inputs are split.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -104,7 +104,7 @@ class Sharding:
         columns, rows = _find(module, rule.columns), _find(module, rule.rows)
         if not columns and not rows:
             return
-        hidden = 0 if rule.units else _width(next(iter(rows.values())), 1)
+        hidden = 0 if rule.units else width_of(next(iter(rows.values())), 1)
         counted = [rule.units] if rule.units else []
         units = next(iter(_find(module, counted).values())) if counted else self._blocks(hidden)
         share = split(units, self._size)[self._rank]
@@ -114,7 +114,7 @@ class Sharding:
         inner = 0  # the width of the first column's first segment: all heads of the queries
         for dim, layers in enumerate((columns, rows)):
             for name, layer in layers.items():
-                width = _width(layer, dim)
+                width = width_of(layer, dim)
                 given = rule.segments.get(name, width // hidden if hidden else 1)
                 sizes = given if isinstance(given, int) else given(module)
                 sizes = [width // sizes] * sizes if isinstance(sizes, int) else sizes
@@ -139,7 +139,7 @@ class Sharding:
         return next((channels // b for b in fitting if channels // b >= 4 * self._size), channels)
 
     def _add_gathered(self, layer: nn.Module) -> None:
-        width = _width(layer, 0)
+        width = width_of(layer, 0)
         units = self._blocks(width)
         if units >= self._size:
             shares = split(units, self._size)
@@ -181,18 +181,25 @@ class Sharding:
             self.cuts[layer, "bias"] = Cut(0, (range(width),), width, zeroed=True)
 
 
-def split_layers(block: nn.Module, rules: Sequence[Shard]) -> tuple[list[Any], list[Any]]:
-    """The columns and the rows that `rules` name within a block: nearly all of its work."""
-    columns: list[Any] = []
-    rows: list[Any] = []
-    for rule in rules:
-        classes = [
-            name.rstrip("?") for name in ([rule.of] if isinstance(rule.of, str) else rule.of)
-        ]
-        for module in (module for module in block.modules() if type(module).__name__ in classes):
-            columns += _find(module, [f"{name}?" for name in rule.columns]).values()
-            rows += _find(module, [f"{name}?" for name in rule.rows]).values()
-    return columns, rows
+class Layers(NamedTuple):
+    columns: list[Any]
+    rows: list[Any]
+    norms: list[Any]
+
+
+def split_layers(blocks: Iterable[nn.Module], rules: Sequence[Shard]) -> Layers:
+    """Those that `rules` name within some blocks, which do nearly all of their work."""
+    found = Layers([], [], [])
+    for module in (module for block in blocks for module in block.modules()):
+        for rule in rules:
+            if type(module).__name__ in (name.rstrip("?") for name in _classes(rule)):
+                for layers, names in zip(found, (rule.columns, rule.rows, rule.norms), strict=True):
+                    layers += _find(module, [f"{name}?" for name in names]).values()
+    return found
+
+
+def _classes(rule: Shard) -> Sequence[str]:
+    return [rule.of] if isinstance(rule.of, str) else rule.of
 
 
 class _Unsplittable(Exception):
@@ -200,7 +207,7 @@ class _Unsplittable(Exception):
 
 
 def _matches(model: nn.Module, rule: Shard) -> Iterator[tuple[str, nn.Module]]:
-    for name in [rule.of] if isinstance(rule.of, str) else rule.of:
+    for name in _classes(rule):
         found = [(p, m) for p, m in model.named_modules() if type(m).__name__ == name.rstrip("?")]
         if not found and not name.endswith("?"):
             raise ValueError(
@@ -230,7 +237,7 @@ def _size_attribute(layer: nn.Module, dim: int) -> str:
     raise _Unsplittable(f"a {type(layer).__name__} stands where a linear or convolution should")
 
 
-def _width(layer: nn.Module, dim: int) -> int:
+def width_of(layer: nn.Module, dim: int) -> int:
     layer = getattr(layer, "base_layer", layer)
     return getattr(layer, _size_attribute(layer, dim))
 

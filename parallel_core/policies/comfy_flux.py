@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ..caching.signals import Signal, flux_curve
 from ..layers.shard import Shard
 from ..layers.stack import Stack, along, boundaries, boundaries_past_text
 from ..layers.tokens import IMAGE, JOINT, TEXT
@@ -25,7 +26,7 @@ _SHARDS = (
     Shard(of="DoubleStreamBlock", columns=("img_mlp.0",), rows=("img_mlp.2",)),
     Shard(of="DoubleStreamBlock", columns=("txt_mlp.0",), rows=("txt_mlp.2",)),
     Shard(
-        of="SingleStreamBlock",
+        of="SingleStreamBlock?",  # HunyuanVideo 1.5 has none
         units="num_heads",
         columns=("linear1",),
         rows=("linear2",),
@@ -46,8 +47,12 @@ STACK = Stack(
     },
     whole=("vec", "attn_mask"),
 )
-FLUX = Policy(
-    classes=("comfy.ldm.flux.model.Flux",), shards=_SHARDS, stacks=(STACK,), residuals=("control",)
+POLICY = Policy(
+    classes=("comfy.ldm.flux.model.Flux",),
+    shards=_SHARDS,
+    stacks=(STACK,),
+    signal=Signal("double_blocks.0.img_attn.qkv", flux_curve),
+    residuals=("control",),
 )
 
-POLICIES = (FLUX,)
+POLICIES = (POLICY,)

@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
+from ..caching.signals import Signal, hunyuan_curve
 from ..layers.stack import boundaries
 from ..layers.tokens import JOINT, TEXT
-from .comfy_flux import FLUX, STACK
+from .comfy_flux import POLICY, STACK
 
 _RANGES = {"modulation_dims": boundaries(JOINT), "modulation_dims_txt": boundaries(TEXT)}
 _STACK = replace(
@@ -15,9 +16,10 @@ _STACK = replace(
 
 POLICIES = (
     replace(
-        FLUX,  # the text refiner, 2% of the weights, stays whole
+        POLICY,  # the text refiner, 2% of the weights, stays whole
         classes=("comfy.ldm.hunyuan_video.model.HunyuanVideo",),
         stacks=(_STACK,),
+        signal=Signal("double_blocks.0.img_attn.qkv", hunyuan_curve),
         reads_schedule=lambda model: getattr(model, "time_r_in", None) is not None,
     ),
 )

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ..caching.signals import Signal
 from ..layers.shard import Shard
 from ..layers.stack import Stack, along, boundaries
 from ..layers.tokens import IMAGE
@@ -29,6 +30,7 @@ POLICIES = (
             # Modulation stays whole: it reads at most 1024 channels, so it is small.
             Shard(of="FeedForward", columns=("w1", "w3"), rows=("w2",)),
         ),
+        signal=Signal("noise_refiner.0.attention"),
         # In `layers` the text is in the image's stream, and is cut with it.
         stacks=tuple(
             Stack(

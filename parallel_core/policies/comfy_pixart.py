@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ..caching.signals import Signal
 from ..layers.attention import comfy_import_seam
 from ..layers.shard import Shard
 from ..layers.stack import Stack
@@ -37,6 +38,7 @@ POLICIES = (
             ),
             Shard(of="PixArtMSBlock", columns=("mlp.fc1",), rows=("mlp.fc2",)),
         ),
+        signal=Signal("blocks.0.attn"),
         stacks=(
             Stack(
                 blocks={"blocks": {"x": IMAGE}},

@@ -1,5 +1,6 @@
 """ComfyUI's Qwen-Image."""
 
+from ..caching.signals import Signal
 from ..layers.shard import Shard
 from ..layers.stack import Stack, along, boundaries
 from ..layers.tokens import IMAGE, JOINT, TEXT
@@ -31,6 +32,7 @@ POLICIES = (
                 key_masks={"encoder_hidden_states_mask": TEXT},
             ),
         ),
+        signal=Signal("transformer_blocks.0.attn"),
         residuals=("control",),
     ),
 )

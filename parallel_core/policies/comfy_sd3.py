@@ -1,5 +1,6 @@
 """ComfyUI's SD3 and SD3.5."""
 
+from ..caching.signals import Signal
 from ..layers.shard import Shard
 from ..layers.stack import Stack
 from ..layers.tokens import IMAGE, TEXT
@@ -22,6 +23,7 @@ POLICIES = (
         stacks=(
             Stack(blocks={"joint_blocks": {"0": TEXT, "1": IMAGE}}, whole=("c", "use_checkpoint")),
         ),
+        signal=Signal("joint_blocks.0.x_block.attn.qkv"),
         residuals=("control",),
     ),
 )

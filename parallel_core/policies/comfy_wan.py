@@ -1,5 +1,6 @@
 """ComfyUI's Wan 2.1 and 2.2, text- and image-to-video."""
 
+from ..caching.signals import Signal, wan_curve
 from ..layers.shard import Shard
 from ..layers.stack import Stack, along, per_frame
 from ..layers.tokens import IMAGE
@@ -18,6 +19,7 @@ POLICIES = (
             ),
             Shard(of="WanAttentionBlock", columns=("ffn.0",), rows=("ffn.2",)),
         ),
+        signal=Signal("time_projection", wan_curve, is_output=True),
         cpu_factories=("sinusoidal_embedding_1d",),
         stacks=(
             Stack(

@@ -1,5 +1,6 @@
 """diffusers' Flux."""
 
+from ..caching.signals import FLUX, Signal
 from ..layers.attention import dispatch_seam
 from ..layers.shard import Shard
 from ..layers.stack import Stack, along
@@ -32,6 +33,7 @@ POLICIES = (
         classes=(f"{_HOME}.FluxTransformer2DModel",),
         shards=(ATTENTION, FEED_FORWARD, SINGLE, _MODULATION),
         stacks=(_STACK,),
+        signal=Signal("transformer_blocks.0.attn", lambda *_: FLUX),
         tokens=lambda model, shape: shape[1],
         residuals=("controlnet_block_samples", "controlnet_single_block_samples"),
         obstacles=processors,

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from ..caching.signals import HUNYUAN, Signal
 from ..layers.attention import dispatch_seam
 from ..layers.shard import Shard
 from ..layers.stack import Stack, along, boundaries
@@ -36,6 +37,7 @@ POLICIES = (
             Shard(of=_NORMS, gathered=("linear",)),
         ),
         stacks=(_STACK,),
+        signal=Signal("transformer_blocks.0.attn", lambda *_: HUNYUAN),
         tokens=lambda model, shape: patches(
             shape, (model.config.patch_size_t, *[model.config.patch_size] * 2)
         ),

@@ -1,5 +1,6 @@
 """diffusers' PixArt alpha and sigma."""
 
+from ..caching.signals import Signal
 from ..layers.attention import sdpa_seam
 from ..layers.stack import Stack
 from ..layers.tokens import IMAGE
@@ -20,6 +21,7 @@ POLICIES = (
         classes=("diffusers.models.transformers.pixart_transformer_2d.PixArtTransformer2DModel",),
         shards=(ATTENTION, FEED_FORWARD),
         stacks=(_STACK,),
+        signal=Signal("transformer_blocks.0.attn1"),
         tokens=lambda model, shape: patches(shape, model.config.patch_size),
         obstacles=processors,
     ),

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from ..caching.signals import Signal
 from ..layers.attention import Seam
 from ..layers.shard import Shard
 from ..layers.stack import Stack
@@ -79,6 +80,7 @@ class Policy:
     shards: tuple[Shard, ...]  # what no rule names stays whole on every rank
     banding: Banding | None = None  # for a UNet
     stacks: tuple[Stack, ...] = ()  # for a transformer, in the order in which they run
+    signal: Signal | None = None  # that TeaCache watches, for a transformer
     # A latent's image tokens, from the model and the latent's shape.
     tokens: Callable[[Any, Sequence[int]], int] = lambda model, shape: patches(
         shape, model.patch_size

@@ -11,9 +11,11 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
+from ..caching.decision import Agree, Tally
+from ..caching.skipping import Phase
 from ..comm.group import Traffic
 from ..comm.mesh import Mesh
-from ..compose import SplitModel
+from ..compose import SplitModel, Way
 from ..layers.branches import Place
 from ..layers.overrides import Overrides
 from ..nested import Inputs
@@ -56,32 +58,39 @@ class Engine:
                 self._overrides.set(home, name, partial(_on_last_device, getattr(home, name)))
         self._run = -1
         self._counts: Counter[str] = Counter()
+        self._tally = Tally()
         # Of the last call of each phase that Python ran. A replay moves the same.
         self._traffic: dict[str, Traffic] = {}
 
-    def call(self, inputs: Inputs, place: Place) -> Any:
+    def call(self, inputs: Inputs, place: Place, agree: Agree = bool) -> Any:
         """The result is valid until the next call."""
         if place.run != self._run:  # a cancelled run was never reported
-            self._run, self._counts = place.run, Counter()
-        turn = self._split.turn(place, inputs)
-        phase = "stale" if turn.stale else "exact"
+            self._run, self._counts, self._tally = place.run, Counter(), Tally()
 
-        def step(arguments: Inputs) -> Any:
+        def step(way: Way, arguments: Inputs) -> Any:
             before = self._mesh.traffic.snapshot()
-            output = self._split.run(self._model.forward, arguments, turn)
-            self._traffic[phase] = self._mesh.traffic.since(before)
+            output = self._split.run(self._model.forward, arguments, way)
+            self._traffic[way.name] = self._mesh.traffic.since(before)
             return output
 
-        output, replayed = self._replayer.run(step, inputs, turn, place.run)
-        self._counts[phase] += 1
+        def run(way: Way) -> tuple[Any, bool]:
+            return self._replayer.run(partial(step, way), inputs, way, place.run)
+
+        way = self._split.decide(place, inputs, lambda probe: run(probe)[0], agree)
+        output, replayed = run(way)
+        self._counts[way.name] += 1
         self._counts["replayed"] += replayed
+        if self.plan.cache != "none":
+            self._tally.add(self._split.describe_cache(inputs), place.step, way.phase is Phase.SKIP)
         return output
 
     def report(self) -> dict[str, Any]:
         """What happened since the last report."""
-        counts, self._counts = self._counts, Counter()
+        counts, tally, self._counts, self._tally = self._counts, self._tally, Counter(), Tally()
         return {
-            **{name: counts[name] for name in ("exact", "stale", "replayed")},
+            **{name: counts[name] for name in ("exact", "stale", "skipped", "replayed")},
+            "skipped_steps": tally.skipped,
+            "cache": tally.summary(),
             "eager_because": self._replayer.eager_because,
             "traffic": {phase: asdict(traffic) for phase, traffic in self._traffic.items()},
         }

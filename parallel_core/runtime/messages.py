@@ -16,6 +16,8 @@ from ..comm.group import as_bytes
 
 # Python's start-up may print before the worker has the pipe to itself. Messages follow this line.
 GREETING = b"distri worker\n"
+# The host's answer to a vote. No pickle is this short, so a worker can tell it from a request.
+VERDICTS: tuple[list[Any], list[Any]] = ([b"n"], [b"y"])
 
 _LENGTH = struct.Struct("<Q")
 

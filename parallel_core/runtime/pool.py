@@ -9,6 +9,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -40,7 +41,8 @@ class Pool:
         self.closed = False
         self._processes: list[subprocess.Popen[bytes]] = []
         self._inbox: queue.SimpleQueue[tuple[int, str, Any]] = queue.SimpleQueue()
-        self._unanswered = 0
+        self._owing: Counter[int] = Counter()  # answers, by rank
+        self._votes: dict[int, bool] = {}
 
     @property
     def pids(self) -> list[int]:
@@ -49,7 +51,7 @@ class Pool:
     @property
     def busy(self) -> bool:
         """Whether workers still owe answers to a request that was cancelled."""
-        return self._unanswered > 0
+        return self._owing.total() > 0
 
     @property
     def healthy(self) -> bool:
@@ -72,11 +74,8 @@ class Pool:
         """Have each of `ranks` run a method of `Worker`. `collect` gets the results."""
         frames = messages.encode((method, arguments))
         for rank in ranks:
-            self._unanswered += 1
-            pipe = self._processes[rank].stdin
-            assert pipe
-            with suppress(OSError):  # it has died, which `collect` reports
-                messages.write(pipe, frames)
+            self._owing[rank] += 1
+            self._write(rank, frames)
 
     def collect(
         self,
@@ -90,7 +89,8 @@ class Pool:
         workers carry on, and the next `collect` waits for them.
         """
         results, refusal, deadline = {}, None, time.monotonic() + timeout
-        while self._unanswered:
+        while self.busy:
+            self._count_votes()
             check_cancel()
             try:
                 rank, kind, value = self._inbox.get(timeout=_POLL_SECONDS)
@@ -103,7 +103,10 @@ class Pool:
                 error = self._death(rank if kind == "exit" else None) or self._error(rank, value)
                 self.close()
                 raise error
-            self._unanswered -= 1
+            if kind == "vote":
+                self._votes[rank] = value
+                continue
+            self._owing[rank] -= 1
             if kind == "error":
                 refusal = refusal or self._error(rank, value)
             else:
@@ -114,7 +117,7 @@ class Pool:
         return results
 
     def close(self) -> None:
-        self.closed, self._unanswered = True, 0
+        self.closed, self._owing = True, Counter()
         for process in self._processes:
             assert process.stdin
             process.kill()  # it may be stuck in a collective, and holds nothing to save
@@ -124,6 +127,19 @@ class Pool:
             with suppress(subprocess.TimeoutExpired):
                 process.wait(10)
         shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _write(self, rank: int, frames: list[Any]) -> None:
+        pipe = self._processes[rank].stdin
+        assert pipe
+        with suppress(OSError):  # it has died, which `collect` reports
+            messages.write(pipe, frames)
+
+    def _count_votes(self) -> None:
+        """The halves share no process group, so what they decide together goes through here."""
+        if self._votes.keys() == (+self._owing).keys():
+            verdict = messages.VERDICTS[all(self._votes.values())]
+            while self._votes:
+                self._write(self._votes.popitem()[0], verdict)
 
     def _listen(self, rank: int, process: "subprocess.Popen[bytes]") -> None:
         assert process.stdout

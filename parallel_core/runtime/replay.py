@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 
 from .. import nested
-from ..layers.exchange import Turn
+from ..compose import Way
 from ..nested import Inputs
 from .kernels import sync_warnings
 
@@ -78,11 +78,11 @@ class Replayer:
         self.eager_because: str | None = None  # why the last call's kind gets no graph, if so
         self._capture: Capture | None = capture
         self._all_agree = all_agree
-        self._graphs: dict[tuple[Turn, str], _Graph] = {}
-        self._seen: dict[tuple[Turn, str], str | None] = {}  # with what keeps each eager
+        self._graphs: dict[tuple[Way, str], _Graph] = {}
+        self._seen: dict[tuple[Way, str], str | None] = {}  # with what keeps each eager
 
     def run(
-        self, step: Callable[[Inputs], Any], inputs: Inputs, turn: Turn, run: int
+        self, step: Callable[[Inputs], Any], inputs: Inputs, way: Way, run: int
     ) -> tuple[Any, bool]:
         """The result of `step(inputs)`, and whether a graph made it."""
         if self._capture is None:
@@ -93,7 +93,7 @@ class Replayer:
             self.eager_because = "another pack's function is part of the call"
             return step(inputs), False
         # Everything that a capture freezes: buffers and phase, Python values, shapes.
-        key = (turn, repr((skeleton, [(tensor.shape, tensor.dtype) for tensor in tensors])))
+        key = (way, repr((skeleton, [(tensor.shape, tensor.dtype) for tensor in tensors])))
         if key not in self._seen and key not in self._graphs:
             return self._rehearse(key, lambda: step(inputs)), False
         self.eager_because = self._seen.get(key)
@@ -114,7 +114,7 @@ class Replayer:
         self._seen.clear()
         self._capture, self.eager_because = None, reason
 
-    def _rehearse(self, key: tuple[Turn, str], function: Callable[[], Any]) -> Any:
+    def _rehearse(self, key: tuple[Way, str], function: Callable[[], Any]) -> Any:
         assert self._capture
         output, obstacle = self._capture.rehearse(function)
         if not self._all_agree(obstacle is None):
@@ -126,7 +126,7 @@ class Replayer:
 
     def _drop_retired(self) -> None:
         for table in (self._graphs, self._seen):
-            for key in [key for key in table if key[0].history and key[0].history.retired]:
+            for key in [key for key in table if key[0].retired]:
                 del table[key]
 
     def _make_room(self, run: int) -> bool:
@@ -141,7 +141,7 @@ class Replayer:
 
     def _record(
         self,
-        key: tuple[Turn, str],
+        key: tuple[Way, str],
         step: Callable[[Inputs], Any],
         skeleton: Any,
         tensors: list[torch.Tensor],

@@ -1,29 +1,23 @@
-"""What a worker process does: it runs the host's requests, one after another."""
+"""The requests that a worker process answers."""
 
 import gc
-import logging
-import os
 import pickle
-import queue
-import shutil
-import threading
 import time
-import traceback
+from collections.abc import Callable
 from datetime import timedelta
-from typing import IO, TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 
 from .. import nested
 from ..comm.mesh import Mesh, build_mesh, check_links
-from ..fit import sharding_for
+from ..fit import Fit, sharding_for
 from ..layers.branches import Place
 from ..plan import Plan
 from ..weights import comfy_setup
 from ..weights.patches import Patches
 from ..weights.source import Source
-from . import messages
 from .engine import Engine
 from .kernels import FastestAttention
 
@@ -31,14 +25,14 @@ if TYPE_CHECKING:
     from ..weights.resident import ResidentModel
 
 _COLLECTIVE_TIMEOUT = timedelta(minutes=10)
-# These involve no other rank, so after a failure in them the pool can stay.
-_SOLITARY = {"open", "place", "patch"}
 
 
 class Worker:
     """Each public method is a request."""
 
-    def __init__(self) -> None:
+    def __init__(self, vote: Callable[[bool], bool]) -> None:
+        """`vote` tells whether a verdict holds on every rank that is in the present call."""
+        self._vote = vote
         self._device = torch.device("cpu")
         self._mesh = Mesh()
         self._model: ResidentModel | None = None
@@ -75,8 +69,8 @@ class Worker:
             self._mesh = build_mesh(team)
             check_links(self._mesh, self._device)
 
-    def open(self, source: dict[str, Any], plan: dict[str, Any]) -> int:
-        """Map a model in place of the current one. Returns the bytes of this rank's share."""
+    def open(self, source: dict[str, Any], plan: dict[str, Any]) -> None:
+        """Map a model in place of the current one."""
         from ..weights.resident import ResidentModel
 
         self.close()
@@ -84,11 +78,28 @@ class Worker:
         self._model = ResidentModel(
             Source(**source), self._device, lambda network: sharding_for(network, team, rank).cuts
         )
-        return self._model.nbytes
 
-    def place(self, patched_keys: list[str]) -> None:
+    def survey(self, plan: dict[str, Any]) -> tuple[int, list[int]]:
+        """The bytes of this rank's share, and of each block that may stream under `plan`."""
+        assert self._model
+        blocks = Fit(self._model.network, Plan(**plan)).streamable()
+        return self._model.nbytes, self._model.offer(blocks)
+
+    def cap(self, nbytes: float) -> dict[str, int]:
+        if self._device.type == "cuda":
+            total = torch.cuda.get_device_properties(self._device).total_memory
+            torch.cuda.set_per_process_memory_fraction(min(nbytes / total, 1.0))
+        return self.memory()
+
+    def drop_streamed(self) -> None:
+        assert self._model
+        self._close_engine()
+        self._model.drop_streamed()
+
+    def place(self, patched_keys: list[str], store: Any, count: int, fill: bool) -> None:
         assert self._model
         self.trim()  # graphs hold the addresses of the old weights
+        self._model.stream(store, count, fill)
         self._model.place(patched_keys)
 
     def patch(self, patches: Patches) -> None:
@@ -100,6 +111,7 @@ class Worker:
         plan: dict[str, Any],
         short_of_memory: bool,
         place: tuple[Any, ...],
+        one_batch: bool,
         skeleton: Any,
         slot: int,
         changed: list[torch.Tensor | None],
@@ -115,14 +127,17 @@ class Worker:
         if self._engine is None or self._engine.plan != team:
             self.trim()
             self._engine = Engine(self._model, team, self._mesh, self._device)
-            if short_of_memory:
+            # On all ranks, or one that streams would miss the others' vote on a capture.
+            if not self._mesh.control.all_agree(self._model.streamer is None):
+                self._engine.run_eagerly("weights are streamed")
+            elif short_of_memory:
                 self._engine.run_eagerly("an earlier run was short of memory")
         self._inputs[slot] = [
             self._inputs[slot][index] if tensor is None else tensor.to(self._device)
             for index, tensor in enumerate(changed)
         ]
         inputs = nested.fill(nested.map_leaves(self._unpickled, skeleton), self._inputs[slot])
-        output = self._engine.call(inputs, Place(*place))
+        output = self._engine.call(inputs, Place(*place), self._vote if one_batch else bool)
         if self._device.type == "cuda":
             torch.cuda.current_stream().synchronize()
         return output if self._mesh.world.rank == 0 else None, time.perf_counter() - started
@@ -131,7 +146,10 @@ class Worker:
         """End a run, and say what it did."""
         self._inputs.clear()
         self._functions.clear()
-        return (self._engine.report() if self._engine else {}) | {"memory": self.memory()}
+        report = (self._engine.report() if self._engine else {}) | {"memory": self.memory()}
+        if self._model and (streamer := self._model.streamer):
+            report["streamed_bytes"], streamer.copied_bytes = streamer.copied_bytes, 0
+        return report
 
     def memory(self) -> dict[str, int]:
         if self._device.type != "cuda":
@@ -144,22 +162,28 @@ class Worker:
 
     def trim(self) -> dict[str, int]:
         """Free all but the weights."""
-        if self._engine:
-            self._engine.close()
-            self._engine = None
+        self._close_engine()
         gc.collect()
         torch.cuda.empty_cache()
         return self.memory()
 
     def release(self) -> None:
         """Free the device, but keep the model mapped."""
+        self._close_engine()  # first, as its wrappers lie around the streamer's
         if self._model:
             self._model.release()
         self.trim()
 
     def close(self) -> None:
+        if self._model:
+            self.drop_streamed()
         self._model = None
         self.trim()
+
+    def _close_engine(self) -> None:
+        if self._engine:
+            self._engine.close()
+            self._engine = None
 
     def _unpickled(self, leaf: Any) -> Any:
         if not isinstance(leaf, bytes):
@@ -167,50 +191,3 @@ class Worker:
         if leaf not in self._functions:
             self._functions[leaf] = pickle.loads(leaf)
         return self._functions[leaf]
-
-
-def serve(requests: IO[bytes], replies: IO[bytes], folder: str) -> None:
-    pending: queue.SimpleQueue[list[bytearray]] = queue.SimpleQueue()
-    lock = threading.Lock()
-
-    def listen() -> None:
-        # On its own thread, so that the host's end is noticed even inside a collective.
-        try:
-            while True:
-                pending.put(messages.read(requests))
-        except (EOFError, OSError):
-            shutil.rmtree(folder, ignore_errors=True)
-            os._exit(0)
-        except BaseException:
-            traceback.print_exc()
-            os._exit(1)
-
-    def reply(kind: str, value: Any) -> None:
-        frames = messages.encode((kind, value))
-        with lock:
-            messages.write(replies, frames)
-
-    class ToHost(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            reply("log", (record.levelno, record.getMessage()))
-
-    replies.write(messages.GREETING)
-    logging.root.addHandler(ToHost())
-    logging.getLogger("distri").setLevel(logging.INFO)
-    threading.Thread(target=listen, daemon=True).start()
-    worker = Worker()
-    while True:
-        method = ""
-        try:
-            with torch.inference_mode():
-                method, arguments = messages.decode(pending.get())
-                reply("result", getattr(worker, method)(**arguments))
-            del arguments
-        except Exception as error:
-            failure = {
-                "summary": f"{type(error).__name__}: {error}",
-                "traceback": traceback.format_exc(),
-                "out_of_memory": isinstance(error, torch.cuda.OutOfMemoryError | MemoryError),
-                "fatal": method not in _SOLITARY or not isinstance(error, ValueError),
-            }
-            reply("error", failure)

@@ -18,6 +18,7 @@ _FLAGS = (
     *("use_sage_attention", "use_flash_attention", "disable_xformers"),
     *("force_upcast_attention", "dont_upcast_attention", "force_channels_last", "deterministic"),
     *("enable_triton_backend", "disable_triton_backend", "disable_mmap", "mmap_torch_files"),
+    "disable_pinned_memory",
 )
 
 

@@ -1,8 +1,9 @@
 """A rank's copy of a model: mapped from its file, then patched and cut one layer at a time."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+import comfy.cli_args
 import comfy.model_management
 import comfy.model_patcher
 import torch
@@ -11,12 +12,17 @@ from torch import Tensor, nn
 from ..layers.cuts import Cut
 from ..nested import Inputs
 from . import comfy_loader, quantised
+from .packing import Packing, Slot, bind
 from .patches import Patches, failing_loudly, restored
+from .residency import eviction_order
+from .shared_memory import attach
 from .source import Source
+from .streaming import CudaCopies, Pins, PlainCopies, Streamed, Streamer
 
 _PREFIX = "diffusion_model."
 
-Cuts = Mapping[tuple[nn.Module, str], Cut]
+Cuts = Mapping[Slot, Cut]
+Store = tuple[str, int, bool]  # a `SharedMemory`'s address and size, and whether it is in RAM
 
 
 class ResidentModel:
@@ -30,30 +36,83 @@ class ResidentModel:
         self._device, self._dtypes = device, loaded.dtypes
         # The file stays the master copy, so a LoRA needs no backup and unloading copies nothing.
         self._mapped = comfy_loader.tensors_of(self._denoiser)
+        self._slots = {name: self._locate(name) for name in self._mapped}
         cuts = cuts_for(self.network)
-        self._cuts = {name: cuts[at] for name in self._mapped if (at := self._locate(name)) in cuts}
+        self._cuts = {name: cuts[slot] for name, slot in self._slots.items() if slot in cuts}
         for name, cut in self._cuts.items():
             quantised.check_cut(name, self._mapped[name], cut)
         self._unpatched: set[str] = set()  # on the device, as the file has them
         self.nbytes = sum(map(self._placed_size, self._mapped))  # of this rank's share
         self._placed = False
+        self.streamer: Streamer | None = None
+        self._offered: Sequence[nn.Module] = ()
+        self._packings: dict[nn.Module, Packing] = {}
+        self._store: tuple[Store, Tensor] | None = None
+        self._streamed: dict[Slot, Streamed] = {}
+        self._fills = False  # whether this rank writes what it streams, for all that share it
+        self._pins = Pins()
 
     @property
     def placed_bytes(self) -> int:
-        weights = comfy_loader.tensors_of(self._denoiser).values() if self._placed else ()
-        return sum(quantised.stored(weight).nbytes for weight in weights)
+        resident = (slot for slot in self._slots.values() if slot not in self._streamed)
+        weights = sum(quantised.stored(getattr(*slot)).nbytes for slot in resident)
+        return weights + (self.streamer.slot_bytes if self.streamer else 0) if self._placed else 0
 
     def forward(self, inputs: Inputs) -> Any:
         return getattr(self._denoiser, comfy_loader.seam_of(self._denoiser))(**inputs)
 
+    def offer(self, blocks: Sequence[nn.Module]) -> list[int]:
+        """Name the blocks that may stream, as they run. Returns their bytes, as they would go."""
+        self._offered = blocks
+        names = {slot: name for name, slot in self._slots.items()}
+        for block in (block for block in blocks if block not in self._packings):
+            slots = [(part, name) for part in block.modules() for name in part._parameters]
+            templates = {slot: self._template(names[slot]) for slot in slots if slot in names}
+            self._packings[block] = Packing(templates)
+        return [self._packings[blocks[index]].nbytes for index in eviction_order(len(blocks))]
+
+    def stream(self, store: Store | None, count: int, fill: bool) -> None:
+        """Take `count` of the offered blocks off the device, to stream them from `store`."""
+        self._stop_streaming()
+        self._fills = fill
+        if store is None:
+            return
+        if self._store is None or self._store[0] != store:
+            self._store = (store, attach(*store[:2]))
+        memory, blocks = self._store[1], {}
+        for index in eviction_order(len(self._offered))[:count]:
+            packing = self._packings[self._offered[index]]
+            blocks[index] = Streamed(self._offered[index], packing, memory[: packing.nbytes])
+            memory = memory[packing.nbytes :]
+            self._streamed |= dict.fromkeys(packing, blocks[index])
+            bind(blocks[index].at_home)
+        self._unpatched -= {name for name, slot in self._slots.items() if slot in self._streamed}
+        on_gpu = self._device.type == "cuda"
+        if on_gpu and store[2] and not getattr(comfy.cli_args.args, "disable_pinned_memory", False):
+            self._pins.add(list(blocks.values()))
+        in_order = [blocks[index] for index in sorted(blocks)]
+        self.streamer = Streamer(in_order, self._device, CudaCopies() if on_gpu else PlainCopies())
+
+    def drop_streamed(self) -> None:
+        """Let go of the host memory."""
+        self._stop_streaming()
+        self._pins.clear()
+        self._store = None
+
     def place(self, patched_keys: Collection[str] = ()) -> None:
-        """Put on the device all that is not there yet, but for what `patch` is about to bring."""
+        """Put in its place all that is not there yet, but for what `patch` is about to bring."""
         wanted = self._mapped.keys() - {key.removeprefix(_PREFIX) for key in patched_keys}
         self._placed = True
-        for name in self._mapped:
-            if name in wanted and name not in self._unpatched:
-                self._set(name, self._on_device(name, self._share(name, self._mapped[name])))
+        for name, weight in self._mapped.items():
+            if name not in wanted or name in self._unpatched:
+                continue
+            if self._slots[name] not in self._streamed:
+                self._set(name, self._converted(name, self._share(name, weight), self._device))
                 self._unpatched.add(name)
+            elif self._fills:
+                # Through the device only to change its dtype, which the CPU is slow at.
+                device = weight.device if weight.dtype == self._dtype(name) else self._device
+                self._send_home(name, self._converted(name, self._share(name, weight), device))
 
     def patch(self, patches: Patches) -> None:
         """Patch each whole weight and cut it afterwards, which is right for every adapter."""
@@ -63,16 +122,39 @@ class ResidentModel:
         patcher.backup = dict.fromkeys(patches)  # keys that are present are not backed up
         for key in patches:
             name = key.removeprefix(_PREFIX)
+            streams = self._slots[name] in self._streamed
+            if streams and not self._fills:
+                continue
             self._unpatched.discard(name)
-            self._set(name, self._on_device(name, self._mapped[name]))
+            self._set(name, self._converted(name, self._mapped[name], self._device))
             with failing_loudly(name):
                 patcher.patch_weight_to_device(key, self._device)
-            self._set(name, self._share(name, getattr(*self._locate(name))))
+            share = self._share(name, getattr(*self._slots[name]))
+            (self._send_home if streams else self._set)(name, share)
 
     def release(self) -> None:
+        self._stop_streaming()
         self._placed, self._unpatched = False, set()
         for name, tensor in self._mapped.items():
             self._set(name, tensor)
+
+    def _stop_streaming(self) -> None:
+        if self.streamer:
+            self.streamer.close()
+        streamed, self.streamer, self._streamed = self._streamed, None, {}
+        for name, slot in self._slots.items():
+            if slot in streamed:
+                self._set(name, self._mapped[name])
+
+    def _send_home(self, name: str, weight: Tensor) -> None:
+        slot = self._slots[name]
+        block = self._streamed[slot]
+        block.packing.store(slot, weight, block.home)
+        bind({slot: block.at_home[slot]})
+
+    def _template(self, name: str) -> Tensor:
+        meta = torch.device("meta")
+        return self._converted(name, self._share(name, self._mapped[name].to(meta)), meta)
 
     def _share(self, name: str, weight: Tensor) -> Tensor:
         cut = self._cuts.get(name)
@@ -95,17 +177,17 @@ class ResidentModel:
     def _dtype(self, name: str) -> torch.dtype:
         return self._dtypes.get(name, self._mapped[name].dtype)
 
-    def _on_device(self, name: str, tensor: Tensor) -> Tensor:
-        tensor = quantised.moved(tensor, self._device, self._dtype(name))
+    def _converted(self, name: str, tensor: Tensor, device: torch.device) -> Tensor:
+        tensor = quantised.moved(tensor, device, self._dtype(name))
         if tensor.ndim == 4 and comfy.model_management.force_channels_last():
             return tensor.contiguous(memory_format=torch.channels_last)
         return tensor
 
-    def _locate(self, name: str) -> tuple[nn.Module, str]:
+    def _locate(self, name: str) -> Slot:
         owner, _, attribute = name.rpartition(".")
         return self._denoiser.get_submodule(owner), attribute
 
     def _set(self, name: str, tensor: Tensor) -> None:
         if isinstance(self._mapped[name], nn.Parameter):
             tensor = nn.Parameter(tensor, requires_grad=False)
-        setattr(*self._locate(name), tensor)
+        setattr(*self._slots[name], tensor)

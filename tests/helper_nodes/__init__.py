@@ -1,6 +1,7 @@
 """Nodes for the tests: stand-ins for text encoders, and a window into the server."""
 
 import json
+import os
 import sys
 import threading
 from types import SimpleNamespace
@@ -141,3 +142,42 @@ def AskForRoom(nbytes, nonce):
     device = memory.get_torch_device()
     memory.free_memory(memory.get_free_memory(device) + nbytes, device)
     return {"ui": {}}
+
+
+@node((), output=True, name="STRING", text="STRING", nonce="INT")
+def SetVariable(name, text, nonce):
+    os.environ[name] = text
+    return {"ui": {}}
+
+
+@node(("LATENT",), latent="LATENT")
+def UnloadAll(latent):
+    comfy.model_management.unload_all_models()
+    return (latent,)
+
+
+@node(("MODEL",), model="MODEL")
+def SmallSteps(model):
+    """A random model's steps have nothing in common. This makes them alike, as a real one's are."""
+
+    def slowed(forward, x, timestep, *args, **kwargs):
+        return 0.1 * forward(x, 0.002 * timestep, *args, **kwargs)
+
+    model = model.clone()
+    model.add_wrapper_with_key("diffusion_model", "small steps", slowed)
+    return (model,)
+
+
+@node(("MODEL",), model="MODEL")
+def RestlessNegative(model):
+    """Under the negative prompt the latent leaps at every step."""
+
+    def leaping(forward, x, timestep, context, y, guidance, references, control, options, **more):
+        negative = torch.tensor(options["cond_or_uncond"]).view(-1, 1, 1, 1)
+        seed = torch.Generator().manual_seed(int(1000 * options["sigmas"]))
+        x = x + negative * torch.randn(x.shape[1:], generator=seed)
+        return forward(x, timestep, context, y, guidance, references, control, options, **more)
+
+    model = model.clone()
+    model.add_wrapper_with_key("diffusion_model", "restless", leaping)
+    return (model,)

@@ -1,0 +1,85 @@
+"""What a skipped step costs, and what streaming the weights costs in time and in RAM."""
+
+import os
+import statistics
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from parallel_core import Plan
+from parallel_core.plan import MAX_THRESHOLD
+from parallel_core.weights.source import Source
+from workload import Call, Workload, pack_module, seconds, through_workers
+
+_WARM_CALLS = 3
+_WARM_STEPS = 12  # every way through the model has run, and been captured
+
+
+def skip_cost(source: Source, workload: Workload, plan: Plan, repeats: int) -> None:
+    """At the highest threshold. How many steps a real model skips, random weights cannot say."""
+    session = pack_module("nodes.host").SESSION
+    if plan.cache != "taylorseer":
+        plan = replace(plan, cache_threshold=MAX_THRESHOLD)
+    torch.set_num_threads(plan.world_size)
+    with through_workers(source, plan, workload) as call:
+        times = [seconds(call) for _ in range(_WARM_STEPS + 5 * repeats)]
+    skips = {*session.reports[0]["skipped_steps"]}
+    steady = range(_WARM_STEPS, len(times))
+    if not skips.intersection(steady):
+        print("  measured    no step was skipped")
+        return
+    skipped = statistics.median(times[step] for step in steady if step in skips)
+    computed = statistics.median(times[step] for step in steady if step not in skips)
+    print(
+        f"  measured    a skipped step takes {skipped * 1e3:.1f} ms and a computed one "
+        f"{computed * 1e3:.1f} ms: {skipped / computed:.1%}"
+    )
+
+
+def offload_cost(
+    source: Source, workload: Workload, plan: Plan, repeats: int, percent: int | None, cap: str
+) -> None:
+    """Streamed and then resident, on the same workers. `cap` holds for the first only."""
+    session, before = pack_module("nodes.host").SESSION, {}
+    torch.set_num_threads(plan.world_size)
+
+    def steady(call: Call) -> float:
+        return statistics.median([seconds(call) for _ in range(_WARM_CALLS + repeats)][-repeats:])
+
+    def loading(pids: list[int]) -> Any:
+        return nullcontext(before.update(_ram(pids)))
+
+    os.environ["DISTRI_MEMORY_GB"] = cap
+    with through_workers(source, plan, workload, loading, percent) as call:
+        private = _ram(session.pids)["Pss_Anon"] - before["Pss_Anon"]
+        streamed, shared = steady(call), _ram(session.pids)["Pss_Shmem"]
+    report, whole = session.reports[0], session._placement._weights[0].total * plan.tp
+    traffic = report.get("streamed_bytes", 0) / (_WARM_CALLS + repeats)
+    held = report["memory"].get("peak") or report["memory"]["held"]
+    print(f"  measured    {traffic / 1e9:.2f} GB streamed a call, {held / 1e9:.2f} GB on a device")
+    print(
+        f"  measured    RAM of all ranks: {shared / 1e9:.2f} GB shared and {private / 1e9:.2f} GB "
+        f"private, {(shared + private) / whole:.2f} times the model"
+    )
+    del os.environ["DISTRI_MEMORY_GB"]
+    if plan.world_size <= (torch.cuda.device_count() or os.cpu_count() or 1):
+        with through_workers(source, plan, workload, resident_percent=100) as call:
+            resident = steady(call)
+        print(
+            f"  measured    {streamed * 1e3:.1f} ms streamed against {resident * 1e3:.1f} ms "
+            f"resident: {streamed / resident - 1:+.1%}"
+        )
+    session.close()
+
+
+def _ram(pids: list[int]) -> dict[str, int]:
+    """Each process's share of its pages, summed. The file's cache is not in it. 0 off Linux."""
+    paths = [path for pid in pids if (path := Path(f"/proc/{pid}/smaps_rollup")).exists()]
+    texts = [path.read_text() for path in paths]
+    return {
+        field: sum(int(text.partition(f"{field}:")[2].split()[0]) * 1024 for text in texts)
+        for field in ("Pss_Shmem", "Pss_Anon")
+    }

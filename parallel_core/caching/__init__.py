@@ -1,0 +1,1 @@
+"""Feature caches: a decision which calls to skip, and a predictor of what they would give."""

@@ -1,0 +1,169 @@
+"""The host's record of the weights that workers hold, and the way from there to a job's."""
+
+import logging
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..memory import gigabytes, memory_limit
+from ..weights.patches import in_batches
+from ..weights.residency import Weights
+from ..weights.shared_memory import SharedMemory
+from .job import Host, Job, Need
+from .pool import Pool
+
+_SLACK_BLOCKS = 2  # that may stream without need, so that noise in free memory moves nothing
+
+log = logging.getLogger("distri")
+
+
+class Placement:
+    """For one model on one set of ranks. Anything else gets a new one."""
+
+    def __init__(self, host: Host, pool: Pool, job: Job) -> None:
+        self.model_id = job.model_id
+        self.memory: dict[int, dict[str, int]] = {}  # by rank, as last reported
+        self._host, self._pool, self._tp = host, pool, job.plan.tp
+        self._ranks = range(len(job.devices))
+        self._weights: list[Weights] = []  # by rank; empty until the model is open
+        self._surveyed: Hashable = None
+        self._placed: Hashable = None  # None while the weights are not on the devices
+        self._loaded: Hashable = None  # the request that they were last checked for
+        self._counts = [0] * len(self._ranks)  # of streamed blocks
+        self._rooms = [math.inf] * len(self._ranks)
+        self._last: tuple[Hashable, Need] = (None, Need())
+        # Ranks with the same share of the weights stream from the same memory.
+        self._stores: dict[int, SharedMemory] = {}
+        self._stored: Hashable = None  # what is in them, once they are complete
+
+    def serves(self, job: Job) -> bool:
+        shape = (job.model_id, job.plan.tp, len(job.devices))
+        return shape == (self.model_id, self._tp, len(self._ranks))
+
+    def spare_bytes(self) -> float:
+        """What the fullest device has beside its weights. CPU workers are not limited."""
+        used = map(Weights.on_device, self._weights, self._counts)
+        return min((room - held for room, held in zip(self._rooms, used, strict=False)), default=0)
+
+    def load(self, job: Job, need: Need | None) -> None:
+        """Without a `need` it only brings back weights that were released during a run."""
+        request = (job.patches_id, job.plan, job.resident_percent)
+        if need is None and self._placed and self._loaded == request:
+            return
+        need, self._loaded = need or self._last[1], None
+        advance = (lambda: None) if self._placed else self._host.progress(2 * len(self._ranks))
+        if self._surveyed != job.plan:  # a cache decides which blocks may stream
+            self._survey(job, advance)
+        self._make_room(job, need)
+        counts = [self._count(job, rank, need) for rank in self._ranks]
+        contents = (job.patches_id, len(self._weights[0].blocks) if any(counts) else 0)
+        if self._placed != contents or counts != self._counts:
+            self._place(job, counts, contents, advance)
+        self._loaded = request
+        self.memory = self._ask("memory")
+
+    def released(self) -> None:
+        """The devices are free. Streamed weights stay in RAM, as ComfyUI's unloaded ones do."""
+        self._placed, self.memory = None, {}
+
+    def close(self) -> None:
+        self._stored = None
+        while self._stores:
+            self._stores.popitem()[1].close()
+
+    def _ask(self, method: str, on_answer: Any = lambda: None, **arguments: Any) -> dict[int, Any]:
+        self._pool.send(self._ranks, method, **arguments)
+        return dict(sorted(self._pool.collect(self._host.check_cancel, on_answer).items()))
+
+    def _survey(self, job: Job, advance: Callable[[], None]) -> None:
+        opens, plan = not self._weights, asdict(job.team)
+        if opens:
+            self._ask("open", advance, source=asdict(job.source), plan=plan)
+        self._surveyed = None
+        self._weights = [Weights(*sizes) for sizes in self._ask("survey", plan=plan).values()]
+        self._surveyed = job.plan
+        if opens:
+            name, size = Path(job.source.path).name, max(w.total for w in self._weights) / 1e6
+            log.info("Distri: opened %s, up to %.0f MB of weights for each worker", name, size)
+
+    def _make_room(self, job: Job, need: Need) -> None:
+        percent, weights = job.resident_percent, self._weights[0]
+        wanted = weights.on_device(0 if percent is None else weights.count_for(percent))
+        usable = weights.on_device(self._counts[0]) if self._placed else 0
+        # What a rank holds beyond its weights serves only runs like the one that it came from.
+        if self._placed and self._last == (job.plan, need):
+            usable = min((used["held"] for used in self.memory.values()), default=0)
+        self._host.make_room(job.devices, int(max(wanted + need.wanted - usable, 0)))
+        self._last, limit = (job.plan, need), memory_limit()
+        for rank, used in self._ask("cap", nbytes=limit).items():
+            free = used.get("free", math.inf) - self._host.reserved_bytes()
+            sharers = job.devices.count(job.devices[rank])
+            self._rooms[rank] = min(used["held"] + free / sharers, limit)
+
+    def _count(self, job: Job, rank: int, need: Need) -> int:
+        weights, room, percent = self._weights[rank], self._rooms[rank], job.resident_percent
+        if percent is not None:
+            count, remedy = weights.count_for(percent), "Lower resident_percent, or use"
+        else:
+            count, remedy = weights.count_to_fit(room - need.least), "Use"
+            now = self._counts[rank]
+            if self._placed and 0 < count <= now <= min(count + _SLACK_BLOCKS, len(weights.blocks)):
+                count = now
+        # Activations are only estimated, so a run that might fit is given its try.
+        if weights.on_device(count) > room:
+            raise torch.cuda.OutOfMemoryError(
+                f"With {count} of its {len(weights.blocks)} blocks streamed, this model still "
+                f"needs {gigabytes(weights.on_device(count))} on {job.devices[rank]}, which has "
+                f"{gigabytes(max(room, 0))}. {remedy} an fp8 weight_dtype, tensor parallel or a "
+                "device with more free memory."
+            )
+        return count
+
+    def _place(
+        self, job: Job, counts: list[int], contents: Hashable, advance: Callable[[], None]
+    ) -> None:
+        self._placed, self._counts = None, counts
+        sizes = list(map(Weights.streamed, self._weights, counts))
+        # Of the ranks with one share, the one that streams the most fills their memory.
+        fillers = [max(self._ranks[i :: self._tp], key=sizes.__getitem__) for i in range(self._tp)]
+        enough = all(
+            sizes[rank] <= getattr(self._stores.get(share), "size", 0)
+            for share, rank in enumerate(fillers)
+        )
+        fill = self._stored != contents or not enough or not any(counts)
+        if fill:
+            self._ask("drop_streamed")
+            self.close()
+            for share, rank in enumerate(fillers):
+                if sizes[rank]:
+                    self._stores[share] = SharedMemory(sizes[rank], self._pool.folder)
+        for rank in self._ranks:
+            store = self._stores[rank % self._tp] if counts[rank] else None
+            self._pool.send(
+                range(rank, rank + 1),
+                "place",
+                patched_keys=list(job.patches),
+                store=store and (store.address, store.size, store.in_ram),
+                count=counts[rank],
+                fill=fill and rank in fillers,
+            )
+        self._pool.collect(self._host.check_cancel, advance)
+        for batch in in_batches(job.patches):
+            self._ask("patch", patches=batch)
+        self._stored = self._placed = contents
+        if any(counts):
+            self._log_offload(job, sizes)
+
+    def _log_offload(self, job: Job, sizes: list[int]) -> None:
+        rank = sizes.index(max(sizes))
+        log.info(
+            "Distri: %s, so up to %d of %d blocks (%s) stream to each worker at every step",
+            "the model does not fit" if job.resident_percent is None else "Set Offload is on",
+            *(self._counts[rank], len(self._weights[rank].blocks), gigabytes(sizes[rank])),
+        )
+        if not all(store.in_ram for store in self._stores.values()):
+            log.warning("Distri: they do not fit in RAM, so they come from disk, which is slow")

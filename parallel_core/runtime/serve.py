@@ -1,0 +1,71 @@
+"""A worker process's loop: it runs the host's requests, one after another."""
+
+import logging
+import os
+import queue
+import shutil
+import threading
+import traceback
+from typing import IO, Any
+
+import torch
+
+from . import messages
+from .worker import Worker
+
+# These involve no other rank, so after a failure in them the pool can stay.
+_SOLITARY = {"open", "survey", "place", "patch"}
+
+
+def serve(requests: IO[bytes], replies: IO[bytes], folder: str) -> None:
+    pending: queue.SimpleQueue[list[bytearray]] = queue.SimpleQueue()
+    verdicts: queue.SimpleQueue[list[bytearray]] = queue.SimpleQueue()
+    lock = threading.Lock()
+
+    def listen() -> None:
+        # On its own thread, so that the host's end is noticed even inside a collective.
+        try:
+            while True:
+                frames = messages.read(requests)
+                (verdicts if frames in messages.VERDICTS else pending).put(frames)
+                del frames
+        except (EOFError, OSError):
+            shutil.rmtree(folder, ignore_errors=True)
+            os._exit(0)
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+
+    def reply(kind: str, value: Any) -> None:
+        frames = messages.encode((kind, value))
+        with lock:
+            messages.write(replies, frames)
+
+    def vote(verdict: bool) -> bool:
+        reply("vote", verdict)
+        return verdicts.get() == messages.VERDICTS[True]
+
+    class ToHost(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            reply("log", (record.levelno, record.getMessage()))
+
+    replies.write(messages.GREETING)
+    logging.root.addHandler(ToHost())
+    logging.getLogger("distri").setLevel(logging.INFO)
+    threading.Thread(target=listen, daemon=True).start()
+    worker = Worker(vote)
+    while True:
+        method = ""
+        try:
+            with torch.inference_mode():
+                method, arguments = messages.decode(pending.get())
+                reply("result", getattr(worker, method)(**arguments))
+            del arguments
+        except Exception as error:
+            failure = {
+                "summary": f"{type(error).__name__}: {error}",
+                "traceback": traceback.format_exc(),
+                "out_of_memory": isinstance(error, torch.cuda.OutOfMemoryError | MemoryError),
+                "fatal": method not in _SOLITARY or not isinstance(error, ValueError),
+            }
+            reply("error", failure)

@@ -1,0 +1,30 @@
+"""The log's account of a run, from the workers' reports."""
+
+import logging
+from typing import Any
+
+from ..plan import describe
+from .job import Job
+
+log = logging.getLogger("distri")
+
+
+def log_run(job: Job, reports: list[dict[str, Any]]) -> None:
+    first = reports[0]
+    if "exact" not in first:
+        return
+    path = f"{first['replayed']} replayed as CUDA graphs"
+    if first["eager_because"]:
+        path = f"eager, because {first['eager_because']}"
+    idle = sum(report.get("exact", 0) + report.get("stale", 0) == 0 for report in reports)
+    log.info(
+        "Distri: %s on %s: %d exact and %d stale calls; %s%s",
+        describe(job.plan),
+        ", ".join(job.devices),
+        first["exact"],
+        first["stale"],
+        path,
+        f"; {idle} of the workers idled, as there was only one prompt" if idle else "",
+    )
+    if first["cache"]:
+        log.info("Distri: %s", first["cache"])

@@ -1,0 +1,159 @@
+"""Offload: blocks stream from host memory through two slots on the device. Exact.
+
+While a block computes in one slot, the next is copied into the other. Nothing is ever copied back.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from ..layers.overrides import Overrides
+from .packing import Packing, Slot, bind
+
+log = logging.getLogger("distri")
+
+
+class Copies(Protocol):
+    """A queue of copies beside the computation. Events order the two."""
+
+    def copy(self, target: Tensor, source: Tensor, after: Any) -> Any:
+        """Copy once the event `after` has come. Returns the event of its end."""
+
+    def wait(self, event: Any) -> None:
+        """Hold the computation until then."""
+
+    def mark(self) -> Any:
+        """The event that all computation so far is done."""
+
+    def drain(self) -> None: ...
+
+
+class CudaCopies:
+    def __init__(self) -> None:
+        self._stream = torch.cuda.Stream()
+
+    def copy(self, target: Tensor, source: Tensor, after: Any) -> Any:
+        self._stream.wait_event(after)
+        with torch.cuda.stream(self._stream):
+            target.copy_(source, non_blocking=True)
+        return self._stream.record_event()
+
+    def wait(self, event: Any) -> None:
+        torch.cuda.current_stream().wait_event(event)
+
+    def mark(self) -> Any:
+        return torch.cuda.current_stream().record_event()
+
+    def drain(self) -> None:
+        self._stream.synchronize()
+
+
+class PlainCopies:
+    """On the CPU a copy is done when it returns."""
+
+    def copy(self, target: Tensor, source: Tensor, after: Any) -> Any:
+        target.copy_(source)
+
+    def wait(self, event: Any) -> None: ...
+
+    def mark(self) -> Any: ...
+
+    def drain(self) -> None: ...
+
+
+@dataclass(eq=False)
+class Streamed:
+    """A block, and its weights in host memory."""
+
+    module: nn.Module
+    packing: Packing
+    home: Tensor
+    at_home: dict[Slot, Tensor] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.at_home = self.packing.views(self.home)
+
+
+@dataclass(eq=False)
+class _DeviceSlot:
+    memory: Tensor
+    views: dict[Streamed, dict[Slot, Tensor]]
+    free: Any  # the event that its last user is done
+    filled: Any = None
+    block: Streamed | None = None
+
+
+class Streamer:
+    """Outside its forward a block holds its host weights, so a stray use is loud or right."""
+
+    def __init__(self, blocks: Sequence[Streamed], device: torch.device, copies: Copies) -> None:
+        self.copied_bytes = 0
+        self._copies, self._overrides = copies, Overrides()
+        self._slots: list[_DeviceSlot] = []
+        size = max(block.packing.nbytes for block in blocks)
+        for _ in blocks[:2]:
+            memory = torch.empty(size, dtype=torch.uint8, device=device)
+            views = {block: block.packing.views(memory) for block in blocks}
+            self._slots.append(_DeviceSlot(memory, views, copies.mark()))
+        self.slot_bytes = size * len(self._slots)
+        # A first guess, which each call corrects. After the last block comes the next call's first.
+        self._next = dict(zip(blocks, [*blocks[1:], blocks[0]], strict=True))
+        self._previous: Streamed | None = None
+        for block in blocks:
+            streamed = partial(self._run, block, block.module.forward)
+            self._overrides.set(block.module, "forward", streamed)
+
+    def close(self) -> None:
+        self._copies.drain()  # a prefetch may still be writing to a slot
+        self._overrides.undo()
+
+    def _run(self, block: Streamed, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._previous:
+            self._next[self._previous] = block
+        self._previous = block
+        slot = self._fetch(block, busy=None)
+        self._fetch(self._next[block], busy=slot)
+        self._copies.wait(slot.filled)
+        bind(slot.views[block])
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            slot.free = self._copies.mark()
+            bind(block.at_home)
+
+    def _fetch(self, block: Streamed, busy: _DeviceSlot | None) -> _DeviceSlot:
+        slot = next((slot for slot in self._slots if slot.block is block), None)
+        if slot is None:
+            slot = next(slot for slot in self._slots if slot is not busy)
+            target = slot.memory[: len(block.home)]
+            slot.block, slot.filled = block, self._copies.copy(target, block.home, slot.free)
+            self.copied_bytes += len(target)
+        return slot
+
+
+class Pins:
+    """Host memory that the GPU may read by itself. From any other, a copy holds up the CPU."""
+
+    def __init__(self) -> None:
+        self._pinned: dict[int, Tensor] = {}
+
+    def add(self, blocks: Sequence[Streamed]) -> None:
+        runtime: Any = torch.cuda.cudart()
+        for home in (block.home for block in blocks if block.home.data_ptr() not in self._pinned):
+            if runtime.cudaHostRegister(home.data_ptr(), len(home), 0) != 0:
+                with suppress(RuntimeError):  # CUDA reports that failure again at the next launch
+                    torch.ones(1, device="cuda").add_(1)
+                log.warning("the system pins no more memory, so some blocks will stream slowly")
+                return
+            self._pinned[home.data_ptr()] = home
+
+    def clear(self) -> None:
+        while self._pinned:
+            address, _home = self._pinned.popitem()  # alive until it is unpinned
+            torch.cuda.cudart().cudaHostUnregister(address)

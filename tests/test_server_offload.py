@@ -1,0 +1,153 @@
+"""Offload through a real ComfyUI. On the CPU a worker's "device" is its own memory."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+import random_models
+from comfy_server import PromptFailed
+from studio import (
+    CFG,
+    LARGE,
+    SHAPES,
+    TOLERANCE,
+    Scene,
+    eventually,
+    offload,
+    patch,
+    scene_of,
+    sequence,
+    tp,
+)
+from test_server_tensor import quantised
+
+full = pytest.mark.full
+FLUX = scene_of("flux-deep", sampler=(("steps", 2),))
+
+
+def whole(family):
+    return sum(weight.numel() * 4 for weight in random_models.build(family).parameters())
+
+
+def reports(studio):
+    return studio.state()["reports"]
+
+
+@pytest.mark.parametrize("scene", [FLUX, Scene()], ids=["flux", "unet"])
+def test_any_share_equals_stock_with_and_without_a_lora(studio, scene):
+    held = {}
+    for percent, lora in [(50, None), (0, None), (50, 0.8), (100, 0.8), (0, 0.8), (0, None)]:
+        assert studio.error(scene.but(lora=lora), offload(percent)) < TOLERANCE
+        (report,) = reports(studio)
+        held[percent] = report["memory"]["held"] / whole(scene.family)
+        share = report.get("streamed_bytes", 0) / report["exact"] / whole(scene.family)
+        assert share == pytest.approx(0.9 * (1 - percent / 100), abs=0.15)
+    assert held[0] < 0.3 < held[50] < 0.75 < held[100]
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(
+            family, marks=[] if family in ("wan-vace-small", "pixart-sigma-small") else full
+        )
+        for family in [*SHAPES, "wan-vace-small"]
+    ],
+)
+def test_every_family_streams(studio, family):
+    shape = SHAPES.get(family, SHAPES["wan-small"])
+    scene = Scene(family, shape=shape, lora=0.8, sampler=(("steps", 1),) if family in LARGE else ())
+    assert studio.error(scene, offload(0)) < TOLERANCE
+    assert reports(studio)[0]["streamed_bytes"] > 0
+
+
+@pytest.mark.parametrize(
+    ("scene", "split"),
+    [
+        (scene_of("flux-small"), [tp(2), sequence(2)]),
+        (Scene(), [patch(2), CFG]),
+        pytest.param(Scene(), [tp(3)], marks=full),
+        pytest.param(scene_of("wan-small"), [sequence(ring=3)], marks=full),
+        pytest.param(scene_of("sd35-small"), [patch(3)], marks=full),
+    ],
+)
+def test_every_split_streams(studio, scene, split):
+    assert studio.error(scene.but(lora=0.8), offload(0), *split) < TOLERANCE
+    assert all(report["streamed_bytes"] > 0 for report in reports(studio))
+
+
+@pytest.mark.parametrize(
+    "kind",
+    ["scaled fp8", *(pytest.param(k, marks=full) for k in ("scaled e5m2", "mixed fp8", "convrot"))],
+)
+def test_quantised_weights_stream_as_they_are_stored(studio, kind):
+    for lora in (None, 0.8):
+        assert studio.error(quantised(studio, kind).but(lora=lora), offload(0), CFG) < TOLERANCE
+        report = reports(studio)[1]
+        assert 0.15 < report["streamed_bytes"] / report["exact"] / whole("flux-small") < 0.4
+
+
+def test_it_starts_by_itself_and_keeps_as_much_as_fits(studio, limit):
+    held = []
+    for share in (0.8, 0.5, 2):
+        limit(share * whole("flux-deep"))
+        assert studio.error(FLUX.but(shape=(1, 16, 4, 2)), sequence(2)) < TOLERANCE
+        held.append(reports(studio)[1]["memory"]["held"] / whole("flux-deep"))
+    assert 0.7 < held[0] < 0.8 and 0.4 < held[1] < 0.5 and held[2] == 1
+    assert "streamed_bytes" not in reports(studio)[1]
+    assert "the model does not fit, so up to" in studio.server.log()
+
+
+@pytest.mark.parametrize(
+    ("share", "split", "message"),
+    [
+        (0.05, [], r"of its 57 blocks streamed, this model still needs .* Use an fp8"),
+        (0.5, [offload(100)], "With 0 of its 57 blocks .* Lower resident_percent"),
+    ],
+)
+def test_what_cannot_fit_is_comfyuis_out_of_memory_error(studio, limit, share, split, message):
+    studio.sample(FLUX)
+    pids, seen = studio.state()["pids"], studio.server.log().count("Got an OOM")
+    limit(share * whole("flux-deep"))
+    with pytest.raises(PromptFailed, match=message):
+        studio.sample(FLUX, *split)
+    assert studio.server.log().count("Got an OOM") == seen + 1
+    limit(0.5 * whole("flux-deep"))
+    assert studio.error(FLUX) < TOLERANCE
+    assert studio.state()["pids"] == pids
+
+
+def test_a_limit_that_is_no_number(studio, limit):
+    studio.probe("SetVariable", name="DISTRI_MEMORY_GB", text="12GB")
+    with pytest.raises(PromptFailed, match=r"DISTRI_MEMORY_GB is '12GB'. Use a number"):
+        studio.sample(FLUX)
+
+
+def shared_bytes(pids):
+    texts = (Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in pids)
+    return sum(int(text.partition("Pss_Shmem:")[2].split()[0]) * 1024 for text in texts)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_four_ranks_share_one_copy_which_goes_with_the_model(studio):
+    studio.sample(scene_of("flux-small"), sequence(4))
+    pids = studio.state()["pids"]
+    studio.stock(scene := FLUX.but(lora=0.8))  # first, or ComfyUI lets our model go
+    assert studio.error(scene, sequence(4), offload(0)) < TOLERANCE
+    assert 0.85 < shared_bytes(pids) / whole("flux-deep") < 1.02
+    assert max(studio.state()["workers_hold"]) < 0.15 * whole("flux-deep")
+
+    studio.server.request("/free", {"unload_models": True, "free_memory": True})
+    eventually(lambda: shared_bytes(pids) < 1e6)
+    descriptors = Path(f"/proc/{studio.server.process.pid}/fd").iterdir()
+    assert not [path for path in descriptors if "memfd:distri" in str(path.resolve())]
+
+
+def test_unloading_frees_the_device_and_the_next_run_is_right(studio):
+    def unloading_between(graph, inputs):
+        latent = graph.add("UnloadAll", latent=graph.add("KSampler", **inputs))
+        return graph.add("KSampler", **inputs | {"latent_image": latent, "denoise": 0.5})
+
+    scene = FLUX.but(lora=0.8, custom=unloading_between)
+    assert studio.error(scene, offload(50), CFG) < TOLERANCE
