@@ -62,8 +62,8 @@ def run_rank(repeats: int) -> None:
     for call in calls.values():
         torch.testing.assert_close(call()[0], expected, atol=1e-4, rtol=0)
     times: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(repeats):
-        for name, call in calls.items():
+    for repeat in range(repeats):
+        for name, call in list(calls.items())[:: 1 if repeat % 2 else -1]:
             dist.barrier()
             started = time.perf_counter()
             if name != "unsplit" or dist.get_rank() == 0:

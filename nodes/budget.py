@@ -1,43 +1,64 @@
 """What a run takes on each worker's device, beside the weights."""
 
 import math
-from collections.abc import Sequence
+import weakref
+from collections import Counter
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from ..parallel_core.fit import Fit
-from ..parallel_core.plan import Plan, token_shares
-from ..parallel_core.runtime.job import Need
+from ..parallel_core.layers.branches import Place
+from ..parallel_core.plan import token_shares
+from ..parallel_core.runtime.job import Job, Need
 
 _LEAST_ON_A_GPU = 0.8 * 2**30  # for activations, as stock ComfyUI allows
 
 
 class Budget:
-    def __init__(self, model: Any, fit: Fit, plan: Plan) -> None:
-        """`model` is ComfyUI's `BaseModel`."""
-        self._model, self._fit, self._plan = model, fit, plan
+    """For one run. `model` is ComfyUI's `BaseModel`."""
+
+    def __init__(
+        self, model: Any, fit: Fit, job: Job, latent_shape: Sequence[int], conds: dict[str, Any]
+    ) -> None:
+        self._model = weakref.proxy(model)  # the model holds its run
+        self._estimate = type(model).memory_required
+        self._fit, self._plan, self._on_gpu = fit, job.plan, job.devices[0] != "cpu"
+        self._prompts = math.ceil(max(len(conds), 1) / job.plan.cfg)
+        self._one_prompt = self.activations(latent_shape, cond_shapes=self._extra_shapes(conds))
+        self._growth = self._one_prompt / self.activations(latent_shape)  # by reference images
+        self._repeats: Counter[tuple[Hashable, float]] = Counter()
+        self._branches: dict[Hashable, tuple[float, float]] = {}
 
     def activations(self, shape: Sequence[int], **conds: Any) -> float:
         """A rank's share of ComfyUI's estimate. Under TP the residual stream stays whole."""
-        stock: Any = type(self._model)
-        return stock.memory_required(self._model, shape, **conds) / token_shares(self._plan)
+        return self._estimate(self._model, shape, **conds) / token_shares(self._plan)
 
     def kept(self, shape: Sequence[int]) -> tuple[float, float]:
         """A transformer's stale buffers and cache, for a call with a latent of `shape`."""
         dtype = self._model.manual_cast_dtype or self._model.get_dtype()
-        stale, cached = self._fit.kept_values(shape)
-        return stale * dtype.itemsize, cached * dtype.itemsize
+        stale, cached = (n * dtype.itemsize * self._growth for n in self._fit.kept_values(shape))
+        return stale, cached
 
-    def need(self, latent_shape: Sequence[int], conds: dict[str, Any], on_gpu: bool) -> Need:
-        plan, extras = self._plan, self._extra_shapes(conds)
-        one_prompt = self.activations(latent_shape, cond_shapes=extras)
-        growth = one_prompt / self.activations(latent_shape)  # by reference images
-        # A UNet's rank keeps all bands' keys and values: for SDXL, about twice their activations.
-        stale = 2 * plan.patch / plan.tp if self._fit.banding and self._fit.keeps_history else 0
-        prompts = math.ceil(max(len(conds), 1) / plan.cfg)
-        kept = prompts * (stale * one_prompt + growth * sum(self.kept(latent_shape)))
+    def kept_with(self, shape: Sequence[int], place: Place, chunks: int) -> tuple[float, float]:
+        """That for all calls so far and this one. Only they show how many branches there are."""
+        branch = (place.branch, tuple(shape))
+        self._repeats[branch, place.time] += 1  # a two-call sampler has two of each
+        self._branches[branch, self._repeats[branch, place.time]] = self.kept(shape)
+        prompts = {branch for branch, _ in self._repeats}
+        halves = self._plan.cfg if chunks > 1 or len(prompts) > 1 else 1
+        stale, cached = (
+            sum(sizes) / halves for sizes in zip(*self._branches.values(), strict=True)
+        )
+        return stale, cached
+
+    def need(self, kept: float) -> Need:
+        plan, all_prompts = self._plan, self._prompts * self._one_prompt
+        if self._fit.banding and self._fit.keeps_history:
+            # All bands' keys and values: for SDXL, about twice their activations.
+            kept += 2 * plan.patch / plan.tp * all_prompts
         return Need(
-            least=max(one_prompt, _LEAST_ON_A_GPU * on_gpu) + kept,
-            wanted=2 * prompts * one_prompt + kept,  # twice: graphs and eager calls share no memory
+            least=max(self._one_prompt, _LEAST_ON_A_GPU * self._on_gpu) + kept,
+            wanted=2 * all_prompts + kept,  # twice, as graphs and eager calls share no memory
         )
 
     def _extra_shapes(self, conds: dict[str, Any]) -> dict[str, list[Any]]:

@@ -34,11 +34,12 @@ _serials = itertools.count()
 
 @dataclass
 class _Run:
-    batch: int  # of the sampler's latent
+    latent_shape: tuple[int, ...]
+    budget: Budget
     serial: int = field(default_factory=_serials.__next__)
-    pickles: dict[Any, bytes] = field(default_factory=dict)
-    kept: dict[Hashable, Any] = field(default_factory=dict)  # bytes by branch and size
-    room: float = 0
+    is_new: bool = True
+    provided: float = 0  # bytes that were set aside for what is kept between steps
+    room: float = 0  # that there is for it
 
 
 class RemoteDenoiser:
@@ -57,6 +58,7 @@ class RemoteDenoiser:
         self._fits: dict[Plan, Fit] = {}
         self._job: Job | None = None
         self._halves = Halves()
+        self._provided: dict[Hashable, float] = {}
         self._run: _Run | None = None
 
         seam = seam_of(denoiser)
@@ -77,13 +79,11 @@ class RemoteDenoiser:
 
     def begin_run(self, latent_shape: Sequence[int], conds: dict[str, Any]) -> None:
         job = self._active()
-        fit, budget = self.fit(job.plan), self._budget()
+        fit = self.fit(job.plan)
         fit.check_latent(latent_shape)
-        # What not even an empty device could hold is refused before anything loads.
-        empty = min(memory_limit(), *map(total_bytes, job.devices))
-        fit.check_kept(*budget.kept(latent_shape), empty)
-        SESSION.prepare(job, budget.need(latent_shape, conds, on_gpu=job.devices[0] != "cpu"))
-        self._run = _Run(latent_shape[0], room=SESSION.room_to_keep())
+        run = _Run(tuple(latent_shape), Budget(self._base_model(), fit, job, latent_shape, conds))
+        self._provide(run, *run.budget.kept(latent_shape))
+        self._run = run
 
     def end_run(self) -> None:
         self._run = None
@@ -104,7 +104,7 @@ class RemoteDenoiser:
         latent, place = nested.tensors(inputs)[0], self._place(options)
         self.fit(job.plan).check_latent(latent.shape)
         chunks = len(options.get("cond_or_uncond", [0]))
-        self._check_first_step(latent.shape, place, chunks)
+        self._count_branch(latent.shape, place, chunks)
 
         if job.plan.cfg == 1:
             output = SESSION.call(job, {0: (inputs, place)})[0]
@@ -118,30 +118,37 @@ class RemoteDenoiser:
         unused, policy = _HOST_OPTIONS, self.fit(plan).policy
         if override := options.get(OVERRIDE):
             refusals.check_override(override, plan)
-            pickles = self._run.pickles if self._run else {}
-            if override not in pickles:
-                with refusals.unless_it_travels(override):
-                    pickles[override] = pickled(override)
-            options = options | {OVERRIDE: pickles[override]}
+            with refusals.unless_it_travels(override):  # each time, as its pack may change it
+                options = options | {OVERRIDE: pickled(override)}
         elif policy and not policy.reads_schedule(self._network()):
             unused = unused | {"sigmas", "sample_sigmas", "cond_or_uncond"}
         return {name: value for name, value in options.items() if name not in unused}
 
-    def _check_first_step(self, shape: Sequence[int], place: Place, chunks: int) -> None:
-        """It shows how many steps and branches there are."""
+    def _count_branch(self, shape: Sequence[int], place: Place, chunks: int) -> None:
+        """The first two steps show all that a run keeps."""
         run, plan = self._run, self._active().plan
-        if run is None or place.step > 0 or not self.fit(plan).keeps_state:
+        if run is None or place.step > 1 or not self.fit(plan).keeps_state:
             return
-        if not run.kept and place.steps:
+        if run.is_new and place.steps:
             warn_if_short(plan, place.steps)
-        run.kept[place.branch, tuple(shape)] = self._budget().kept(shape)
-        halves = plan.cfg if chunks > 1 or len(run.kept) > 1 else 1
-        stale, cached = (sum(sizes) / halves for sizes in zip(*run.kept.values(), strict=True))
-        self.fit(plan).check_kept(stale, cached, run.room)
+        run.is_new = False
+        kept = run.budget.kept_with(shape, place, chunks)
+        if sum(kept) > run.provided:
+            self._provide(run, *kept)
+        self.fit(plan).check_kept(*kept, run.room)
 
-    def _budget(self) -> Budget:
-        plan = self._active().plan
-        return Budget(self._base_model(), self.fit(plan), plan)
+    def _provide(self, run: _Run, stale: float, cached: float) -> None:
+        """Have the workers ready, with room for those bytes if offload can make it."""
+        job = self._active()
+        # What not even an empty device could hold is refused before anything loads.
+        empty = min(memory_limit(), *map(total_bytes, job.devices))
+        self.fit(job.plan).check_kept(stale, cached, empty)
+        # As much as the last run of this kind came to need, or weights would move twice in each.
+        kind = (job.plan, run.latent_shape)
+        run.provided = max(stale + cached, self._provided.get(kind, 0))
+        self._provided = {kind: run.provided}
+        SESSION.prepare(job, run.budget.need(run.provided))
+        run.room = SESSION.room_to_keep()
 
     def _active(self) -> Job:
         if self._job is None:
@@ -170,7 +177,7 @@ class RemoteDenoiser:
         if self._run is None:
             return 0  # the host itself runs no layer, and `begin_run` makes room for a worker
         halves = self._active().plan.cfg
-        if input_shape[0] <= halves * self._run.batch:
+        if input_shape[0] <= halves * self._run.latent_shape[0]:
             return 0  # no worker gets more than one prompt, so running them apart saves nothing
-        needed = self._budget().activations(input_shape, **conds) / halves
+        needed = self._run.budget.activations(input_shape, **conds) / halves
         return 0 if 1.5 * needed < SESSION.spare_bytes() else float("inf")

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import cloudpickle
@@ -11,14 +10,14 @@ import folder_paths
 
 def pickled(function: Callable[..., Any]) -> bytes:
     """With the code of whatever node packs define, since workers cannot import those."""
-    folders = [Path(folder) for folder in folder_paths.get_folder_paths("custom_nodes")]
+    folders = tuple(folder_paths.get_folder_paths("custom_nodes"))
     registered = cloudpickle.list_registry_pickle_by_value()
     packs = [
         module
         for name, module in list(sys.modules.items())
         # Not `getattr`, which would wake lazy modules.
         if isinstance(file := getattr(module, "__dict__", {}).get("__file__"), str)
-        and any(map(Path(file).is_relative_to, folders))
+        and file.startswith(folders)
         and module.__name__ in sys.modules
         and module.__name__ not in registered
     ]

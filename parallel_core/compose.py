@@ -113,6 +113,8 @@ class SplitModel:
 
     def run(self, forward: Forward, inputs: Inputs, way: Way) -> Any:
         """Whole inputs in, the whole result out, on every rank."""
+        if way.phase is Phase.PROBE:  # models write into their options, and another way follows
+            inputs = nested.map_leaves(lambda leaf: leaf, inputs)
         return self._skipping.run(partial(self._run, forward, inputs, way), way.memory, way.phase)
 
     def _run(self, forward: Forward, inputs: Inputs, way: Way) -> Any:

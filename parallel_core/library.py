@@ -111,6 +111,7 @@ class _SplitForward:
             raise
         self._modules = list(model.modules())
         self._tally: Tally | None = None  # of the run, until it has been logged
+        self._warned_of_batch = False
         self._fitting: set[Signature] = set()
         self._place = Place(run=0, step=-1, time=float("inf"), branch=None)
 
@@ -138,6 +139,9 @@ class _SplitForward:
 
         halves, batch = self._mesh.cfg, len(nested.tensors(inputs)[0])
         if halves.size == 1 or batch == 1:  # one sample: both halves compute it, and none waits
+            if halves.size > 1 and not self._warned_of_batch and self._mesh.world.rank == 0:
+                log.warning("Distri: a call has one sample, so CFG parallel gains nothing on it")
+                self._warned_of_batch = True
             return self._run(forward, inputs)
         shares = split(batch, halves.size)
         own = self._run(forward, nested.take_samples(inputs, batch, shares[halves.rank]))

@@ -2,8 +2,11 @@
 
 import math
 import os
+from pathlib import Path
 
 import torch
+
+_CGROUP = Path("/sys/fs/cgroup")
 
 
 def available_ram() -> float:
@@ -11,7 +14,17 @@ def available_ram() -> float:
         import psutil  # ComfyUI and accelerate bring it
     except ImportError:
         return math.inf
-    return psutil.virtual_memory().available
+    return min(psutil.virtual_memory().available, _left_in_container())
+
+
+def _left_in_container() -> float:
+    """psutil sees the whole machine. The cache of files does not count, as it gives way."""
+    try:
+        limit = int((_CGROUP / "memory.max").read_text())
+        used = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+        return limit - int(used["anon"]) - int(used["shmem"])
+    except (OSError, ValueError, KeyError):  # no container, or no limit
+        return math.inf
 
 
 def free_bytes(device: torch.device) -> float:

@@ -20,6 +20,7 @@ from parallel_core.layers.exchange import History, Turn
 from parallel_core.runtime.engine import Engine
 from parallel_core.runtime.kernels import FastestAttention
 from parallel_core.runtime.replay import MAX_GRAPHS, Replayer
+from parallel_core.weights import comfy_setup
 from recorded_graphs import RecordedGraphs
 from studio import SHAPES
 from tiny_models import TINY
@@ -232,3 +233,10 @@ def test_attention_kernel_is_timed_once_for_each_shape(times, winner):
         qkv = torch.randn(3, 1, 2, 9, 8, generator=torch.Generator().manual_seed(seed))
         torch.testing.assert_close(attention(stock, *qkv, attn_mask=None), stock(*qkv))
     assert list(attention.choices.values()) == [winner]
+
+
+def test_sage_attention_rules_out_graphs(monkeypatch):
+    random_models.import_comfy()
+    assert comfy_setup.obstacle_to_graphs() is None
+    monkeypatch.setattr("comfy.cli_args.args.use_sage_attention", True)
+    assert "SageAttention" in comfy_setup.obstacle_to_graphs()

@@ -134,6 +134,7 @@ def test_session_falls_back_makes_room_and_sends_only_what_changed(small_sd15, m
         session.prepare(replace(job, plan=Plan(patch=2)), Need(wanted=500))
         assert host.room[2:] == [weights + 1000, 500]  # after room for the two starts
 
+        session.prepare(job, Need())
         sent, write = [], messages.write
         monkeypatch.setattr(
             messages, "write", lambda pipe, frames: (sent.append(frames), write(pipe, frames))

@@ -52,7 +52,7 @@ def check_any_sizes(size, ulysses):
         qkv = 2 * torch.randn(3, batch, image + text, heads, 8)
         mask = random_mask(kind, batch, heads, image + text)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(sequence, "QUERIES_OF_ONE_STAGE", draw.choice([1, 10, 10**6]))
+            patch.setattr(sequence, "QUERIES_OF_ONE_STAGE", draw.choice([1, 160, 10**6]))
             output, own = spread(group, ulysses, qkv, tokens, mask, lambda *a: sdpa(*a, 0.2), 0.2)
         assert relative_error(output, select(sdpa(*qkv, mask, 0.2), 1, own)) < 1e-5
 
@@ -69,7 +69,7 @@ def check_order(ulysses):
         return lambda *args: (events.append(event), function(*args))[1]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sequence, "QUERIES_OF_ONE_STAGE", 1 if ulysses > 1 else 100)
+        patch.setattr(sequence, "QUERIES_OF_ONE_STAGE", 1 if ulysses > 1 else 10**6)
         patch.setattr(group, "trade", logged("send", group.trade))
         patch.setattr(Arrival, "wait", logged("wait", Arrival.wait))
         patch.setattr(sequence, "attend_to_part", logged("attend", attend_to_part))

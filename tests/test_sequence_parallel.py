@@ -147,7 +147,7 @@ def check_activations(name, fields):
     with pytest.MonkeyPatch.context() as patch:
         # The CPU's default holds the scores, which would flatter any split.
         patch.setattr(home, "optimized_attention", attention_pytorch)
-        patch.setattr(sequence, "QUERIES_OF_ONE_STAGE", 400)  # as many stages as a real video has
+        patch.setattr(sequence, "QUERIES_OF_ONE_STAGE", 6400)  # as many stages as a real video has
         inputs, split = call(dict), part.forward  # below the broadcast: inputs are no activations
         own = peak_bytes(lambda: split._split.run(lambda i: split._forward(**i), inputs, Way()))
         return own / peak_bytes(lambda: whole(**inputs))
@@ -168,17 +168,20 @@ def check_override():
         distance = torch.arange(query.shape[2])[:, None] - torch.arange(key.shape[2])
         return kernel(query, key, value, heads, mask=mask - 0.3 * distance.abs(), **options)
 
-    whole, part, call = pair("comfy flux, everything", ulysses=3)
+    whole, part, call = pair("comfy flux, everything")
     options = {"transformer_options": {OVERRIDE: override}}
-    assert relative_error(call(part, **options), call(whole, **options)) < TOLERANCE
-    assert len(set(lengths)) == 1
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sequence, "QUERIES_OF_ONE_STAGE", 1)
+        two = parallelize(part, Plan(ulysses=2))
+        assert relative_error(call(two, **options), call(whole, **options)) < TOLERANCE
+    assert lengths == [7 + 6 + 5] * 8  # once a layer, split or not
     assert relative_error(call(whole, **options), call(whole)) > 0.01
     with pytest.raises(ValueError, match=r"Ring attention cannot use .* override.* Use Ulysses"):
-        call(parallelize(part, Plan(ring=3)), **options)
+        call(parallelize(part, Plan(ring=2)), **options)
 
 
 def test_ulysses_chains_to_another_packs_override(ranks):
-    ranks(3, check_override)
+    ranks(2, check_override)
 
 
 @torch.no_grad()
@@ -222,6 +225,34 @@ def check_backends():
 
 def test_ulysses_uses_the_backend_that_the_user_chose(ranks):
     ranks(3, check_backends)
+
+
+@torch.no_grad()
+def check_counted_masks(fields):
+    """As flash_varlen and sage_varlen do, this backend keeps as many first keys as a mask has."""
+    from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
+
+    backends = _AttentionBackendRegistry._backends
+    native = backends[AttentionBackendName.NATIVE]
+
+    def counting(attn_mask, **arguments):
+        prefix = torch.arange(attn_mask.shape[-1]) < attn_mask.sum(-1, keepdim=True)
+        return native(attn_mask=prefix, **arguments)
+
+    whole, part, call = pair("diffusers hunyuan", **fields)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(backends, AttentionBackendName.NATIVE, counting)
+        short = {"encoder_attention_mask": torch.tensor([[1] + [0] * 6] * 2)}
+        assert relative_error(call(part, **short), call(whole, **short)) < TOLERANCE
+
+    whole, part, call = pair("diffusers flux", **fields)
+    keys = {"joint_attention_kwargs": {"attention_mask": torch.arange(32).view(2, 16) % 3 > 0}}
+    assert relative_error(call(part, **keys), call(whole, **keys)) < TOLERANCE
+
+
+@pytest.mark.parametrize("fields", SPLITS, ids=str)
+def test_masks_of_keys_as_diffusers_backends_read_them(ranks, fields):
+    ranks(3, check_counted_masks, fields)
 
 
 @torch.no_grad()

@@ -90,6 +90,23 @@ def test_halves_of_a_batch_decide_together_and_separate_calls_apart(studio):
         assert bool(expected) == (words == 5)  # only outside the batch may the positive one skip
 
 
+def test_a_cache_can_come_and_go_on_a_model_that_stays_cut(studio):
+    expected = studio.stock(FLUX)
+    studio.sample(FLUX, tp(2))
+    opened = studio.server.log().count("Distri: opened")
+    assert relative_error(studio.sample(FLUX, tp(2), METHODS["taylorseer"]), expected) > TOLERANCE
+    assert relative_error(studio.sample(FLUX, tp(2)), expected) < TOLERANCE
+    assert studio.server.log().count("Distri: opened") == opened
+
+
+def test_a_two_call_sampler_needs_room_for_its_second_state(studio, limit):
+    scene, method = FLUX.but(shape=(1, 16, 24, 24)), cache("taylorseer", order=4, per_block=True)
+    limit(90e6)
+    studio.sample(scene.but(**steps(2)), method)
+    with pytest.raises(PromptFailed, match=r"is 0.0354 GB on each device"):
+        studio.sample(scene.but(**steps(3, "heun")), method)
+
+
 @pytest.mark.parametrize("sampler", ["heun", pytest.param("dpm_2", marks=full)])
 def test_two_call_samplers(studio, sampler):
     scene = FLUX.but(**steps(9, sampler))

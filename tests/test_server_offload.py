@@ -26,6 +26,11 @@ full = pytest.mark.full
 FLUX = scene_of("flux-deep", sampler=(("steps", 2),))
 
 
+def with_noise(graph, latent):
+    """So that ComfyUI does not mend its number of channels."""
+    return graph.add("KeepFirstFrame", latent=latent)
+
+
 def whole(family):
     return sum(weight.numel() * 4 for weight in random_models.build(family).parameters())
 
@@ -124,6 +129,11 @@ def test_a_limit_that_is_no_number(studio, limit):
         studio.sample(FLUX)
 
 
+def stores(studio):
+    descriptors = Path(f"/proc/{studio.server.process.pid}/fd").iterdir()
+    return [path for path in descriptors if "memfd:distri" in str(path.resolve())]
+
+
 def shared_bytes(pids):
     texts = (Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in pids)
     return sum(int(text.partition("Pss_Shmem:")[2].split()[0]) * 1024 for text in texts)
@@ -140,8 +150,7 @@ def test_four_ranks_share_one_copy_which_goes_with_the_model(studio):
 
     studio.server.request("/free", {"unload_models": True, "free_memory": True})
     eventually(lambda: shared_bytes(pids) < 1e6)
-    descriptors = Path(f"/proc/{studio.server.process.pid}/fd").iterdir()
-    assert not [path for path in descriptors if "memfd:distri" in str(path.resolve())]
+    assert not stores(studio)
 
 
 def test_unloading_frees_the_device_and_the_next_run_is_right(studio):
@@ -151,3 +160,13 @@ def test_unloading_frees_the_device_and_the_next_run_is_right(studio):
 
     scene = FLUX.but(lora=0.8, custom=unloading_between)
     assert studio.error(scene, offload(50), CFG) < TOLERANCE
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_the_streamed_weights_go_with_a_worker_that_fails(studio):
+    scene = scene_of("flux-small")
+    studio.sample(scene, offload(0))
+    assert len(stores(studio)) == 1
+    with pytest.raises(PromptFailed, match="Distri worker 0"):
+        studio.sample(scene.but(shape=(1, 15, 4, 4), latent=with_noise), offload(0))
+    assert not stores(studio)

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from parallel_core import memory as host_memory
 from parallel_core.weights import shared_memory
 from parallel_core.weights.packing import Packing, bind
 from parallel_core.weights.residency import Weights, eviction_order
@@ -140,13 +141,13 @@ def test_as_many_blocks_stay_as_fit(blocks, room):
     assert [weights.count_for(percent) for percent in (0, 100)] == [len(blocks), 0]
 
 
-@pytest.mark.parametrize("ram", [1e12, 0], ids=["in RAM", "on disk"])
+@pytest.mark.parametrize("ram", [1e12, 1e9], ids=["in RAM", "on disk"])
 def test_shared_memory_is_one_copy_and_leaves_nothing(ram, tmp_path, monkeypatch):
     monkeypatch.setattr(shared_memory, "available_ram", lambda: ram)
-    memory = SharedMemory(8192, tmp_path)
+    memory = SharedMemory(8192, shared_memory.fits_in_ram(8192), tmp_path)
     first, second = attach(memory.address, 8192), attach(memory.address, 8192)
     first[5000] = 7
-    assert (second[5000], memory.in_ram) == (7, ram > 0)
+    assert (second[5000], memory.in_ram) == (7, ram > 1e9)
     del first, second
     memory.close()
     assert not os.path.exists(memory.address)
@@ -155,4 +156,13 @@ def test_shared_memory_is_one_copy_and_leaves_nothing(ram, tmp_path, monkeypatch
 
 def test_weights_that_fit_neither_ram_nor_disk(tmp_path):
     with pytest.raises(torch.cuda.OutOfMemoryError, match=r"needs 1e\+06 GB .* Free some"):
-        SharedMemory(10**15, tmp_path)
+        SharedMemory(10**15, False, tmp_path)
+
+
+def test_a_containers_limit_counts_but_not_its_cache_of_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(host_memory, "_CGROUP", tmp_path)
+    (tmp_path / "memory.stat").write_text("anon 300\nfile 600\nshmem 100\n")
+    (tmp_path / "memory.max").write_text("1000\n")
+    assert host_memory.available_ram() == 600
+    (tmp_path / "memory.max").write_text("max\n")
+    assert host_memory.available_ram() > 1e6

@@ -33,6 +33,7 @@ class Attention:
     kernel: Kernel  # the one that the user chose
     backend: str = ""  # that kernel's name, where it is known
     overridden: bool = False  # by another pack, which may count on the order of the tokens
+    prefix_mask: bool = False  # the kernel may take the masked keys to be the last ones
 
 
 Attend = Callable[[Attention], Tensor]
@@ -118,10 +119,14 @@ def _dispatched_attention(
     def kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         return dispatch(query, key, value, attn_mask=mask, **options)
 
-    if attn_mask is not None and attn_mask.shape == key.shape[:2]:
-        attn_mask = attn_mask[:, None, None]  # diffusers reads [B, keys] so
-    name = getattr(options.get("backend"), "value", "")
-    return attend(Attention(query, key, value, _4d(attn_mask), options.get("scale"), kernel, name))
+    if attn_mask is not None and attn_mask.ndim == 2 and len(attn_mask) == len(query):
+        attn_mask = attn_mask[:, None, None]  # diffusers reads it as [B, keys]
+    mask, name = _4d(attn_mask), getattr(options.get("backend"), "value", "")
+    # Its "varlen" backends only count a mask's keys, and a context manager may have chosen one.
+    prefix = mask is not None and mask.shape[2] == 1
+    return attend(
+        Attention(query, key, value, mask, options.get("scale"), kernel, name, False, prefix)
+    )
 
 
 class _SdpaMode(TorchFunctionMode):

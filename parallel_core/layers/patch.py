@@ -5,7 +5,7 @@ The method is DistriFusion (Li et al., CVPR 2024). With fresh data each layer is
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -124,4 +124,6 @@ def with_all_keys(
 def band_attention(exchange: Exchange, rank: int, attention: Attention, layout: Layout) -> Tensor:
     """The same for a transformer, whose band is a run of tokens."""
     mask = layout.mask(range(rank, rank + 1), range(len(layout.counts)))
+    if attention.prefix_mask:
+        attention = replace(attention, kernel=layout.with_keys_in_order(attention.kernel))
     return with_all_keys(exchange, attention, layout.counts, mask)

@@ -25,6 +25,7 @@ from .tokens import Layout
 # stages expose less of the traffic, but each leaves part of a card idle as its kernel ends. So the
 # best number grows as the root of the work. This unit, in queries over all heads, is an estimate.
 QUERIES_OF_ONE_STAGE = 12 * 1024
+_CPU_FACTOR = 16  # far less keeps a CPU busy
 
 Heads = Callable[[Tensor, Tensor, Tensor, range], Tensor]  # query, key, value, which heads
 
@@ -49,7 +50,10 @@ class SequenceAttention:
             attend = partial(_ring, group, rows, attention.scale, layout)
         # From the first row's count, as every rank must take part in as many transfers.
         queries = batch * (heads // width) * layout.count(rows[0])
+        queries *= _CPU_FACTOR if attention.query.is_cpu else 1
         stages = max(min(math.isqrt(queries // QUERIES_OF_ONE_STAGE), heads // width), 1)
+        if attention.overridden:
+            stages = 1  # it may count its calls to know the layer
         if width > 1:
             return _Ulysses(group, rows[group.rank // width], layout, attention, stages).run(attend)
         query, key, value = attention.query, attention.key, attention.value
@@ -88,12 +92,12 @@ def _all_at_once(
 ) -> Tensor:
     ranks = range(len(layout.counts))
     mask = layout.mask(ranks, ranks, heads)
+    ordered = layout.with_keys_in_order(attention.kernel)
     if not attention.overridden:
-        return attention.kernel(query, key, value, mask)
-    if mask is not None:
-        mask = layout.in_order(layout.in_order(mask, 2) if mask.shape[2] > 1 else mask, 3)
-    query, key, value = (layout.in_order(tensor, 1) for tensor in (query, key, value))
-    return layout.by_rank(attention.kernel(query, key, value, mask), 1, ranks)
+        return (ordered if attention.prefix_mask else attention.kernel)(query, key, value, mask)
+    if mask is not None and mask.shape[2] > 1:
+        mask = layout.in_order(mask, 2)
+    return layout.by_rank(ordered(layout.in_order(query, 1), key, value, mask), 1, ranks)
 
 
 def _ring(

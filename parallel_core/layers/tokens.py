@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..plan import split
+from .attention import Kernel
 
 
 class Kind(Enum):
@@ -104,6 +105,15 @@ class Layout:
             self._masks[queries, keys] = self.by_rank(mask, 3, keys)
         mask = self._masks[queries, keys]
         return mask[:, heads.start : heads.stop] if heads and mask.shape[1] > 1 else mask
+
+    def with_keys_in_order(self, kernel: Kernel) -> Kernel:
+        """A kernel that takes all ranks' keys, and passes them on as the unsplit model would."""
+
+        def ordered(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+            mask = None if mask is None else self.in_order(mask, 3)
+            return kernel(query, self.in_order(key, 1), self.in_order(value, 1), mask)
+
+        return ordered
 
     def by_rank(self, in_order: Tensor, dim: int, ranks: range) -> Tensor:
         return select(in_order, dim, (span for rank in ranks for span in self._spans[rank]))

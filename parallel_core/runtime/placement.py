@@ -12,11 +12,9 @@ import torch
 from ..memory import gigabytes, memory_limit
 from ..weights.patches import in_batches
 from ..weights.residency import Weights
-from ..weights.shared_memory import SharedMemory
+from ..weights.shared_memory import SharedMemory, fits_in_ram
 from .job import Host, Job, Need
 from .pool import Pool
-
-_SLACK_BLOCKS = 2  # that may stream without need, so that noise in free memory moves nothing
 
 log = logging.getLogger("distri")
 
@@ -98,11 +96,20 @@ class Placement:
         if self._placed and self._last == (job.plan, need):
             usable = min((used["held"] for used in self.memory.values()), default=0)
         self._host.make_room(job.devices, int(max(wanted + need.wanted - usable, 0)))
-        self._last, limit = (job.plan, need), memory_limit()
-        for rank, used in self._ask("cap", nbytes=limit).items():
-            free = used.get("free", math.inf) - self._host.reserved_bytes()
-            sharers = job.devices.count(job.devices[rank])
-            self._rooms[rank] = min(used["held"] + free / sharers, limit)
+        changed, self._last, limit = (
+            self._last != (job.plan, need),
+            (job.plan, need),
+            memory_limit(),
+        )
+        memory, reserved = self._ask("cap", nbytes=limit), self._host.reserved_bytes()
+        for rank, used in memory.items():
+            free = (used.get("free", math.inf) - reserved) / job.devices.count(job.devices[rank])
+            self._rooms[rank] = min(used["held"] + free, limit)
+        # Graphs and buffers count as room, but another kind of run cannot use their memory.
+        if changed and any(
+            self._rooms[r] - used["held"] < need.least for r, used in memory.items()
+        ):
+            self._ask("trim")
 
     def _count(self, job: Job, rank: int, need: Need) -> int:
         weights, room, percent = self._weights[rank], self._rooms[rank], job.resident_percent
@@ -110,9 +117,9 @@ class Placement:
             count, remedy = weights.count_for(percent), "Lower resident_percent, or use"
         else:
             count, remedy = weights.count_to_fit(room - need.least), "Use"
-            now = self._counts[rank]
-            if self._placed and 0 < count <= now <= min(count + _SLACK_BLOCKS, len(weights.blocks)):
-                count = now
+            now, most = self._counts[rank], len(weights.blocks)
+            if count:  # one to spare, and then a block either way is no reason to place again
+                count = now if count <= now <= min(count + 2, most) else min(count + 1, most)
         # Activations are only estimated, so a run that might fit is given its try.
         if weights.on_device(count) > room:
             raise torch.cuda.OutOfMemoryError(
@@ -138,16 +145,17 @@ class Placement:
         if fill:
             self._ask("drop_streamed")
             self.close()
+            in_ram = fits_in_ram(sum(sizes[rank] for rank in fillers))
             for share, rank in enumerate(fillers):
                 if sizes[rank]:
-                    self._stores[share] = SharedMemory(sizes[rank], self._pool.folder)
+                    self._stores[share] = SharedMemory(sizes[rank], in_ram, self._pool.folder)
         for rank in self._ranks:
             store = self._stores[rank % self._tp] if counts[rank] else None
             self._pool.send(
                 range(rank, rank + 1),
                 "place",
                 patched_keys=list(job.patches),
-                store=store and (store.address, store.size, store.in_ram),
+                store=store and (store.address, store.size, store.in_ram, len(self._stores)),
                 count=counts[rank],
                 fill=fill and rank in fillers,
             )

@@ -10,10 +10,12 @@ import torch
 
 from .. import nested
 from ..compose import Way
+from ..memory import memory_limit
 from ..nested import Inputs
 from .kernels import sync_warnings
 
 MAX_GRAPHS = 12
+_FRAGMENTATION = 1.3  # what an allocator reserves for each byte in use, roughly
 
 log = logging.getLogger("distri")
 
@@ -31,8 +33,10 @@ class CudaCapture:
 
     def __init__(self) -> None:
         self._latest: Any = None  # keeps the pool alive while other graphs come and go
+        self._largest = 0  # the activations that the pool has been found to have room for
 
     def rehearse(self, function: Callable[[], Any]) -> tuple[Any, str | None]:
+        torch.cuda.reset_peak_memory_stats()
         # Found out here, because a capture that fails can leave CUDA's allocator in a bad state.
         with warnings.catch_warnings(record=True) as caught, sync_warnings(True):
             warnings.simplefilter("always")
@@ -40,9 +44,11 @@ class CudaCapture:
         if any("called a synchronizing" in str(warning.message) for warning in caught):
             return output, "the model waits for the GPU in the middle of a call"
         # Eager calls cannot use a graph's memory, so there must be room for activations twice.
-        activations = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-        if self._latest is None and torch.cuda.mem_get_info()[0] < activations:
+        activations = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+        free = min(torch.cuda.mem_get_info()[0], memory_limit() - torch.cuda.memory_reserved())
+        if activations > self._largest and free < _FRAGMENTATION * activations:
             return output, "there is too little free memory for a graph"
+        self._largest = max(self._largest, activations)
         return output, None
 
     def record(self, function: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:

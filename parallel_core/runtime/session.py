@@ -4,8 +4,8 @@ import logging
 import math
 import threading
 import uuid
-from collections.abc import Callable, Hashable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -76,13 +76,13 @@ class Session:
         """Begin a run: start, join and load as far as needed."""
         if (job.model_id, job.plan) in self._short_of_memory:
             need = replace(need, least=2 * need.least)  # the estimate was too low
-        with self._lock:
+        with self._asking():
             self._bring_up(job, need)
             self.rounds = 0
 
     def call(self, job: Job, parts: Mapping[int, tuple[Inputs, Place]]) -> dict[int, Any]:
         """Give each team its part, and return its result. A team without one is not disturbed."""
-        with self._lock:
+        with self._asking():
             self._bring_up(job, None)
             self.rounds += 1
             assert self._pool
@@ -149,6 +149,15 @@ class Session:
         self._forget_model()
         self._pool, self._layout, self._ranks = None, None, range(0)
         self._sent.clear()
+
+    @contextmanager
+    def _asking(self) -> Iterator[None]:
+        with self._lock:
+            try:
+                yield
+            finally:
+                if self._pool and self._pool.closed:  # it failed; the streamed weights go with it
+                    self.close()
 
     def _discard(self, model_id: Hashable) -> None:
         with self._lock, suppress(WorkerError):

@@ -5,6 +5,7 @@ import pickle
 import time
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -38,7 +39,7 @@ class Worker:
         self._model: ResidentModel | None = None
         self._engine: Engine | None = None
         self._inputs: dict[int, list[torch.Tensor]] = {}
-        self._functions: dict[bytes, Any] = {}  # by their pickle, so their state lasts for a run
+        self._function: tuple[Any, Any] = (None, None)  # kept while its run and pickle are the same
 
     def start(self, device: str, host: dict[str, Any]) -> None:
         self._device = torch.device(device)
@@ -82,6 +83,7 @@ class Worker:
     def survey(self, plan: dict[str, Any]) -> tuple[int, list[int]]:
         """The bytes of this rank's share, and of each block that may stream under `plan`."""
         assert self._model
+        self._close_engine()  # a fit needs the layers as they were
         blocks = Fit(self._model.network, Plan(**plan)).streamable()
         return self._model.nbytes, self._model.offer(blocks)
 
@@ -130,13 +132,16 @@ class Worker:
             # On all ranks, or one that streams would miss the others' vote on a capture.
             if not self._mesh.control.all_agree(self._model.streamer is None):
                 self._engine.run_eagerly("weights are streamed")
+            elif reason := comfy_setup.obstacle_to_graphs():
+                self._engine.run_eagerly(reason)
             elif short_of_memory:
                 self._engine.run_eagerly("an earlier run was short of memory")
         self._inputs[slot] = [
             self._inputs[slot][index] if tensor is None else tensor.to(self._device)
             for index, tensor in enumerate(changed)
         ]
-        inputs = nested.fill(nested.map_leaves(self._unpickled, skeleton), self._inputs[slot])
+        skeleton = nested.map_leaves(partial(self._unpickled, place[0]), skeleton)
+        inputs = nested.fill(skeleton, self._inputs[slot])
         output = self._engine.call(inputs, Place(*place), self._vote if one_batch else bool)
         if self._device.type == "cuda":
             torch.cuda.current_stream().synchronize()
@@ -145,7 +150,7 @@ class Worker:
     def finish(self) -> dict[str, Any]:
         """End a run, and say what it did."""
         self._inputs.clear()
-        self._functions.clear()
+        self._function = (None, None)
         report = (self._engine.report() if self._engine else {}) | {"memory": self.memory()}
         if self._model and (streamer := self._model.streamer):
             report["streamed_bytes"], streamer.copied_bytes = streamer.copied_bytes, 0
@@ -185,9 +190,9 @@ class Worker:
             self._engine.close()
             self._engine = None
 
-    def _unpickled(self, leaf: Any) -> Any:
+    def _unpickled(self, run: int, leaf: Any) -> Any:
         if not isinstance(leaf, bytes):
             return leaf
-        if leaf not in self._functions:
-            self._functions[leaf] = pickle.loads(leaf)
-        return self._functions[leaf]
+        if self._function[0] != (run, leaf):
+            self._function = ((run, leaf), pickle.loads(leaf))
+        return self._function[1]

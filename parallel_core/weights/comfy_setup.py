@@ -47,6 +47,15 @@ def imitate_host(device: torch.device, root: str, flags: dict[str, Any], fast: l
     import comfy.sd  # slow, so it belongs to the start-up that the progress bar shows
 
 
+def obstacle_to_graphs() -> str | None:
+    import comfy.cli_args
+
+    # It launches on CUDA's default stream, so a graph would hold all but the attention.
+    if comfy.cli_args.args.use_sage_attention:
+        return "SageAttention's kernels cannot be captured"
+    return None
+
+
 def route_attention(choose: Callable[..., torch.Tensor]) -> Overrides:
     """Send ComfyUI's calls of torch's attention to `choose(stock, ...)`.
 

@@ -1,9 +1,9 @@
 """A rank's copy of a model: mapped from its file, then patched and cut one layer at a time."""
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-import comfy.cli_args
 import comfy.model_management
 import comfy.model_patcher
 import torch
@@ -22,7 +22,8 @@ from .streaming import CudaCopies, Pins, PlainCopies, Streamed, Streamer
 _PREFIX = "diffusion_model."
 
 Cuts = Mapping[Slot, Cut]
-Store = tuple[str, int, bool]  # a `SharedMemory`'s address and size, and whether it is in RAM
+# A `SharedMemory`'s address and size, whether it is in RAM, and how many there are in all.
+Store = tuple[str, int, bool, int]
 
 
 class ResidentModel:
@@ -88,8 +89,10 @@ class ResidentModel:
             bind(blocks[index].at_home)
         self._unpatched -= {name for name, slot in self._slots.items() if slot in self._streamed}
         on_gpu = self._device.type == "cuda"
-        if on_gpu and store[2] and not getattr(comfy.cli_args.args, "disable_pinned_memory", False):
-            self._pins.add(list(blocks.values()))
+        if on_gpu and store[2]:
+            # ComfyUI's limit, which allows none under --disable-pinned-memory.
+            most = getattr(comfy.model_management, "MAX_PINNED_MEMORY", math.inf)
+            self._pins.add(list(blocks.values()), most / store[3])
         in_order = [blocks[index] for index in sorted(blocks)]
         self.streamer = Streamer(in_order, self._device, CudaCopies() if on_gpu else PlainCopies())
 

@@ -16,23 +16,31 @@ import torch
 
 from ..memory import available_ram, gigabytes
 
+_HEADROOM = 2e9  # bytes of RAM that stay free
+
+
+def fits_in_ram(nbytes: int) -> bool:
+    """Ask once for all pieces together: making one takes no memory until it is written."""
+    return nbytes + _HEADROOM < available_ram()
+
 
 class SharedMemory:
-    """In RAM if there is room, which the GPU can read directly, and else in a file in `folder`."""
+    """In RAM if asked, which the GPU can read directly, and else in a file in `folder`."""
 
-    def __init__(self, size: int, folder: Path) -> None:
+    def __init__(self, size: int, in_ram: bool, folder: Path) -> None:
         self.size, self._name = size, f"distri-{uuid.uuid4().hex}"
         self._descriptor: int | None = None
         self._mapping: mmap.mmap | None = None
-        self.in_ram = size < available_ram() and sys.platform in ("linux", "win32")
-        if not self.in_ram:
-            self.address = str(self._make_file(folder))
-        elif sys.platform == "win32":
-            self.address, self._mapping = self._name, mmap.mmap(-1, size, self._name)
-        elif sys.platform == "linux":
-            self._descriptor = os.memfd_create(self._name)
-            os.ftruncate(self._descriptor, size)
-            self.address = f"/proc/{os.getpid()}/fd/{self._descriptor}"
+        self.address = ""
+        with suppress(OSError):  # as at Windows' commit limit
+            if in_ram and sys.platform == "win32":
+                self._mapping, self.address = mmap.mmap(-1, size, self._name), self._name
+            elif in_ram and sys.platform == "linux":
+                self._descriptor = os.memfd_create(self._name)
+                os.ftruncate(self._descriptor, size)
+                self.address = f"/proc/{os.getpid()}/fd/{self._descriptor}"
+        self.in_ram = bool(self.address)
+        self.address = self.address or str(self._make_file(folder))
 
     def close(self) -> None:
         """The memory goes when the last worker lets go of it too."""
@@ -54,6 +62,8 @@ class SharedMemory:
         path = folder / self._name
         with path.open("wb") as file:
             file.truncate(self.size)
+            if hasattr(os, "posix_fallocate"):  # or a full disk would kill the worker that writes
+                os.posix_fallocate(file.fileno(), 0, self.size)
         return path
 
 

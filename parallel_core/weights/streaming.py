@@ -143,11 +143,12 @@ class Pins:
     def __init__(self) -> None:
         self._pinned: dict[int, Tensor] = {}
 
-    def add(self, blocks: Sequence[Streamed]) -> None:
+    def add(self, blocks: Sequence[Streamed], most_bytes: float) -> None:
         runtime: Any = torch.cuda.cudart()
         for home in (block.home for block in blocks if block.home.data_ptr() not in self._pinned):
-            if runtime.cudaHostRegister(home.data_ptr(), len(home), 0) != 0:
-                with suppress(RuntimeError):  # CUDA reports that failure again at the next launch
+            pinned = sum(map(len, self._pinned.values())) + len(home)
+            if pinned > most_bytes or runtime.cudaHostRegister(home.data_ptr(), len(home), 0) != 0:
+                with suppress(RuntimeError):  # CUDA reports a failure again at the next launch
                     torch.ones(1, device="cuda").add_(1)
                 log.warning("the system pins no more memory, so some blocks will stream slowly")
                 return
