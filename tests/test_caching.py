@@ -107,11 +107,11 @@ def check_same_as_one(name, method, fields):
 
 
 def splits():
-    """The subset takes each family once and turns through the rest, and Flux takes all splits."""
+    """The subset turns through families, methods and splits, and takes Flux with each method."""
     three = [{"ulysses": 3}, {"tp": 3}, {"ring": 3}, {"patch": 3, "patch_mode": "sync"}, {"tp": 3}]
     for index, name in enumerate(TRANSFORMERS):
         for turn, method in enumerate(METHODS):
-            marks = [] if turn == index % 4 else [full]
+            marks = [] if 2 * turn == index % 8 else [full]
             yield pytest.param(name, method, three[(index + turn) % 5], marks=marks)
     for method in METHODS:
         yield FLUX, method, {"ulysses": 2}

@@ -59,7 +59,6 @@ SPLITS = {
     ("method", "splits"),
     [
         ("teacache", ["ulysses 2", "cfg", "tp 3, streamed"]),
-        ("first_block", ["cfg"]),
         *(pytest.param(method, list(SPLITS), marks=full) for method in METHODS),
     ],
 )
@@ -141,7 +140,9 @@ def test_a_second_pass_at_another_size_and_a_cancel_leave_no_trace(studio):
     assert relative_error(both, alone) < TOLERANCE
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    "method", [pytest.param(name, marks=[] if name == "first_block" else full) for name in METHODS]
+)
 def test_a_skipped_step_streams_nothing(studio, method):
     def streamed():
         (report,) = studio.state()["reports"]

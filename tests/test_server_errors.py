@@ -90,7 +90,7 @@ def test_token_splits_that_cannot_work(studio, refused, limit, scene, split, nod
     refused(studio.graph(scene, split), node, message)
 
 
-@pytest.mark.parametrize("linked", [False, True])
+@pytest.mark.parametrize("linked", [pytest.param(False, marks=pytest.mark.full), True])
 @pytest.mark.parametrize(
     "name", ["checkpoints/../../outside.safetensors", "{base}/outside.safetensors", "diffusers/.."]
 )
@@ -114,10 +114,22 @@ def test_model_of_the_stock_loader(studio, refused):
     ("node", "inputs", "named"),
     [
         ("FreeU_V2", {"b1": 1.3, "b2": 1.4, "s1": 0.9, "s2": 0.2}, "FreeU_V2"),
-        ("PerturbedAttentionGuidance", {"scale": 3.0}, "PerturbedAttentionGuidance"),
-        ("TomePatchModel", {"ratio": 0.3}, "TomePatchModel"),
-        ("ModelComputeDtype", {"dtype": "bf16"}, "ModelComputeDtype"),
-        ("TorchCompileModel", {"backend": "inductor"}, "TorchCompileModel"),
+        pytest.param(
+            "PerturbedAttentionGuidance",
+            {"scale": 3.0},
+            "PerturbedAttentionGuidance",
+            marks=pytest.mark.full,
+        ),
+        pytest.param("TomePatchModel", {"ratio": 0.3}, "TomePatchModel", marks=pytest.mark.full),
+        pytest.param(
+            "ModelComputeDtype", {"dtype": "bf16"}, "ModelComputeDtype", marks=pytest.mark.full
+        ),
+        pytest.param(
+            "TorchCompileModel",
+            {"backend": "inductor"},
+            "TorchCompileModel",
+            marks=pytest.mark.full,
+        ),
         ("LoraLoaderBypassModelOnly", {"strength_model": 1.0}, "bypass LoRAs"),
     ],
 )

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import random_models
 from comfy_server import PromptFailed
@@ -88,7 +89,10 @@ def test_every_split_streams(studio, scene, split):
 )
 def test_quantised_weights_stream_as_they_are_stored(studio, kind):
     for lora in (None, 0.8):
-        assert studio.error(quantised(studio, kind).but(lora=lora), offload(0), CFG) < TOLERANCE
+        scene = quantised(studio, kind).but(lora=lora)
+        assert studio.error(scene, offload(0)) < TOLERANCE
+        # Against the same split, as int8 kernels magnify its other order of summing.
+        assert torch.equal(studio.sample(scene, CFG), studio.sample(scene, offload(0), CFG))
         report = reports(studio)[1]
         assert 0.15 < report["streamed_bytes"] / report["exact"] / whole("flux-small") < 0.4
 

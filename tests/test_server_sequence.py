@@ -119,7 +119,9 @@ def matrix():
 
 
 @pytest.mark.parametrize(("name", "split"), list(matrix()))
-def test_family_equals_stock(studio, name, split):
+def test_family_equals_stock(studio, rank_pool, name, split):
+    if SCENES[name].family in LARGE:
+        rank_pool.close()  # four workers of these need the RAM that idle ranks hold
     check_split(studio, SCENES[name], *SPLITS[split])
 
 
@@ -134,7 +136,9 @@ def test_what_a_scene_adds_changes_the_picture(studio, name):
 
 @pytest.mark.parametrize("second", [tp(2), CFG], ids=["tp", "cfg"])
 @pytest.mark.parametrize(
-    "first", [sequence(2), sequence(ring=2), patch(2)], ids=["ulysses", "ring", "patch"]
+    "first",
+    [sequence(2), *(pytest.param(s, marks=full) for s in (sequence(ring=2), patch(2)))],
+    ids=["ulysses", "ring", "patch"],
 )
 @pytest.mark.parametrize(
     "name", ["flux, reference", pytest.param("wan 2.2, time by frame", marks=full)]

@@ -235,7 +235,7 @@ def test_fp8_equals_stock_and_stays_fp8(studio, kind, lora):
 
 
 @pytest.mark.parametrize("lora", [pytest.param(None, marks=full), 0.8])
-@pytest.mark.parametrize(("kind", "degree"), [("int8", 3), ("convrot", 2)])
+@pytest.mark.parametrize(("kind", "degree"), [("int8", 3), pytest.param("convrot", 2, marks=full)])
 def test_int8_strays_no_further_than_stocks_and_stays_int8(studio, kind, degree, lora):
     """These kernels round the activations too, and each rank scales its own part of them."""
     scene, exact = quantised(studio, kind).but(lora=lora), studio.stock(FLUX.but(lora=lora))

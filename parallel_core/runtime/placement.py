@@ -96,19 +96,15 @@ class Placement:
         if self._placed and self._last == (job.plan, need):
             usable = min((used["held"] for used in self.memory.values()), default=0)
         self._host.make_room(job.devices, int(max(wanted + need.wanted - usable, 0)))
-        changed, self._last, limit = (
-            self._last != (job.plan, need),
-            (job.plan, need),
-            memory_limit(),
-        )
+        changed, self._last = self._last != (job.plan, need), (job.plan, need)
+        limit = memory_limit()
         memory, reserved = self._ask("cap", nbytes=limit), self._host.reserved_bytes()
         for rank, used in memory.items():
             free = (used.get("free", math.inf) - reserved) / job.devices.count(job.devices[rank])
             self._rooms[rank] = min(used["held"] + free, limit)
         # Graphs and buffers count as room, but another kind of run cannot use their memory.
-        if changed and any(
-            self._rooms[r] - used["held"] < need.least for r, used in memory.items()
-        ):
+        unused = min(self._rooms[rank] - used["held"] for rank, used in memory.items())
+        if changed and unused < need.least:
             self._ask("trim")
 
     def _count(self, job: Job, rank: int, need: Need) -> int:
