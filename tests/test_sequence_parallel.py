@@ -316,7 +316,7 @@ def test_a_new_prompt_length_gets_new_stale_buffers(ranks):
 
 @torch.no_grad()
 def check_refusals():
-    from diffusers import FirstBlockCacheConfig
+    from diffusers import ContextParallelConfig, FirstBlockCacheConfig
     from diffusers.models.attention_processor import AttnProcessor
 
     whole, part, call = pair("diffusers flux", ulysses=3)
@@ -331,6 +331,12 @@ def check_refusals():
         call(part)
     hook.remove()
     assert relative_error(call(part), call(whole)) < TOLERANCE
+    theirs = copy.deepcopy(whole)
+    theirs.transformer_blocks[0].attn.processor._parallel_config = ContextParallelConfig(
+        ring_degree=3
+    )
+    with pytest.raises(ValueError, match="context parallelism already splits it"):
+        parallelize(theirs, Plan(ring=3))
     whole.enable_cache(FirstBlockCacheConfig())
     with pytest.raises(ValueError, match="diffusers' hook fbc"):
         parallelize(whole, Plan(ring=3))

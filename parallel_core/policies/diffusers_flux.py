@@ -5,7 +5,7 @@ from ..layers.attention import dispatch_seam
 from ..layers.shard import Shard
 from ..layers.stack import Stack, along
 from ..layers.tokens import IMAGE, JOINT, TEXT
-from .diffusers_parts import ATTENTION, FEED_FORWARD, own_cache, processors
+from .diffusers_parts import ATTENTION, FEED_FORWARD, own_speedups, processors
 from .policy import Policy
 
 _HOME = "diffusers.models.transformers.transformer_flux"
@@ -25,7 +25,7 @@ _STACK = Stack(
     follow={"image_rotary_emb": along(JOINT, 0)},
     whole=("temb", "joint_attention_kwargs"),
     seam=dispatch_seam(_HOME),
-    obstacle=own_cache,
+    obstacle=own_speedups,
 )
 
 POLICIES = (

@@ -8,7 +8,7 @@ from ..layers.shard import Shard
 from ..layers.stack import Stack, along, boundaries
 from ..layers.tokens import IMAGE, TEXT
 from .diffusers_flux import SINGLE
-from .diffusers_parts import ATTENTION, FEED_FORWARD, own_cache, processors
+from .diffusers_parts import ATTENTION, FEED_FORWARD, own_speedups, processors
 from .policy import Policy, patches
 
 _HOME = "diffusers.models.transformers.transformer_hunyuan_video"
@@ -26,7 +26,7 @@ _STACK = Stack(
     whole=("temb", "token_replace_emb", "attention_mask", "6"),  # plain blocks ignore the last
     seam=dispatch_seam(_HOME),
     text_first=lambda model: False,
-    obstacle=own_cache,
+    obstacle=own_speedups,
 )
 
 POLICIES = (

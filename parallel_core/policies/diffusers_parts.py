@@ -19,8 +19,11 @@ def processors(model: Any, inputs: Inputs) -> list[str]:
     return [f"the attention processor {name}" for name in sorted(names - {*PLAIN_PROCESSORS})]
 
 
-def own_cache(block: Any) -> str | None:
+def own_speedups(block: Any) -> str | None:
     """diffusers' caches decide from the tokens at hand, so ranks would disagree and hang."""
+    attention = [layer.processor for layer in block.modules() if hasattr(layer, "processor")]
+    if any(getattr(processor, "_parallel_config", None) for processor in attention):
+        return "diffusers' context parallelism already splits it"
     registries = [getattr(layer, "_diffusers_hook", None) for layer in block.modules()]
     hooks = [name for registry in registries if registry for name in registry.hooks]
     found = [name for name in hooks if "offload" not in name and "casting" not in name]

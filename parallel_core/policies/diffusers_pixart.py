@@ -4,7 +4,7 @@ from ..caching.signals import Signal
 from ..layers.attention import sdpa_seam
 from ..layers.stack import Stack
 from ..layers.tokens import IMAGE
-from .diffusers_parts import ATTENTION, FEED_FORWARD, own_cache, processors
+from .diffusers_parts import ATTENTION, FEED_FORWARD, own_speedups, processors
 from .policy import Policy, patches
 
 _STACK = Stack(
@@ -13,7 +13,7 @@ _STACK = Stack(
     key_masks={"attention_mask": IMAGE},
     attention="attn1",
     seam=sdpa_seam,
-    obstacle=own_cache,
+    obstacle=own_speedups,
 )
 
 POLICIES = (
