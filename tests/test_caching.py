@@ -77,7 +77,9 @@ def moving(step):
     return {"time": 0.9 - 1e-5 * step, "shift": 0.01 * step**1.5}
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    "method", [pytest.param(name, marks=[] if name == "teacache" else full) for name in METHODS]
+)
 @pytest.mark.parametrize("name", TRANSFORMERS)
 def test_neutral_settings_are_exact_and_so_is_a_skip_at_rest(name, method):
     neutral = {"cache_threshold": 0} if method in NEUTRAL else {"cache_interval": 1}

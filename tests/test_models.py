@@ -32,9 +32,8 @@ def trained(studio):
     return pictures
 
 
-@pytest.mark.parametrize(
-    ("mode", "least"), [("displaced", 42), pytest.param("distrifusion", 33, marks=pytest.mark.full)]
-)
+@pytest.mark.full
+@pytest.mark.parametrize(("mode", "least"), [("displaced", 42), ("distrifusion", 33)])
 def test_picture_quality_on_two_bands(studio, trained, mode, least):
     whole = trained(1, "sync")
     quality = demo.psnr(whole, trained(2, mode))

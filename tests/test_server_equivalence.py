@@ -43,6 +43,7 @@ def test_split_equals_stock(studio, name, scene, lora):
         assert relative_error(studio.stock(scene.but(lora=lora)), studio.stock(scene)) > 0.01
 
 
+@full
 def test_changes_keep_the_processes_and_leave_no_trace(studio):
     studio.sample(SD15, patch(2))
     pids = studio.state()["pids"]
@@ -141,6 +142,7 @@ def test_v_prediction_marker_of_a_checkpoint(studio):
     )
 
 
+@full
 def test_diffusion_model_in_each_weight_dtype(studio):
     name = "diffusion_models/unet.safetensors"
     random_models.write_model(studio.models / name, "sd15-small")

@@ -227,7 +227,14 @@ def check_still_quantised(studio, degree):
 
 
 @pytest.mark.parametrize("lora", [pytest.param(None, marks=full), 0.8])
-@pytest.mark.parametrize("kind", ["plain fp8", "scaled fp8", "scaled e5m2", "mixed fp8"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "plain fp8",
+        "scaled fp8",
+        *(pytest.param(k, marks=full) for k in ("scaled e5m2", "mixed fp8")),
+    ],
+)
 def test_fp8_equals_stock_and_stays_fp8(studio, kind, lora):
     scene = FLUX.but(weight_dtype="fp8_e4m3fn") if kind == "plain fp8" else quantised(studio, kind)
     assert studio.error(scene.but(lora=lora), tp(3)) < TOLERANCE
