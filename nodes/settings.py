@@ -3,7 +3,14 @@
 from typing import Any
 
 from ..parallel_core.caching.decision import warn_of_unused
-from ..parallel_core.plan import CACHE_METHODS, MAX_INTERVAL, MAX_ORDER, MAX_THRESHOLD, PATCH_MODES
+from ..parallel_core.plan import (
+    CACHE_METHODS,
+    MAX_INTERVAL,
+    MAX_ORDER,
+    MAX_THRESHOLD,
+    PATCH_MODES,
+    check_whole,
+)
 from ..parallel_core.runtime.devices import check_visible, parse_devices, visible_gpus
 from .patcher import require_remote
 
@@ -37,9 +44,7 @@ PATCH_INPUTS = {
 
 def check_degree(degree: int, name: str = "degree") -> int:
     # ComfyUI checks the range of a widget, but not of a linked input.
-    if type(degree) is not int or not 1 <= degree <= MAX_DEGREE:
-        raise ValueError(f"{name} is {degree!r}. Use a whole number from 1 to {MAX_DEGREE}.")
-    return degree
+    return check_whole(name, degree, 1, MAX_DEGREE)
 
 
 class _SetNode:
@@ -182,10 +187,7 @@ class DistriOffload(_SetNode):
         return {"required": MODEL_INPUT | {"resident_percent": percent}}
 
     def apply(self, model: Any, resident_percent: int) -> tuple[Any]:
-        if type(resident_percent) is not int or not 0 <= resident_percent <= 100:
-            raise ValueError(
-                f"resident_percent is {resident_percent!r}. Use a whole number from 0 to 100."
-            )
+        check_whole("resident_percent", resident_percent, 0, 100)
         fit = require_remote(model).remote.fit(model.settings.plan)
         if resident_percent < 100 and not fit.streamable():
             raise ValueError(f"{fit.family} has no blocks that could stream. Bypass Set Offload.")

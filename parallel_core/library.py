@@ -182,8 +182,8 @@ class _SplitForward:
 
     def _check_memory(self, inputs: Inputs) -> None:
         """Once for each size, before the batch is cut, so that all ranks refuse alike."""
-        fit, signature = self._split.fit, self._split.signature(inputs)
-        if not fit.keeps_state or signature in self._fitting:
+        fit = self._split.fit
+        if not fit.keeps_state or (signature := self._split.signature(inputs)) in self._fitting:
             return
         latent = nested.tensors(inputs)[0]
         shape = (math.ceil(len(latent) / self._plan.cfg), *latent.shape[1:])

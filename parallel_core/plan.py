@@ -72,11 +72,7 @@ class Plan:
                 f"from 0 to {MAX_THRESHOLD}; most are below 0.5."
             )
         for name, least, most in (("interval", 1, MAX_INTERVAL), ("order", 0, MAX_ORDER)):
-            value = getattr(self, f"cache_{name}")
-            if type(value) is not int or not least <= value <= most:
-                raise ValueError(
-                    f"The cache's {name} is {value!r}. Use a whole number from {least} to {most}."
-                )
+            check_whole(f"The cache's {name}", getattr(self, f"cache_{name}"), least, most)
         if type(self.cache_per_block) is not bool:
             raise ValueError(f"per_block is {self.cache_per_block!r}. Use true or false.")
 
@@ -84,6 +80,12 @@ class Plan:
     def world_size(self) -> int:
         """The number of ranks that this plan takes."""
         return self.tp * token_shares(self) * self.cfg
+
+
+def check_whole(name: str, value: int, least: int, most: int) -> int:
+    if type(value) is not int or not least <= value <= most:
+        raise ValueError(f"{name} is {value!r}. Use a whole number from {least} to {most}.")
+    return value
 
 
 def token_shares(plan: Plan) -> int:

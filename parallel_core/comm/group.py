@@ -221,3 +221,8 @@ def join_lanes(lanes: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
     """Concatenate `[ranks, ...]` along each lane's `dim`, less the padding of shorter pieces."""
     pieces = [lane.narrow(dim, 0, size) for lane, size in zip(lanes, sizes, strict=True)]
     return torch.cat(pieces, dim)
+
+
+def rounded_up(nbytes: int, unit: int = 256) -> int:
+    """By default to where any dtype can start, and vectorised copies too."""
+    return -(-nbytes // unit) * unit

@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 
-from ..comm.group import Group, Parcel, Route
+from ..comm.group import Group, Parcel, Route, rounded_up
 from .branches import Branches, Kept, Place, Signature
 
 _BUCKETS_PER_ROUTE = 8
-_ALIGNMENT = 256  # bytes; keeps each message fit for any dtype and for vectorised copies
 
 
 @dataclass(eq=False)
@@ -40,7 +39,7 @@ class History(Kept):
         placed = {}
         for route in Route:
             sizes = {
-                index: -(-message.lane_bytes // _ALIGNMENT) * _ALIGNMENT
+                index: rounded_up(message.lane_bytes)
                 for index, message in first_messages.items()
                 if message.route is route
             }

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-Slot = tuple[nn.Module, str]  # a parameter's owner and name
+from ..comm.group import rounded_up
 
-_ALIGNMENT = 256
+Slot = tuple[nn.Module, str]  # a parameter's owner and name
 
 
 class Packing:
@@ -23,8 +23,8 @@ class Packing:
             self._offsets[slot] = []
             for part in _parts(template).values():
                 self._offsets[slot].append(size)
-                size += _rounded(part.nbytes, _ALIGNMENT)
-        self.nbytes = _rounded(size, mmap.PAGESIZE)  # memory is pinned by the page
+                size += rounded_up(part.nbytes)
+        self.nbytes = rounded_up(size, mmap.PAGESIZE)  # memory is pinned by the page
 
     def __iter__(self) -> Iterator[Slot]:
         return iter(self._templates)
@@ -72,7 +72,3 @@ def _parts(weight: Any) -> dict[str, Tensor]:
 
 def _outline(parts: Mapping[str, Tensor]) -> dict[str, tuple[int, torch.dtype]]:
     return {name: (part.numel(), part.dtype) for name, part in parts.items()}
-
-
-def _rounded(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
