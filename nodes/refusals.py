@@ -11,7 +11,7 @@ from ..parallel_core import nested
 from ..parallel_core.nested import Inputs
 from ..parallel_core.plan import Plan
 
-_PLAIN = (torch.Tensor, torch.dtype, bool, int, float, str, bytes, type(None))
+_PLAIN = (torch.Tensor, torch.dtype, bool, int, float, str, type(None))
 
 
 def check_denoiser(denoiser: Any) -> None:

@@ -100,7 +100,11 @@ class RemoteDenoiser:
         inputs = nested.name_arguments(self._signature, args, kwargs)
         options = inputs.get("transformer_options") or {}
         inputs["transformer_options"] = self._for_workers(options)
-        refusals.check_inputs(inputs)
+        refusals.check_inputs(inputs)  # first, since workers unpickle all bytes in a call
+        if override := options.get(OVERRIDE):
+            refusals.check_override(override, job.plan)
+            with refusals.unless_it_travels(override):  # each time, as its pack may change it
+                inputs["transformer_options"][OVERRIDE] = pickled(override)
         latent, place = nested.tensors(inputs)[0], self._place(options)
         self.fit(job.plan).check_latent(latent.shape)
         chunks = len(options.get("cond_or_uncond", [0]))
@@ -116,10 +120,8 @@ class RemoteDenoiser:
         plan = self._active().plan
         refusals.check_options(options)
         unused, policy = _HOST_OPTIONS, self.fit(plan).policy
-        if override := options.get(OVERRIDE):
-            refusals.check_override(override, plan)
-            with refusals.unless_it_travels(override):  # each time, as its pack may change it
-                options = options | {OVERRIDE: pickled(override)}
+        if options.get(OVERRIDE):
+            unused = unused | {OVERRIDE}  # it travels as a pickle, and may read the schedule
         elif policy and not policy.reads_schedule(self._network()):
             unused = unused | {"sigmas", "sample_sigmas", "cond_or_uncond"}
         return {name: value for name, value in options.items() if name not in unused}
