@@ -99,8 +99,8 @@ def through_workers(
     resident_percent: int | None = None,
 ) -> Iterator[Call]:
     """The pack's own MODEL. `loading(pids)` is a context around the workers' loading of it."""
-    stock = pack_module("parallel_core.weights.comfy_loader").load(source).patcher
-    patcher = pack_module("nodes.patcher").RemotePatcher.adopt(stock, source)
+    loaded = pack_module("parallel_core.weights.comfy_loader").load(source)
+    patcher = pack_module("nodes.patcher").RemotePatcher.adopt(loaded, source)
     patcher = patcher.configured(**vars(plan)).with_settings(resident_percent=resident_percent)
     patcher.load(patcher.load_device)
     session = pack_module("nodes.host").SESSION

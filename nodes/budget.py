@@ -33,6 +33,11 @@ class Budget:
         """A rank's share of ComfyUI's estimate. Under TP the residual stream stays whole."""
         return self._estimate(self._model, shape, **conds) / token_shares(self._plan)
 
+    @property
+    def control_bytes(self) -> float:
+        """For a ControlNet in the host: it is unsplit, and about half of the model."""
+        return self._one_prompt * token_shares(self._plan) * self._prompts * self._plan.cfg / 2
+
     def kept(self, shape: Sequence[int]) -> tuple[float, float]:
         """A transformer's stale buffers and cache, for a call with a latent of `shape`."""
         dtype = self._model.manual_cast_dtype or self._model.get_dtype()

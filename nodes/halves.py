@@ -1,18 +1,17 @@
 """CFG parallel: which part of a step goes to which half of the workers."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
 import comfy.samplers
 
 from ..parallel_core import nested
-from ..parallel_core.layers.branches import Place
-from ..parallel_core.nested import Inputs
 from ..parallel_core.plan import split
+from ..parallel_core.runtime.job import Call
 
-Part = tuple[Inputs, Place]
-Send = Callable[[dict[int, Part]], dict[int, Any]]  # by half
+Send = Callable[[dict[int, Call]], dict[int, Any]]  # by half
 
 
 class Halves:
@@ -25,11 +24,11 @@ class Halves:
 
     def __init__(self) -> None:
         self._others: Callable[[], None] | None = None  # evaluates the other prompts
-        self._held: Part | None = None
+        self._held: Call | None = None
         self._answer: Any = None
         self._half = 0  # for a call that cannot be cut. A branch's state stays with its half
 
-    def call(self, send: Send, part: Part, chunks: int) -> Any:
+    def call(self, send: Send, part: Call, chunks: int) -> Any:
         if self._others:
             others, self._others, self._held = self._others, None, part
             others()
@@ -40,9 +39,7 @@ class Halves:
             held, self._held = self._held, None
             self._answer, answer = send({0: held, 1: part}).values()
             return answer
-        inputs, place = part
-        pieces = enumerate(_cut(inputs, chunks))
-        answers = send({(self._half + i) % 2: (piece, place) for i, piece in pieces})
+        answers = send({(self._half + i) % 2: piece for i, piece in enumerate(_cut(part, chunks))})
         return nested.join_samples(list(answers.values()))
 
     def evaluate(
@@ -88,17 +85,18 @@ def _batched_with_first(conds: Sequence[Any], x: Any, sigma: Any) -> set[int]:
     return set(found)
 
 
-def _cut(inputs: Inputs, chunks: int) -> list[Inputs]:
+def _cut(call: Call, chunks: int) -> list[Call]:
     """The batch, cut between conditionings: within one, a video model mixes the samples."""
-    batch = len(nested.tensors(inputs)[0])
+    batch = len(nested.tensors(call.inputs)[0])
     if chunks == 1 or batch % chunks:
-        return [inputs]
-    options, size, parts = inputs["transformer_options"], batch // chunks, []
+        return [call]
+    options, size, parts = call.inputs["transformer_options"], batch // chunks, []
     for share in split(chunks, 2):
-        part = nested.take_samples(inputs, batch, range(share.start * size, share.stop * size))
-        part["transformer_options"] = dict(options)  # its sigmas are per image, not per chunk
-        if "cond_or_uncond" in options:
-            own = options["cond_or_uncond"][share.start : share.stop]
-            part["transformer_options"]["cond_or_uncond"] = own
-        parts.append(part)
+        samples = range(share.start * size, share.stop * size)
+        inputs = nested.take_samples(call.inputs, batch, samples)
+        inputs["transformer_options"] = dict(options)  # its sigmas are per image, not per chunk
+        if prompts := options.get("cond_or_uncond"):
+            inputs["transformer_options"]["cond_or_uncond"] = prompts[share.start : share.stop]
+        half = (samples, batch, prompts) if call.patches else None
+        parts.append(replace(call, inputs=inputs, half=half))
     return parts

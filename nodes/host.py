@@ -5,12 +5,22 @@ from typing import Any
 
 import comfy.model_management as memory
 import comfy.utils
+import torch
 
 from ..parallel_core.runtime.session import Session
 from ..parallel_core.weights.comfy_setup import describe_host
 
 
 class _Comfy:
+    def __init__(self) -> None:
+        self._companions: list[Any] = []
+        self._working: dict[str, float] = {}
+
+    def share_with(self, patchers: Sequence[Any] = (), working_bytes: float = 0) -> None:
+        """Name the models that the host itself runs during a run, such as ControlNets."""
+        self._companions = list(patchers)
+        self._working = {str(patcher.load_device): working_bytes for patcher in patchers}
+
     def describe(self) -> dict[str, Any]:
         return describe_host()
 
@@ -24,19 +34,24 @@ class _Comfy:
         return lambda: bar.update(1)
 
     def make_room(self, devices: Sequence[str], nbytes: int) -> None:
-        device = memory.get_torch_device()
-        if workers := devices.count(str(device)):
+        models = memory.current_loaded_models
+        # On any other card the question alone would start a CUDA context.
+        used = {str(memory.get_torch_device()), *(str(loaded.device) for loaded in models)}
+        for device in used.intersection(devices):
             # Unloading one of ours would undo the patches of the run in progress.
-            keep = [loaded for loaded in memory.current_loaded_models if _is_remote(loaded.model)]
-            memory.free_memory(workers * nbytes + memory.minimum_inference_memory(), device, keep)
+            keep = [loaded for loaded in models if self._stays(loaded.model)]
+            wanted = devices.count(device) * nbytes + self._working.get(device, 0)
+            memory.free_memory(
+                wanted + memory.minimum_inference_memory(), torch.device(device), keep
+            )
             memory.soft_empty_cache()  # what torch merely caches here, a worker cannot have
 
-    def reserved_bytes(self) -> float:
-        return memory.extra_reserved_memory()  # which --reserve-vram sets
+    def reserved_bytes(self, device: str) -> float:
+        return memory.extra_reserved_memory() + self._working.get(device, 0)  # --reserve-vram
+
+    def _stays(self, patcher: Any) -> bool:
+        return hasattr(patcher, "remote") or any(patcher is other for other in self._companions)
 
 
-def _is_remote(patcher: Any) -> bool:
-    return hasattr(patcher, "remote")
-
-
-SESSION = Session(_Comfy())
+HOST = _Comfy()
+SESSION = Session(HOST)

@@ -86,7 +86,7 @@ class DistriLoadModel:
             )
         # An empty VAE explains itself when it is used, as None would not.
         vae = loaded.vae or comfy.sd.VAE(sd={})
-        return RemotePatcher.adopt(loaded.patcher, source), loaded.clip, vae
+        return RemotePatcher.adopt(loaded, source), loaded.clip, vae
 
 
 def _models() -> dict[str, Path | None]:

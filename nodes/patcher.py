@@ -15,12 +15,21 @@ from comfy.patcher_extension import WrapperExecutor, WrappersMP
 from ..parallel_core.plan import Plan
 from ..parallel_core.runtime.devices import choose_devices, visible_gpus
 from ..parallel_core.runtime.job import Job
+from ..parallel_core.weights.comfy_loader import Loaded
 from ..parallel_core.weights.source import Source
 from . import refusals
 from .host import SESSION
+from .lending import lend
+from .precision import common_cast
 from .remote import RemoteDenoiser
 
 _KEY = "distri"
+# All that nodes add to a patcher. The rest belongs to its model's weights.
+_ADDED = (
+    *("patches", "patches_uuid", "object_patches", "weight_wrapper_patches", "model_options"),
+    *("force_cast_weights", "attachments", "additional_models", "callbacks", "wrappers"),
+    *("injections", "hook_patches", "forced_hooks", "hook_mode", "load_device"),
+)
 _Backup = namedtuple("_Backup", ["weight", "inplace_update"])  # as ModelPatcher restores it
 _patched_shape = getattr(comfy.lora, "calculate_shape", lambda _, weight, __: weight.shape)
 
@@ -39,16 +48,27 @@ class Settings:
 class RemotePatcher(comfy.model_patcher.ModelPatcher):
     """Never moves or patches a weight. To ComfyUI it weighs what workers hold on ComfyUI's GPU."""
 
+    _loaded_to_be_read = False
+
     @classmethod
-    def adopt(cls, stock: Any, source: Source) -> "RemotePatcher":
-        """Take over the model of a freshly loaded patcher."""
-        refusals.check_denoiser(stock.model.diffusion_model)
-        stock.model.distri_remote = RemoteDenoiser(stock.model, source)
-        patcher = cls(stock.model, stock.load_device, torch.device("cpu"))
-        patcher.set_attachments(_KEY, Settings())
-        patcher.add_wrapper_with_key(WrappersMP.PREPARE_SAMPLING, _KEY, _prepare_sampling)
-        patcher.add_wrapper_with_key(WrappersMP.CALC_COND_BATCH, _KEY, _calc_cond_batch)
-        return patcher
+    def adopt(cls, loaded: Loaded, source: Source) -> "RemotePatcher":
+        """Take over a freshly loaded model."""
+        model = loaded.patcher.model
+        refusals.check_denoiser(model.diffusion_model)
+        model.distri_remote = RemoteDenoiser(loaded, source)
+        return cls(model, loaded.patcher.load_device, torch.device("cpu"))._enlisted()
+
+    def with_patches_of(self, stock: Any) -> "RemotePatcher":
+        """A clone with all that nodes have added to `stock`, a patcher of the same file."""
+        bridge = self.clone()
+        vars(bridge).update({name: getattr(stock, name) for name in _ADDED})
+        return bridge.clone()._enlisted()  # cloning copies the containers
+
+    def _enlisted(self) -> "RemotePatcher":
+        self.set_attachments(_KEY, Settings())
+        self.add_wrapper_with_key(WrappersMP.PREPARE_SAMPLING, _KEY, _prepare_sampling)
+        self.add_wrapper_with_key(WrappersMP.CALC_COND_BATCH, _KEY, _calc_cond_batch)
+        return self
 
     @property
     def remote(self) -> RemoteDenoiser:
@@ -87,6 +107,22 @@ class RemotePatcher(comfy.model_patcher.ModelPatcher):
             )
         return super().add_patches(patches, strength_patch, strength_model)
 
+    def apply_hooks(self, hooks: Any, *args: Any, **kwargs: Any) -> Any:
+        self.remote.use_hooks(self, hooks)
+        return super().apply_hooks(hooks, *args, **kwargs)
+
+    def patch_hooks(self, hooks: Any) -> None:
+        self.current_hooks = hooks
+
+    def get_key_patches(self, *args: Any, **kwargs: Any) -> Any:
+        self._loaded_to_be_read = False  # it lists the patches beside the weights
+        return super().get_key_patches(*args, **kwargs)
+
+    def model_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        if self._loaded_to_be_read and self.patches:
+            refusals.refuse("reading weights with their LoRAs, as DiffControlNetLoader does")
+        return super().model_state_dict(*args, **kwargs)
+
     def model_size(self) -> int:
         return self.loaded_size()
 
@@ -104,6 +140,7 @@ class RemotePatcher(comfy.model_patcher.ModelPatcher):
         plan, listed = self.settings.plan, self.settings.devices
         try:
             refusals.check_patcher(self, kwargs.get("force_patch_weights", False))
+            refusals.check_unaltered(self, self.remote.pristine)
             devices = choose_devices(listed, plan, self.load_device, visible_gpus())
         except ValueError:
             # ComfyUI has struck this model off its list by now, and could never unload it.
@@ -117,11 +154,20 @@ class RemotePatcher(comfy.model_patcher.ModelPatcher):
         # Without patches every clone has the same weights, whatever its uuid.
         patches_id = self.patches_uuid if patches else "none"
         remote, percent = self.remote, self.settings.resident_percent
-        job = Job(remote.model_id, remote.source, patches_id, patches, plan, devices, percent)
-        remote.activate(job)
+        source = self._source_for(devices)
+        remote.activate(Job(remote.model_id, source, patches_id, patches, plan, devices, percent))
+        self._loaded_to_be_read = not remote.is_running
         for key, row in patches.items():
             self._show_growth(key, weights[key], row)
         self.model.device = device_to
+
+    def _source_for(self, devices: tuple[str, ...]) -> Source:
+        source = self.remote.source
+        self.model.manual_cast_dtype = source.cast
+        if cast := common_cast(self.model, devices, self.load_device):
+            log.info("Distri: all workers compute in %s, which each of their devices has", cast)
+            self.model.manual_cast_dtype = cast  # ComfyUI casts the inputs to it
+        return replace(source, cast=self.model.manual_cast_dtype)
 
     def _show_growth(self, key: str, weight: torch.Tensor, patches: list[Any]) -> None:
         """Flux's Canny and Depth LoRAs widen its input, and ComfyUI builds inputs to that shape."""
@@ -149,22 +195,18 @@ class RemotePatcher(comfy.model_patcher.ModelPatcher):
         self.remote.end_run()
 
 
-def require_remote(model: Any) -> RemotePatcher:
-    if not isinstance(model, RemotePatcher):
-        raise ValueError(
-            "This MODEL comes from another loader, so the workers cannot open it. "
-            "Load it with Distri Load Model."
-        )
-    return model
-
-
 def _prepare_sampling(
     executor: Any, patcher: RemotePatcher, latent_shape: Any, conds: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """The one place before a run that sees both the conditioning and the latent's size."""
-    refusals.check_conditioning(conds)
     prepared = executor(patcher, latent_shape, conds, *args, **kwargs)
-    require_remote(patcher).remote.begin_run(latent_shape, conds)
+    patcher._loaded_to_be_read = False
+    try:
+        lend(patcher, conds, patcher.remote.for_the_run)
+        patcher.remote.begin_run(latent_shape, conds, companions=prepared[2])
+    except BaseException:
+        patcher.remote.end_run()  # ComfyUI cleans up only what has begun
+        raise
     return prepared
 
 

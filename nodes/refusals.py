@@ -1,96 +1,102 @@
-"""Refuses, by name, whatever would act on the host's weightless model and so be lost."""
+"""Refuses, by its node's name, whatever the workers could not do as ComfyUI would."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import sys
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
-import comfy.hooks
-import torch
+from torch import nn
 
-from ..parallel_core import nested
-from ..parallel_core.nested import Inputs
 from ..parallel_core.plan import Plan
 
-_PLAIN = (torch.Tensor, torch.dtype, bool, int, float, str, type(None))
+_REMEDY = "Remove or bypass that node, or run this workflow without Distri's nodes."
+_BYPASS = "bypass LoRAs (LoraLoaderBypass, LoraLoaderBypassModelOnly, LoraModelLoader's bypass)"
 
 
 def check_denoiser(denoiser: Any) -> None:
-    if hasattr(denoiser, "preprocess_text_embeds"):
+    if hasattr(denoiser, "preprocess_text_embeds") or hasattr(denoiser, "init_kv_caches"):
         raise ValueError(
-            f"{type(denoiser).__name__} runs some of its layers outside its forward, where the "
-            "workers cannot follow. Use the stock loader for this model."
+            f"{type(denoiser).__name__} does some of its work outside its forward, where the "
+            "workers cannot follow. Use this model without Distri's nodes."
         )
 
 
 def check_patcher(patcher: Any, wants_patched_weights: bool) -> None:
-    check_options(patcher.model_options["transformer_options"])
+    """These act on the host's model, which computes nothing."""
     if patcher.force_cast_weights:
-        _refuse("ModelComputeDtype")
+        refuse("ModelComputeDtype, or a SelectModelDevice that changes the dtype")
     if inside := [key for key in patcher.object_patches if key.startswith("diffusion_model")]:
-        _refuse(f"the model patch on {inside[0]} ({_name(patcher.object_patches[inside[0]])})")
-    if patcher.injections:
-        _refuse(f"bypass LoRAs and other injections ({', '.join(patcher.injections)})")
+        if inside[0].endswith("default_ref_method"):
+            refuse("FluxKVCache")
+        refuse(f"the model patch on {inside[0]} ({node_of(patcher.object_patches[inside[0]])})")
+    for key in patcher.injections:
+        refuse(_BYPASS if key == "bypass_lora" else f"the injection {key}")
     if patcher.weight_wrapper_patches:
-        _refuse("weight wrappers, which training nodes add")
+        refuse("weight wrappers, which TrainLoraNode adds")
     if any("torch.compile" in by_key for by_key in patcher.wrappers.values()):
-        _refuse("TorchCompileModel")
+        refuse("TorchCompileModel")
+    if patcher.additional_models.get("multigpu"):
+        refuse("MultiGPU_WorkUnits, whose work Set CFG Parallel does")
     if wants_patched_weights and patcher.patches:
-        _refuse("saving a model with its LoRAs or merges")
+        refuse("saving a model with its LoRAs or merges")
 
 
-def check_conditioning(conds: dict[str, list[dict[str, Any]]]) -> None:
-    for cond in (cond for row in conds.values() for cond in row):
-        if cond.get("control") is not None:
-            _refuse(f"ControlNets and T2I adapters ({type(cond['control']).__name__})")
-        if cond.get("gligen") is not None:
-            _refuse("GLIGEN")
-        if (hooks := cond.get("hooks")) and hooks.get_type(comfy.hooks.EnumHookType.Weight):
-            _refuse("hook LoRAs (an ordinary LoRA loader works)")
+def alterations(denoiser: nn.Module) -> set[str]:
+    """What has been set on its layers directly, and not through ComfyUI's patcher."""
+    found = set()
+    for name, layer in denoiser.named_modules(prefix="diffusion_model"):
+        own = vars(layer)
+        if own.get("padding_mode", "zeros") != "zeros":
+            found.add(f"{name}.padding_mode")
+        if own["_forward_hooks"] or own["_forward_pre_hooks"]:
+            found.add(f"{name}'s hooks")
+        for method in own.keys() & {"forward", "_forward", "forward_orig", "_conv_forward"}:
+            # ComfyUI's own injections belong to one patcher, and come and go with it.
+            if not str(getattr(own[method], "__module__", "")).startswith("comfy."):
+                found.add(f"{name}.{method}")
+    return found
 
 
-def check_options(options: dict[str, Any]) -> None:
-    for kind in ("patches", "patches_replace"):
-        for place, entries in options.get(kind, {}).items():
-            if patches := nested.leaves(entries):
-                _refuse(f"the model patch {_names(patches)} ({place})")
+def check_unaltered(patcher: Any, pristine: set[str]) -> None:
+    by_patcher = tuple(key for key in patcher.object_patches_backup if "diffusion_model" in key)
+    for change in sorted(alterations(patcher.model.diffusion_model) - pristine):
+        if not change.startswith(by_patcher):
+            raise ValueError(
+                f"A node has changed {change} in the loaded model itself, as seamless-tiling nodes "
+                "do, and the workers' model would not have that. Remove that node and load the "
+                "model anew, or run this workflow without Distri's nodes."
+            )
 
 
 def check_override(override: Any, plan: Plan) -> None:
     if plan.patch > 1 or plan.ring > 1:
         raise ValueError(
-            f"The attention override of {_name(override)} would see only some of the tokens under "
-            "patch or ring parallel. Use Ulysses, tensor or CFG parallel, or bypass that node."
+            f"The attention override of {node_of(override)} would see only some of the tokens "
+            "under patch or ring parallel. Use Ulysses, tensor or CFG parallel, or bypass it."
         )
 
 
-@contextmanager
-def unless_it_travels(override: Any) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        _refuse(f"the attention override of {_name(override)}, which cannot be pickled ({error})")
+def refuse_patches(patches: Iterable[Any], reason: str) -> NoReturn:
+    refuse(f"the model patch of {nodes_of(patches)}: it {reason}")
 
 
-def check_inputs(inputs: Inputs) -> None:
-    if inputs.get("control") is not None:
-        _refuse("ControlNets and T2I adapters")
-    for name, value in [*inputs["transformer_options"].items(), *inputs.items()]:
-        if strange := [leaf for leaf in nested.leaves(value) if not isinstance(leaf, _PLAIN)]:
-            _refuse(f"the model patch {_names(strange)} ({name})")
+def refuse(subject: str) -> NoReturn:
+    raise ValueError(f"Distri does not support {subject}. {_REMEDY}")
 
 
-def _names(patches: Iterable[Any]) -> str:
-    return ", ".join(dict.fromkeys(map(_name, patches)))
+def nodes_of(patches: Iterable[Any]) -> str:
+    return " or ".join(dict.fromkeys(map(node_of, patches)))
 
 
-def _name(patch: Any) -> str:
-    """A patch is nearly always defined inside its node's class, which is what the user knows."""
-    patch = getattr(patch, "func", patch)
-    return getattr(patch, "__qualname__", type(patch).__qualname__).partition(".")[0]
+def node_of(patch: Any) -> str:
+    """The node inside whose class a patch is defined, or else those whose code names it."""
+    patch = patch[-1] if isinstance(patch, tuple) else getattr(patch, "func", patch)
+    name = getattr(patch, "__qualname__", type(patch).__qualname__).partition(".")[0]
+    nodes = getattr(sys.modules.get("nodes"), "NODE_CLASS_MAPPINGS", {})
+    found = [key for key, node in nodes.items() if getattr(node, "__name__", None) == name]
+    found = found or [key for key, node in nodes.items() if name in _names_in(node)]
+    return " or ".join(found) if 0 < len(found) < 4 else name
 
 
-def _refuse(subject: str) -> NoReturn:
-    raise ValueError(
-        f"Distri does not support {subject}. "
-        "Remove or bypass that node, or use the stock loader for this workflow."
-    )
+def _names_in(node: Any) -> tuple[str, ...]:
+    function = getattr(node, "execute", None) or getattr(node, getattr(node, "FUNCTION", ""), None)
+    return getattr(getattr(function, "__code__", None), "co_names", ())

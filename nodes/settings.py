@@ -12,7 +12,7 @@ from ..parallel_core.plan import (
     check_whole,
 )
 from ..parallel_core.runtime.devices import check_visible, parse_devices, visible_gpus
-from .patcher import require_remote
+from .stock import as_remote
 
 MAX_DEGREE = 16
 
@@ -25,7 +25,12 @@ def _degree(tooltip: str, default: int = 2) -> tuple[str, dict[str, Any]]:
     return _whole(default, 1, MAX_DEGREE, tooltip)
 
 
-MODEL_INPUT = {"model": ("MODEL", {"tooltip": "A model from Distri Load Model."})}
+MODEL_INPUT = {
+    "model": (
+        "MODEL",
+        {"tooltip": "From Load Checkpoint, Load Diffusion Model or Distri Load Model."},
+    )
+}
 PATCH_INPUTS = {
     "degree": _degree("Bands that the image is cut into, each with its own worker."),
     "mode": (
@@ -66,7 +71,7 @@ class DistriSetTPDegree(_SetNode):
         return {"required": MODEL_INPUT | {"degree": degree}}
 
     def apply(self, model: Any, degree: int) -> tuple[Any]:
-        return (require_remote(model).configured(tp=check_degree(degree)),)
+        return (as_remote(model).configured(tp=check_degree(degree)),)
 
 
 class DistriSetPatchParallel(_SetNode):
@@ -78,7 +83,7 @@ class DistriSetPatchParallel(_SetNode):
 
     def apply(self, model: Any, degree: int, mode: str, warmup_steps: int) -> tuple[Any]:
         plan = {"patch": check_degree(degree), "patch_mode": mode, "warmup_steps": warmup_steps}
-        return (require_remote(model).configured(**plan),)
+        return (as_remote(model).configured(**plan),)
 
 
 class DistriSetSequenceParallel(_SetNode):
@@ -103,7 +108,7 @@ class DistriSetSequenceParallel(_SetNode):
     def apply(self, model: Any, ulysses_degree: int, ring_degree: int) -> tuple[Any]:
         ulysses = check_degree(ulysses_degree, "ulysses_degree")
         ring = check_degree(ring_degree, "ring_degree")
-        return (require_remote(model).configured(ulysses=ulysses, ring=ring),)
+        return (as_remote(model).configured(ulysses=ulysses, ring=ring),)
 
 
 class DistriSetCFGParallel(_SetNode):
@@ -118,7 +123,7 @@ class DistriSetCFGParallel(_SetNode):
         return {"required": MODEL_INPUT | {"enabled": enabled}}
 
     def apply(self, model: Any, enabled: bool) -> tuple[Any]:
-        return (require_remote(model).configured(cfg=2 if enabled else 1),)
+        return (as_remote(model).configured(cfg=2 if enabled else 1),)
 
 
 class DistriDevices(_SetNode):
@@ -133,7 +138,7 @@ class DistriDevices(_SetNode):
     def apply(self, model: Any, devices: str) -> tuple[Any]:
         listed = parse_devices(devices)
         check_visible(listed, visible_gpus())
-        return (require_remote(model).with_settings(devices=listed),)
+        return (as_remote(model).with_settings(devices=listed),)
 
 
 class DistriFeatureCache(_SetNode):
@@ -170,7 +175,7 @@ class DistriFeatureCache(_SetNode):
 
     def apply(self, model: Any, method: str, per_block: bool = False, **numbers: Any) -> tuple[Any]:
         fields = {f"cache_{name}": value for name, value in numbers.items()}
-        model = require_remote(model).configured(cache=method, cache_per_block=per_block, **fields)
+        model = as_remote(model).configured(cache=method, cache_per_block=per_block, **fields)
         warn_of_unused(model.settings.plan)
         return (model,)
 
@@ -188,7 +193,8 @@ class DistriOffload(_SetNode):
 
     def apply(self, model: Any, resident_percent: int) -> tuple[Any]:
         check_whole("resident_percent", resident_percent, 0, 100)
-        fit = require_remote(model).remote.fit(model.settings.plan)
+        model = as_remote(model)
+        fit = model.remote.fit(model.settings.plan)
         if resident_percent < 100 and not fit.streamable():
             raise ValueError(f"{fit.family} has no blocks that could stream. Bypass Set Offload.")
         return (model.with_settings(resident_percent=resident_percent),)

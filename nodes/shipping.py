@@ -1,30 +1,89 @@
-"""Makes another pack's function fit to travel to the workers."""
+"""Makes nodes' patches and attention overrides fit to travel to the workers, or refuses them."""
 
+import dis
 import sys
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+from types import CodeType, FunctionType
 from typing import Any
+from weakref import WeakSet
 
 import cloudpickle
+import comfy.cli_args
+import comfy.model_patcher
 import folder_paths
+from torch import nn
+
+from ..parallel_core import nested
+from ..parallel_core.runtime.functions import Packed, Packer
+from . import refusals
+
+# Of the denoisers in the host. A copy of one would lack its LoRAs.
+HOST_LAYERS: WeakSet[nn.Module] = WeakSet()
 
 
-def pickled(function: Callable[..., Any]) -> bytes:
-    """With the code of whatever node packs define, since workers cannot import those."""
-    folders = tuple(folder_paths.get_folder_paths("custom_nodes"))
+def packed(packer: Packer, entries: dict[str, dict[str, Any]]) -> Packed:
+    """`entries` are for `transformer_options`, by kind."""
+    with _nodes_by_value():
+        try:
+            return packer.pack(entries, _inspect)
+        except Exception as error:
+            for kind, values in entries.items():  # one by one now, to name the right node
+                for leaf in nested.leaves(values):
+                    _check_travels(kind, leaf)
+            raise error
+
+
+def _check_travels(kind: str, value: Any) -> None:
+    try:
+        Packer().pack({kind: value}, _inspect)
+    except _Unfit as reason:
+        refusals.refuse_patches([value], str(reason))
+    except Exception as error:
+        refusals.refuse_patches([value], f"cannot be pickled ({error})")
+
+
+class _Unfit(Exception):
+    pass
+
+
+def _inspect(kind: str, part: Any) -> None:
+    if isinstance(part, comfy.model_patcher.ModelPatcher):
+        raise _Unfit("runs a model of its own, which ComfyUI loads and unloads")
+    if isinstance(part, nn.Module) and part in HOST_LAYERS:
+        raise _Unfit("holds layers of the model itself")
+    # cloudpickle would give each function its own copy of a variable that two of them share.
+    if kind == "patches" and isinstance(part, FunctionType) and _assigns_outside(part.__code__):
+        raise _Unfit("keeps state in its node's variables")
+
+
+@lru_cache(maxsize=1024)
+def _assigns_outside(code: CodeType) -> bool:
+    steps = dis.get_instructions(code)
+    return any(s.opname == "STORE_DEREF" and s.argval in code.co_freevars for s in steps)
+
+
+@contextmanager
+def _nodes_by_value() -> Iterator[None]:
+    """ComfyUI imports its extra nodes and all packs under names that workers cannot import."""
+    extras = Path(comfy.cli_args.__file__).resolve().parents[1] / "comfy_extras"
+    folders = (*folder_paths.get_folder_paths("custom_nodes"), str(extras))
     registered = cloudpickle.list_registry_pickle_by_value()
-    packs = [
+    modules = {
         module
-        for name, module in list(sys.modules.items())
+        for module in list(sys.modules.values())
         # Not `getattr`, which would wake lazy modules.
         if isinstance(file := getattr(module, "__dict__", {}).get("__file__"), str)
         and file.startswith(folders)
         and module.__name__ in sys.modules
         and module.__name__ not in registered
-    ]
-    for module in packs:
+    }
+    for module in modules:
         cloudpickle.register_pickle_by_value(module)
     try:
-        return cloudpickle.dumps(function)
+        yield
     finally:
-        for module in set(packs):
+        for module in {module.__name__: module for module in modules}.values():
             cloudpickle.unregister_pickle_by_value(module)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Size, nn
 
 from . import nested
 from .caching.decision import FIRST_BLOCK, Agree, Decider, threshold_of
@@ -14,8 +14,8 @@ from .caching.signals import Curve
 from .caching.skipping import Phase, Skipping
 from .comm.mesh import Mesh
 from .fit import Fit, sharding_for
+from .layers import sites
 from .layers.banded import BandedLayers
-from .layers.bands import Bands
 from .layers.branches import Place, Signature
 from .layers.exchange import Exchange, Histories, Turn
 from .layers.overrides import Overrides
@@ -37,9 +37,12 @@ class Way:
     turn: Turn = field(default_factory=Turn)
     memory: Memory | None = None
     phase: Phase = Phase.COMPUTE
+    unsplit: bool = False  # every rank takes all bands or tokens
 
     @property
     def name(self) -> str:
+        if self.unsplit:
+            return "unsplit"
         if self.phase is Phase.COMPUTE:
             return "stale" if self.turn.stale else "exact"
         return "skipped" if self.phase is Phase.SKIP else "probe"
@@ -85,13 +88,25 @@ class SplitModel:
     def signature(self, inputs: Inputs) -> Signature:
         """What fixes the size of all that is kept. A transformer has text and references too."""
         tensors = nested.tensors({k: v for k, v in inputs.items() if k not in self._residuals})
-        return tuple((t.shape, t.dtype) for t in (tensors[:1] if self._banded else tensors))
+        sizes = [(t.shape, t.dtype) for t in (tensors[:1] if self._banded else tensors)]
+        # A patch may take a layer's place, and that layer then keeps nothing.
+        return (*sizes, *((Size(), (site, key)) for site, key, _ in sites.patches_in(inputs)))
+
+    def with_own_residuals(self, inputs: Inputs) -> Inputs:
+        """`run` takes a UNet's residuals cut, as a host sends each rank only its own."""
+        if not self._banded:
+            return inputs
+        bands = self.fit.bands(nested.tensors(inputs)[0].shape, self._mesh.tokens.rank)
+        spatial = {name: inputs[name] for name in self._residuals if name in inputs}
+        return inputs | nested.map_tensors(bands.cut, spatial)
 
     def decide(
         self, place: Place, inputs: Inputs, run: Callable[[Way], Any], agree: Agree = bool
     ) -> Way:
         """How a call goes. A CUDA graph may stand in for `run`, so nothing is decided there."""
-        if not self.fit.keeps_state:
+        # A patch in a block's place may run it or not, so nothing kept would line up.
+        replaces_blocks = any(site == sites.BLOCKS for site, *_ in sites.patches_in(inputs))
+        if replaces_blocks or not self.fit.keeps_state:
             return Way()
         signature, memory, skip = self.signature(inputs), None, False
         if self._plan.cache != "none":
@@ -118,8 +133,12 @@ class SplitModel:
         return self._skipping.run(partial(self._run, forward, inputs, way), way.memory, way.phase)
 
     def _run(self, forward: Forward, inputs: Inputs, way: Way) -> Any:
+        inputs = sites.on_all_heads(inputs, self.fit.sites, self._mesh.tp)
         if not self._splits_stacks and not self._banded:
             return forward(inputs)
+        if way.unsplit:
+            with self._banded.serving(None) if self._banded else self._stacks.unsplit():
+                return forward(inputs)
         if way.phase is Phase.SKIP:
             return self._run_tokens(
                 forward, inputs, lambda call, _: call.query.new_zeros(call.query.shape)
@@ -128,11 +147,15 @@ class SplitModel:
             return self._run_tokens(forward, inputs, self._sequence)
         group, device = self._mesh.tokens, nested.tensors(inputs)[0].device
         exchange = Exchange(group, self._mesh.background, way.turn, device)
-        if self._banded:
-            output = self._run_bands(forward, inputs, self._banded, exchange)
-        else:
-            spread = partial(band_attention, exchange, group.rank)
-            output = self._run_tokens(forward, inputs, spread)
+        try:
+            if self._banded:
+                output = self._run_bands(forward, inputs, self._banded, exchange)
+            else:
+                spread = partial(band_attention, exchange, group.rank)
+                output = self._run_tokens(forward, inputs, spread)
+        except sites.Objection:
+            exchange.abandon()
+            raise
         exchange.finish()
         return output
 
@@ -148,16 +171,15 @@ class SplitModel:
         given = [name for name in self._residuals if inputs.get(name) is not None]
         inputs = inputs | {name: own_lists(inputs[name]) for name in given}
         with self._stacks.serving(spread, residuals):
-            return forward(inputs)
+            return forward(sites.on_all_tokens(inputs, self._stacks, self.fit.blocks))
 
     def _run_bands(
         self, forward: Forward, inputs: Inputs, banded: BandedLayers, exchange: Exchange
     ) -> Any:
-        group, (height, width) = self._mesh.tokens, nested.tensors(inputs)[0].shape[-2:]
-        bands = Bands(height, width, self.fit.halvings, group.size, group.rank)
+        group = self._mesh.tokens
         # The latent stays whole: the first convolution cuts its band from it.
-        spatial = {name: inputs[name] for name in self._residuals if name in inputs}
-        inputs = inputs | nested.map_tensors(bands.cut, spatial)
+        bands = self.fit.bands(nested.tensors(inputs)[0].shape, group.rank)
+        inputs = sites.on_all_bands(inputs, self.fit.sites, group, bands)
         call = BandCall(bands, exchange, everything_lags=self._plan.patch_mode == "distrifusion")
         with banded.serving(call):
             output = forward(inputs)

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from torch import nn
 
-from .layers.bands import band_rows
+from .layers.bands import Bands, band_rows
 from .layers.shard import Sharding, split_layers
 from .layers.stack import Block
 from .layers.tokens import check_token_count
@@ -32,6 +32,7 @@ class Fit:
         self.family = type(model).__name__
         self.policy = policy = policy_for(model)
         self.banding = policy.banding if policy and plan.patch > 1 else None
+        self.sites = policy.sites(model) if policy else {}
         self.blocks: list[Block] = []  # of all stacks, if the plan enters them
         if plan.tp > 1:
             if policy is None:
@@ -60,6 +61,10 @@ class Fit:
         return "patch parallel" if self.policy and self.policy.banding else "CFG parallel"
 
     @property
+    def reads_schedule(self) -> bool:
+        return self.policy is None or self.policy.reads_schedule(self._model)
+
+    @property
     def keeps_history(self) -> bool:
         return self._plan.patch > 1 and self._plan.patch_mode != "sync"
 
@@ -71,6 +76,9 @@ class Fit:
         """Names whatever in this call the plan would change the effect of."""
         parts = [part for part in (self.policy, self.banding) if part is not None]
         return [name for part in parts for name in part.obstacles(self._model, inputs)]
+
+    def bands(self, shape: Sequence[int], rank: int) -> Bands:
+        return Bands(shape[-2], shape[-1], self.halvings, self._plan.patch, rank)
 
     def check_latent(self, shape: Sequence[int]) -> None:
         if self.policy and self.blocks:

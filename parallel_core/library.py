@@ -167,7 +167,7 @@ class _SplitForward:
         fit.check_latent(nested.tensors(inputs)[0].shape)
 
     def _run(self, forward: Callable[[Inputs], Any], inputs: Inputs) -> Any:
-        run = partial(self._split.run, forward, inputs)
+        run = partial(self._split.run, forward, self._split.with_own_residuals(inputs))
         if not self._split.fit.keeps_state:
             return run(Way())
         try:

@@ -1,10 +1,11 @@
 """How much memory is left."""
 
 import math
-import os
 from pathlib import Path
 
 import torch
+
+from .settings import positive_number
 
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -44,14 +45,7 @@ def total_bytes(device: str) -> float:
 
 def memory_limit() -> float:
     """The most that the user lets each worker hold on its device."""
-    text = os.environ.get("DISTRI_MEMORY_GB", "").strip()
-    try:
-        limit = float(text or "inf")
-    except ValueError:
-        limit = 0
-    if not limit > 0:
-        raise ValueError(f"DISTRI_MEMORY_GB is {text!r}. Use a number such as 11.5, or unset it.")
-    return limit * 1e9
+    return positive_number("DISTRI_MEMORY_GB", math.inf, example="11.5") * 1e9
 
 
 def gigabytes(nbytes: float) -> str:

@@ -116,6 +116,13 @@ class ComfyServer:
                 raise PromptFailed(node["class_type"], node["errors"][0]["details"]) from None
             raise PromptFailed("prompt", str(answer["error"])) from None
 
+    def interrupt(self, prompt_id: str) -> None:
+        """Once it runs: ComfyUI forgets a cancel that comes earlier."""
+        while any(prompt_id in entry for entry in self.request("/queue")["queue_pending"]):
+            time.sleep(0.03)
+        time.sleep(0.1)
+        self.request("/interrupt", {})
+
     def wait(self, prompt_id: str, timeout: float = 3600) -> dict[str, Any]:
         """What the output nodes gave, merged, and the `seconds` that the server took."""
         deadline = time.monotonic() + timeout

@@ -1,6 +1,7 @@
 """Runs ruff, mypy and the tests. Arguments that are not listed here go to pytest."""
 
 import argparse
+import os
 import shutil
 import subprocess
 import sys
@@ -13,6 +14,14 @@ from environment import CACHE, ROOT
 def run(*command: str | Path, cwd: Path = ROOT) -> bool:
     print("$", *command, flush=True)
     return subprocess.call([sys.executable, "-m", *command], cwd=cwd) == 0
+
+
+def test_on_older(*arguments: str) -> bool:
+    older = environment.unpack(environment.OLDER)
+    print(f"$ COMFYUI_DIR={older} pytest", *arguments, flush=True)
+    command = [sys.executable, "-m", "pytest", *arguments]
+    code = subprocess.call(command, cwd=ROOT, env=os.environ | {"COMFYUI_DIR": str(older)})
+    return code in (0, 5)  # 5 is for arguments that select none of these tests
 
 
 def check_types() -> bool:
@@ -34,6 +43,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--full", action="store_true", help="the whole matrix, not the CI subset")
     parser.add_argument("--gpu", action="store_true", help="only the tests that need a GPU")
+    parser.add_argument("--older", action="store_true", help="only on ComfyUI 0.3.75")
     arguments, for_pytest = parser.parse_known_args()
     environment.enter()
 
@@ -43,12 +53,19 @@ def main() -> None:
         if not torch.cuda.is_available():
             raise SystemExit("--gpu needs a CUDA device, and torch sees none.")
         raise SystemExit(0 if run("pytest", "-m", "gpu", *for_pytest) else 1)
+    subset = [] if arguments.full else ["-m", "not full"]
+    if arguments.older:
+        raise SystemExit(0 if test_on_older(*subset, *for_pytest) else 1)
     passed = [
         run("ruff", "check"),
         run("ruff", "format", "--check"),
         check_types(),
-        run("pytest", *([] if arguments.full else ["-m", "not full"]), *for_pytest),
+        run("pytest", *subset, *for_pytest),
     ]
+    if not os.environ.get("COMFYUI_DIR"):
+        passed.append(
+            test_on_older("-m", "older" if arguments.full else "older and not full", *for_pytest)
+        )
     raise SystemExit(0 if all(passed) else 1)
 
 

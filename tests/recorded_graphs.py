@@ -5,7 +5,7 @@ frozen decision, a stale address or a transfer left unfinished shows as it would
 """
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from parallel_core import nested
 
@@ -36,6 +36,14 @@ class _Recorder(TorchDispatchMode):
 class RecordedGraphs:
     def __init__(self):
         self.captures = 0
+        self.tape = None  # of the last recording
+        self._recording = False
+
+    def between_graphs(self, action):
+        with _disable_current_modes():
+            action()
+        if self._recording:
+            self.tape.append((action, (), {}, None))
 
     def rehearse(self, function):
         with _Recorder() as recorder:
@@ -46,7 +54,9 @@ class RecordedGraphs:
     def record(self, function):
         self.captures += 1
         with _Recorder() as recorder:
+            self.tape, self._recording = recorder.tape, True
             output = function()
+        self._recording = False
         ran_while_recording = True  # which a real capture does not, so that is the first replay
 
         def replay():

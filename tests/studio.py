@@ -3,12 +3,16 @@
 import itertools
 import time
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
+import psutil
+import pytest
 import torch
 from safetensors.torch import load_file
 
 import random_models
 from comfy_server import Graph
+from environment import comfyui_dir
 from families import FAMILIES
 from ranks import relative_error
 
@@ -33,6 +37,13 @@ def eventually(condition, seconds=60):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.1)
+
+
+def gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def unchanged(graph, value):
@@ -94,19 +105,37 @@ def devices(text):
 
 
 CFG = ("DistriSetCFGParallel", {"enabled": True})
+# These two go among a split's nodes.
+STOCK = ("the stock loader, where ComfyUI tells its file", {})
+LAST = ("our nodes come after the scene's", {})
 
 
 class Studio:
     def __init__(self, server):
         self.server = server
         self.models = server.base / "models"
-        self._stock = {}
+        self.tells_files = "cached_patcher_init" in (comfyui_dir() / "comfy/sd.py").read_text(
+            "utf-8"
+        )
+        self._stock, self._reports = {}, []
 
-    def file(self, family):
+    @cached_property
+    def nodes(self):
+        return self.server.request("/object_info")
+
+    def inputs_of(self, node):
+        return self.nodes[node]["input"].get("required", {})
+
+    def needs_nodes_of(self, scene):
+        for node in self.graph(scene).nodes.values():
+            if node["class_type"] not in self.nodes and not self.tells_files:
+                pytest.skip(f"this ComfyUI has no {node['class_type']}")
+
+    def file(self, family, name=None, seed=0):
         folder = "checkpoints" if FAMILIES[family].is_unet else "diffusion_models"
-        name = f"{folder}/{family}.safetensors"
+        name = f"{folder}/{name or family}.safetensors"
         if not (self.models / name).exists():
-            random_models.write_model(self.models / name, family)
+            random_models.write_model(self.models / name, family, seed)
         return name
 
     def lora(self, family):
@@ -127,7 +156,7 @@ class Studio:
         """With stock nodes only if `split` is None, else with our loader and those Set nodes."""
         graph, name = Graph(), scene.file or self.file(scene.family)
         kind, _, file = name.partition("/")
-        if split is not None:
+        if split is not None and not (STOCK in split and self.tells_files):
             model = graph.add("DistriLoadModel", model_name=name, weight_dtype=scene.weight_dtype)
         elif kind == "diffusion_models":
             model = graph.add("UNETLoader", unet_name=file, weight_dtype=scene.weight_dtype)
@@ -137,14 +166,16 @@ class Studio:
             lora = {"lora_name": self.lora(scene.family), "strength_model": scene.lora}
             model = graph.add("LoraLoaderModelOnly", model=model, **lora)
         sampler, sampler_inputs = "KSampler", {}
-        for node, inputs in split or ():
+        last = LAST in (split or ())
+        model = scene.model(graph, model) if last else model
+        for node, inputs in (entry for entry in split or () if entry not in (STOCK, LAST)):
             if node.endswith("Sampler"):
                 sampler, sampler_inputs = node, inputs
             else:
                 model = graph.add(node, model=model, **inputs)
         latent = graph.add("ZeroLatent", shape=" ".join(map(str, scene.shape)), nonce=next(_nonces))
         inputs = {
-            "model": scene.model(graph, model),
+            "model": model if last else scene.model(graph, model),
             "positive": scene.positive(graph, self.prompt(graph, scene, 1)),
             "negative": scene.negative(graph, self.prompt(graph, scene, 2, scene.negative_tokens)),
             "latent_image": scene.latent(graph, latent),
@@ -156,11 +187,15 @@ class Studio:
             samples = scene.custom(graph, inputs)
         else:
             samples = graph.add(sampler, **inputs, **sampler_inputs)
+        samples = graph.add("ReportsAfter", latent=samples)
         graph.add("SaveLatent", samples=samples, filename_prefix="latent")
         return graph
 
     def latent(self, graph):
-        (entry,) = self.server.run(graph, timeout=600)["latents"]
+        return self.saved(self.server.run(graph, timeout=600))
+
+    def saved(self, outputs):
+        (entry,), self._reports = outputs["latents"], outputs.get("reports")
         latent = load_file(self.server.output_path(entry))["latent_tensor"]
         assert torch.isfinite(latent).all()
         return latent
@@ -184,6 +219,10 @@ class Studio:
 
     def state(self):
         return self.probe("WorkerState")["state"][0]
+
+    def last_reports(self):
+        """Without a prompt of its own, which would drop the models from ComfyUI's cache."""
+        return self._reports
 
     def calls(self):
         """(exact, stale) calls of each rank in the last run."""

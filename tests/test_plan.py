@@ -1,5 +1,7 @@
 """Plans, the split rule, bands and the choice between fresh and stale."""
 
+import math
+
 import pytest
 import torch
 from hypothesis import given
@@ -9,7 +11,7 @@ from parallel_core import Plan
 from parallel_core.layers.bands import band_rows
 from parallel_core.layers.branches import Place
 from parallel_core.layers.exchange import Histories
-from parallel_core.plan import split
+from parallel_core.plan import describe, split
 
 
 @given(st.integers(0, 500), st.integers(1, 20))
@@ -50,6 +52,34 @@ def test_bands_are_aligned_or_the_error_names_a_degree_that_fits(height, halving
 def test_bad_plans(fields, message):
     with pytest.raises(ValueError, match=message):
         Plan(**fields)
+
+
+_ANYTHING = st.one_of(
+    st.integers(-2, 5), st.floats(), st.booleans(), st.none(), st.text(max_size=3)
+)
+_DEGREES = ("tp", "patch", "ulysses", "ring", "cfg")
+
+
+@given(st.dictionaries(st.sampled_from(_DEGREES), st.integers(0, 3) | _ANYTHING))
+def test_degrees_are_taken_exactly_when_they_make_sense(given_degrees):
+    degrees = dict.fromkeys(_DEGREES, 1) | given_degrees
+    sound = all(type(degree) is int and degree >= 1 for degree in degrees.values())
+    sound = sound and degrees["cfg"] <= 2
+    if sound and 1 in (degrees["patch"], degrees["ulysses"] * degrees["ring"]):
+        assert Plan(**degrees).world_size == math.prod(degrees.values())
+    else:
+        with pytest.raises(ValueError, match="Use "):
+            Plan(**degrees)
+
+
+@given(st.sampled_from(list(vars(Plan()))), _ANYTHING)
+def test_any_value_is_kept_as_given_or_refused_with_a_remedy(name, value):
+    try:
+        plan = Plan(**{name: value})
+    except ValueError as error:
+        assert repr(value) in str(error) and "Use " in str(error)
+    else:
+        assert getattr(plan, name) == value and describe(plan)
 
 
 def test_degrees_multiply():

@@ -13,6 +13,7 @@ import unets
 from families import FAMILIES
 from parallel_core import Plan
 from parallel_core.comm.mesh import build_mesh
+from parallel_core.comm.staging import Staging
 from parallel_core.compose import Way
 from parallel_core.fit import sharding_for
 from parallel_core.layers.branches import Place
@@ -47,9 +48,10 @@ def sample(engine, run, height):
 
 
 @torch.inference_mode()
-def check_replay(plan):
-    mesh, capture = build_mesh(plan), RecordedGraphs()
-    fast, eager = engine_for(plan, mesh, capture), engine_for(plan, mesh, None)
+def check_replay(plan, staged=False):
+    capture = RecordedGraphs()
+    fast = engine_for(plan, build_mesh(plan, Staging() if staged else None), capture)
+    eager = engine_for(plan, build_mesh(plan), None)
     captures = []
     for run, height in enumerate([13, 13, 18, 13]):
         assert torch.equal(sample(fast, run, height), sample(eager, run, height))
@@ -58,6 +60,24 @@ def check_replay(plan):
     assert report["replayed"] == 8
     assert captures[3] == captures[2] > captures[1]
     assert eager.report()["eager_because"] == "the workers are on the CPU"
+    assert holds_collectives(capture) == (plan.world_size > 1 and not staged)
+
+
+def holds_collectives(capture):
+    return any(getattr(entry[0], "namespace", "") == "c10d" for entry in capture.tape)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"patch": 3, "patch_mode": "distrifusion"},
+        pytest.param({"patch": 2, "tp": 2}, marks=pytest.mark.full),
+    ],
+    ids=str,
+)
+def test_over_gloo_the_stretches_between_collectives_replay(ranks, fields):
+    plan = Plan(**fields, warmup_steps=1)
+    ranks(plan.world_size, check_replay, plan, True)
 
 
 @pytest.mark.parametrize(
@@ -78,9 +98,10 @@ def test_replay_equals_eager_and_graphs_outlive_their_run(ranks, fields):
 
 
 @torch.inference_mode()
-def check_transformer_replay(plan, steps):
-    mesh, engines = build_mesh(plan), []
+def check_transformer_replay(plan, steps, staged=False):
+    engines = []
     for capture in (RecordedGraphs(), None):
+        mesh = build_mesh(plan, Staging() if staged and capture else None)
         network, call = TINY["comfy qwen, everything"]()
         sharding_for(network, plan, mesh.tp.rank).cut_weights()
         model = SimpleNamespace(network=network, forward=lambda i, n=network: n._forward(**i))
@@ -98,9 +119,10 @@ def check_transformer_replay(plan, steps):
 @pytest.mark.parametrize(
     "fields", [{"ulysses": 3}, {"ring": 3}, {"patch": 3}, {"ulysses": 2, "tp": 2}], ids=str
 )
-def test_split_tokens_replay_too(ranks, fields):
+@pytest.mark.parametrize("staged", [False, True], ids=["whole", "in stretches"])
+def test_split_tokens_replay_too(ranks, fields, staged):
     plan = Plan(**fields, warmup_steps=0)
-    assert set(ranks(plan.world_size, check_transformer_replay, plan, 4)) == {(4, False)}
+    assert set(ranks(plan.world_size, check_transformer_replay, plan, 4, staged)) == {(4, False)}
 
 
 @pytest.mark.parametrize(

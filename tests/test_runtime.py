@@ -13,8 +13,8 @@ from parallel_core.layers.branches import Place
 from parallel_core.runtime import messages
 from parallel_core.runtime import session as session_module
 from parallel_core.runtime.devices import choose_devices, parse_devices
-from parallel_core.runtime.job import Job, Need
-from parallel_core.runtime.pool import worker_environment
+from parallel_core.runtime.job import Call, Job, Need
+from parallel_core.runtime.process import worker_environment
 from parallel_core.runtime.session import Session
 from parallel_core.weights.comfy_setup import describe_host
 from parallel_core.weights.source import Source
@@ -49,6 +49,8 @@ def test_choice_of_devices():
     assert choose_devices((), two, GPU, CARDS) == ("cuda:0", "cuda:1")
     assert choose_devices((), four, torch.device("cpu"), CARDS) == ("cpu",) * 4
     assert choose_devices(("cuda:1", "cuda:1"), two, GPU, CARDS) == ("cuda:1", "cuda:1")
+    assert choose_devices((), Plan(), torch.device("cuda:1"), CARDS) == ("cuda:1",)
+    assert choose_devices((), two, torch.device("cuda:2"), CARDS * 2) == ("cuda:2", "cuda:0")
     with pytest.raises(ValueError, match=r"4 workers.*cuda:1 \(RTX 4070\).*--cuda-device.*lower"):
         choose_devices((), four, GPU, CARDS)
     with pytest.raises(ValueError, match="ComfyUI is on mps"):
@@ -115,7 +117,7 @@ class RecordingHost:
     def make_room(self, devices, nbytes):
         self.room.append(nbytes)
 
-    def reserved_bytes(self):
+    def reserved_bytes(self, device):
         return 0
 
 
@@ -145,7 +147,7 @@ def test_session_falls_back_makes_room_and_sends_only_what_changed(small_sd15, m
             if step == 2:
                 context += 1  # in place, so that only its values tell
             inputs = {"x": x, "timesteps": torch.ones(2), "context": context}
-            outputs += session.call(job, {0: (inputs, Place(0, step, -step, "both"))}).values()
+            outputs += session.call({0: Call(job, inputs, Place(0, step, -step, "both"))}).values()
         with_context = [sum(map(len, frames)) > context.nbytes for frames in sent]
         assert with_context == [True, True, False, False, True, True]  # one message a rank and call
         assert torch.equal(outputs[0], outputs[1])

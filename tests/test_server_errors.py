@@ -105,60 +105,6 @@ def test_name_outside_the_model_folders(studio, refused, name, linked):
     refused(graph, "DistriLoadModel", "not in ComfyUI's model folders.*choose it")
 
 
-def test_model_of_the_stock_loader(studio, refused):
-    scene = SD15.but(model=lambda graph, model: graph.add(patch(2)[0], model=model, **patch(2)[1]))
-    refused(studio.graph(scene), "DistriSetPatchParallel", "Load it with Distri Load Model")
-
-
-@pytest.mark.parametrize(
-    ("node", "inputs", "named"),
-    [
-        ("FreeU_V2", {"b1": 1.3, "b2": 1.4, "s1": 0.9, "s2": 0.2}, "FreeU_V2"),
-        pytest.param(
-            "PerturbedAttentionGuidance",
-            {"scale": 3.0},
-            "PerturbedAttentionGuidance",
-            marks=pytest.mark.full,
-        ),
-        pytest.param("TomePatchModel", {"ratio": 0.3}, "TomePatchModel", marks=pytest.mark.full),
-        pytest.param(
-            "ModelComputeDtype", {"dtype": "bf16"}, "ModelComputeDtype", marks=pytest.mark.full
-        ),
-        pytest.param(
-            "TorchCompileModel",
-            {"backend": "inductor"},
-            "TorchCompileModel",
-            marks=pytest.mark.full,
-        ),
-        ("LoraLoaderBypassModelOnly", {"strength_model": 1.0}, "bypass LoRAs"),
-    ],
-)
-def test_model_patches_are_refused_by_name(studio, refused, node, inputs, named):
-    if "Lora" in node:
-        inputs = inputs | {"lora_name": studio.lora("sd15-small")}
-    scene = SD15.but(model=lambda graph, model: graph.add(node, model=model, **inputs))
-    refused(studio.graph(scene, [patch(2)]), "KSampler", f"does not support .*{named}.*Remove")
-
-
-def test_controlnet_is_refused(studio, refused):
-    def controlled(graph, prompt):
-        image = graph.add("EmptyImage", width=64, height=64, batch_size=1, color=0)
-        control = {"control_net": graph.add("EmptyControlNet"), "image": image, "strength": 1.0}
-        return graph.add("ControlNetApply", conditioning=prompt, **control)
-
-    refused(studio.graph(SD15.but(positive=controlled), [patch(2)]), "KSampler", "ControlNet")
-
-
-def test_hook_lora_is_refused(studio, refused):
-    def hooked(graph, prompt):
-        lora = studio.lora("sd15-small")
-        hooks = graph.add("CreateHookLoraModelOnly", lora_name=lora, strength_model=1.0)
-        settings = {"strength": 1.0, "set_cond_area": "default", "hooks": hooks}
-        return graph.add("ConditioningSetProperties", cond_NEW=prompt, **settings)
-
-    refused(studio.graph(SD15.but(positive=hooked), [patch(2)]), "KSampler", "hook LoRAs")
-
-
 @pytest.mark.parametrize("split", [patch(2), tp(2)], ids=["patch", "tp"])
 def test_lora_that_does_not_fit(studio, refused, split):
     good, bad = "time_embed.0.weight", "middle_block.0.in_layers.2.weight"

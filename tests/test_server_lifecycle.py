@@ -8,7 +8,7 @@ import pytest
 
 from comfy_server import ComfyServer, PromptFailed
 from conftest import HELPERS
-from studio import TOLERANCE, Scene, Studio, devices, eventually, patch
+from studio import TOLERANCE, Scene, Studio, devices, eventually, gone, patch
 
 SD15 = Scene()
 ENDLESS = SD15.but(sampler=(("steps", 900),))
@@ -64,24 +64,7 @@ def test_a_refused_run_leaves_nothing_that_comfyui_cannot_unload(studio):
     assert studio.state()["workers_hold"] == [0, 0]
 
 
-def test_cancel_keeps_the_workers(studio):
-    prompt, workers = start_endless_run(studio)
-    studio.server.request("/interrupt", {})
-    with pytest.raises(PromptFailed, match="interrupted"):
-        studio.server.wait(prompt, timeout=120)
-    assert studio.error(SD15, patch(2)) < TOLERANCE
-    assert studio.state()["pids"] == [worker.pid for worker in workers]
-
-
-def test_dead_worker_is_one_error_and_the_next_run_starts_clean(studio):
-    prompt, workers = start_endless_run(studio)
-    workers[1].kill()
-    with pytest.raises(PromptFailed, match=r"worker 1 \(cpu\) died"):
-        studio.server.wait(prompt, timeout=120)
-    assert not any(worker.is_running() for worker in workers)
-    assert studio.error(SD15, patch(2)) < TOLERANCE
-
-
+@pytest.mark.full
 def test_error_in_a_worker_shows_its_cause(studio):
     def too_narrow(graph, _):
         return graph.add("SeededConditioning", seed=1, tokens=77, width=100, pooled=0)
@@ -107,11 +90,5 @@ def test_workers_follow_the_hosts_flags_and_its_end(tmp_path):
         assert studio.state()["workers_hold"][0] < 140e6
         assert "sd15-small.safetensors cannot be mapped" in server.log()
         _, workers = start_endless_run(studio)
-
-    def gone(worker):
-        try:
-            return worker.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
 
     eventually(lambda: all(map(gone, workers)))

@@ -96,11 +96,6 @@ class Group:
         only_gpu = self._process_group and dist.get_backend(self._process_group) == "nccl"
         return torch.device("cuda" if only_gpu else "cpu")
 
-    @property
-    def capturable(self) -> bool:
-        """Whether a CUDA graph can hold this group's collectives."""
-        return self._process_group is None or "nccl" in dist.get_backend(self._process_group)
-
     def parcel(self, route: Route, lane_bytes: int, device: torch.device) -> Parcel:
         if route is Route.ALL:
             # In place: this rank's lane of the result is also what it sends.

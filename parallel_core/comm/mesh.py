@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from ..plan import Plan, token_shares
 from .group import Group, Route, Traffic
+from .staging import StagedGroup, Staging
 
 
 @dataclass(frozen=True)
@@ -22,9 +23,10 @@ class Mesh:
     # This half of the batch, over gloo, for decisions that must not depend on the GPU's state.
     control: Group = field(default_factory=Group)
     traffic: Traffic = field(default_factory=Traffic)  # of all these groups
+    staging: Staging | None = None  # if they reach the GPU through the host
 
 
-def build_mesh(plan: Plan) -> Mesh:
+def build_mesh(plan: Plan, staging: Staging | None = None) -> Mesh:
     """Divide the default process group. Every rank of it must call this."""
     if plan.world_size == 1:
         return Mesh()
@@ -35,7 +37,10 @@ def build_mesh(plan: Plan) -> Mesh:
         if rows.shape[-1] == 1:
             return Group(None, traffic)
         members = rows.flatten(0, -2).tolist()
-        return Group(dist.new_subgroups_by_enumeration(members, backend=backend)[0], traffic)
+        own = dist.new_subgroups_by_enumeration(members, backend=backend)[0]
+        return (
+            StagedGroup(own, traffic, staging) if staging and not backend else Group(own, traffic)
+        )
 
     return Mesh(
         world=Group(dist.group.WORLD, traffic),
@@ -45,6 +50,7 @@ def build_mesh(plan: Plan) -> Mesh:
         tp=own_row(ranks),
         control=own_row(ranks.flatten(1), "gloo"),
         traffic=traffic,
+        staging=staging,
     )
 
 

@@ -1,12 +1,9 @@
 """The ways in which local workers can be joined, best first."""
 
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch.distributed as dist
-
-_LOOPBACK = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
 
 # NCCL refuses two ranks on one card, unless they seem to be on different hosts.
 _SHARED_CARD = {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1", "NCCL_NVLS_ENABLE": "0"}
@@ -22,11 +19,20 @@ class Transport:
     def environment(self, worker: int) -> dict[str, str]:
         """Variables that must be set before the worker's process first uses the backend."""
         variables = {"NCCL_IB_DISABLE": "1", **self.settings}
-        if _LOOPBACK:
-            variables |= {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
+        variables |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), _loopback())
         if self.shared_card:
             variables |= {**_SHARED_CARD, "NCCL_HOSTID": f"distri-{worker}"}
         return variables
+
+
+def _loopback() -> str:
+    """The interface's name, which on Windows depends on the language."""
+    import psutil  # ComfyUI brings it
+
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(entry.address == "127.0.0.1" for entry in addresses):
+            return name
+    raise RuntimeError("No interface has the address 127.0.0.1. Bring the loopback one up.")
 
 
 GLOO = Transport("gloo", "gloo")

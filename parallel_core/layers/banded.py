@@ -1,8 +1,9 @@
 """Puts the band layers into a model, in place, and takes them out again."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -27,21 +28,30 @@ class BandedLayers:
         seam: Seam,
     ) -> None:
         self._call: BandCall | None = None
+        self._unsplit = False
+
+        def replace(layer: nn.Module, name: str, banded: Callable[..., Any]) -> None:
+            overrides.set(layer, name, partial(self._either, getattr(layer, name), banded))
+
         for conv, appended in convolutions.items():
             # Below `forward`, where ComfyUI has already cast the weights.
-            overrides.set(conv, "_conv_forward", partial(self._convolve, conv, appended))
+            replace(conv, "_conv_forward", partial(self._convolve, conv, appended))
         for norm in norms:
-            overrides.set(norm, "forward", partial(self._normalise, norm))
+            replace(norm, "forward", partial(self._normalise, norm))
         for layer in self_attention:
-            overrides.set(layer, "forward", partial(through, seam, self._attend, layer.forward))
+            replace(layer, "forward", partial(through, seam, self._attend, layer.forward))
 
     @contextmanager
-    def serving(self, call: BandCall) -> Iterator[None]:
-        self._call = call
+    def serving(self, call: BandCall | None) -> Iterator[None]:
+        """With None the layers are their old selves, and take whole feature maps."""
+        self._call, self._unsplit = call, call is None
         try:
             yield
         finally:
-            self._call = None
+            self._call, self._unsplit = None, False
+
+    def _either(self, whole: Any, banded: Any, *args: Any, **kwargs: Any) -> Any:
+        return (whole if self._unsplit else banded)(*args, **kwargs)
 
     def _current(self) -> BandCall:
         if self._call is None:

@@ -51,6 +51,13 @@ class Bands:
             )
         return self._positions[own]
 
+    def heights_at(self, rows: int, width: int) -> list[int]:
+        """Those of every band, at the level where this rank's is `rows` by `width`."""
+        return [count // width for count in self.positions(rows * width)]
+
+    def has_level(self, whole: Tensor) -> bool:
+        return whole.shape[-2] in self._rows_by_height
+
     def cut(self, whole: Tensor) -> Tensor:
         """This rank's rows of a `[..., H, W]` feature map of any level."""
         rows = self._rows_by_height.get(whole.shape[-2])

@@ -146,6 +146,13 @@ class Exchange:
         elif history:
             self._first_messages[index] = fresh
 
+    def abandon(self) -> None:
+        """End a call that all ranks have left at the same layer. Its history is half written."""
+        if self._history:
+            self._history.current = False
+        self._first_messages.clear()
+        self.finish()
+
     def finish(self) -> None:
         self._post_filled()
         while self._in_flight:

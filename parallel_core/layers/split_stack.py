@@ -40,6 +40,7 @@ class SplitStacks:
         self._spread: Spread | None = None
         self._pass: _Pass | None = None
         self._residuals: list[tuple[list[Any], list[Any]]] = []  # the model's list, and its wholes
+        self._unsplit = self._midway = False
 
     def spread_attention(self, overrides: Overrides) -> None:
         for block in self._blocks:
@@ -63,27 +64,55 @@ class SplitStacks:
         finally:
             self._spread, self._pass, self._residuals = None, None, []
 
+    @contextmanager
+    def unsplit(self) -> Iterator[None]:
+        """The blocks are their old selves, and take all tokens."""
+        with Overrides() as overrides:
+            overrides.set(self, "_unsplit", True)
+            yield
+
+    @contextmanager
+    def midway(self) -> Iterator[None]:
+        """No block enters or leaves the stack: a patch in its place does."""
+        with Overrides() as overrides:
+            overrides.set(self, "_midway", True)
+            yield
+
+    @property
+    def tokens(self) -> Tokens:
+        return self._current().tokens
+
+    def gathered(self, own: Tensor, kind: Kind) -> Tensor:
+        """The inverse of cutting a stream `[B, tokens, ...]`."""
+        layout = Layout(self.tokens.owned(kind), None)
+        count = layout.counts[self._group.rank]
+        real = own[:, own.shape[1] - count :] if self.tokens.text_first else own[:, :count]
+        return layout.in_order(self._group.gather(real, 1, layout.counts), 1)
+
     def _run_block(self, block: Block, run: Run, arguments: Inputs) -> Any:
-        if block.first and self._spread is not None:
-            self._enter(block, arguments)
+        if self._unsplit:
+            return run(arguments)
+        first, last = (end and not self._midway for end in (block.first, block.last))
+        if first and self._spread is not None:
+            self.enter(block, arguments)
         current = self._current()
         for name, value in arguments.items():
             if name in block.streams:
-                if block.first:
+                if first:
                     arguments[name] = current.tokens.cut(value, block.streams[name], 1)
             elif value is not None and name not in ("transformer_options", *block.stack.whole):
                 if name not in current.cuts or current.cuts[name][0] is not value:
                     current.cuts[name] = (value, self._cut(block, name, value))
                 arguments[name] = current.cuts[name][1]
         output = run(arguments)
-        return self._leave(block, output) if block.last else output
+        return self.leave(block, output) if last else output
 
     def _current(self) -> _Pass:
         if self._pass is None:
             raise RuntimeError("This block's tokens are split. Call the whole model instead.")
         return self._pass
 
-    def _enter(self, block: Block, arguments: Inputs) -> None:
+    def enter(self, block: Block, arguments: Inputs) -> None:
         if obstacle := block.stack.obstacle(block.module):  # it may have come since the plan did
             raise ValueError(f"The tokens of {self._family} cannot be split: {obstacle}.")
         streams = (block.stream(arguments, kind) for kind in (IMAGE, TEXT))
@@ -96,7 +125,7 @@ class SplitStacks:
         for row, wholes in self._residuals:
             row[:] = nested.map_tensors(lambda residual: residual[:, own], wholes)
 
-    def _leave(self, block: Block, output: Any) -> Any:
+    def leave(self, block: Block, output: Any) -> Any:
         tokens, self._pass = self._current().tokens, None
         for row, wholes in self._residuals:  # the last block's is added after the gather
             row[:] = wholes
@@ -120,7 +149,9 @@ class SplitStacks:
         return current.tokens.cut(value, kind, value.ndim - 1)
 
     def _attend(self, block: Block, attention: Attention) -> Tensor:
-        tokens = self._current().tokens
+        if self._unsplit:
+            return attention.kernel(attention.query, attention.key, attention.value, attention.mask)
+        tokens = self.tokens
         assert self._spread
         # SD 3.5 has a second attention, on the image alone. A joint one is always longer.
         kind = IMAGE if attention.query.shape[1] == len(tokens.image) else JOINT

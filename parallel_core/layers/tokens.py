@@ -39,7 +39,7 @@ class Tokens:
 
     def __init__(self, image: int, text: int, text_first: bool, degree: int, rank: int) -> None:
         self.lengths = {IMAGE: image, TEXT: text, JOINT: image + text}
-        self.rank, self._text_first = rank, text_first
+        self.rank, self.text_first = rank, text_first
         self._images, self._texts = split(image, degree), split(text, degree)
         self.image = self._images[rank]
         self.image_counts = [len(share) for share in self._images]
@@ -69,7 +69,7 @@ class Tokens:
     def _spans(self, kind: Kind, image: range, text: range) -> list[range]:
         if kind is not JOINT:
             return [image if kind is IMAGE else text]
-        first, second, offset = (text, image, TEXT) if self._text_first else (image, text, IMAGE)
+        first, second, offset = (text, image, TEXT) if self.text_first else (image, text, IMAGE)
         start = self.lengths[offset]
         return [span for span in (first, range(start + second.start, start + second.stop)) if span]
 

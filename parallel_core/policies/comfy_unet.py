@@ -4,6 +4,7 @@ from typing import Any
 
 from ..layers.attention import comfy_seam
 from ..layers.shard import Shard
+from ..layers.sites import Site
 from .policy import Banding, Policy, of_class
 
 _MODULE = "comfy.ldm.modules.diffusionmodules.openaimodel"
@@ -21,6 +22,21 @@ _RESIDUAL = Shard(
 def _self_attention(unet: Any) -> list[Any]:
     blocks: list[Any] = of_class(unet, "BasicTransformerBlock")
     return [block.attn1 for block in blocks if not block.disable_self_attn]
+
+
+def _sites(unet: Any) -> dict[str, Site]:
+    sites = {
+        "emb_patch": Site(),
+        **dict.fromkeys(("input_block_patch", "input_block_patch_after_skip"), Site(1)),
+        "output_block_patch": Site(2),
+        **dict.fromkeys(("attn1_output_patch", "middle_patch"), Site(1)),
+        **dict.fromkeys(("attn2_patch", "attn2_output_patch"), Site(1)),
+        "attn2": Site(1, by_head=True),
+    }
+    # In a few UNets `attn1` reads the text at some levels.
+    if len(_self_attention(unet)) == len(of_class(unet, "BasicTransformerBlock")):
+        sites |= {"attn1_patch": Site(3), "attn1": Site(3, by_head=True)}
+    return sites
 
 
 UNET = Policy(
@@ -43,6 +59,7 @@ UNET = Policy(
         seam=comfy_seam,
     ),
     residuals=("control",),
+    sites=_sites,
 )
 
 POLICIES = (UNET, Policy(classes=(f"{_MODULE}.ResBlock",), shards=(_RESIDUAL,)))

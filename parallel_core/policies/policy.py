@@ -1,7 +1,7 @@
 """The vocabulary in which a model family says how it splits."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +10,9 @@ from torch import nn
 from ..caching.signals import Signal
 from ..layers.attention import Seam
 from ..layers.shard import Shard
+from ..layers.sites import BLOCKS, Site, patches_in
 from ..layers.stack import Stack
-from ..nested import Inputs, leaves
+from ..nested import Inputs
 
 Obstacles = Callable[[nn.Module, Inputs], list[str]]  # names what in a call a split would change
 
@@ -60,9 +61,11 @@ class Banding:
 
 
 def comfy_patches(model: nn.Module, inputs: Inputs) -> list[str]:
-    options = inputs.get("transformer_options", {})
-    patches = {**options.get("patches", {}), **options.get("patches_replace", {})}
-    return [f"the model patch {name}" for name, entries in patches.items() if leaves(entries)]
+    return [f"the model patch {site}" for site in {site: 0 for site, *_ in patches_in(inputs)}]
+
+
+def transformer_sites(model: nn.Module) -> Mapping[str, Site]:
+    return {"post_input": Site(), BLOCKS: Site()}
 
 
 def patches(shape: Sequence[int], size: int | Sequence[int]) -> int:
@@ -86,7 +89,9 @@ class Policy:
         shape, model.patch_size
     )
     residuals: tuple[str, ...] = ()  # arguments that hold a ControlNet's output
-    obstacles: Obstacles = comfy_patches  # to any split
+    obstacles: Obstacles = comfy_patches  # to any split by `parallelize`
+    # Where the workers can serve ComfyUI's patches under a split.
+    sites: Callable[[nn.Module], Mapping[str, Site]] = transformer_sites
     # Whether it reads the sigmas in `transformer_options`. If not, they are kept from it, so that
     # another number of steps costs no new CUDA graph.
     reads_schedule: Callable[[nn.Module], bool] = lambda _: False

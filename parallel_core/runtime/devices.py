@@ -62,13 +62,14 @@ def choose_devices(
     if host.type != "cuda":
         raise ValueError(
             f"Workers run on CUDA or the CPU, and ComfyUI is on {host.type}. "
-            "Use the stock loader, or Set Devices with cpu."
+            "Bypass Distri's nodes, or use Set Devices with cpu."
         )
     if len(gpus) < count:
         raise ValueError(
             f"{need}, each with its own GPU. {_visibility(gpus)} Degrees multiply: lower one."
         )
-    return tuple(f"cuda:{index}" for index in range(count))
+    main_first = sorted(range(len(gpus)), key=lambda index: index != (host.index or 0))
+    return tuple(f"cuda:{index}" for index in main_first[:count])
 
 
 def _visibility(gpus: list[str]) -> str:

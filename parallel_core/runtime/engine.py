@@ -52,6 +52,8 @@ class Engine:
         if not capture and (reason := self._obstacle_to_graphs(device)):
             self.run_eagerly(reason)
         self._overrides = Overrides()
+        if mesh.staging:
+            self._overrides.set(mesh.staging, "between_graphs", self._replayer.between_graphs)
         if policy := self._split.fit.policy:
             home = sys.modules[type(model.network).__module__]
             for name in filter(partial(hasattr, home), policy.cpu_factories):
@@ -62,8 +64,8 @@ class Engine:
         # Of the last call of each phase that Python ran. A replay moves the same.
         self._traffic: dict[str, Traffic] = {}
 
-    def call(self, inputs: Inputs, place: Place, agree: Agree = bool) -> Any:
-        """The result is valid until the next call."""
+    def call(self, inputs: Inputs, place: Place, agree: Agree = bool, unsplit: bool = False) -> Any:
+        """The result is valid until the next call. A UNet's residuals come cut to its band."""
         if place.run != self._run:  # a cancelled run was never reported
             self._run, self._counts, self._tally = place.run, Counter(), Tally()
 
@@ -76,7 +78,10 @@ class Engine:
         def run(way: Way) -> tuple[Any, bool]:
             return self._replayer.run(partial(step, way), inputs, way, place.run)
 
-        way = self._split.decide(place, inputs, lambda probe: run(probe)[0], agree)
+        if unsplit:
+            way = Way(unsplit=True)
+        else:
+            way = self._split.decide(place, inputs, lambda probe: run(probe)[0], agree)
         output, replayed = run(way)
         self._counts[way.name] += 1
         self._counts["replayed"] += replayed
@@ -88,7 +93,7 @@ class Engine:
         """What happened since the last report."""
         counts, tally, self._counts, self._tally = self._counts, self._tally, Counter(), Tally()
         return {
-            **{name: counts[name] for name in ("exact", "stale", "skipped", "replayed")},
+            **{name: counts[name] for name in ("exact", "stale", "skipped", "unsplit", "replayed")},
             "skipped_steps": tally.skipped,
             "cache": tally.summary(),
             "eager_because": self._replayer.eager_because,
@@ -98,10 +103,15 @@ class Engine:
     def run_eagerly(self, reason: str) -> None:
         self._replayer.stop(reason)
 
+    def drop_graphs(self) -> None:
+        self._replayer.clear()
+
     def close(self) -> None:
         self._replayer.stop("it is closed")
         self._overrides.undo()
         self._split.remove()
+        if self._mesh.staging:
+            self._mesh.staging.clear()
 
     def _obstacle_to_graphs(self, device: torch.device) -> str | None:
         if device.type != "cuda":
@@ -111,6 +121,4 @@ class Engine:
         if self._split.fit.policy is None:
             # A replay would freeze whatever an unknown model decides or remembers in Python.
             return f"{type(self._model.network).__name__} has no policy"
-        if not (self._mesh.tokens.capturable and self._mesh.tp.capturable):
-            return "gloo's collectives cannot be captured"
         return None

@@ -4,9 +4,13 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
+from ..layers.bands import Bands
+from ..layers.branches import Place
+from ..nested import Inputs
 from ..plan import Plan
 from ..weights.patches import Patches
 from ..weights.source import Source
+from .functions import Packed
 
 
 class Host(Protocol):
@@ -22,8 +26,8 @@ class Host(Protocol):
     def make_room(self, devices: Sequence[str], nbytes: int) -> None:
         """Free `nbytes` for each of `devices` that is the host's own."""
 
-    def reserved_bytes(self) -> float:
-        """What to leave free on each GPU."""
+    def reserved_bytes(self, device: str) -> float:
+        """What to leave free on a GPU."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,20 @@ class Job:
     def team(self) -> Plan:
         """The plan of the ranks that share a half of the batch."""
         return replace(self.plan, cfg=1)
+
+
+@dataclass(frozen=True)
+class Call:
+    """One team's part of a denoiser call."""
+
+    job: Job
+    inputs: Inputs
+    place: Place
+    functions: Packed | None = None  # entries for `transformer_options`
+    patches: Sequence[Any] = ()  # those among them, for messages
+    bands: Callable[[int], Bands] | None = None  # as each band's ranks see them, in a UNet
+    unsplit: bool = False  # every rank takes all bands or tokens
+    half: tuple[range, int, list[int]] | None = None  # the arguments of `HalfBatch`
 
 
 @dataclass(frozen=True)

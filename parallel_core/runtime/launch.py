@@ -22,7 +22,7 @@ def main() -> None:
     assert spec and spec.loader
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[spec.name])
-    importlib.import_module("parallel_core.runtime.serve").serve(requests, replies, sys.argv[1])
+    importlib.import_module("parallel_core.runtime.serve").serve(requests, replies)
 
 
 if __name__ == "__main__":

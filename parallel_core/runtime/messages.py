@@ -24,13 +24,18 @@ _LENGTH = struct.Struct("<Q")
 
 def encode(message: Any) -> list[Any]:
     frames: list[Any] = []
+    # A ControlNet repeats one residual for several blocks. A held tensor keeps its address.
+    known: dict[Any, tuple[int, torch.Tensor]] = {}
 
     class Pickler(pickle.Pickler):
         def persistent_id(self, value: Any) -> Any:
             if type(value) not in (torch.Tensor, torch.nn.Parameter):
                 return None
-            frames.append(as_bytes(value.detach().cpu()).numpy())  # not a view's whole storage
-            return (len(frames), tuple(value.shape), value.dtype)
+            key = (value.device, value.data_ptr(), value.shape, value.stride(), value.dtype)
+            if key not in known:
+                frames.append(as_bytes(value.detach().cpu()).numpy())  # not a view's whole storage
+                known[key] = (len(frames), value)
+            return (known[key][0], tuple(value.shape), value.dtype)
 
     head = io.BytesIO()
     Pickler(head, pickle.HIGHEST_PROTOCOL).dump(message)

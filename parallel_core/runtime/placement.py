@@ -2,14 +2,14 @@
 
 import logging
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..memory import gigabytes, memory_limit
+from ..memory import available_ram, gigabytes, memory_limit
 from ..weights.patches import in_batches
 from ..weights.residency import Weights
 from ..weights.shared_memory import SharedMemory, fits_in_ram
@@ -25,11 +25,12 @@ class Placement:
     def __init__(self, host: Host, pool: Pool, job: Job) -> None:
         self.model_id = job.model_id
         self.memory: dict[int, dict[str, int]] = {}  # by rank, as last reported
-        self._host, self._pool, self._tp = host, pool, job.plan.tp
+        self._host, self._pool, self._tp, self._source = host, pool, job.plan.tp, job.source
         self._ranks = range(len(job.devices))
         self._weights: list[Weights] = []  # by rank; empty until the model is open
         self._surveyed: Hashable = None
         self._placed: Hashable = None  # None while the weights are not on the devices
+        self._occupies = False  # the devices, be it with a placing that was cancelled
         self._loaded: Hashable = None  # the request that they were last checked for
         self._counts = [0] * len(self._ranks)  # of streamed blocks
         self._rooms = [math.inf] * len(self._ranks)
@@ -39,43 +40,74 @@ class Placement:
         self._stored: Hashable = None  # what is in them, once they are complete
 
     def serves(self, job: Job) -> bool:
-        shape = (job.model_id, job.plan.tp, len(job.devices))
-        return shape == (self.model_id, self._tp, len(self._ranks))
+        shape = (job.source, job.plan.tp, len(job.devices))
+        return shape == (self._source, self._tp, len(self._ranks))
+
+    def held_bytes(self, device: str) -> int:
+        devices = self._pool.devices
+        return sum(used["held"] for rank, used in self.memory.items() if devices[rank] == device)
 
     def spare_bytes(self) -> float:
         """What the fullest device has beside its weights. CPU workers are not limited."""
         used = map(Weights.on_device, self._weights, self._counts)
         return min((room - held for room, held in zip(self._rooms, used, strict=False)), default=0)
 
-    def load(self, job: Job, need: Need | None) -> None:
-        """Without a `need` it only brings back weights that were released during a run."""
+    def load(self, job: Job, need: Need | None, rivals: Sequence["Placement"]) -> None:
+        """Without a `need` it follows a run in progress: a release, or a hook LoRA's turn.
+
+        `rivals` are the workers' other models. They give way in their order, as far as they must.
+        """
         request = (job.patches_id, job.plan, job.resident_percent)
         if need is None and self._placed and self._loaded == request:
             return
-        need, self._loaded = need or self._last[1], None
+        mid_run, need, self._loaded = need is None, need or self._last[1], None
         advance = (lambda: None) if self._placed else self._host.progress(2 * len(self._ranks))
         if self._surveyed != job.plan:  # a cache decides which blocks may stream
             self._survey(job, advance)
-        self._make_room(job, need)
+        self._make_room(job, need, rivals)
         counts = [self._count(job, rank, need) for rank in self._ranks]
         contents = (job.patches_id, len(self._weights[0].blocks) if any(counts) else 0)
         if self._placed != contents or counts != self._counts:
-            self._place(job, counts, contents, advance)
+            # Stale state and caches can stay while only resident weights change.
+            if not (mid_run and self._placed) or any((*counts, *self._counts)):
+                self._ask("trim")
+            self._place(job, counts, contents, advance, rivals)
         self._loaded = request
         self.memory = self._ask("memory")
 
-    def released(self) -> None:
-        """The devices are free. Streamed weights stay in RAM, as ComfyUI's unloaded ones do."""
+    def trim(self) -> None:
+        if self._occupies:
+            self.memory = self._ask("trim", cancellable=False)
+
+    def release(self) -> None:
+        """Free the devices. Streamed weights stay in RAM, as ComfyUI's unloaded ones do."""
         self._placed, self.memory = None, {}
+        if self._occupies:
+            self._occupies = False
+            self._ask("release", cancellable=False)
 
     def close(self) -> None:
+        """It waits for no answer."""
+        self._close_stores()
+        if not self._pool.closed:
+            self._pool.send(self._ranks, "close", model=self.model_id)
+
+    def _close_stores(self) -> None:
         self._stored = None
         while self._stores:
             self._stores.popitem()[1].close()
 
-    def _ask(self, method: str, on_answer: Any = lambda: None, **arguments: Any) -> dict[int, Any]:
-        self._pool.send(self._ranks, method, **arguments)
-        return dict(sorted(self._pool.collect(self._host.check_cancel, on_answer).items()))
+    def _drop_streamed(self) -> None:
+        self._placed = None
+        self._ask("drop_streamed")
+        self._close_stores()
+
+    def _ask(
+        self, method: str, on_answer: Any = lambda: None, cancellable: bool = True, **arguments: Any
+    ) -> dict[int, Any]:
+        self._pool.send(self._ranks, method, model=self.model_id, **arguments)
+        check_cancel = self._host.check_cancel if cancellable else lambda: None
+        return dict(sorted(self._pool.collect(check_cancel, on_answer).items()))
 
     def _survey(self, job: Job, advance: Callable[[], None]) -> None:
         opens, plan = not self._weights, asdict(job.team)
@@ -88,7 +120,7 @@ class Placement:
             name, size = Path(job.source.path).name, max(w.total for w in self._weights) / 1e6
             log.info("Distri: opened %s, up to %.0f MB of weights for each worker", name, size)
 
-    def _make_room(self, job: Job, need: Need) -> None:
+    def _make_room(self, job: Job, need: Need, rivals: Sequence["Placement"]) -> None:
         percent, weights = job.resident_percent, self._weights[0]
         wanted = weights.on_device(0 if percent is None else weights.count_for(percent))
         usable = weights.on_device(self._counts[0]) if self._placed else 0
@@ -97,15 +129,29 @@ class Placement:
             usable = min((used["held"] for used in self.memory.values()), default=0)
         self._host.make_room(job.devices, int(max(wanted + need.wanted - usable, 0)))
         changed, self._last = self._last != (job.plan, need), (job.plan, need)
-        limit = memory_limit()
-        memory, reserved = self._ask("cap", nbytes=limit), self._host.reserved_bytes()
-        for rank, used in memory.items():
-            free = (used.get("free", math.inf) - reserved) / job.devices.count(job.devices[rank])
-            self._rooms[rank] = min(used["held"] + free, limit)
+        memory = self._measure(job)
+        for rival in (rival for rival in rivals if rival._occupies):
+            ram = available_ram() / len(self._ranks) if job.devices[0] == "cpu" else math.inf
+            if min(*self._rooms, memory[0]["held"] + ram) >= wanted + need.wanted:
+                break
+            log.info("Distri: unloading %s to make room", Path(rival._source.path).name)
+            rival.release()
+            memory = self._measure(job)
         # Graphs and buffers count as room, but another kind of run cannot use their memory.
         unused = min(self._rooms[rank] - used["held"] for rank, used in memory.items())
         if changed and unused < need.least:
             self._ask("trim")
+
+    def _measure(self, job: Job) -> dict[int, dict[str, int]]:
+        """Find the room that this model has on each device."""
+        limit = memory_limit()
+        memory = self._ask("cap", nbytes=limit)
+        for rank, used in memory.items():
+            device = job.devices[rank]
+            free = used.get("free", math.inf) - self._host.reserved_bytes(device)
+            room = used["held"] + free / job.devices.count(device)
+            self._rooms[rank] = min(room, limit - used["others"])
+        return memory
 
     def _count(self, job: Job, rank: int, need: Need) -> int:
         weights, room, percent = self._weights[rank], self._rooms[rank], job.resident_percent
@@ -127,9 +173,14 @@ class Placement:
         return count
 
     def _place(
-        self, job: Job, counts: list[int], contents: Hashable, advance: Callable[[], None]
+        self,
+        job: Job,
+        counts: list[int],
+        contents: Hashable,
+        advance: Callable[[], None],
+        rivals: Sequence["Placement"],
     ) -> None:
-        self._placed, self._counts = None, counts
+        self._placed, self._counts, self._occupies = None, counts, True
         sizes = list(map(Weights.streamed, self._weights, counts))
         # Of the ranks with one share, the one that streams the most fills their memory.
         fillers = [max(self._ranks[i :: self._tp], key=sizes.__getitem__) for i in range(self._tp)]
@@ -138,20 +189,27 @@ class Placement:
             for share, rank in enumerate(fillers)
         )
         fill = self._stored != contents or not enough or not any(counts)
-        if fill:
-            self._ask("drop_streamed")
-            self.close()
-            in_ram = fits_in_ram(sum(sizes[rank] for rank in fillers))
+        if fill and (any(counts) or self._stores):
+            self._drop_streamed()
+            nbytes = sum(sizes[rank] for rank in fillers)
+            for rival in rivals:
+                if rival._stores and nbytes and not fits_in_ram(nbytes):
+                    rival.release()
+                    rival._drop_streamed()
+            in_ram = fits_in_ram(nbytes)
             for share, rank in enumerate(fillers):
                 if sizes[rank]:
                     self._stores[share] = SharedMemory(sizes[rank], in_ram, self._pool.folder)
+        pinned = sum(store.size for rival in rivals for store in rival._stores.values())
         for rank in self._ranks:
             store = self._stores[rank % self._tp] if counts[rank] else None
             self._pool.send(
                 range(rank, rank + 1),
                 "place",
+                model=self.model_id,
                 patched_keys=list(job.patches),
                 store=store and (store.address, store.size, store.in_ram, len(self._stores)),
+                pinned=pinned,
                 count=counts[rank],
                 fill=fill and rank in fillers,
             )

@@ -1,17 +1,18 @@
-"""The worker processes: starting them, asking them, and noticing when one fails."""
+"""The workers together: asking them, and noticing when one fails."""
 
 import logging
+import math
 import os
 import queue
 import shutil
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,16 +20,17 @@ import torch
 
 from ..comm.transport import Transport
 from . import messages
+from .process import Process
+from .pulse import Watch, patience
 
-_LAUNCH = Path(__file__).with_name("launch.py")
 _POLL_SECONDS = 0.05
-_PIPE_BYTES = 1 << 20  # a latent fits, so sending it does not wait for the worker to read
+_AFTERWARDS = "The next run starts new workers."
 
 log = logging.getLogger("distri")
 
 
 class WorkerError(RuntimeError):
-    """A worker raised or died."""
+    """A worker raised, died or hung."""
 
 
 class Pool:
@@ -39,10 +41,16 @@ class Pool:
         self.devices: list[str] = []
         self.folder = Path(tempfile.mkdtemp(prefix="distri-"))  # private; for the rendezvous
         self.closed = False
-        self._processes: list[subprocess.Popen[bytes]] = []
+        self.grace = 0.0  # seconds that a request may go without progress, beyond the setting
+        self._processes: list[Process] = []
         self._inbox: queue.SimpleQueue[tuple[int, str, Any]] = queue.SimpleQueue()
         self._owing: Counter[int] = Counter()  # answers, by rank
         self._votes: dict[int, bool] = {}
+        self._watch = Watch()
+        reaper = [Path(__file__).with_name("reaper.py"), self.folder, str(os.getpid())]
+        self._reaper = subprocess.Popen(
+            [sys.executable, "-I", "-S", *map(str, reaper)], stdin=subprocess.PIPE, bufsize=0
+        )
 
     @property
     def pids(self) -> list[int]:
@@ -55,54 +63,53 @@ class Pool:
 
     @property
     def healthy(self) -> bool:
-        return not self.closed and all(process.poll() is None for process in self._processes)
+        return not self.closed and all(process.alive for process in self._processes)
 
     def add_worker(self, device: str) -> None:
         rank = len(self._processes)
-        process = subprocess.Popen(
-            [sys.executable, *["-s"] * sys.flags.no_user_site, _LAUNCH, self.folder],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=worker_environment(os.environ, device) | self.transport.environment(rank),
-        )
-        _widen(process)
+        process = Process(device, self.transport.environment(rank), partial(self._receive, rank))
         self._processes.append(process)
         self.devices.append(device)
-        threading.Thread(target=self._listen, args=(rank, process), daemon=True).start()
+        assert self._reaper.stdin
+        with suppress(OSError):  # someone has ended it, and workers still follow their input
+            self._reaper.stdin.write(b"%d\n" % process.pid)
 
     def send(self, ranks: range, method: str, **arguments: Any) -> None:
         """Have each of `ranks` run a method of `Worker`. `collect` gets the results."""
         frames = messages.encode((method, arguments))
         for rank in ranks:
             self._owing[rank] += 1
-            self._write(rank, frames)
+            self._processes[rank].send(frames)
 
     def collect(
         self,
         check_cancel: Callable[[], None] = lambda: None,
         on_answer: Callable[[], None] = lambda: None,
-        timeout: float = float("inf"),
+        at_most: float = math.inf,
     ) -> dict[int, Any]:
-        """The results of all that was sent, by rank.
+        """The results of all that was sent, by rank. `at_most` shortens the wait for progress.
 
         If a rank fails where others may be waiting for it, the pool is closed. On cancel the
         workers carry on, and the next `collect` waits for them.
         """
-        results, refusal, deadline = {}, None, time.monotonic() + timeout
+        results, refusal = {}, None
+        limit = min(patience() + self.grace, at_most)
+        self._watch.reset()
         while self.busy:
             self._count_votes()
             check_cancel()
             try:
                 rank, kind, value = self._inbox.get(timeout=_POLL_SECONDS)
             except queue.Empty:
-                if time.monotonic() < deadline:
-                    continue
-                self.close()
-                raise WorkerError(f"The workers did not answer in {timeout:.0f} s.") from None
+                if not self.healthy:  # its pipe may live on in a child
+                    raise self._ended_by(self._death(None)) from None
+                if self._watch.quiet_seconds() > limit:
+                    raise self._ended_by(self._hang(limit)) from None
+                continue
+            self._watch.reset()
             if kind == "exit" or (kind == "error" and value["fatal"]):
-                error = self._death(rank if kind == "exit" else None) or self._error(rank, value)
-                self.close()
-                raise error
+                death = self._death(rank if kind == "exit" else None)
+                raise self._ended_by(death or self._error(rank, value))
             if kind == "vote":
                 self._votes[rank] = value
                 continue
@@ -119,83 +126,58 @@ class Pool:
     def close(self) -> None:
         self.closed, self._owing = True, Counter()
         for process in self._processes:
-            assert process.stdin
-            process.kill()  # it may be stuck in a collective, and holds nothing to save
-            with suppress(OSError):
-                process.stdin.close()
+            process.kill()
+        # Before the workers' ids are given back to the system, for it would end whoever has them.
+        self._reaper.kill()
+        self._reaper.communicate()
         for process in self._processes:
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(10)
+            process.wait()
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _write(self, rank: int, frames: list[Any]) -> None:
-        pipe = self._processes[rank].stdin
-        assert pipe
-        with suppress(OSError):  # it has died, which `collect` reports
-            messages.write(pipe, frames)
+    def _receive(self, rank: int, kind: str, value: Any) -> None:
+        if kind == "log":
+            log.log(value[0], "Distri worker %d: %s", rank, value[1])
+        elif kind == "pulse":
+            self._watch.note(rank, value)
+        else:
+            self._inbox.put((rank, kind, value))
 
     def _count_votes(self) -> None:
         """The halves share no process group, so what they decide together goes through here."""
         if self._votes.keys() == (+self._owing).keys():
             verdict = messages.VERDICTS[all(self._votes.values())]
             while self._votes:
-                self._write(self._votes.popitem()[0], verdict)
+                self._processes[self._votes.popitem()[0]].send(verdict)
 
-    def _listen(self, rank: int, process: "subprocess.Popen[bytes]") -> None:
-        assert process.stdout
-        try:
-            with process.stdout as pipe, suppress(EOFError):
-                while (line := pipe.readline()) and not line.endswith(messages.GREETING):
-                    pass
-                while True:
-                    kind, value = messages.decode(messages.read(pipe))
-                    if kind == "log":
-                        log.log(value[0], "Distri worker %d: %s", rank, value[1])
-                    else:
-                        self._inbox.put((rank, kind, value))
-        finally:
-            self._inbox.put((rank, "exit", None))
+    def _ended_by(self, error: Exception | None) -> Exception:
+        self.close()
+        return error or WorkerError(f"The workers were stopped. {_AFTERWARDS}")
+
+    def _name(self, rank: int) -> str:
+        return f"Distri worker {rank} ({self.devices[rank]})"
 
     def _death(self, silent_rank: int | None) -> Exception | None:
         """The error for a dead worker. Its peers' broken connections are only the symptom."""
         time.sleep(4 * _POLL_SECONDS)
         for rank, process in enumerate(self._processes):
-            if process.poll() is not None or rank == silent_rank:
+            if not process.alive or rank == silent_rank:
+                process.wait()
                 return WorkerError(
-                    f"Distri worker {rank} ({self.devices[rank]}) died with exit code "
-                    f"{process.poll()}. ComfyUI's console has its last words; -9 usually means "
-                    "that the machine ran out of RAM. The next run starts new workers."
+                    f"{self._name(rank)} died {process.cause_of_death()}. ComfyUI's console has "
+                    f"its last words. {_AFTERWARDS}"
                 )
         return None
 
+    def _hang(self, seconds: float) -> Exception:
+        rank, doing = self._watch.suspect(+self._owing)
+        return WorkerError(
+            f"{self._name(rank)} hangs: it {doing}, and nothing has advanced for {seconds:.0f} s. "
+            f"{_AFTERWARDS} If it was only slow, raise DISTRI_HANG_SECONDS."
+        )
+
     def _error(self, rank: int, failure: dict[str, Any]) -> Exception:
-        text = f"Distri worker {rank} ({self.devices[rank]}): {failure['summary']}"
+        text = f"{self._name(rank)}: {failure['summary']}"
         # ComfyUI answers its own kind of out-of-memory error by unloading models.
         error = (torch.cuda.OutOfMemoryError if failure["out_of_memory"] else WorkerError)(text)
         error.__cause__ = WorkerError(failure["traceback"])
         return error
-
-
-def worker_environment(host: Mapping[str, str], device: str) -> dict[str, str]:
-    """The host's variables, less its `cudaMallocAsync` allocator, which NCCL and graphs dislike."""
-    variables = dict(host)
-    for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
-        options = variables.pop(name, "").split(",")
-        if kept := [option for option in options if option and "cudaMallocAsync" not in option]:
-            variables[name] = ",".join(kept)
-    if device == "cpu":
-        # glibc would hand each freed activation back to the system, and fault it in again.
-        heap = dict.fromkeys(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"), str(1 << 30))
-        variables = heap | variables
-    variables.setdefault("OMP_WAIT_POLICY", "passive")  # ranks that share cores must not spin
-    return variables
-
-
-def _widen(process: "subprocess.Popen[bytes]") -> None:
-    # Not Popen's `pipesize`, which raises where the system's limit is lower.
-    if sys.platform == "linux":
-        import fcntl
-
-        for pipe in filter(None, (process.stdin, process.stdout)):
-            with suppress(OSError):
-                fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)

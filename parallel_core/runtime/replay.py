@@ -27,13 +27,21 @@ class Capture(Protocol):
     def record(self, function: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
         """Record a function without running it. Returns the result that a replay fills."""
 
+    def between_graphs(self, action: Callable[[], None]) -> None:
+        """Run an action that no graph can hold, or in a recording, keep it for the replays."""
+
 
 class CudaCapture:
-    """Captures into one memory pool, which is safe because results are read before the next."""
+    """Captures into one memory pool, which is safe because results are read before the next.
+
+    Over gloo a step is several graphs: the stretches between its collectives.
+    """
 
     def __init__(self) -> None:
         self._latest: Any = None  # keeps the pool alive while other graphs come and go
         self._largest = 0  # the activations that the pool has been found to have room for
+        self._stream: Any = None  # CUDA cannot capture on the default one
+        self._steps: list[Callable[[], None]] | None = None  # of the recording in progress
 
     def rehearse(self, function: Callable[[], Any]) -> tuple[Any, str | None]:
         torch.cuda.reset_peak_memory_stats()
@@ -52,16 +60,40 @@ class CudaCapture:
         return output, None
 
     def record(self, function: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
-        graph = torch.cuda.CUDAGraph()
-        pool = self._latest.pool() if self._latest else None
-        with (
-            torch.cuda.stream(torch.cuda.current_stream()),  # restored even if the capture fails
-            # thread_local, because NCCL's watchdog thread queries events in the meantime.
-            torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"),
-        ):
-            output = function()
-        self._latest = graph
-        return output, graph.replay
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()  # the pool cannot use what eager calls have cached
+        self._stream = self._stream or torch.cuda.Stream()
+        steps = self._steps = []
+        with torch.cuda.stream(self._stream), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # between two collectives
+            try:
+                self._begin()
+                output = function()
+            finally:
+                self._steps = None
+                if torch.cuda.is_current_stream_capturing():
+                    self._latest.capture_end()
+
+        def replay() -> None:
+            for step in steps:
+                step()
+
+        return output, replay
+
+    def between_graphs(self, action: Callable[[], None]) -> None:
+        if self._steps is None:
+            return action()
+        self._latest.capture_end()
+        self._steps.append(action)
+        self._begin()
+
+    def _begin(self) -> None:
+        assert self._steps is not None
+        earlier, self._latest = self._latest, torch.cuda.CUDAGraph()
+        # thread_local, because NCCL's watchdog thread queries events in the meantime.
+        pool = earlier.pool() if earlier else None
+        self._latest.capture_begin(pool=pool, capture_error_mode="thread_local")
+        self._steps.append(self._latest.replay)
 
 
 @dataclass
@@ -96,7 +128,7 @@ class Replayer:
         self._drop_retired()
         tensors, skeleton = nested.tensors(inputs), nested.hollow(inputs)
         if any(map(callable, nested.leaves(skeleton))):
-            self.eager_because = "another pack's function is part of the call"
+            self.eager_because = "a node's function is part of the call"
             return step(inputs), False
         # Everything that a capture freezes: buffers and phase, Python values, shapes.
         key = (way, repr((skeleton, [(tensor.shape, tensor.dtype) for tensor in tensors])))
@@ -114,10 +146,18 @@ class Replayer:
         graph.replay()
         return graph.output, True
 
-    def stop(self, reason: str) -> None:
-        """Drop every graph, and run eagerly for good."""
+    def between_graphs(self, action: Callable[[], None]) -> None:
+        if self._capture:
+            return self._capture.between_graphs(action)
+        action()
+
+    def clear(self) -> None:
         self._graphs.clear()
         self._seen.clear()
+
+    def stop(self, reason: str) -> None:
+        """Drop every graph, and run eagerly for good."""
+        self.clear()
         self._capture, self.eager_because = None, reason
 
     def _rehearse(self, key: tuple[Way, str], function: Callable[[], Any]) -> Any:

@@ -3,21 +3,22 @@
 import logging
 import os
 import queue
-import shutil
 import threading
 import traceback
+from functools import partial
 from typing import IO, Any
 
 import torch
 
 from . import messages
+from .pulse import Pulse
 from .worker import Worker
 
 # These involve no other rank, so after a failure in them the pool can stay.
 _SOLITARY = {"open", "survey", "place", "patch"}
 
 
-def serve(requests: IO[bytes], replies: IO[bytes], folder: str) -> None:
+def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
     pending: queue.SimpleQueue[list[bytearray]] = queue.SimpleQueue()
     verdicts: queue.SimpleQueue[list[bytearray]] = queue.SimpleQueue()
     lock = threading.Lock()
@@ -30,7 +31,6 @@ def serve(requests: IO[bytes], replies: IO[bytes], folder: str) -> None:
                 (verdicts if frames in messages.VERDICTS else pending).put(frames)
                 del frames
         except (EOFError, OSError):
-            shutil.rmtree(folder, ignore_errors=True)
             os._exit(0)
         except BaseException:
             traceback.print_exc()
@@ -53,19 +53,29 @@ def serve(requests: IO[bytes], replies: IO[bytes], folder: str) -> None:
     logging.root.addHandler(ToHost())
     logging.getLogger("distri").setLevel(logging.INFO)
     threading.Thread(target=listen, daemon=True).start()
-    worker = Worker(vote)
+    pulse = Pulse(partial(reply, "pulse"))
+    worker = Worker(vote, pulse.advance)
     while True:
         method = ""
         try:
+            frames = pending.get()
+            pulse.working.set()
             with torch.inference_mode():
-                method, arguments = messages.decode(pending.get())
+                method, arguments = messages.decode(frames)
                 reply("result", getattr(worker, method)(**arguments))
-            del arguments
+            del frames, arguments
         except Exception as error:
             failure = {
                 "summary": f"{type(error).__name__}: {error}",
                 "traceback": traceback.format_exc(),
-                "out_of_memory": isinstance(error, torch.cuda.OutOfMemoryError | MemoryError),
+                "out_of_memory": _is_out_of_memory(error),
                 "fatal": method not in _SOLITARY or not isinstance(error, ValueError),
             }
             reply("error", failure)
+        pulse.working.clear()
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    # torch's allocator for the CPU, and CUDA outside torch's allocator, raise a plain error.
+    said = any(words in str(error) for words in ("can't allocate memory", "out of memory"))
+    return said or isinstance(error, torch.cuda.OutOfMemoryError | MemoryError)

@@ -11,21 +11,19 @@ from typing import Any
 
 import torch
 
-from .. import nested
 from ..comm.transport import Transport, transports_for
-from ..layers.branches import Place
+from ..layers.sites import Objection
 from ..memory import available_ram
-from ..nested import Inputs
 from ..plan import token_shares
-from .job import Host, Job, Need
+from .job import Call, Host, Job, Need
+from .outbox import Outbox
 from .placement import Placement
 from .pool import Pool, WorkerError
+from .pulse import patience
 from .summary import log_run
 
 _LINK_TEST_SECONDS = 90
-_DRAIN_SECONDS = 10  # that a request for memory waits for a cancelled call
 _CONTEXT_BYTES = 1 << 29  # roughly a process's CUDA context and communicators
-_INPUT_SLOTS = 8
 
 log = logging.getLogger("distri")
 
@@ -37,11 +35,10 @@ class Session:
         self._pool: Pool | None = None
         self._layout: Hashable = None  # that the workers have met for
         self._ranks = range(0)
-        self._placement: Placement | None = None
+        self._placements: dict[Hashable, Placement] = {}  # by model, the latest last
         self._broken: set[str] = set()  # transports that failed their test on this machine
         self._short_of_memory: set[Hashable] = set()  # jobs to give more room from now on
-        self._sent: dict[tuple[int, int], list[torch.Tensor]] = {}  # by team and slot
-        self._slots: dict[Hashable, int] = {}
+        self._outbox = Outbox()
         self._job: Job | None = None  # of the run in progress
         self.reports: list[dict[str, Any]] = []  # by rank, of the last run
         self.worker_seconds = 0.0  # that the slowest rank spent on the last call
@@ -56,13 +53,14 @@ class Session:
         """By rank, as last reported."""
         return self._placement.memory if self._placement else {}
 
+    @property
+    def _placement(self) -> Placement | None:
+        return next(reversed([*self._placements.values()]), None)
+
     def held_bytes(self, model_id: Hashable, device: str) -> int:
         """What workers hold on `device` for this model."""
-        if not self._holds(model_id):
-            return 0
-        assert self._pool
-        devices = self._pool.devices
-        return sum(used["held"] for rank, used in self.memory.items() if devices[rank] == device)
+        placement = self._placements.get(model_id)
+        return placement.held_bytes(device) if placement else 0
 
     def spare_bytes(self) -> float:
         return self._placement.spare_bytes() if self._placement else math.inf
@@ -74,81 +72,69 @@ class Session:
 
     def prepare(self, job: Job, need: Need) -> None:
         """Begin a run: start, join and load as far as needed."""
+        patience()  # a bad setting is refused before any worker is asked
         if (job.model_id, job.plan) in self._short_of_memory:
             need = replace(need, least=2 * need.least)  # the estimate was too low
         with self._asking():
             self._bring_up(job, need)
             self.rounds = 0
 
-    def call(self, job: Job, parts: Mapping[int, tuple[Inputs, Place]]) -> dict[int, Any]:
-        """Give each team its part, and return its result. A team without one is not disturbed."""
+    def call(self, parts: Mapping[int, Call]) -> dict[int, Any]:
+        """Give each team its part of one job. Returns each one's result, or its `Objection`."""
+        first, *others = parts.values()
+        job, size = first.job, first.job.team.world_size
         with self._asking():
             self._bring_up(job, None)
             self.rounds += 1
             assert self._pool
-            size, plan = job.team.world_size, asdict(job.team)
-            # Halves of one batch skip together or not at all, as they would on one device.
-            one_batch = len(parts) == 2 and parts[0][1] == parts[1][1]
-            for team, (inputs, place) in parts.items():
-                slot = self._slots.setdefault(place.branch, len(self._slots) % _INPUT_SLOTS)
-                self._pool.send(
-                    range(team * size, (team + 1) * size),
-                    "call",
-                    plan=plan,
-                    short_of_memory=(job.model_id, job.plan) in self._short_of_memory,
-                    place=tuple(place),
-                    one_batch=one_batch,
-                    skeleton=nested.hollow(inputs),
-                    slot=slot,
-                    changed=self._changed((team, slot), nested.tensors(inputs)),
-                )
+            common = {
+                "short_of_memory": (job.model_id, job.plan) in self._short_of_memory,
+                # Halves of one batch skip together or not at all, as they would on one device.
+                "one_batch": any(other.place == first.place for other in others),
+            }
+            for team, call in parts.items():
+                for ranks, arguments in self._outbox.requests(team, call):
+                    self._pool.send(ranks, "call", **arguments, **common)
             try:
                 answers = self._pool.collect(self._host.check_cancel)
             except torch.cuda.OutOfMemoryError:
                 self._short_of_memory.add((job.model_id, job.plan))
                 raise
-            self.worker_seconds = max(seconds for _, seconds in answers.values())
-            return {team: answers[team * size][0] for team in parts}
+            self.worker_seconds = max(seconds for *_, seconds in answers.values())
+            if job.devices[0] != "cpu":  # a graph shows no progress, but has run eagerly before
+                self._pool.grace = max(self._pool.grace, 2 * self.worker_seconds)
+        results = {team: answers[team * size][0] for team in parts}
+        return results | {r // size: Objection(why) for r, (_, why, _) in answers.items() if why}
 
     def finish(self) -> None:
         """End a run. It waits for nothing after a failure or a cancel."""
-        with self._lock:
-            job, self._job, self.reports = self._job, None, []
-            self._sent.clear()
-            self._slots.clear()
+        with self._asking():
+            job, self._job, self.reports, self._outbox = self._job, None, [], Outbox()
             if job is None or not self._pool or not self._pool.healthy or self._pool.busy:
                 return
-            self.reports = list(self._ask("finish").values())
+            self.reports = list(self._ask("finish", model=job.model_id).values())
             self.memory.update(enumerate(report["memory"] for report in self.reports))
             log_run(job, self.reports)
 
     def trim(self, model_id: Hashable) -> None:
         """Free graphs, stale buffers and caches, and keep the weights."""
-        with self._lock, suppress(WorkerError):
-            if self._holds(model_id):
-                self._settle()
-                self.memory.update(self._ask("trim") if self.memory else {})
+        self._tell(model_id, Placement.trim)
 
     def release(self, model_id: Hashable) -> None:
         """Free the devices. The next call places the weights again."""
-        with self._lock, suppress(WorkerError):
-            if self._holds(model_id):
-                self._settle()
-                if self._placement:
-                    self._placement.released()
-                self._ask("release")
+        self._tell(model_id, Placement.release)
 
     def discard(self, model_id: Hashable) -> None:
         """For the finalizer of a model, which may run on any thread, at any moment."""
-        if self._holds(model_id):
+        if model_id in self._placements:
             threading.Thread(target=self._discard, args=(model_id,), daemon=True).start()
 
     def close(self) -> None:
         if self._pool:
             self._pool.close()
-        self._forget_model()
-        self._pool, self._layout, self._ranks = None, None, range(0)
-        self._sent.clear()
+        while self._placements:
+            self._placements.popitem()[1].close()
+        self._pool, self._layout, self._ranks, self._outbox = None, None, range(0), Outbox()
 
     @contextmanager
     def _asking(self) -> Iterator[None]:
@@ -159,30 +145,35 @@ class Session:
                 if self._pool and self._pool.closed:  # it failed; the streamed weights go with it
                     self.close()
 
+    def _tell(self, model_id: Hashable, request: Callable[[Placement], None]) -> None:
+        """For requests from outside a run, which have no node to show an error in."""
+        with suppress(WorkerError), self._asking():
+            if model_id in self._placements:
+                self._settle()
+            if model_id in self._placements:
+                request(self._placements[model_id])
+
     def _discard(self, model_id: Hashable) -> None:
-        with self._lock, suppress(WorkerError):
-            if self._holds(model_id):
-                assert self._pool
-                self._forget_model()
-                self._pool.send(self._ranks, "close")
-
-    def _forget_model(self) -> None:
-        if self._placement:
-            self._placement.close()
-        self._placement = None
-
-    def _holds(self, model_id: Hashable) -> bool:
-        pool, placement = self._pool, self._placement
-        return bool(pool and not pool.closed and placement and placement.model_id == model_id)
+        with self._lock:
+            if placement := self._placements.pop(model_id, None):
+                placement.close()
 
     def _bring_up(self, job: Job, need: Need | None) -> None:
         self._settle(self._host.check_cancel)
         self._arrange(job)
         assert self._pool
-        if self._placement is None or not self._placement.serves(job):
-            self._forget_model()
-            self._placement = Placement(self._host, self._pool, job)
-        self._placement.load(job, need)
+        former = self._placement
+        if former and former.model_id != job.model_id:
+            former.trim()
+        placement = self._placements.pop(job.model_id, None)
+        if placement and not placement.serves(job):
+            placement.close()
+            placement = None
+        rivals = list(self._placements.values())
+        placement = placement or Placement(self._host, self._pool, job)
+        self._placements[job.model_id] = placement
+        self._pool.collect(self._host.check_cancel)  # a placement does not wait as it closes
+        placement.load(job, need, rivals)
         self._job = job
 
     def _ask(self, method: str, **arguments: Any) -> dict[int, Any]:
@@ -191,22 +182,13 @@ class Session:
         self._pool.send(self._ranks, method, **arguments)
         return dict(sorted(self._pool.collect().items()))
 
-    def _settle(self, check_cancel: Callable[[], None] | None = None) -> None:
-        """Wait out what a cancelled run left behind. Whatever went wrong there is not our error.
-
-        The workers may be stuck, so the wait ends them on a second cancel, or else soon.
-        """
+    def _settle(self, check_cancel: Callable[[], None] = lambda: None) -> None:
+        """Wait out what a cancelled run left behind. Whatever went wrong there is not our error."""
         if self._pool and self._pool.busy:
             try:
-                if check_cancel:
-                    self._pool.collect(check_cancel)
-                else:
-                    self._pool.collect(timeout=_DRAIN_SECONDS)
-            except (WorkerError, torch.cuda.OutOfMemoryError):
-                self.close()
-            except BaseException:
-                self.close()
-                raise
+                self._pool.collect(check_cancel)
+            except (WorkerError, torch.cuda.OutOfMemoryError) as error:
+                log.warning("Distri: after a cancelled run: %s", error)
         if self._pool and not self._pool.healthy:
             self.close()
 
@@ -247,11 +229,8 @@ class Session:
     def _join(self, pool: Pool, job: Job) -> None:
         ranks, size = range(len(job.devices)), job.team.world_size
         former, self._ranks, self._layout = self._ranks, ranks, None
-        if ranks != former:
-            self._forget_model()
-            pool.send(former, "close")
         pool.send(former, "leave")
-        self._sent.clear()
+        self._outbox = Outbox()
         meeting = uuid.uuid4().hex
         for rank in ranks:
             pool.send(
@@ -263,21 +242,4 @@ class Session:
                 backend=pool.transport.backend,
                 threads=max(torch.get_num_threads() // len(ranks), 1),
             )
-        pool.collect(timeout=_LINK_TEST_SECONDS)
-
-    def _changed(self, key: tuple[int, int], tensors: list[torch.Tensor]) -> list[Any]:
-        """`tensors`, with None for each that the workers have. So conditioning goes once a run."""
-        known = self._sent.get(key, [])
-        changed = [
-            None if index < len(known) and _same(known[index], tensor) else tensor
-            for index, tensor in enumerate(tensors)
-        ]
-        self._sent[key] = [
-            known[index] if tensor is None else tensor.clone()
-            for index, tensor in enumerate(changed)
-        ]
-        return changed
-
-
-def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a.dtype == b.dtype and a.device == b.device and torch.equal(a, b)
+        pool.collect(self._host.check_cancel, at_most=_LINK_TEST_SECONDS)

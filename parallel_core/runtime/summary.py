@@ -16,15 +16,16 @@ def log_run(job: Job, reports: list[dict[str, Any]]) -> None:
     path = f"{first['replayed']} replayed as CUDA graphs"
     if first["eager_because"]:
         path = f"eager, because {first['eager_because']}"
-    idle = sum(report.get("exact", 0) + report.get("stale", 0) == 0 for report in reports)
+    idle = sum(not any(map(report.get, ("exact", "stale", "unsplit"))) for report in reports)
     log.info(
-        "Distri: %s on %s: %d exact and %d stale calls; %s%s",
+        "Distri: %s on %s: %d exact and %d stale calls%s; %s%s",
         describe(job.plan),
         ", ".join(job.devices),
         first["exact"],
         first["stale"],
+        f", and {first['unsplit']} unsplit" if first["unsplit"] else "",
         path,
-        f"; {idle} of the workers idled, as there was only one prompt" if idle else "",
+        f"; {idle} of the workers idled, as no two prompts could run side by side" if idle else "",
     )
     if first["cache"]:
         log.info("Distri: %s", first["cache"])

@@ -1,11 +1,10 @@
 """The requests that a worker process answers."""
 
 import gc
-import pickle
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from datetime import timedelta
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,33 +12,41 @@ import torch.distributed as dist
 
 from .. import nested
 from ..comm.mesh import Mesh, build_mesh, check_links
+from ..comm.staging import Staging
 from ..fit import Fit, sharding_for
 from ..layers.branches import Place
+from ..layers.half_batch import HalfBatch
+from ..layers.sites import Objection
 from ..plan import Plan
 from ..weights import comfy_setup
 from ..weights.patches import Patches
 from ..weights.source import Source
 from .engine import Engine
+from .functions import Unpacker, pure
 from .kernels import FastestAttention
 
 if TYPE_CHECKING:
     from ..weights.resident import ResidentModel
 
-_COLLECTIVE_TIMEOUT = timedelta(minutes=10)
+_COLLECTIVE_TIMEOUT = timedelta(days=1)  # the host notices a hang, and knows whose it is
 
 
 class Worker:
-    """Each public method is a request."""
+    """Each public method is a request. It may hold several models, and runs one at a time."""
 
-    def __init__(self, vote: Callable[[bool], bool]) -> None:
-        """`vote` tells whether a verdict holds on every rank that is in the present call."""
-        self._vote = vote
+    def __init__(self, vote: Callable[[bool], bool], advance: Callable[..., None]) -> None:
+        """`vote` tells whether a verdict holds on every rank that is in the present call.
+
+        `advance` shows the host that a long request is getting on.
+        """
+        self._vote, self._advance = vote, advance
         self._device = torch.device("cpu")
         self._mesh = Mesh()
-        self._model: ResidentModel | None = None
-        self._engine: Engine | None = None
+        self._models: dict[Hashable, ResidentModel] = {}
+        self._engines: dict[Hashable, Engine] = {}  # at most one, as the host trims the last model
+        self._run = -1
         self._inputs: dict[int, list[torch.Tensor]] = {}
-        self._function: tuple[Any, Any] = (None, None)  # kept while its run and pickle are the same
+        self._unpacker = Unpacker(self._device)
 
     def start(self, device: str, host: dict[str, Any]) -> None:
         self._device = torch.device(device)
@@ -50,7 +57,8 @@ class Worker:
             comfy_setup.route_attention(FastestAttention())
 
     def leave(self) -> None:
-        self.trim()  # first, because NCCL cannot shut down while a graph holds its collectives
+        for model in list(self._engines):  # NCCL cannot shut down while a graph holds collectives
+            self.trim(model)
         self._mesh = Mesh()
         if dist.is_initialized():
             dist.destroy_process_group()
@@ -67,132 +75,166 @@ class Worker:
                 world_size=team.world_size,
                 timeout=_COLLECTIVE_TIMEOUT,
             )
-            self._mesh = build_mesh(team)
+            staged = backend == "gloo" and self._device.type == "cuda"
+            self._mesh = build_mesh(team, Staging() if staged else None)
             check_links(self._mesh, self._device)
 
-    def open(self, source: dict[str, Any], plan: dict[str, Any]) -> None:
-        """Map a model in place of the current one."""
+    def open(self, model: Hashable, source: dict[str, Any], plan: dict[str, Any]) -> None:
+        """Map a model's file."""
         from ..weights.resident import ResidentModel
 
-        self.close()
+        self.close(model)
         team, rank = Plan(**plan), self._mesh.tp.rank
-        self._model = ResidentModel(
-            Source(**source), self._device, lambda network: sharding_for(network, team, rank).cuts
+        self._models[model] = opened = ResidentModel(
+            Source(**source),
+            self._device,
+            lambda network: sharding_for(network, team, rank).cuts,
+            self._advance,
         )
+        for module in opened.network.modules():
+            if "Block" in type(module).__name__:
+                module.register_forward_pre_hook(self._advance)
 
-    def survey(self, plan: dict[str, Any]) -> tuple[int, list[int]]:
+    def survey(self, model: Hashable, plan: dict[str, Any]) -> tuple[int, list[int]]:
         """The bytes of this rank's share, and of each block that may stream under `plan`."""
-        assert self._model
-        self._close_engine()  # a fit needs the layers as they were
-        blocks = Fit(self._model.network, Plan(**plan)).streamable()
-        return self._model.nbytes, self._model.offer(blocks)
+        self._close_engine(model)  # a fit needs the layers as they were
+        opened = self._models[model]
+        return opened.nbytes, opened.offer(Fit(opened.network, Plan(**plan)).streamable())
 
-    def cap(self, nbytes: float) -> dict[str, int]:
+    def cap(self, model: Hashable, nbytes: float) -> dict[str, int]:
         if self._device.type == "cuda":
             total = torch.cuda.get_device_properties(self._device).total_memory
             torch.cuda.set_per_process_memory_fraction(min(nbytes / total, 1.0))
-        return self.memory()
+        return self.memory(model)
 
-    def drop_streamed(self) -> None:
-        assert self._model
-        self._close_engine()
-        self._model.drop_streamed()
+    def drop_streamed(self, model: Hashable) -> None:
+        self._close_engine(model)
+        self._models[model].drop_streamed()
 
-    def place(self, patched_keys: list[str], store: Any, count: int, fill: bool) -> None:
-        assert self._model
-        self.trim()  # graphs hold the addresses of the old weights
-        self._model.stream(store, count, fill)
-        self._model.place(patched_keys)
+    def place(self, model: Hashable, patched_keys: list[str], **streaming: Any) -> None:
+        if model in self._engines:
+            self._engines[model].drop_graphs()  # they hold the addresses of the old weights
+        self._models[model].stream(**streaming)
+        self._models[model].place(patched_keys)
 
-    def patch(self, patches: Patches) -> None:
-        assert self._model
-        self._model.patch(patches)
+    def patch(self, model: Hashable, patches: Patches) -> None:
+        self._models[model].patch(patches)
 
     def call(
         self,
+        model: Hashable,
         plan: dict[str, Any],
         short_of_memory: bool,
         place: tuple[Any, ...],
         one_batch: bool,
-        skeleton: Any,
-        slot: int,
-        changed: list[torch.Tensor | None],
-    ) -> tuple[Any, float]:
-        """The result, from a team's first rank only, and the seconds that it took.
-
-        A tensor that is None is the same as in the last call with this `slot`. Bytes in the
-        skeleton are a pickled function.
-        """
-        assert self._model
+        unsplit: bool,
+        half: tuple[Any, ...] | None,
+        **contents: Any,
+    ) -> tuple[Any, str | None, float]:
+        """The result, from a team's first rank only, or an objection; and the seconds taken."""
         started = time.perf_counter()
-        team = Plan(**plan)
-        if self._engine is None or self._engine.plan != team:
-            self.trim()
-            self._engine = Engine(self._model, team, self._mesh, self._device)
-            # On all ranks, or one that streams would miss the others' vote on a capture.
-            if not self._mesh.control.all_agree(self._model.streamer is None):
-                self._engine.run_eagerly("weights are streamed")
-            elif reason := comfy_setup.obstacle_to_graphs():
-                self._engine.run_eagerly(reason)
-            elif short_of_memory:
-                self._engine.run_eagerly("an earlier run was short of memory")
-        self._inputs[slot] = [
-            self._inputs[slot][index] if tensor is None else tensor.to(self._device)
-            for index, tensor in enumerate(changed)
-        ]
-        skeleton = nested.map_leaves(partial(self._unpickled, place[0]), skeleton)
-        inputs = nested.fill(skeleton, self._inputs[slot])
-        output = self._engine.call(inputs, Place(*place), self._vote if one_batch else bool)
+        engine = self._engine_for(model, Plan(**plan), short_of_memory)
+        if place[0] != self._run:  # a cancelled run was never finished
+            self._run, self._unpacker = place[0], Unpacker(self._device)
+        inputs, patches = self._unpack(**contents)
+        batch, vote = half and HalfBatch(*half), self._vote if one_batch else bool
+        try:
+            with pure(patches, self._device) if patches else nullcontext():
+                output = engine.call(
+                    batch.adapt(inputs) if batch else inputs, Place(*place), vote, unsplit
+                )
+            if batch:
+                batch.check()
+        except Objection as objection:
+            return None, str(objection), time.perf_counter() - started
         if self._device.type == "cuda":
             torch.cuda.current_stream().synchronize()
-        return output if self._mesh.world.rank == 0 else None, time.perf_counter() - started
+        return output if self._mesh.world.rank == 0 else None, None, time.perf_counter() - started
 
-    def finish(self) -> dict[str, Any]:
+    def finish(self, model: Hashable) -> dict[str, Any]:
         """End a run, and say what it did."""
         self._inputs.clear()
-        self._function = (None, None)
-        report = (self._engine.report() if self._engine else {}) | {"memory": self.memory()}
-        if self._model and (streamer := self._model.streamer):
+        self._unpacker = Unpacker(self._device)
+        report = self._engines[model].report() if model in self._engines else {}
+        if model in self._models and (streamer := self._models[model].streamer):
             report["streamed_bytes"], streamer.copied_bytes = streamer.copied_bytes, 0
-        return report
+        return report | {"memory": self.memory(model)}
 
-    def memory(self) -> dict[str, int]:
+    def memory(self, model: Hashable) -> dict[str, int]:
+        """What is `held` for this model, and for the `others`. The running one has the buffers."""
+        others = sum(opened.placed_bytes for key, opened in self._models.items() if key != model)
+        held = self._models[model].placed_bytes if model in self._models else 0
         if self._device.type != "cuda":
-            return {"held": self._model.placed_bytes if self._model else 0}
+            return {"held": held, "others": others}
+        if self._engines.keys() <= {model}:
+            held = torch.cuda.memory_reserved() - others
         return {
-            "held": torch.cuda.memory_reserved(),
+            "held": held,
+            "others": others,
             "free": torch.cuda.mem_get_info()[0],
             "peak": torch.cuda.max_memory_allocated(),
         }
 
-    def trim(self) -> dict[str, int]:
+    def trim(self, model: Hashable) -> dict[str, int]:
         """Free all but the weights."""
-        self._close_engine()
+        self._close_engine(model)
         gc.collect()
         torch.cuda.empty_cache()
-        return self.memory()
+        return self.memory(model)
 
-    def release(self) -> None:
+    def release(self, model: Hashable) -> None:
         """Free the device, but keep the model mapped."""
-        self._close_engine()  # first, as its wrappers lie around the streamer's
-        if self._model:
-            self._model.release()
-        self.trim()
+        self._close_engine(model)  # first, as its wrappers lie around the streamer's
+        self._models[model].release()
+        self.trim(model)
 
-    def close(self) -> None:
-        if self._model:
-            self.drop_streamed()
-        self._model = None
-        self.trim()
+    def close(self, model: Hashable) -> None:
+        if model in self._models:
+            self.drop_streamed(model)
+            del self._models[model]
+            self.trim(model)
 
-    def _close_engine(self) -> None:
-        if self._engine:
-            self._engine.close()
-            self._engine = None
+    def _close_engine(self, model: Hashable) -> None:
+        if model in self._engines:
+            self._engines.pop(model).close()
 
-    def _unpickled(self, run: int, leaf: Any) -> Any:
-        if not isinstance(leaf, bytes):
-            return leaf
-        if self._function[0] != (run, leaf):
-            self._function = ((run, leaf), pickle.loads(leaf))
-        return self._function[1]
+    def _engine_for(self, model: Hashable, team: Plan, short_of_memory: bool) -> Engine:
+        if model in self._engines and self._engines[model].plan != team:
+            self.trim(model)
+        if model not in self._engines:
+            opened = self._models[model]
+            engine = self._engines[model] = Engine(opened, team, self._mesh, self._device)
+            # On all ranks, or one that streams would miss the others' vote on a capture.
+            if not self._mesh.control.all_agree(opened.streamer is None):
+                engine.run_eagerly("weights are streamed")
+            elif reason := comfy_setup.obstacle_to_graphs():
+                engine.run_eagerly(reason)
+            elif short_of_memory:
+                engine.run_eagerly("an earlier run was short of memory")
+        return self._engines[model]
+
+    def _unpack(
+        self,
+        skeleton: Any,
+        slot: int,
+        changed: list[torch.Tensor | None],
+        control: Any,
+        functions: tuple[dict[str, bytes], dict[int, Any]] | None,
+    ) -> tuple[nested.Inputs, Any]:
+        """The call's arguments, and what its patches brought, which it must leave as it is.
+
+        A tensor that is None is the same as in the last call with this `slot`.
+        """
+        self._inputs[slot] = [
+            self._inputs[slot][index] if tensor is None else tensor.to(self._device)
+            for index, tensor in enumerate(changed)
+        ]
+        inputs, unpacked = nested.fill(skeleton, self._inputs[slot]), {}
+        if control is not None:
+            inputs["control"] = nested.map_tensors(lambda t: t.to(self._device), control)
+        if functions:
+            self._unpacker.receive(functions[1])
+            for kind, pickled in functions[0].items():
+                unpacked[kind] = self._unpacker.unpack(kind, pickled)
+                inputs["transformer_options"] |= unpacked[kind]
+        return inputs, unpacked.get("patches")

@@ -28,8 +28,13 @@ Store = tuple[str, int, bool, int]
 
 class ResidentModel:
     def __init__(
-        self, source: Source, device: torch.device, cuts_for: Callable[[nn.Module], Cuts]
+        self,
+        source: Source,
+        device: torch.device,
+        cuts_for: Callable[[nn.Module], Cuts],
+        on_weight: Callable[[], None] = lambda: None,
     ) -> None:
+        self._on_weight = on_weight
         loaded = comfy_loader.load(source)
         self._base_model = loaded.patcher.model
         self._denoiser = self._base_model.diffusion_model
@@ -72,8 +77,11 @@ class ResidentModel:
             self._packings[block] = Packing(templates)
         return [self._packings[blocks[index]].nbytes for index in eviction_order(len(blocks))]
 
-    def stream(self, store: Store | None, count: int, fill: bool) -> None:
-        """Take `count` of the offered blocks off the device, to stream them from `store`."""
+    def stream(self, store: Store | None, count: int, fill: bool, pinned: int = 0) -> None:
+        """Take `count` of the offered blocks off the device, to stream them from `store`.
+
+        Other models have `pinned` bytes of RAM already.
+        """
         self._stop_streaming()
         self._fills = fill
         if store is None:
@@ -92,7 +100,7 @@ class ResidentModel:
         if on_gpu and store[2]:
             # ComfyUI's limit, which allows none under --disable-pinned-memory.
             most = getattr(comfy.model_management, "MAX_PINNED_MEMORY", math.inf)
-            self._pins.add(list(blocks.values()), most / store[3])
+            self._pins.add(list(blocks.values()), max(most - pinned, 0) / store[3])
         in_order = [blocks[index] for index in sorted(blocks)]
         self.streamer = Streamer(in_order, self._device, CudaCopies() if on_gpu else PlainCopies())
 
@@ -181,6 +189,7 @@ class ResidentModel:
         return self._dtypes.get(name, self._mapped[name].dtype)
 
     def _converted(self, name: str, tensor: Tensor, device: torch.device) -> Tensor:
+        self._on_weight()
         tensor = quantised.moved(tensor, device, self._dtype(name))
         if tensor.ndim == 4 and comfy.model_management.force_channels_last():
             return tensor.contiguous(memory_format=torch.channels_last)

@@ -1,0 +1,87 @@
+"""ComfyUI's model patches under CFG parallel, where a rank has only some of the samples.
+
+A patch gets a batch of the whole size, in which the other half's samples are NaN. If none of
+those reaches this half's result, the patch did not use them, and the result is exact.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..nested import Inputs
+from .sites import Objection, Options, Patch, adapted, showing
+
+
+class HalfBatch:
+    """For one call, which has `samples` of a batch of `size` that holds the prompts `chunks`."""
+
+    def __init__(self, samples: range, size: int, chunks: Sequence[int]) -> None:
+        self._own, self._size, self._chunks = slice(samples.start, samples.stop), size, chunks
+        self._count = len(samples)
+        self._tainted: list[Tensor] = []
+
+    def adapt(self, inputs: Inputs) -> Inputs:
+        return adapted(inputs, lambda _, __, patch: partial(self._run, patch))
+
+    def check(self) -> None:
+        """After the call, so that the CPU does not wait for the GPU at each patch."""
+        if any(map(bool, self._tainted)):
+            raise Objection(Objection.MIXES)
+
+    def _run(self, patch: Patch, *args: Any, **kwargs: Any) -> Any:
+        untouched: list[Tensor] = []
+
+        def whole(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return self._padded(value, untouched)
+            if callable(value):  # the block that the patch stands in for
+                return lambda given: _walk(whole, value(_walk(own, given)))
+            if _is_options(value):
+                shown.enter_context(self._showing(value))
+            return value
+
+        def own(value: Any) -> Any:
+            if not isinstance(value, Tensor) or any(value is known for known in untouched):
+                return value
+            if value.shape[:1] == (self._size,):
+                value = value[self._own]
+            elif value.ndim and len(value) != 1:
+                raise Objection(Objection.MIXES)
+            self._tainted.append(value.isnan().any())
+            return value
+
+        with ExitStack() as shown:
+            return _walk(own, patch(*_walk(whole, args), **_walk(whole, kwargs)))
+
+    def _padded(self, tensor: Tensor, untouched: list[Tensor]) -> Tensor:
+        if tensor.shape[:1] != (self._count,):
+            untouched.append(tensor)
+            return tensor
+        filler = torch.nan if tensor.is_floating_point() else 0
+        padded = tensor.new_full((self._size, *tensor.shape[1:]), filler)
+        padded[self._own] = tensor
+        return padded
+
+    def _showing(self, options: Options) -> Any:
+        def whole_shape(shape: Sequence[int]) -> list[int]:
+            return [self._size, *shape[1:]]
+
+        shapes = dict.fromkeys(("original_shape", "activations_shape"), whole_shape)
+        return showing(options, cond_or_uncond=lambda _: list(self._chunks), **shapes)
+
+
+def _is_options(value: Any) -> bool:
+    return isinstance(value, dict) and "cond_or_uncond" in value
+
+
+def _walk(function: Callable[[Any], Any], value: Any) -> Any:
+    """As `nested.map_leaves`, but the options are a leaf: they are whole, and are not copied."""
+    if isinstance(value, dict) and not _is_options(value):
+        return {name: _walk(function, item) for name, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_walk(function, item) for item in value)
+    return function(value)

@@ -1,0 +1,101 @@
+"""One worker process and its pipes."""
+
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from . import messages
+
+_PIPE_BYTES = 1 << 20  # a latent fits, so it leaves in one piece
+
+
+class Process:
+    """Threads serve both pipes, so that a worker which has stopped cannot stop the host."""
+
+    def __init__(
+        self, device: str, variables: Mapping[str, str], on_message: Callable[[str, Any], None]
+    ) -> None:
+        script = Path(__file__).with_name("launch.py")
+        self._process = subprocess.Popen(
+            [sys.executable, *["-s"] * sys.flags.no_user_site, script],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=worker_environment(os.environ, device) | dict(variables),
+        )
+        self.pid = self._process.pid
+        self._outbox: queue.SimpleQueue[list[Any] | None] = queue.SimpleQueue()
+        self._widen_pipes()
+        threading.Thread(target=self._write, daemon=True).start()
+        threading.Thread(target=self._read, args=(on_message,), daemon=True).start()
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def cause_of_death(self) -> str:
+        code = self._process.poll()
+        if code is None or code >= 0:
+            return f"with exit code {code}"
+        if code == -signal.SIGKILL:
+            return "by SIGKILL, which usually means that the machine ran out of RAM"
+        return f"by signal {-code} ({signal.strsignal(-code)})"
+
+    def send(self, frames: list[Any]) -> None:
+        self._outbox.put(frames)
+
+    def kill(self) -> None:
+        self._process.kill()  # it may be stuck in a collective, and holds nothing to save
+        self._outbox.put(None)
+
+    def wait(self) -> None:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(3)
+
+    def _write(self) -> None:
+        assert self._process.stdin
+        with suppress(OSError), self._process.stdin as pipe:  # a death is for `_read` to report
+            while frames := self._outbox.get():
+                messages.write(pipe, frames)
+                del frames
+
+    def _read(self, on_message: Callable[[str, Any], None]) -> None:
+        assert self._process.stdout
+        try:
+            with self._process.stdout as pipe, suppress(EOFError):
+                while (line := pipe.readline()) and not line.endswith(messages.GREETING):
+                    pass
+                while True:
+                    on_message(*messages.decode(messages.read(pipe)))
+        finally:
+            on_message("exit", None)
+
+    def _widen_pipes(self) -> None:
+        # Not Popen's `pipesize`, which raises where the system's limit is lower.
+        if sys.platform == "linux":
+            import fcntl
+
+            for pipe in filter(None, (self._process.stdin, self._process.stdout)):
+                with suppress(OSError):
+                    fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+
+
+def worker_environment(host: Mapping[str, str], device: str) -> dict[str, str]:
+    """The host's variables, less its `cudaMallocAsync` allocator, which NCCL and graphs dislike."""
+    variables = dict(host)
+    for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
+        options = variables.pop(name, "").split(",")
+        if kept := [option for option in options if option and "cudaMallocAsync" not in option]:
+            variables[name] = ",".join(kept)
+    if device == "cpu":
+        # glibc would hand each freed activation back to the system, and fault it in again.
+        heap = dict.fromkeys(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"), str(1 << 30))
+        variables = heap | variables
+    variables.setdefault("OMP_WAIT_POLICY", "passive")  # ranks that share cores must not spin
+    return variables

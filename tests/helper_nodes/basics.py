@@ -1,0 +1,207 @@
+"""Stand-ins for text encoders, and a window into the server."""
+
+import json
+import os
+import sys
+import threading
+from types import SimpleNamespace
+
+import comfy.model_management
+import torch
+
+
+def pack_session():
+    return next(m for name, m in list(sys.modules.items()) if name.endswith(".nodes.host")).SESSION
+
+
+def node(returns, output=False, **inputs):
+    def wrap(function):
+        members = {
+            "INPUT_TYPES": classmethod(
+                lambda _: {"required": {k: (v,) for k, v in inputs.items()}}
+            ),
+            "RETURN_TYPES": returns,
+            "OUTPUT_NODE": output,
+            "FUNCTION": "run",
+            "run": staticmethod(function),
+        }
+        NODE_CLASS_MAPPINGS[function.__name__] = type(function.__name__, (), members)
+
+    return wrap
+
+
+class _AnyType(str):
+    def __ne__(self, other):
+        return False
+
+
+ANY = _AnyType("*")
+NODE_CLASS_MAPPINGS = {}
+
+
+@node(("CONDITIONING",), seed="INT", tokens="INT", width="INT", pooled="INT")
+def SeededConditioning(seed, tokens, width, pooled):
+    generator = torch.Generator().manual_seed(seed)
+    context = torch.randn(1, tokens, width, generator=generator)
+    extras = {"pooled_output": torch.randn(1, pooled, generator=generator)} if pooled else {}
+    return ([[context, extras]],)
+
+
+@node(("LATENT",), shape="STRING", nonce="INT")
+def ZeroLatent(shape, nonce):
+    """A new nonce makes ComfyUI sample again instead of answering from its cache."""
+    return ({"samples": torch.zeros([int(size) for size in shape.split()])},)
+
+
+def _extra(value):
+    """`{"random": shape}`, `{"ones": [ones, length]}` and `{"vision": shape}` become tensors."""
+    if isinstance(value, list):
+        return list(map(_extra, value))
+    if not isinstance(value, dict):
+        return value
+    ((kind, shape),) = value.items()
+    if kind == "ones":
+        return (torch.arange(shape[1]) < shape[0]).long()[None]
+    tensor = torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+    if kind == "vision":
+        return SimpleNamespace(last_hidden_state=tensor, penultimate_hidden_states=tensor)
+    return tensor
+
+
+@node(("CONDITIONING",), conditioning="CONDITIONING", extras="STRING")
+def WithExtras(conditioning, extras):
+    """What text encoders, VAEs and vision models would add to a prompt."""
+    added = {name: _extra(value) for name, value in json.loads(extras).items()}
+    return ([[context, options | added] for context, options in conditioning],)
+
+
+@node(("LATENT",), latent="LATENT")
+def KeepFirstFrame(latent):
+    mask = torch.ones_like(latent["samples"][:, :1])
+    mask[:, :, 0] = 0
+    return ({"samples": latent["samples"] + 0.5, "noise_mask": mask},)
+
+
+def _distances(length):
+    return (torch.arange(length)[:, None] - torch.arange(length)).abs()
+
+
+@node(("MODEL",), model="MODEL", locked="BOOLEAN")
+def NearbyAttention(model, locked):
+    """Another pack's attention override. It needs all tokens in order, and this module's code."""
+    lock = threading.Lock() if locked else None
+
+    def override(kernel, query, key, value, heads, mask=None, **options):
+        assert not lock and "sigmas" in options["transformer_options"]
+        return kernel(query, key, value, heads, mask=-0.3 * _distances(query.shape[2]), **options)
+
+    model = model.clone()
+    model.model_options["transformer_options"]["optimized_attention_override"] = override
+    return (model,)
+
+
+@node((ANY,), text="STRING")
+def AnyText(text):
+    return (text,)
+
+
+@node((), output=True, nonce="INT")
+def WorkerState(nonce):
+    session = pack_session()
+    with session._lock:
+        session._settle()
+        asked = session._ask("memory", model=None).values()
+        held = [used["held"] + used["others"] for used in asked]
+    state = {
+        "pids": session.pids,
+        "reports": session.reports,
+        "rounds": session.rounds,
+        "loaded": [
+            loaded.model_memory() for loaded in comfy.model_management.current_loaded_models
+        ],
+        "workers_hold": held,
+    }
+    return {"ui": {"state": [state]}}
+
+
+@node(("LATENT",), output=True, latent="LATENT")
+def WorkersAfter(latent):
+    placements = pack_session()._placements.values()
+    held = [placement.memory.get(0, {"held": 0})["held"] for placement in placements]
+    return {"ui": {"held": held}, "result": (latent,)}
+
+
+@node(("LATENT",), output=True, latent="LATENT")
+def ReportsAfter(latent):
+    return {"ui": {"reports": pack_session().reports}, "result": (latent,)}
+
+
+@node((), output=True, model="MODEL")
+def WeightAddresses(model):
+    weights = list(model.model.diffusion_model.parameters())
+    return {"ui": {"addresses": [weight.data_ptr() for weight in weights]}}
+
+
+@node((), output=True, nonce="INT")
+def ForgetLoadedModels(nonce):
+    comfy.model_management.current_loaded_models.clear()
+    return {"ui": {}}
+
+
+@node((), output=True, nbytes="FLOAT", nonce="INT")
+def AskForRoom(nbytes, nonce):
+    """What loading a VAE does on a GPU, when `nbytes` more are needed than are free."""
+    memory = comfy.model_management
+    device = memory.get_torch_device()
+    memory.free_memory(memory.get_free_memory(device) + nbytes, device)
+    return {"ui": {}}
+
+
+@node((), output=True, name="STRING", text="STRING", nonce="INT")
+def SetVariable(name, text, nonce):
+    os.environ[name] = text
+    return {"ui": {}}
+
+
+@node(("LATENT",), latent="LATENT")
+def UnloadAll(latent):
+    comfy.model_management.unload_all_models()
+    return (latent,)
+
+
+@node(("MODEL",), model="MODEL")
+def SmallSteps(model):
+    """A random model's steps have nothing in common. This makes them alike, as a real one's are."""
+
+    def slowed(forward, x, timestep, *args, **kwargs):
+        return 0.1 * forward(x, 0.002 * timestep, *args, **kwargs)
+
+    model = model.clone()
+    model.add_wrapper_with_key("diffusion_model", "small steps", slowed)
+    return (model,)
+
+
+@node(("MODEL",), model="MODEL")
+def RestlessNegative(model):
+    """Under the negative prompt the latent leaps at every step."""
+
+    def leaping(forward, x, timestep, context, y, guidance, references, control, options, **more):
+        negative = torch.tensor(options["cond_or_uncond"]).view(-1, 1, 1, 1)
+        seed = torch.Generator().manual_seed(int(1000 * options["sigmas"]))
+        x = x + negative * torch.randn(x.shape[1:], generator=seed)
+        return forward(x, timestep, context, y, guidance, references, control, options, **more)
+
+    model = model.clone()
+    model.add_wrapper_with_key("diffusion_model", "restless", leaping)
+    return (model,)
+
+
+@node(("MODEL",), model="MODEL", path="STRING")
+def TouchAtEachCall(model, path):
+    def wrapper(apply_model, args):
+        open(path, "w").close()
+        return apply_model(args["input"], args["timestep"], **args["c"])
+
+    model = model.clone()
+    model.set_model_unet_function_wrapper(wrapper)
+    return (model,)

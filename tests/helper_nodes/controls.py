@@ -1,0 +1,64 @@
+"""ComfyUI's own ControlNets and adapters, small and with seeded weights."""
+
+import comfy.cldm.cldm
+import comfy.controlnet
+import comfy.gligen
+import comfy.ldm.flux.controlnet
+import comfy.model_patcher
+import comfy.ops
+import comfy.t2i_adapter.adapter
+import torch
+
+from .basics import node
+
+CPU = torch.device("cpu")
+
+
+def seeded(module, seed):
+    generator = torch.Generator().manual_seed(seed)
+    for name, weight in module.named_parameters():
+        values = torch.randn(weight.shape, generator=generator)
+        if weight.ndim > 1:
+            weight.data = values * weight[0].numel() ** -0.5
+        else:
+            weight.data = 0.1 * values + (0.1 if name.endswith("bias") else 1)
+    return module.eval()
+
+
+@node(("CONTROL_NET",), model="MODEL", kind="STRING", seed="INT")
+def RandomControl(model, kind, seed):
+    config = model.model.model_config.unet_config | {"dtype": torch.float32}
+    if kind == "t2i":
+        adapter = comfy.t2i_adapter.adapter.Adapter([320] * 4, 1, 192, 1, True, False, xl=False)
+        return (comfy.controlnet.T2IAdapter(seeded(adapter, seed), 3, 8, "nearest-exact", CPU),)
+    if kind == "flux":
+        network = comfy.ldm.flux.controlnet.ControlNetFlux(
+            operations=comfy.ops.disable_weight_init, **config
+        )
+        extras = {"load_device": CPU, "extra_conds": ["y", "guidance"]}
+        return (comfy.controlnet.ControlNet(seeded(network, seed), **extras),)
+    del config["out_channels"]
+    network = seeded(comfy.cldm.cldm.ControlNet(hint_channels=3, **config), seed)
+    if kind == "lora":  # it takes all else from the model
+        own = ("input_hint_block", "zero_convs", "middle_block_out")
+        weights = {name: w for name, w in network.state_dict().items() if name.startswith(own)}
+        return (comfy.controlnet.ControlLora(weights),)
+    return (comfy.controlnet.ControlNet(network, load_device=CPU),)
+
+
+@node(("CONDITIONING",), conditioning="CONDITIONING")
+def WithGligen(conditioning):
+    layers = [comfy.gligen.GatedSelfAttentionDense(320, 768, 8, 40) for _ in range(10)]
+    gligen = seeded(comfy.gligen.Gligen(layers, comfy.gligen.PositionNet(768, 768), 768), 1)
+    box = (torch.ones(1, 768), 10, 3, 12, 1)
+    entry = ("position", comfy.model_patcher.ModelPatcher(gligen, CPU, CPU), [box])
+    return ([[context, options | {"gligen": entry}] for context, options in conditioning],)
+
+
+@node(("IMAGE", "MASK", "LATENT"), shape="STRING")
+def RandomPicture(shape):
+    """All three for a latent of `shape`."""
+    generator, sizes = torch.Generator().manual_seed(3), [int(size) for size in shape.split()]
+    image = torch.rand(1, 8 * sizes[-2], 8 * sizes[-1], 3, generator=generator)
+    mask = (torch.rand(1, *sizes[-2:], generator=generator) > 0.4).float()
+    return image, mask, {"samples": torch.randn(sizes, generator=generator)}

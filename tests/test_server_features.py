@@ -1,0 +1,195 @@
+"""One of our nodes in an existing workflow changes nothing else, whatever that workflow uses."""
+
+import pytest
+
+import features
+from comfy_server import PromptFailed
+from features import SD3, SD15, TRANSFORMER, UNET, with_node
+from ranks import relative_error
+from studio import CFG, LAST, STOCK, TOLERANCE, Scene, cache, offload, patch, sequence, tp
+
+full = pytest.mark.full
+UNET_SPLITS = {
+    "patch 3": [patch(3)],
+    "tp 3": [tp(3)],
+    "cfg": [CFG],
+    "cfg, patch 2": [CFG, patch(2)],
+    "tp 2, patch 2": [tp(2), patch(2)],
+}
+TRANSFORMER_SPLITS = {
+    "ulysses 3": [sequence(3)],
+    "patch 3": [patch(3)],
+    "tp 3": [tp(3)],
+    "cfg, ring 2": [CFG, sequence(ring=2)],
+}
+# Where some calls cannot be shared, and what the log then says.
+UNSPLIT = {
+    "small area": "too small",
+    "t2i adapter, odd size": "another size",
+    "deep shrink": "PatchModelAddDownscale changes the size",
+    "deep shrink before the skip": "PatchModelAddDownscale changes the size",
+    "longer keys": "LongerKeys changes the size",
+    "flux nag": "NAGuidance needs all tokens",
+}
+SUBSET = {
+    "patch 3": ["controlnets in turn", "deep shrink", "freeu", "pag", "small area"],
+    "tp 3": ["image prompt", "hook lora"],
+    "cfg": ["nag", "image prompt", "control-lora"],
+    "ulysses 3": ["skipped layers and controlnet", "after blocks, one word", "context windows"],
+}
+
+
+def matrix():
+    for scenes, splits in ((UNET, UNET_SPLITS), (TRANSFORMER, TRANSFORMER_SPLITS)):
+        for label, split in splits.items():
+            for name, scene in sorted(scenes.items(), key=lambda item: item[1].family):
+                marks = pytest.mark.older if name in SUBSET.get(label, ()) else full
+                yield pytest.param(name, scene, split, id=f"{label}: {name}", marks=marks)
+
+
+@pytest.mark.parametrize(("name", "scene", "split"), list(matrix()))
+def test_feature_equals_stock(studio, name, scene, split):
+    features.provide_files(studio)
+    studio.needs_nodes_of(scene)
+    nodes = {node for node, _ in split}
+    if name == "flux nag" and tp(3) in split:
+        with pytest.raises(PromptFailed, match=r"NAGuidance: it would see only some heads"):
+            studio.sample(scene, STOCK, *split)
+        return
+    plain = Scene(scene.family, shape=scene.shape, lora=scene.lora, sampler=scene.sampler)
+    assert relative_error(studio.stock(scene), studio.stock(plain)) > 10 * TOLERANCE
+    logged = len(studio.server.log())
+    assert studio.error(scene, STOCK, *split) < TOLERANCE
+
+    log, reports = studio.server.log()[logged:], studio.last_reports()
+    shares_tokens = bool(nodes & {patch(1)[0], sequence()[0]})
+    unsplit = shares_tokens and name in UNSPLIT
+    assert (reports[0]["unsplit"] > 0) == unsplit
+    assert not unsplit or UNSPLIT[name] in log
+    assert ("may mix the prompts" in log) == (CFG in split and name.endswith("nag"))
+    if name not in ("flux nag", "t2i adapter, odd size", "longer keys") and nodes != {CFG[0]}:
+        assert reports[0]["traffic"]["exact"]["blocking_bytes"] > 0
+    if CFG in split and not name.endswith(("nag", "basic guider", "hook lora", "as hook")):
+        assert reports[-1]["exact"] + reports[-1]["unsplit"] > 0
+
+
+@pytest.mark.parametrize(
+    "split", [[CFG, sequence(2)], pytest.param([tp(3)], marks=full)], ids=["cfg, ulysses", "tp"]
+)
+@full
+def test_every_stock_sampler(studio, split):
+    names = studio.inputs_of("KSampler")["sampler_name"][0]
+    assert len(names) > 30
+    for name in names:
+        scene = SD3.but(sampler=(("sampler_name", name), ("steps", 4), ("cfg", 1.5)))
+        assert studio.error(scene, STOCK, *split) < TOLERANCE, name
+
+
+@pytest.mark.older
+def test_patches_before_our_node_and_the_stock_model_stays_as_it_was(studio):
+    if not studio.tells_files:
+        with pytest.raises(PromptFailed, match=r"does not tell which file.*Distri Load Model"):
+            studio.latent(studio.graph(SD15.but(model=with_node(CFG[0], **CFG[1]))))
+        return
+    scene = UNET["pag"].but(lora=0.8)
+    expected = studio.stock(scene)
+    assert studio.error(scene, STOCK, LAST, patch(2)) < TOLERANCE
+    opened = studio.server.log().count("Distri: opened")
+    assert studio.error(SD15.but(lora=0.3), STOCK, LAST, patch(2)) < TOLERANCE
+    assert studio.server.log().count("Distri: opened") == opened
+    # The loader's and the patches' outputs are the cached ones that our node was given.
+    graph = studio.graph(scene, [STOCK, LAST, patch(2)])
+    studio.latent(graph)
+    assert relative_error(studio.latent(studio.graph(scene)), expected) == 0
+
+
+@full
+@pytest.mark.parametrize(
+    "split",
+    [
+        [("DistriPatchParallelSampler", patch(2)[1])],
+        [("DistriDevices", {"devices": "cpu"})],
+        [offload(30)],
+        [cache("teacache", threshold=0)],
+    ],
+    ids=lambda split: split[0][0],
+)
+def test_the_other_nodes_take_a_stock_model_in_fp8(studio, split):
+    scene = features.FLUX.but(weight_dtype="fp8_e4m3fn", lora=0.8)
+    assert studio.error(scene, STOCK, *split) < TOLERANCE
+
+
+@full
+@pytest.mark.parametrize(
+    ("scene", "split", "counts"),
+    [
+        (UNET["pag"], [patch(2, "displaced", 1)], {"exact": 4, "stale": 6}),
+        (UNET["deep shrink"], [patch(2, "distrifusion", 0)], {"unsplit": 2, "stale": 2}),
+        (features.hooked(SD15), [patch(2, "displaced", 1)], {"exact": 4, "stale": 6}),
+        (TRANSFORMER["skipped layers, flux"], [patch(2, "displaced", 1)], {"stale": 3}),
+        (TRANSFORMER["skipped layers, flux"], [cache("taylorseer")], {"skipped": 1}),
+    ],
+    ids=["pag", "deep shrink", "hooks", "skipped layers", "skipped layers, cached"],
+)
+def test_approximate_modes_keep_patched_calls_apart(studio, scene, split, counts):
+    features.provide_files(studio)
+    scene = scene.but(sampler=(("steps", 5),))
+    first = studio.sample(scene, STOCK, *split)
+    assert counts.items() <= studio.last_reports()[0].items()
+    assert relative_error(studio.sample(scene, STOCK, *split), first) == 0
+
+
+@full
+def test_hook_lora_on_streamed_blocks(studio):
+    features.provide_files(studio)
+    assert studio.error(TRANSFORMER["flux hook lora"], STOCK, offload(0), tp(2)) < TOLERANCE
+
+
+@full
+def test_heads_are_gathered_on_a_rank_without_one(studio):
+    scene = features.SDXL.but(model=with_node("ImagePrompt"))
+    assert studio.error(scene, STOCK, tp(6)) < TOLERANCE  # its middle block has five
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [
+        ("list", "UnfitPatch: it keeps state from call to call"),
+        pytest.param("global", "UnfitPatch: it keeps state from call to call", marks=full),
+        ("tensor", "UnfitPatch: it keeps state from call to call"),
+        ("random", "UnfitPatch: it draws random numbers"),
+        ("layer", "UnfitPatch: it holds layers of the model itself"),
+        ("lock", "UnfitPatch: it cannot be pickled"),
+        ("option", r"the model option anything \(UnfitPatch\)"),
+    ],
+)
+def test_patches_that_cannot_be_right_are_refused_by_name(studio, kind, message):
+    studio.sample(SD15, STOCK, patch(2))
+    pids = studio.state()["pids"]
+    with pytest.raises(PromptFailed, match=f"{message}.*Remove or bypass"):
+        studio.sample(SD15.but(model=with_node("UnfitPatch", kind=kind)), STOCK, patch(2))
+    assert studio.error(SD15, STOCK, patch(2)) < TOLERANCE
+    assert studio.state()["pids"] == pids
+
+
+@pytest.mark.parametrize(
+    ("node", "message"),
+    [
+        ("AsGguf", "is a GGUF model"),
+        ("OfUnknownOrigin", "does not tell which file.*Distri Load Model"),
+        ("SeamlessInPlace", r"changed diffusion_model.out.2.padding_mode in the loaded model"),
+    ],
+)
+def test_models_that_workers_cannot_rebuild(studio, node, message):
+    file = studio.file("sd15-small", name="other", seed=1)
+
+    def altered(graph, model):
+        return graph.add(CFG[0], model=graph.add(node, model=model), **CFG[1])
+
+    if node == "SeamlessInPlace":
+        with pytest.raises(PromptFailed, match=message):
+            studio.sample(SD15.but(file=file, model=with_node(node)), patch(2))
+    if node != "SeamlessInPlace" or studio.tells_files:
+        with pytest.raises(PromptFailed, match=message):
+            studio.stock(SD15.but(file=file, model=altered))
+    studio.sample(SD15, patch(2))  # so that the altered model leaves ComfyUI's cache
