@@ -97,6 +97,6 @@ def _cut(call: Call, chunks: int) -> list[Call]:
         inputs["transformer_options"] = dict(options)  # its sigmas are per image, not per chunk
         if prompts := options.get("cond_or_uncond"):
             inputs["transformer_options"]["cond_or_uncond"] = prompts[share.start : share.stop]
-        half = (samples, batch, prompts) if call.patches else None
+        half = (samples, batch, prompts, call.place.step == 0) if call.patches else None
         parts.append(replace(call, inputs=inputs, half=half))
     return parts

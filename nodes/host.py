@@ -28,6 +28,9 @@ class _Comfy:
         # Stock models check in every layer, and the host runs none.
         memory.throw_exception_if_processing_interrupted()
 
+    def is_cancelled(self) -> bool:
+        return memory.processing_interrupted()
+
     def progress(self, total: int) -> Callable[[], None]:
         bar = comfy.utils.ProgressBar(total)
         bar.update_absolute(0)

@@ -7,10 +7,11 @@ from functools import partial
 from typing import Any
 
 import comfy.lora
+import comfy.model_management
 import comfy.model_patcher
 import comfy.utils
 import torch
-from comfy.patcher_extension import WrapperExecutor, WrappersMP
+from comfy.patcher_extension import WrapperExecutor, WrappersMP, add_wrapper_with_key
 
 from ..parallel_core.plan import Plan
 from ..parallel_core.runtime.devices import choose_devices, visible_gpus
@@ -66,7 +67,10 @@ class RemotePatcher(comfy.model_patcher.ModelPatcher):
 
     def _enlisted(self) -> "RemotePatcher":
         self.set_attachments(_KEY, Settings())
-        self.add_wrapper_with_key(WrappersMP.PREPARE_SAMPLING, _KEY, _prepare_sampling)
+        # In the options, which is all that DualModelGuider takes of its second model.
+        add_wrapper_with_key(
+            WrappersMP.PREPARE_SAMPLING, _KEY, _prepare_sampling, self.model_options, True
+        )
         self.add_wrapper_with_key(WrappersMP.CALC_COND_BATCH, _KEY, _calc_cond_batch)
         return self
 
@@ -140,7 +144,7 @@ class RemotePatcher(comfy.model_patcher.ModelPatcher):
         plan, listed = self.settings.plan, self.settings.devices
         try:
             refusals.check_patcher(self, kwargs.get("force_patch_weights", False))
-            refusals.check_unaltered(self, self.remote.pristine)
+            refusals.check_unaltered(self.model, self.remote.pristine)
             devices = choose_devices(listed, plan, self.load_device, visible_gpus())
         except ValueError:
             # ComfyUI has struck this model off its list by now, and could never unload it.
@@ -193,13 +197,29 @@ class RemotePatcher(comfy.model_patcher.ModelPatcher):
     def cleanup(self) -> None:
         super().cleanup()
         self.remote.end_run()
+        # ComfyUI may have unloaded it during the run, and does not know that it came back.
+        if not any(self.is_clone(other) for other in comfy.model_management.loaded_models()):
+            SESSION.release(self.remote.model_id)
 
 
-def _prepare_sampling(
-    executor: Any, patcher: RemotePatcher, latent_shape: Any, conds: Any, *args: Any, **kwargs: Any
-) -> Any:
+def _innermost(executor: Any, ours: Any, *args: Any, **kwargs: Any) -> Any:
+    """Runs `ours` around ComfyUI's own function, and below the wrappers of all other nodes."""
+    later = executor.wrappers[executor.idx + 1 :]
+    below = WrapperExecutor.new_executor(partial(ours, executor.original), later)
+    return below.execute(*args, **kwargs)
+
+
+def _prepare_sampling(executor: Any, patcher: Any, *args: Any, **kwargs: Any) -> Any:
     """The one place before a run that sees both the conditioning and the latent's size."""
-    prepared = executor(patcher, latent_shape, conds, *args, **kwargs)
+    if not isinstance(patcher, RemotePatcher):  # a guider may give our options to another model
+        return executor(patcher, *args, **kwargs)
+    return _innermost(executor, _begin_run, patcher, *args, **kwargs)
+
+
+def _begin_run(
+    stock: Any, patcher: RemotePatcher, latent_shape: Any, conds: Any, *args: Any, **kwargs: Any
+) -> Any:
+    prepared = stock(patcher, latent_shape, conds, *args, **kwargs)
     patcher._loaded_to_be_read = False
     try:
         lend(patcher, conds, patcher.remote.for_the_run)
@@ -211,7 +231,7 @@ def _prepare_sampling(
 
 
 def _calc_cond_batch(executor: Any, model: Any, *args: Any) -> Any:
-    """Moves itself below the wrappers of later nodes, which expect one call with all prompts."""
-    innermost = partial(model.distri_remote.evaluate, executor.original)
-    later = executor.wrappers[executor.idx + 1 :]
-    return WrapperExecutor.new_executor(innermost, later).execute(model, *args)
+    """Other nodes' wrappers expect one call with all prompts."""
+    if not hasattr(model, "distri_remote"):
+        return executor(model, *args)
+    return _innermost(executor, model.distri_remote.evaluate, model, *args)

@@ -19,7 +19,7 @@ def common_cast(
     chosen = model.manual_cast_dtype or model.get_dtype()
     supported = model.model_config.supported_inference_dtypes
     others = [torch.device(device) for device in set(devices) - {str(host)}]
-    asked = {fallback(chosen, device, supported) for device in others} - {None, chosen}
+    asked = {fallback(chosen, device, supported) or chosen for device in others} - {chosen}
     if not asked:
         return None
     cast = asked.pop()

@@ -9,6 +9,8 @@ from torch import nn
 from ..parallel_core.plan import Plan
 
 _REMEDY = "Remove or bypass that node, or run this workflow without Distri's nodes."
+# ComfyUI's own injections belong to one patcher, and come and go with it.
+_KNOWN_CODE = ("comfy.", "torch.nn.", f"{__package__}.")
 _BYPASS = "bypass LoRAs (LoraLoaderBypass, LoraLoaderBypassModelOnly, LoraModelLoader's bypass)"
 
 
@@ -45,20 +47,22 @@ def alterations(denoiser: nn.Module) -> set[str]:
     found = set()
     for name, layer in denoiser.named_modules(prefix="diffusion_model"):
         own = vars(layer)
+        if not type(layer).__module__.startswith(_KNOWN_CODE):
+            found.add(f"{name}'s class to {type(layer).__name__}")
         if own.get("padding_mode", "zeros") != "zeros":
             found.add(f"{name}.padding_mode")
         if own["_forward_hooks"] or own["_forward_pre_hooks"]:
             found.add(f"{name}'s hooks")
         for method in own.keys() & {"forward", "_forward", "forward_orig", "_conv_forward"}:
-            # ComfyUI's own injections belong to one patcher, and come and go with it.
-            if not str(getattr(own[method], "__module__", "")).startswith("comfy."):
+            if not str(getattr(own[method], "__module__", "")).startswith(_KNOWN_CODE):
                 found.add(f"{name}.{method}")
     return found
 
 
-def check_unaltered(patcher: Any, pristine: set[str]) -> None:
-    by_patcher = tuple(key for key in patcher.object_patches_backup if "diffusion_model" in key)
-    for change in sorted(alterations(patcher.model.diffusion_model) - pristine):
+def check_unaltered(model: Any, pristine: set[str], object_patches: Iterable[str] = ()) -> None:
+    """`object_patches` are those that some clone of a stock patcher has in force."""
+    by_patcher = tuple(key for key in object_patches if key.startswith("diffusion_model"))
+    for change in sorted(alterations(model.diffusion_model) - pristine):
         if not change.startswith(by_patcher):
             raise ValueError(
                 f"A node has changed {change} in the loaded model itself, as seamless-tiling nodes "

@@ -21,7 +21,7 @@ from . import hooks, refusals
 from .budget import Budget
 from .calls import Calls
 from .host import HOST, SESSION
-from .shipping import HOST_LAYERS
+from .shipping import note_layers
 
 _model_ids = itertools.count()
 
@@ -31,7 +31,8 @@ class _Run:
     latent_shape: tuple[int, ...]
     budget: Budget
     calls: Calls
-    is_new: bool = True
+    was_called: bool = False
+    is_new: bool = True  # to the count of its branches
     provided: float = 0  # bytes that were set aside for what is kept between steps
     room: float = 0  # that there is for it
     hooks: Hashable = ()  # of the next call
@@ -62,7 +63,7 @@ class RemoteDenoiser:
         self._signature = inspect.signature(getattr(denoiser, seam))
         setattr(denoiser, seam, self._forward)
         self.pristine = refusals.alterations(denoiser)
-        HOST_LAYERS.update(base_model.modules())
+        note_layers(base_model)
         base_model.memory_required = self._memory_required
         weakref.finalize(base_model, SESSION.discard, self.model_id).atexit = False
 
@@ -115,6 +116,9 @@ class RemoteDenoiser:
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
         job = self._active()
         inputs = nested.name_arguments(self._signature, args, kwargs)
+        if self._run and not self._run.was_called:  # some packs alter a model only around a call
+            refusals.check_unaltered(self._base_model(), self.pristine)
+            self._run.was_called = True
         calls = self._run.calls if self._run else Calls(self.fit(job.plan))
         call, latent = calls.describe(job, inputs), nested.tensors(inputs)[0]
         chunks = len((inputs.get("transformer_options") or {}).get("cond_or_uncond", [0]))

@@ -127,7 +127,7 @@ class DistriSetCFGParallel(_SetNode):
 
 
 class DistriDevices(_SetNode):
-    DESCRIPTION = "Chooses the workers' devices. Without it they take the visible GPUs in order."
+    DESCRIPTION = "Chooses the workers' devices. Without it, ComfyUI's GPU comes first."
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:

@@ -21,7 +21,11 @@ from ..parallel_core.runtime.functions import Packed, Packer
 from . import refusals
 
 # Of the denoisers in the host. A copy of one would lack its LoRAs.
-HOST_LAYERS: WeakSet[nn.Module] = WeakSet()
+_HOST_LAYERS: WeakSet[nn.Module] = WeakSet()
+
+
+def note_layers(base_model: Any) -> None:
+    _HOST_LAYERS.update([base_model, *base_model.diffusion_model.modules()])
 
 
 def packed(packer: Packer, entries: dict[str, dict[str, Any]]) -> Packed:
@@ -52,7 +56,9 @@ class _Unfit(Exception):
 def _inspect(kind: str, part: Any) -> None:
     if isinstance(part, comfy.model_patcher.ModelPatcher):
         raise _Unfit("runs a model of its own, which ComfyUI loads and unloads")
-    if isinstance(part, nn.Module) and part in HOST_LAYERS:
+    if type(part).__module__.startswith("comfy_aimdo"):  # these hold the host's addresses
+        raise _Unfit("has weights that ComfyUI pages, unless it runs with --disable-dynamic-vram")
+    if isinstance(part, nn.Module) and part in _HOST_LAYERS:
         raise _Unfit("holds layers of the model itself")
     # cloudpickle would give each function its own copy of a variable that two of them share.
     if kind == "patches" and isinstance(part, FunctionType) and _assigns_outside(part.__code__):

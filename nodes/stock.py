@@ -11,7 +11,7 @@ from ..parallel_core.weights import comfy_loader
 from ..parallel_core.weights.source import Source
 from . import refusals
 from .patcher import RemotePatcher
-from .shipping import HOST_LAYERS
+from .shipping import note_layers
 
 _USE_OURS = "Load it with Distri Load Model."
 # Clones share their model with the loader's output, so ours is a second one: views of the file.
@@ -28,11 +28,11 @@ def as_remote(model: Any) -> RemotePatcher:
     source = _source_of(model)
     if model.model not in _twins:
         _twins[model.model] = RemotePatcher.adopt(comfy_loader.load(source), source)
-        HOST_LAYERS.update(model.model.modules())
+        note_layers(model.model)
         if model.offload_device.type != "cpu":
             log.warning("Distri: the stock loader keeps its own copy on the GPU. %s", _USE_OURS)
     twin = _twins[model.model]
-    refusals.check_unaltered(model, twin.remote.pristine)
+    refusals.check_unaltered(model.model, twin.remote.pristine, model.object_patches_backup)
     return twin.with_patches_of(model)
 
 
@@ -43,6 +43,7 @@ def _source_of(model: Any) -> Source:
             "This is a GGUF model, whose weights Distri cannot split. Use a safetensors file; one "
             "in fp8 with Set TP Degree or Set Offload takes about as little memory."
         )
+    arguments: Any
     loader, arguments, *_ = getattr(model, "cached_patcher_init", None) or (None, ())
     if not type(model).__module__.startswith("comfy."):
         raise ValueError(f"This MODEL is another pack's {kind}. {_USE_OURS}")

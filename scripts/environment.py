@@ -58,6 +58,11 @@ def comfyui_dir() -> Path:
     return Path(os.environ.get("COMFYUI_DIR") or CURRENT.target).resolve()
 
 
+def comfyui_has(file: str, word: str) -> bool:
+    """For tests of what only some releases can do."""
+    return word in (comfyui_dir() / file).read_text(encoding="utf-8")
+
+
 def enter() -> None:
     """Run the calling script inside the environment, making it first if need be.
 

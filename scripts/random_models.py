@@ -6,6 +6,7 @@ that a wrong split shows in the result.
 
 import copy
 import importlib
+import inspect
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -40,6 +41,9 @@ def build(family: str | Family, dtype: torch.dtype | None = None) -> torch.nn.Mo
     module, _, name = family.model_class.rpartition(".")
     model_class = getattr(importlib.import_module(f"comfy.ldm.{module}"), name)
     config = copy.deepcopy(family.config) | ({"dtype": dtype} if dtype else {})
+    for name in ("txt_ids_dims", "meanflow_sum"):  # which an older ComfyUI does not know
+        if name not in inspect.getsource(sys.modules[model_class.__module__]):
+            config.pop(name, None)
     return model_class(**config, device="meta", operations=comfy.ops.disable_weight_init).eval()
 
 

@@ -11,7 +11,7 @@ import random_models
 from comfy_server import ComfyServer
 from demo import HELPER_NODES
 from ranks import Ranks
-from studio import Studio
+from studio import TELLS_FILES, Studio
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -47,7 +47,9 @@ def small_sd15(tmp_path_factory):
 def studio(tmp_path_factory):
     """One real ComfyUI on the CPU, with the pack under an awkward name."""
     base = tmp_path_factory.mktemp("comfy") / "base dir"
-    with ComfyServer(base, ["--cpu"], HELPERS, pack_name="my-distri.v2") as server:
+    # An older ComfyUI would drop a model as soon as a prompt that only looks at the workers runs.
+    lasting = [] if TELLS_FILES else ["--cache-lru", "12"]
+    with ComfyServer(base, ["--cpu", *lasting], HELPERS, pack_name="my-distri.v2") as server:
         yield Studio(server)
 
 

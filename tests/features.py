@@ -92,7 +92,7 @@ def guided(guider, **links):
     def sample(graph, inputs):
         third = graph.add("SeededConditioning", seed=3, tokens=77, width=4096, pooled=2048)
         known = inputs | {"third": third}
-        given = {name: known.get(value, value) for name, value in links.items()}
+        given = {name: v(graph) if callable(v) else known.get(v, v) for name, v in links.items()}
         schedule = {"scheduler": "simple", "steps": 2, "denoise": 1}
         return graph.add(
             "SamplerCustomAdvanced",
@@ -173,6 +173,8 @@ UNET = {
     "nag": SD15.but(model=_NAG),
     "image prompt": SD15.but(model=with_node("ImagePrompt"), shape=(2, 4, 25, 3)),
     "steered from the host": SD15.but(model=with_node("SteeredFromTheHost")),
+    "batch clamp": SD15.but(model=with_node("BatchClamp"), sampler=(("steps", 1),)),
+    "context in place": SD15.but(model=with_node("ContextInPlace")),
     "longer keys": SD15.but(model=with_node("LongerKeys")),
 }
 TRANSFORMER = {

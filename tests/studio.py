@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 import random_models
 from comfy_server import Graph
-from environment import comfyui_dir
+from environment import comfyui_has
 from families import FAMILIES
 from ranks import relative_error
 
@@ -29,6 +29,7 @@ SHAPES = {
     **dict.fromkeys(["qwen-small", "lumina-small", "zimage-small"], _IMAGE),
 }
 LARGE = ("qwen-small", "lumina-small", "zimage-small")  # files of 0.8 to 1.8 GB
+TELLS_FILES = comfyui_has("comfy/sd.py", "cached_patcher_init")
 _nonces = itertools.count()
 
 
@@ -114,9 +115,6 @@ class Studio:
     def __init__(self, server):
         self.server = server
         self.models = server.base / "models"
-        self.tells_files = "cached_patcher_init" in (comfyui_dir() / "comfy/sd.py").read_text(
-            "utf-8"
-        )
         self._stock, self._reports = {}, []
 
     @cached_property
@@ -128,7 +126,7 @@ class Studio:
 
     def needs_nodes_of(self, scene):
         for node in self.graph(scene).nodes.values():
-            if node["class_type"] not in self.nodes and not self.tells_files:
+            if node["class_type"] not in self.nodes and not TELLS_FILES:
                 pytest.skip(f"this ComfyUI has no {node['class_type']}")
 
     def file(self, family, name=None, seed=0):
@@ -156,7 +154,7 @@ class Studio:
         """With stock nodes only if `split` is None, else with our loader and those Set nodes."""
         graph, name = Graph(), scene.file or self.file(scene.family)
         kind, _, file = name.partition("/")
-        if split is not None and not (STOCK in split and self.tells_files):
+        if split is not None and not (STOCK in split and TELLS_FILES):
             model = graph.add("DistriLoadModel", model_name=name, weight_dtype=scene.weight_dtype)
         elif kind == "diffusion_models":
             model = graph.add("UNETLoader", unet_name=file, weight_dtype=scene.weight_dtype)

@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 
+import features
 from comfy_server import ComfyServer
 from conftest import HELPERS
 from parallel_core import Plan, parallelize
@@ -15,6 +16,7 @@ from studio import (
     CFG,
     LARGE,
     SHAPES,
+    STOCK,
     TOLERANCE,
     Scene,
     Studio,
@@ -61,6 +63,11 @@ def eager(tmp_path_factory):
 @pytest.fixture(scope="module")
 def half(tmp_path_factory):
     yield from gpu_studio(tmp_path_factory)
+
+
+@pytest.fixture(scope="module")
+def gloo(tmp_path_factory):
+    yield from gpu_studio(tmp_path_factory, *FP32, DISTRI_TRANSPORT="gloo")
 
 
 def replays(studio):
@@ -158,6 +165,39 @@ def test_streaming_on_a_copy_stream_equals_stock(fast, scene, percent):
         assert fast.error(scene.but(lora=lora), offload(percent), on_gpus(2), *split) < TOLERANCE
         assert all(report["streamed_bytes"] for report in fast.state()["reports"])
     assert "pins no more memory" not in fast.server.log()
+
+
+@pytest.mark.parametrize(
+    ("scene", "split"),
+    [(SCENE, patch(3)), (SCENE, tp(3)), (FLUX, sequence(3)), (FLUX, sequence(ring=3))],
+    ids=["patch", "tp", "ulysses", "ring"],
+)
+def test_over_gloo_the_stretches_replay(gloo, scene, split):
+    assert gloo.error(scene, on_gpus(3), split) < TOLERANCE
+    assert min(replays(gloo)) > 3
+
+
+def test_stale_transfers_over_gloo(gloo, eager):
+    split = (on_gpus(2), patch(2, "distrifusion", warmup=1))
+    for _ in range(3):
+        assert relative_error(gloo.sample(SCENE, *split), eager.sample(SCENE, *split)) < TOLERANCE
+    assert replays(gloo) == {6}
+
+
+@pytest.mark.parametrize("split", [patch(2), tp(2), CFG], ids=["patch", "tp", "cfg"])
+@pytest.mark.parametrize(
+    "name", ["controlnets in turn", "control-lora", "gligen", "hook lora", "freeu 2 and pag"]
+)
+def test_features_on_a_stock_model(fast, name, split):
+    features.provide_files(fast)
+    assert fast.error(features.UNET[name], STOCK, on_gpus(2), split) < TOLERANCE
+
+
+def test_cpu_workers_of_a_host_in_half_precision(fast, half):
+    exact = fast.stock(SCENE)
+    ours = half.sample(SCENE, devices("cpu"))
+    assert "compute in torch.float32" in half.server.log()
+    assert relative_error(ours, exact) < 2 * relative_error(half.stock(SCENE), exact)
 
 
 def test_half_precision_strays_no_further_than_stock(fast, half):

@@ -110,7 +110,8 @@ def check_transformer_replay(plan, steps, staged=False):
     inputs["timesteps"] = inputs.pop("timestep")
     for run, step in itertools.product(range(3 if plan.cache != "none" else 2), range(steps)):
         moved = inputs | {"x": inputs["x"] + 0.03 * step**1.5, "context": inputs["context"] + run}
-        fast, eager = (engine.call(moved, Place(run, step, -step, run)) for engine in engines)
+        place = Place(run, step, -step, run)
+        fast, eager = (e.call(moved | {"transformer_options": {}}, place) for e in engines)
         assert torch.equal(fast, eager)
     report = engines[0].report()
     return report["replayed"], report["skipped"] > 0

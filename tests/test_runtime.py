@@ -2,6 +2,8 @@
 
 import io
 from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ import torch
 import random_models
 from parallel_core import Plan, nested
 from parallel_core.comm import transport
+from parallel_core.layers.bands import Bands
 from parallel_core.layers.branches import Place
 from parallel_core.runtime import messages
 from parallel_core.runtime import session as session_module
@@ -18,6 +21,7 @@ from parallel_core.runtime.process import worker_environment
 from parallel_core.runtime.session import Session
 from parallel_core.weights.comfy_setup import describe_host
 from parallel_core.weights.source import Source
+from workload import pack_module
 
 GPU, CARDS = torch.device("cuda:0"), ["RTX 3060", "RTX 4070"]
 
@@ -76,8 +80,36 @@ def test_transports(monkeypatch):
     assert ["NCCL_P2P_DISABLE" in way.environment(0) for way in ways] == [False, True, False]
     shared = transport.transports_for(["cuda:0", "cuda:0"])[0]
     assert shared.environment(0)["NCCL_HOSTID"] != shared.environment(1)["NCCL_HOSTID"]
+    monkeypatch.setenv("DISTRI_TRANSPORT", " Gloo")
+    assert transport.transports_for(["cuda:0", "cuda:1"]) == [transport.GLOO]
+    monkeypatch.setenv("DISTRI_TRANSPORT", "mpi")
+    with pytest.raises(ValueError, match="is 'mpi'"):
+        transport.transports_for(["cuda:0", "cuda:1"])
+    monkeypatch.delenv("DISTRI_TRANSPORT")
     monkeypatch.setattr(transport.dist, "is_nccl_available", lambda: False)
     assert transport.transports_for(["cuda:0", "cuda:1"]) == [transport.GLOO]
+
+
+@pytest.mark.older
+def test_cards_agree_on_one_compute_dtype():
+    random_models.import_comfy()
+    common_cast = pack_module("nodes.precision").common_cast
+    half, brain, single = torch.float16, torch.bfloat16, torch.float32
+    cards = {0: [brain, half], 1: [half], 2: [], 3: [brain]}
+
+    def fallback(dtype, device, supported):
+        usable = [other for other in supported if other in cards[device.index]]
+        return None if dtype in (*cards[device.index], single) else [*usable, single][0]
+
+    def cast(supported, *indices):
+        config = SimpleNamespace(supported_inference_dtypes=supported)
+        model = SimpleNamespace(manual_cast_dtype=brain, model_config=config)
+        assert common_cast(model, ["cpu"], GPU) is single  # by ComfyUI's own rule
+        return common_cast(model, [f"cuda:{index}" for index in indices], GPU, fallback)
+
+    assert cast([brain, half], 0, 3) is None
+    assert cast([brain, half], 0, 1) is half
+    assert cast([brain], 0, 1) is cast([brain, half], 1, 2) is cast([brain, half], 1, 3) is single
 
 
 def test_messages_carry_any_tensor_and_only_its_own_bytes():
@@ -109,6 +141,9 @@ class RecordingHost:
 
     def check_cancel(self):
         pass
+
+    def is_cancelled(self):
+        return False
 
     def progress(self, total):
         self.bars.append(bar := [0, total])
@@ -152,5 +187,23 @@ def test_session_falls_back_makes_room_and_sends_only_what_changed(small_sd15, m
         assert with_context == [True, True, False, False, True, True]  # one message a rank and call
         assert torch.equal(outputs[0], outputs[1])
         assert not torch.equal(outputs[1], outputs[2])
+
+        # A band gets only its own rows of a ControlNet's residuals.
+        sent.clear()
+        residual = torch.randn(2, 320, 16, 2)
+        inputs |= {"control": {"output": [residual]}}
+        session.call(
+            {0: Call(job, inputs, Place(0, 3, -3, "both"), bands=partial(Bands, 16, 2, 3, 2))}
+        )
+        assert [[len(frame) for frame in frames[1:]] for frames in sent] == [
+            [residual.nbytes // 2]
+        ] * 2
+
+        # Workers follow the host's choice of dtype, whatever their own device would take.
+        narrow = replace(job, source=replace(source, dtype=torch.bfloat16, settled=True))
+        inputs = {"x": x.bfloat16(), "timesteps": torch.ones(2), "context": context.bfloat16()}
+        assert (
+            session.call({0: Call(narrow, inputs, Place(1, 0, 0, None))})[0].dtype == torch.bfloat16
+        )
     finally:
         session.close()

@@ -90,6 +90,14 @@ def test_a_stopped_worker_does_not_stop_the_host(studio, variable):
 
 
 @full
+def test_a_worker_that_dies_between_two_calls(studio):
+    studio.sample(SD15, patch(2))
+    killing = with_node("KillAfterACall", pid=studio.state()["pids"][1])
+    with pytest.raises(PromptFailed, match=r"worker 1 \(cpu\) died"):
+        studio.sample(SD15.but(model=killing), patch(2))
+
+
+@full
 def test_a_slow_call_is_no_hang(studio, variable):
     studio.sample(SD15, patch(2))
     variable("DISTRI_HANG_SECONDS", "5")

@@ -6,7 +6,19 @@ import features
 from comfy_server import PromptFailed
 from features import SD3, SD15, TRANSFORMER, UNET, with_node
 from ranks import relative_error
-from studio import CFG, LAST, STOCK, TOLERANCE, Scene, cache, offload, patch, sequence, tp
+from studio import (
+    CFG,
+    LAST,
+    STOCK,
+    TELLS_FILES,
+    TOLERANCE,
+    Scene,
+    cache,
+    offload,
+    patch,
+    sequence,
+    tp,
+)
 
 full = pytest.mark.full
 UNET_SPLITS = {
@@ -31,6 +43,8 @@ UNSPLIT = {
     "longer keys": "LongerKeys changes the size",
     "flux nag": "NAGuidance needs all tokens",
 }
+# Where CFG parallel has no two calls to run side by side.
+IN_TURN = ("nag", "clamp", "basic guider", "hook lora", "as hook", "skipped layers, wan")
 SUBSET = {
     "patch 3": ["controlnets in turn", "deep shrink", "freeu", "pag", "small area"],
     "tp 3": ["image prompt", "hook lora"],
@@ -66,10 +80,10 @@ def test_feature_equals_stock(studio, name, scene, split):
     unsplit = shares_tokens and name in UNSPLIT
     assert (reports[0]["unsplit"] > 0) == unsplit
     assert not unsplit or UNSPLIT[name] in log
-    assert ("may mix the prompts" in log) == (CFG in split and name.endswith("nag"))
+    assert ("may mix the prompts" in log) == (CFG in split and name.endswith(("nag", "clamp")))
     if name not in ("flux nag", "t2i adapter, odd size", "longer keys") and nodes != {CFG[0]}:
         assert reports[0]["traffic"]["exact"]["blocking_bytes"] > 0
-    if CFG in split and not name.endswith(("nag", "basic guider", "hook lora", "as hook")):
+    if CFG in split and not name.endswith(IN_TURN):
         assert reports[-1]["exact"] + reports[-1]["unsplit"] > 0
 
 
@@ -87,7 +101,7 @@ def test_every_stock_sampler(studio, split):
 
 @pytest.mark.older
 def test_patches_before_our_node_and_the_stock_model_stays_as_it_was(studio):
-    if not studio.tells_files:
+    if not TELLS_FILES:
         with pytest.raises(PromptFailed, match=r"does not tell which file.*Distri Load Model"):
             studio.latent(studio.graph(SD15.but(model=with_node(CFG[0], **CFG[1]))))
         return
@@ -140,6 +154,14 @@ def test_approximate_modes_keep_patched_calls_apart(studio, scene, split, counts
 
 
 @full
+def test_weights_are_not_read_without_their_lora(studio):
+    scene = SD15.but(model=with_node("ReadWeights"))
+    assert studio.error(scene, STOCK, patch(2)) < TOLERANCE
+    with pytest.raises(PromptFailed, match="DiffControlNetLoader"):
+        studio.sample(scene.but(lora=0.8), STOCK, patch(2))
+
+
+@full
 def test_hook_lora_on_streamed_blocks(studio):
     features.provide_files(studio)
     assert studio.error(TRANSFORMER["flux hook lora"], STOCK, offload(0), tp(2)) < TOLERANCE
@@ -174,22 +196,53 @@ def test_patches_that_cannot_be_right_are_refused_by_name(studio, kind, message)
 
 @pytest.mark.parametrize(
     ("node", "message"),
-    [
-        ("AsGguf", "is a GGUF model"),
-        ("OfUnknownOrigin", "does not tell which file.*Distri Load Model"),
-        ("SeamlessInPlace", r"changed diffusion_model.out.2.padding_mode in the loaded model"),
-    ],
+    [("AsGguf", "is a GGUF model"), ("OfUnknownOrigin", "not tell which file.*Distri Load Model")],
 )
-def test_models_that_workers_cannot_rebuild(studio, node, message):
-    file = studio.file("sd15-small", name="other", seed=1)
-
-    def altered(graph, model):
+def test_models_that_workers_cannot_open(studio, node, message):
+    def ours_after(graph, model):
         return graph.add(CFG[0], model=graph.add(node, model=model), **CFG[1])
 
-    if node == "SeamlessInPlace":
-        with pytest.raises(PromptFailed, match=message):
-            studio.sample(SD15.but(file=file, model=with_node(node)), patch(2))
-    if node != "SeamlessInPlace" or studio.tells_files:
-        with pytest.raises(PromptFailed, match=message):
-            studio.stock(SD15.but(file=file, model=altered))
-    studio.sample(SD15, patch(2))  # so that the altered model leaves ComfyUI's cache
+    with pytest.raises(PromptFailed, match=message):
+        studio.stock(SD15.but(model=ours_after))
+
+
+@pytest.mark.parametrize(
+    ("kind", "change"),
+    [
+        ("padding", "out.2.padding_mode"),
+        pytest.param("class", "out's class to Faster", marks=full),
+        pytest.param("seam", "_forward", marks=full),
+        pytest.param("around a call", "out.forward", marks=full),
+    ],
+)
+def test_a_model_that_a_node_alters_in_place(studio, kind, change):
+    file = studio.file("sd15-small", name=f"altered {kind}")
+    scene = SD15.but(file=file, model=with_node("AlteredInPlace", kind=kind))
+    before_ours = [[STOCK, LAST, patch(2)]] * (TELLS_FILES and kind != "around a call")
+    for split in [[patch(2)], *before_ours]:
+        with pytest.raises(PromptFailed, match=f"changed diffusion_model.{change} in the loaded"):
+            studio.sample(scene, *split)
+
+
+@full
+@pytest.mark.parametrize("second", [[], [patch(2)], [tp(2)]], ids=["stock", "alike", "unlike"])
+def test_guider_with_two_models(studio, second):
+    file = studio.file("sd3-small", name="negative", seed=1).partition("/")[2]
+
+    def negative_model(graph):
+        ours = any(node["class_type"].startswith("Distri") for node in graph.nodes.values())
+        model = graph.add("UNETLoader", unet_name=file, weight_dtype="default")
+        for node, inputs in second * ours:
+            model = graph.add(node, model=model, **inputs)
+        return model
+
+    links = {"positive": "positive", "negative": "negative", "model_negative": negative_model}
+    scene = features.guided("DualModelGuider", cfg=2.0, **links)
+    studio.needs_nodes_of(scene)
+    if second == [tp(2)]:
+        with pytest.raises(PromptFailed, match=r"Two models take turns.*same Set nodes"):
+            studio.sample(scene, STOCK, patch(2))
+        return
+    assert studio.error(scene, STOCK, patch(2)) < TOLERANCE
+    assert studio.sample(scene, STOCK, patch(2)).isfinite().all()
+    assert studio.last_reports()[0]["exact"] == 2  # its engine has lasted through the run

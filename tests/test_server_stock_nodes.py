@@ -10,7 +10,7 @@ import features
 from comfy_server import PromptFailed
 from environment import ROOT
 from features import FLUX, SD3, SD15, SDXL, WAN
-from studio import CFG, LAST, STOCK, TOLERANCE, patch, tp
+from studio import CFG, LAST, STOCK, TELLS_FILES, TOLERANCE, patch, tp
 
 # The model that a node is made for, where the small SD3 will not do.
 SCENES = {
@@ -23,6 +23,7 @@ SCENES = {
 }
 _VALUES = {"ratio": 0.6, "q": 1.2, "cross_temporal": 1.2, "scale_x": 1.5, "strength_clip": 0.0}
 _VALUES |= {"double_layers": "0", "layers": "1", "mode": "single_speaker", "steps": 1}
+_VALUES |= {"dtype": "bf16", "width": 32, "height": 48, "length": 9}
 
 
 def documented():
@@ -97,7 +98,7 @@ def hypernetwork(studio):
 def test_the_table_has_each_node_once(studio):
     table, nodes = documented(), model_nodes(studio)
     assert {node: lookup(table, node) for node in nodes if len(lookup(table, node)) != 1} == {}
-    if studio.tells_files:  # an older ComfyUI lacks some, and has one more
+    if TELLS_FILES:  # an older ComfyUI lacks some, and has one more
         assert [name for name in table if not fnmatch.filter(nodes, name)] == ["TrainLoraNode"]
 
 

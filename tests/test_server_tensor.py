@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import random_models
 from comfy_server import PromptFailed
+from environment import comfyui_has
 from parallel_core.layers.cuts import Cut
 from parallel_core.weights.quantised import take
 from parallel_core.weights.source import Source
@@ -180,6 +181,8 @@ def mixed_fp8(weight):
 
 def packed(weight, layout, **options):
     random_models.import_comfy()
+    if not comfyui_has("comfy/quant_ops.py", layout):
+        pytest.skip(f"this ComfyUI has no {layout}")
     from comfy.quant_ops import QuantizedTensor
 
     return QuantizedTensor.from_float(weight, layout, **options)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from studio import STOCK, TOLERANCE, eventually, offload, scene_of, sequence, tp
+from studio import STOCK, TELLS_FILES, TOLERANCE, eventually, offload, scene_of, sequence, tp
 
 WAN = scene_of("wan-small")
 
@@ -13,7 +13,7 @@ def experts(studio, *split):
 
     def sample(graph, inputs):
         ours = any(node["class_type"].startswith("Distri") for node in graph.nodes.values())
-        if ours and not studio.tells_files:
+        if ours and not TELLS_FILES:
             second = graph.add("DistriLoadModel", model_name=file, weight_dtype="default")
         else:
             second = graph.add("UNETLoader", unet_name=file.split("/")[1], weight_dtype="default")

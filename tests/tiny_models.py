@@ -7,6 +7,7 @@ import torch
 
 import random_models
 import unets
+from environment import comfyui_has
 from families import FAMILIES
 
 
@@ -137,6 +138,7 @@ def _regions(length):
 
 
 _QWEN = {"num_layers": 2, "axes_dims_rope": (2, 2, 4), **_HEADS}
+_QWEN_TAKES_FRAMES = comfyui_has("comfy/ldm/qwen_image/model.py", "t_len")
 _Z_IMAGE = _LUMINA | {"dim": 320, "n_heads": 5, "n_kv_heads": 5, "axes_dims": [16, 24, 24]}
 _ZERO_TIME = {"ref_latents_method": "index_timestep_zero"}
 _REFERENCES = {"ref_latents": [_random(2, 16, 4, 4), _random(2, 16, 2, 2)]}
@@ -187,7 +189,7 @@ TINY = {
     ),
     "comfy wan": _comfy("wan-small", **_WAN),
     "comfy wan i2v, two heads": _comfy("wan-i2v-small", **_WAN | {"dim": 32, "num_heads": 2}),
-    "comfy qwen": _comfy("qwen-small", **_QWEN),
+    "comfy qwen": _comfy("qwen-small", frames=3 if _QWEN_TAKES_FRAMES else 1, **_QWEN),
     "comfy lumina, two key heads": _comfy("lumina-small", n_kv_heads=2, **_LUMINA),
     "comfy z-image": _comfy("zimage-small", **_Z_IMAGE),
     "diffusers conditional unet": _unet("conditional"),

@@ -1,5 +1,6 @@
 """The ways in which local workers can be joined, best first."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -39,7 +40,10 @@ GLOO = Transport("gloo", "gloo")
 
 
 def transports_for(devices: Sequence[str]) -> list[Transport]:
-    if devices[0] == "cpu" or not dist.is_nccl_available():
+    chosen = os.environ.get("DISTRI_TRANSPORT", "").strip().lower()
+    if chosen not in ("", "gloo"):
+        raise ValueError(f"DISTRI_TRANSPORT is {chosen!r}. Use gloo, or unset it.")
+    if chosen or devices[0] == "cpu" or not dist.is_nccl_available():
         return [GLOO]
     if len(set(devices)) < len(devices):
         return [Transport("NCCL on a shared card", "nccl", shared_card=True), GLOO]

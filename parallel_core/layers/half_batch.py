@@ -1,7 +1,8 @@
 """ComfyUI's model patches under CFG parallel, where a rank has only some of the samples.
 
 A patch gets a batch of the whole size, in which the other half's samples are NaN. If none of
-those reaches this half's result, the patch did not use them, and the result is exact.
+those reaches this half's result, the patch did not use them, and the result is exact. A
+comparison can swallow NaN, so at a run's first step a patch also runs beside finite samples.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import nested
 from ..nested import Inputs
 from .sites import Objection, Options, Patch, adapted, showing
 
@@ -19,7 +21,8 @@ from .sites import Objection, Options, Patch, adapted, showing
 class HalfBatch:
     """For one call, which has `samples` of a batch of `size` that holds the prompts `chunks`."""
 
-    def __init__(self, samples: range, size: int, chunks: Sequence[int]) -> None:
+    def __init__(self, samples: range, size: int, chunks: Sequence[int], first: bool) -> None:
+        self._first = first
         self._own, self._size, self._chunks = slice(samples.start, samples.stop), size, chunks
         self._count = len(samples)
         self._tainted: list[Tensor] = []
@@ -33,11 +36,19 @@ class HalfBatch:
             raise Objection(Objection.MIXES)
 
     def _run(self, patch: Patch, *args: Any, **kwargs: Any) -> Any:
+        output = self._beside(torch.nan, patch, args, kwargs)
+        if self._first:
+            again = self._beside(1.0, patch, args, kwargs)
+            for a, b in zip(nested.tensors(output), nested.tensors(again), strict=True):
+                self._tainted.append((a != b).any() if a.shape == b.shape else torch.tensor(True))
+        return output
+
+    def _beside(self, filler: float, patch: Patch, args: Any, kwargs: Any) -> Any:
         untouched: list[Tensor] = []
 
         def whole(value: Any) -> Any:
             if isinstance(value, Tensor):
-                return self._padded(value, untouched)
+                return self._padded(value, filler, untouched)
             if callable(value):  # the block that the patch stands in for
                 return lambda given: _walk(whole, value(_walk(own, given)))
             if _is_options(value):
@@ -57,11 +68,11 @@ class HalfBatch:
         with ExitStack() as shown:
             return _walk(own, patch(*_walk(whole, args), **_walk(whole, kwargs)))
 
-    def _padded(self, tensor: Tensor, untouched: list[Tensor]) -> Tensor:
+    def _padded(self, tensor: Tensor, filler: float, untouched: list[Tensor]) -> Tensor:
         if tensor.shape[:1] != (self._count,):
             untouched.append(tensor)
             return tensor
-        filler = torch.nan if tensor.is_floating_point() else 0
+        filler = filler if tensor.is_floating_point() else 0
         padded = tensor.new_full((self._size, *tensor.shape[1:]), filler)
         padded[self._own] = tensor
         return padded

@@ -52,8 +52,6 @@ class Engine:
         if not capture and (reason := self._obstacle_to_graphs(device)):
             self.run_eagerly(reason)
         self._overrides = Overrides()
-        if mesh.staging:
-            self._overrides.set(mesh.staging, "between_graphs", self._replayer.between_graphs)
         if policy := self._split.fit.policy:
             home = sys.modules[type(model.network).__module__]
             for name in filter(partial(hasattr, home), policy.cpu_factories):
@@ -66,6 +64,8 @@ class Engine:
 
     def call(self, inputs: Inputs, place: Place, agree: Agree = bool, unsplit: bool = False) -> Any:
         """The result is valid until the next call. A UNet's residuals come cut to its band."""
+        if self._mesh.staging:  # which other models' engines share
+            self._mesh.staging.between_graphs = self._replayer.between_graphs
         if place.run != self._run:  # a cancelled run was never reported
             self._run, self._counts, self._tally = place.run, Counter(), Tally()
 

@@ -11,6 +11,7 @@ import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import cloudpickle
@@ -27,12 +28,24 @@ def same_values(a: Tensor, b: Tensor) -> bool:
     return a.dtype == b.dtype and a.device == b.device and torch.equal(a, b)
 
 
-def _dumps(value: Any, reference: Callable[[Any], Any]) -> bytes:
-    class Pickler(cloudpickle.Pickler):
-        persistent_id = staticmethod(reference)
+class _Pickler(cloudpickle.Pickler):
+    reference: Callable[[Any], Any]
 
-    stream = io.BytesIO()
-    Pickler(stream).dump(value)
+    def persistent_id(self, value: Any) -> Any:
+        return self.reference(value)
+
+
+class _Unpickler(pickle.Unpickler):
+    resolve: Callable[[Any], Any]
+
+    def persistent_load(self, reference: Any) -> Any:
+        return self.resolve(reference)
+
+
+def _dumps(value: Any, reference: Callable[[Any], Any]) -> bytes:
+    pickler = _Pickler(stream := io.BytesIO())
+    pickler.reference = reference
+    pickler.dump(value)
     return stream.getvalue()
 
 
@@ -52,9 +65,8 @@ class Packer:
     def pack(self, values: Mapping[str, Any], inspect: Callable[[str, Any], None]) -> Packed:
         """`inspect` sees every object on the way, with its kind, and may raise."""
         tensors: dict[int, Tensor] = {}
-        pickles = {}
 
-        def reference(value: Any) -> Any:
+        def reference(kind: str, value: Any) -> Any:
             if type(value) in (Tensor, nn.Parameter):
                 tensors[number := self._number(value)] = value
                 return (number, isinstance(value, nn.Parameter))
@@ -62,8 +74,7 @@ class Packer:
                 return "device"
             return inspect(kind, value)
 
-        for kind, value in values.items():
-            pickles[kind] = _dumps(value, reference)
+        pickles = {kind: _dumps(value, partial(reference, kind)) for kind, value in values.items()}
         return Packed(pickles, tensors, frozenset(number for number, _ in self._known.values()))
 
     def _number(self, tensor: Tensor) -> int:
@@ -83,7 +94,7 @@ class Unpacker:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._tensors: dict[int, Tensor] = {}
-        self._values: dict[str, tuple[bytes, Any]] = {}
+        self._values: dict[str, tuple[Any, Any]] = {}
 
     def receive(self, tensors: Mapping[int, tuple[Tensor, bool] | None]) -> None:
         """Each with whether it was on a GPU. None is one to keep, and all others go."""
@@ -95,15 +106,15 @@ class Unpacker:
                 for number, new in tensors.items()
             }
 
-    def unpack(self, kind: str, pickled: bytes) -> Any:
-        """The same object as last time, while its pickle is the same."""
-        if self._values.get(kind, (None,))[0] != pickled:
-
-            class Unpickler(pickle.Unpickler):
-                persistent_load = staticmethod(self._resolve)
-
+    def unpack(self, kind: str, pickled: bytes, run: int) -> Any:
+        """The same object as last time, while its run and its pickle are the same."""
+        if self._values.get(kind, (None,))[0] != (run, pickled):
+            unpickler = _Unpickler(io.BytesIO(pickled))
+            unpickler.resolve = self._resolve
             with torch.inference_mode(False):
-                self._values[kind] = (pickled, Unpickler(io.BytesIO(pickled)).load())
+                self._values[kind] = ((run, pickled), unpickler.load())
+            # A first pickling leaves notes on classes, which `pure` would take for a change.
+            _dumps(self._values[kind][1], lambda part: 0 if isinstance(part, Tensor) else None)
         return self._values[kind][1]
 
     def _resolve(self, reference: Any) -> Any:

@@ -20,6 +20,9 @@ class Host(Protocol):
     def check_cancel(self) -> None:
         """Raise if the user has cancelled."""
 
+    def is_cancelled(self) -> bool:
+        """The same, for where an exception has no node to end."""
+
     def progress(self, total: int) -> Callable[[], None]:
         """Show a bar, and return the function that advances it."""
 
@@ -57,7 +60,7 @@ class Call:
     patches: Sequence[Any] = ()  # those among them, for messages
     bands: Callable[[int], Bands] | None = None  # as each band's ranks see them, in a UNet
     unsplit: bool = False  # every rank takes all bands or tokens
-    half: tuple[range, int, list[int]] | None = None  # the arguments of `HalfBatch`
+    half: tuple[range, int, list[int], bool] | None = None  # the arguments of `HalfBatch`
 
 
 @dataclass(frozen=True)

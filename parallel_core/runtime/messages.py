@@ -22,35 +22,44 @@ VERDICTS: tuple[list[Any], list[Any]] = ([b"n"], [b"y"])
 _LENGTH = struct.Struct("<Q")
 
 
+class _Pickler(pickle.Pickler):
+    def __init__(self, head: IO[bytes]) -> None:
+        super().__init__(head, pickle.HIGHEST_PROTOCOL)
+        self.frames: list[Any] = []
+        # A ControlNet repeats one residual for several blocks. A held tensor keeps its address.
+        self._known: dict[Any, tuple[int, torch.Tensor]] = {}
+
+    def persistent_id(self, value: Any) -> Any:
+        if type(value) not in (torch.Tensor, torch.nn.Parameter):
+            return None
+        key = (value.device, value.data_ptr(), value.shape, value.stride(), value.dtype)
+        if key not in self._known:
+            self.frames.append(as_bytes(value.detach().cpu()).numpy())  # not a view's whole storage
+            self._known[key] = (len(self.frames), value)
+        return (self._known[key][0], tuple(value.shape), value.dtype)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, frames: Sequence[bytearray]) -> None:
+        super().__init__(io.BytesIO(frames[0]))
+        self._frames = frames
+
+    def persistent_load(self, reference: Any) -> torch.Tensor:
+        index, shape, dtype = reference
+        if not self._frames[index]:
+            return torch.empty(shape, dtype=dtype)
+        return torch.frombuffer(self._frames[index], dtype=dtype).view(shape)
+
+
 def encode(message: Any) -> list[Any]:
-    frames: list[Any] = []
-    # A ControlNet repeats one residual for several blocks. A held tensor keeps its address.
-    known: dict[Any, tuple[int, torch.Tensor]] = {}
-
-    class Pickler(pickle.Pickler):
-        def persistent_id(self, value: Any) -> Any:
-            if type(value) not in (torch.Tensor, torch.nn.Parameter):
-                return None
-            key = (value.device, value.data_ptr(), value.shape, value.stride(), value.dtype)
-            if key not in known:
-                frames.append(as_bytes(value.detach().cpu()).numpy())  # not a view's whole storage
-                known[key] = (len(frames), value)
-            return (known[key][0], tuple(value.shape), value.dtype)
-
     head = io.BytesIO()
-    Pickler(head, pickle.HIGHEST_PROTOCOL).dump(message)
-    return [head.getvalue(), *frames]
+    pickler = _Pickler(head)
+    pickler.dump(message)
+    return [head.getvalue(), *pickler.frames]
 
 
 def decode(frames: Sequence[bytearray]) -> Any:
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, reference: Any) -> torch.Tensor:
-            index, shape, dtype = reference
-            if not frames[index]:
-                return torch.empty(shape, dtype=dtype)
-            return torch.frombuffer(frames[index], dtype=dtype).view(shape)
-
-    return Unpickler(io.BytesIO(frames[0])).load()
+    return _Unpickler(frames).load()
 
 
 def write(stream: IO[bytes], frames: Sequence[Any]) -> None:

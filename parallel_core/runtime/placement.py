@@ -31,6 +31,7 @@ class Placement:
         self._surveyed: Hashable = None
         self._placed: Hashable = None  # None while the weights are not on the devices
         self._occupies = False  # the devices, be it with a placing that was cancelled
+        self._trimmed = False  # and not used since
         self._loaded: Hashable = None  # the request that they were last checked for
         self._counts = [0] * len(self._ranks)  # of streamed blocks
         self._rooms = [math.inf] * len(self._ranks)
@@ -57,7 +58,7 @@ class Placement:
 
         `rivals` are the workers' other models. They give way in their order, as far as they must.
         """
-        request = (job.patches_id, job.plan, job.resident_percent)
+        self._trimmed, request = False, (job.patches_id, job.plan, job.resident_percent)
         if need is None and self._placed and self._loaded == request:
             return
         mid_run, need, self._loaded = need is None, need or self._last[1], None
@@ -76,7 +77,8 @@ class Placement:
         self.memory = self._ask("memory")
 
     def trim(self) -> None:
-        if self._occupies:
+        if self._occupies and not self._trimmed:
+            self._trimmed = True
             self.memory = self._ask("trim", cancellable=False)
 
     def release(self) -> None:

@@ -46,7 +46,7 @@ class Pool:
         self._inbox: queue.SimpleQueue[tuple[int, str, Any]] = queue.SimpleQueue()
         self._owing: Counter[int] = Counter()  # answers, by rank
         self._votes: dict[int, bool] = {}
-        self._watch = Watch()
+        self._watch, self._at_most = Watch(), math.inf
         reaper = [Path(__file__).with_name("reaper.py"), self.folder, str(os.getpid())]
         self._reaper = subprocess.Popen(
             [sys.executable, "-I", "-S", *map(str, reaper)], stdin=subprocess.PIPE, bufsize=0
@@ -93,7 +93,8 @@ class Pool:
         workers carry on, and the next `collect` waits for them.
         """
         results, refusal = {}, None
-        limit = min(patience() + self.grace, at_most)
+        self._at_most = min(self._at_most, at_most)  # it holds on after a cancel
+        limit = min(patience() + self.grace, self._at_most)
         self._watch.reset()
         while self.busy:
             self._count_votes()
@@ -101,8 +102,7 @@ class Pool:
             try:
                 rank, kind, value = self._inbox.get(timeout=_POLL_SECONDS)
             except queue.Empty:
-                if not self.healthy:  # its pipe may live on in a child
-                    raise self._ended_by(self._death(None)) from None
+                self.check_alive()  # a pipe may live on in a worker's child
                 if self._watch.quiet_seconds() > limit:
                     raise self._ended_by(self._hang(limit)) from None
                 continue
@@ -119,9 +119,14 @@ class Pool:
             else:
                 results[rank] = value
                 on_answer()
+        self._at_most = math.inf
         if refusal:
             raise refusal
         return results
+
+    def check_alive(self) -> None:
+        if not self.healthy:
+            raise self._ended_by(self._death(None)) from None
 
     def close(self) -> None:
         self.closed, self._owing = True, Counter()

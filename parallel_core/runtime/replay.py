@@ -64,6 +64,7 @@ class CudaCapture:
         torch.cuda.empty_cache()  # the pool cannot use what eager calls have cached
         self._stream = self._stream or torch.cuda.Stream()
         steps = self._steps = []
+        earlier = self._latest  # it may be the last reference, and no graph may die in a capture
         with torch.cuda.stream(self._stream), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # between two collectives
             try:
@@ -73,6 +74,7 @@ class CudaCapture:
                 self._steps = None
                 if torch.cuda.is_current_stream_capturing():
                     self._latest.capture_end()
+        del earlier
 
         def replay() -> None:
             for step in steps:

@@ -40,6 +40,7 @@ class Session:
         self._short_of_memory: set[Hashable] = set()  # jobs to give more room from now on
         self._outbox = Outbox()
         self._job: Job | None = None  # of the run in progress
+        self._in_call = False  # after a cancel too, until its answers are in
         self.reports: list[dict[str, Any]] = []  # by rank, of the last run
         self.worker_seconds = 0.0  # that the slowest rank spent on the last call
         self.rounds = 0  # of calls since `prepare`; two teams that work at once take one
@@ -84,6 +85,8 @@ class Session:
         first, *others = parts.values()
         job, size = first.job, first.job.team.world_size
         with self._asking():
+            if self._job and self._pool:
+                self._pool.check_alive()  # or a run would go on with new workers, and no word
             self._bring_up(job, None)
             self.rounds += 1
             assert self._pool
@@ -96,13 +99,13 @@ class Session:
                 for ranks, arguments in self._outbox.requests(team, call):
                     self._pool.send(ranks, "call", **arguments, **common)
             try:
+                self._in_call = True
                 answers = self._pool.collect(self._host.check_cancel)
+                self._in_call = False
             except torch.cuda.OutOfMemoryError:
                 self._short_of_memory.add((job.model_id, job.plan))
                 raise
-            self.worker_seconds = max(seconds for *_, seconds in answers.values())
-            if job.devices[0] != "cpu":  # a graph shows no progress, but has run eagerly before
-                self._pool.grace = max(self._pool.grace, 2 * self.worker_seconds)
+            self._time(answers)
         results = {team: answers[team * size][0] for team in parts}
         return results | {r // size: Objection(why) for r, (_, why, _) in answers.items() if why}
 
@@ -149,9 +152,21 @@ class Session:
         """For requests from outside a run, which have no node to show an error in."""
         with suppress(WorkerError), self._asking():
             if model_id in self._placements:
-                self._settle()
+                self._settle(self._give_up_on_cancel)
             if model_id in self._placements:
                 request(self._placements[model_id])
+
+    def _give_up_on_cancel(self) -> None:
+        """The host waits for memory here, and ending the workers frees it too."""
+        if self._pool and self._host.is_cancelled():
+            self._pool.close()
+            raise WorkerError("the workers were stopped, as their memory was needed")
+
+    def _time(self, answers: Mapping[int, Any]) -> None:
+        self.worker_seconds = max(seconds for *_, seconds in answers.values())
+        if self._pool and self._pool.devices[0] != "cpu":
+            # A graph shows no progress, but it has run eagerly before.
+            self._pool.grace = max(self._pool.grace, 2 * self.worker_seconds)
 
     def _discard(self, model_id: Hashable) -> None:
         with self._lock:
@@ -160,11 +175,17 @@ class Session:
 
     def _bring_up(self, job: Job, need: Need | None) -> None:
         self._settle(self._host.check_cancel)
+        if need is None and self._job and self._layout != _layout_of(job):
+            raise ValueError(
+                "Two models take turns in this run, and their workers differ. Give both the same "
+                "Set nodes, or the second one none."
+            )
         self._arrange(job)
         assert self._pool
-        former = self._placement
-        if former and former.model_id != job.model_id:
-            former.trim()
+        # Within a run each model keeps its graphs and state, as a guider may alternate them.
+        for other in self._placements.values():
+            if need and other.model_id != job.model_id:
+                other.trim()
         placement = self._placements.pop(job.model_id, None)
         if placement and not placement.serves(job):
             placement.close()
@@ -186,14 +207,17 @@ class Session:
         """Wait out what a cancelled run left behind. Whatever went wrong there is not our error."""
         if self._pool and self._pool.busy:
             try:
-                self._pool.collect(check_cancel)
+                answers = self._pool.collect(check_cancel)
+                if self._in_call and (timed := {r: a for r, a in answers.items() if a}):
+                    self._time(timed)
             except (WorkerError, torch.cuda.OutOfMemoryError) as error:
                 log.warning("Distri: after a cancelled run: %s", error)
+        self._in_call = False
         if self._pool and not self._pool.healthy:
             self.close()
 
     def _arrange(self, job: Job) -> None:
-        layout = (job.devices, token_shares(job.plan), job.team.tp)
+        layout = _layout_of(job)
         while self._layout != layout:
             usable = [way for way in transports_for(job.devices) if way.name not in self._broken]
             pool = self._start(job.devices, usable[0])
@@ -243,3 +267,7 @@ class Session:
                 threads=max(torch.get_num_threads() // len(ranks), 1),
             )
         pool.collect(self._host.check_cancel, at_most=_LINK_TEST_SECONDS)
+
+
+def _layout_of(job: Job) -> Hashable:
+    return (job.devices, token_shares(job.plan), job.plan.tp)

@@ -43,13 +43,13 @@ class Worker:
         self._device = torch.device("cpu")
         self._mesh = Mesh()
         self._models: dict[Hashable, ResidentModel] = {}
-        self._engines: dict[Hashable, Engine] = {}  # at most one, as the host trims the last model
-        self._run = -1
+        self._engines: dict[Hashable, Engine] = {}  # of the models in the present run
         self._inputs: dict[int, list[torch.Tensor]] = {}
         self._unpacker = Unpacker(self._device)
 
     def start(self, device: str, host: dict[str, Any]) -> None:
         self._device = torch.device(device)
+        self._unpacker = Unpacker(self._device)
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
         comfy_setup.imitate_host(self._device, **host)
@@ -134,9 +134,7 @@ class Worker:
         """The result, from a team's first rank only, or an objection; and the seconds taken."""
         started = time.perf_counter()
         engine = self._engine_for(model, Plan(**plan), short_of_memory)
-        if place[0] != self._run:  # a cancelled run was never finished
-            self._run, self._unpacker = place[0], Unpacker(self._device)
-        inputs, patches = self._unpack(**contents)
+        inputs, patches = self._unpack(place[0], **contents)
         batch, vote = half and HalfBatch(*half), self._vote if one_batch else bool
         try:
             with pure(patches, self._device) if patches else nullcontext():
@@ -180,6 +178,8 @@ class Worker:
         self._close_engine(model)
         gc.collect()
         torch.cuda.empty_cache()
+        if self._mesh.staging:  # its pinned buffers
+            getattr(torch._C, "_host_emptyCache", lambda: None)()
         return self.memory(model)
 
     def release(self, model: Hashable) -> None:
@@ -215,6 +215,7 @@ class Worker:
 
     def _unpack(
         self,
+        run: int,
         skeleton: Any,
         slot: int,
         changed: list[torch.Tensor | None],
@@ -229,12 +230,14 @@ class Worker:
             self._inputs[slot][index] if tensor is None else tensor.to(self._device)
             for index, tensor in enumerate(changed)
         ]
-        inputs, unpacked = nested.fill(skeleton, self._inputs[slot]), {}
+        # A patch may write into its arguments, and these are kept for the next step.
+        tensors = map(torch.clone, self._inputs[slot]) if functions else self._inputs[slot]
+        inputs, unpacked = nested.fill(skeleton, tensors), {}
         if control is not None:
             inputs["control"] = nested.map_tensors(lambda t: t.to(self._device), control)
         if functions:
             self._unpacker.receive(functions[1])
             for kind, pickled in functions[0].items():
-                unpacked[kind] = self._unpacker.unpack(kind, pickled)
+                unpacked[kind] = self._unpacker.unpack(kind, pickled, run)
                 inputs["transformer_options"] |= unpacked[kind]
         return inputs, unpacked.get("patches")

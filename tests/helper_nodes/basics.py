@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import threading
+import time
 from types import SimpleNamespace
 
 import comfy.model_management
@@ -201,6 +202,19 @@ def TouchAtEachCall(model, path):
     def wrapper(apply_model, args):
         open(path, "w").close()
         return apply_model(args["input"], args["timestep"], **args["c"])
+
+    model = model.clone()
+    model.set_model_unet_function_wrapper(wrapper)
+    return (model,)
+
+
+@node(("MODEL",), model="MODEL", pid="INT")
+def KillAfterACall(model, pid):
+    def wrapper(apply_model, args):
+        output = apply_model(args["input"], args["timestep"], **args["c"])
+        os.kill(pid, 9)
+        time.sleep(1)
+        return output
 
     model = model.clone()
     model.set_model_unet_function_wrapper(wrapper)

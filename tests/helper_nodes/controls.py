@@ -4,6 +4,7 @@ import comfy.cldm.cldm
 import comfy.controlnet
 import comfy.gligen
 import comfy.ldm.flux.controlnet
+import comfy.model_management
 import comfy.model_patcher
 import comfy.ops
 import comfy.t2i_adapter.adapter
@@ -11,7 +12,7 @@ import torch
 
 from .basics import node
 
-CPU = torch.device("cpu")
+CPU, DEVICE = torch.device("cpu"), comfy.model_management.get_torch_device()
 
 
 def seeded(module, seed):
@@ -25,17 +26,34 @@ def seeded(module, seed):
     return module.eval()
 
 
+class _Adapter(comfy.t2i_adapter.adapter.Adapter):
+    def forward(self, image):
+        """The small UNet has one block at each level, and not two."""
+        found = super().forward(image)
+        maps = [m for m in (*found.get("middle", ()), *found["input"]) if m is not None]
+        maps.sort(key=torch.numel)
+        return {"input": [entry for m in maps for entry in (m, None)]}
+
+
+@node(("MODEL",), model="MODEL")
+def ReadWeights(model):
+    """As DiffControlNetLoader does."""
+    comfy.model_management.load_models_gpu([model])
+    model.model_state_dict()
+    return (model,)
+
+
 @node(("CONTROL_NET",), model="MODEL", kind="STRING", seed="INT")
 def RandomControl(model, kind, seed):
     config = model.model.model_config.unet_config | {"dtype": torch.float32}
     if kind == "t2i":
-        adapter = comfy.t2i_adapter.adapter.Adapter([320] * 4, 1, 192, 1, True, False, xl=False)
-        return (comfy.controlnet.T2IAdapter(seeded(adapter, seed), 3, 8, "nearest-exact", CPU),)
+        adapter = _Adapter([320] * 4, 1, 192, 1, True, False, xl=False)
+        return (comfy.controlnet.T2IAdapter(seeded(adapter, seed), 3, 8, "nearest-exact"),)
     if kind == "flux":
         network = comfy.ldm.flux.controlnet.ControlNetFlux(
             operations=comfy.ops.disable_weight_init, **config
         )
-        extras = {"load_device": CPU, "extra_conds": ["y", "guidance"]}
+        extras = {"load_device": DEVICE, "extra_conds": ["y", "guidance"]}
         return (comfy.controlnet.ControlNet(seeded(network, seed), **extras),)
     del config["out_channels"]
     network = seeded(comfy.cldm.cldm.ControlNet(hint_channels=3, **config), seed)
@@ -43,7 +61,7 @@ def RandomControl(model, kind, seed):
         own = ("input_hint_block", "zero_convs", "middle_block_out")
         weights = {name: w for name, w in network.state_dict().items() if name.startswith(own)}
         return (comfy.controlnet.ControlLora(weights),)
-    return (comfy.controlnet.ControlNet(network, load_device=CPU),)
+    return (comfy.controlnet.ControlNet(network, load_device=DEVICE),)
 
 
 @node(("CONDITIONING",), conditioning="CONDITIONING")
@@ -51,7 +69,7 @@ def WithGligen(conditioning):
     layers = [comfy.gligen.GatedSelfAttentionDense(320, 768, 8, 40) for _ in range(10)]
     gligen = seeded(comfy.gligen.Gligen(layers, comfy.gligen.PositionNet(768, 768), 768), 1)
     box = (torch.ones(1, 768), 10, 3, 12, 1)
-    entry = ("position", comfy.model_patcher.ModelPatcher(gligen, CPU, CPU), [box])
+    entry = ("position", comfy.model_patcher.ModelPatcher(gligen, DEVICE, CPU), [box])
     return ([[context, options | {"gligen": entry}] for context, options in conditioning],)
 
 

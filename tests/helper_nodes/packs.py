@@ -1,6 +1,8 @@
 """Patches as other packs write them, good and bad."""
 
 import threading
+from dataclasses import dataclass
+from unittest import mock
 
 import comfy.ldm.modules.attention
 import torch
@@ -85,6 +87,39 @@ def LongerKeys(model):
     return (model,)
 
 
+@node(("MODEL",), model="MODEL")
+def BatchClamp(model):
+    """It mixes the prompts through a comparison, which hides NaN."""
+    model = model.clone()
+    model.set_model_input_block_patch(lambda h, _: torch.where(h > h.mean(0), 0.5 * h, h))
+    return (model,)
+
+
+@dataclass
+class _Weighting:
+    gain: float
+    sampling: nn.Module
+
+
+class _ContextGain:
+    def __init__(self, weighting):
+        self.weighting = weighting
+
+    def __call__(self, q, context, value, options):
+        assert isinstance(self.weighting, _Weighting)
+        context[:, 0] *= self.weighting.gain + 0 * self.weighting.sampling.sigma_max
+        return q, context, value
+
+
+@node(("MODEL",), model="MODEL")
+def ContextInPlace(model):
+    """It writes into its argument, and holds the model's schedule and a class that it names."""
+    model = model.clone()
+    weighting = _Weighting(1.1, model.get_model_object("model_sampling"))
+    model.set_model_attn2_patch(_ContextGain(weighting))
+    return (model,)
+
+
 @node(("MODEL",), model="MODEL", kind="STRING")
 def UnfitPatch(model, kind):
     seen, total, lock = [], torch.zeros(1), threading.Lock()
@@ -105,9 +140,22 @@ def UnfitPatch(model, kind):
     return (model,)
 
 
-@node(("MODEL",), model="MODEL")
-def SeamlessInPlace(model):
-    model.model.diffusion_model.out[2].padding_mode = "circular"
+@node(("MODEL",), model="MODEL", kind="STRING")
+def AlteredInPlace(model, kind):
+    unet, model = model.model.diffusion_model, model.clone()
+
+    def around_a_call(apply_model, args):
+        with mock.patch.object(unet.out, "forward", lambda h: h):
+            return apply_model(args["input"], args["timestep"], **args["c"])
+
+    if kind == "padding":
+        unet.out[2].padding_mode = "circular"
+    elif kind == "class":
+        unet.out.__class__ = type("Faster", (type(unet.out),), {"__module__": __name__})
+    elif kind == "seam":
+        unet._forward = lambda x, *_, **__: x
+    else:
+        model.set_model_unet_function_wrapper(around_a_call)
     return (model,)
 
 

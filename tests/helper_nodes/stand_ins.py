@@ -9,6 +9,13 @@ from torch import nn
 from .basics import ANY, node
 
 
+class _AudioProjection:
+    seq_len = 5
+
+    def __call__(self, *_):
+        return torch.zeros(1, 2, 4, 8)
+
+
 def _model_patch(asker):
     network = nn.Module()
     if "Uni3C" in asker:
@@ -21,7 +28,7 @@ def _model_patch(asker):
         project_modules=[],
         controlnet_blocks=[Namespace(norm1=Namespace(linear=Namespace(in_features=512)))],
         process_input_latent_image=torch.clone,
-        audio_proj=lambda *_: torch.zeros(1, 2, 4, 8),
+        audio_proj=_AudioProjection(),
     )
     return comfy.model_patcher.ModelPatcher(network, *[torch.device("cpu")] * 2)
 
