@@ -104,7 +104,7 @@ def through_workers(
     patcher = patcher.configured(**vars(plan)).with_settings(resident_percent=resident_percent)
     patcher.load(patcher.load_device)
     session = pack_module("nodes.host").SESSION
-    session._arrange(patcher.remote._job)
+    session._crew.arrange(patcher.remote._job)
     with loading(session.pids):
         patcher.remote.begin_run((1, workload.family.channels, *workload.size), {"positive": []})
     try:

@@ -221,6 +221,7 @@ def _begin_run(
 ) -> Any:
     prepared = stock(patcher, latent_shape, conds, *args, **kwargs)
     patcher._loaded_to_be_read = False
+    patcher.remote.for_the_run.undo()  # of one that failed before ComfyUI would clean up
     try:
         lend(patcher, conds, patcher.remote.for_the_run)
         patcher.remote.begin_run(latent_shape, conds, companions=prepared[2])

@@ -50,3 +50,8 @@ def memory_limit() -> float:
 
 def gigabytes(nbytes: float) -> str:
     return f"{nbytes / 1e9:.3g} GB"
+
+
+def means_out_of_memory(message: str) -> bool:
+    """torch's allocator for the CPU, and CUDA outside torch's allocator, raise a plain error."""
+    return "can't allocate memory" in message or "out of memory" in message

@@ -150,8 +150,8 @@ UNET = {
     "controlnet": controlled(SD15, ("unet", 0, 1)),
     "controlnets in turn": controlled(SD15, ("unet", 0, 0.6), ("unet", 0.3, 0.8), steps=4),
     "control-lora": controlled(SD15, ("lora", 0, 1)).but(lora=0.8),
-    "t2i adapter": controlled(SD15.but(shape=(1, 4, 32, 8)), ("t2i", 0, 1)),
-    "t2i adapter, odd size": controlled(SD15, ("t2i", 0, 1)),
+    "t2i adapter": controlled(SD15, ("t2i", 0, 1)),
+    "t2i adapter, odd size": controlled(SD15, ("t2i, short", 0, 1)),
     "gligen": SD15.but(positive=lambda graph, c: graph.add("WithGligen", conditioning=c)),
     "inpainting": from_picture(SD15, masked=True),
     "image to image": from_picture(SD15, masked=False),
@@ -175,6 +175,7 @@ UNET = {
     "steered from the host": SD15.but(model=with_node("SteeredFromTheHost")),
     "batch clamp": SD15.but(model=with_node("BatchClamp"), sampler=(("steps", 1),)),
     "context in place": SD15.but(model=with_node("ContextInPlace")),
+    "skip in place": SD15.but(model=with_node("SkipInPlace")),
     "longer keys": SD15.but(model=with_node("LongerKeys")),
 }
 TRANSFORMER = {
@@ -190,11 +191,13 @@ TRANSFORMER = {
         "PerpNegGuider", empty_conditioning="third", cfg=3.0, neg_scale=1.0, **_BOTH
     ),
     "after blocks, sd3": SD3.but(model=with_node("AfterBlocks"), negative_tokens=1),
+    "sd3.5 controlnet": controlled(SD3, ("sd35", 0, 1)).but(lora=0.8),
     "flux controlnet": controlled(FLUX, ("flux", 0, 1), ("flux", 0, 0.3)),
     "skipped layers, flux": skipping(FLUX, "0", "1"),
     "skipped layers and controlnet": controlled(skipping(FLUX, "0, 1", "1"), ("flux", 0, 1)),
     "after blocks, flux": FLUX.but(model=with_node("AfterBlocks")),
     "after blocks, one word": FLUX.but(model=with_node("AfterBlocks"), negative_tokens=1),
+    "block run twice": FLUX.but(model=with_node("BlockTwice")),
     "flux hook lora": hooked(FLUX),
     "flux inpainting": from_picture(FLUX, masked=True),
     "easy cache": FLUX.but(model=_easy_cache, sampler=(("steps", 6),)),

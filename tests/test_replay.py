@@ -201,7 +201,7 @@ def test_another_packs_function_is_never_captured():
     inputs = {"x": torch.ones(1), "factor": factors.__next__}
     outputs = [replayer.run(lambda i: i["x"] * i["factor"](), inputs, Way(), 0) for _ in range(3)]
     assert [(int(output), replayed) for output, replayed in outputs] == [(0, 0), (1, 0), (2, 0)]
-    assert "another pack" in replayer.eager_because
+    assert "a node's function" in replayer.eager_because
 
 
 def test_a_call_that_waits_for_the_gpu_is_never_captured():

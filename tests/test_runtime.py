@@ -13,8 +13,7 @@ from parallel_core import Plan, nested
 from parallel_core.comm import transport
 from parallel_core.layers.bands import Bands
 from parallel_core.layers.branches import Place
-from parallel_core.runtime import messages
-from parallel_core.runtime import session as session_module
+from parallel_core.runtime import crew, messages
 from parallel_core.runtime.devices import choose_devices, parse_devices
 from parallel_core.runtime.job import Call, Job, Need
 from parallel_core.runtime.process import worker_environment
@@ -158,7 +157,7 @@ class RecordingHost:
 
 def test_session_falls_back_makes_room_and_sends_only_what_changed(small_sd15, monkeypatch, caplog):
     broken = transport.Transport("broken", "gloo-that-is-not-there")
-    monkeypatch.setattr(session_module, "transports_for", lambda _: [broken, transport.GLOO])
+    monkeypatch.setattr(crew, "transports_for", lambda _: [broken, transport.GLOO])
     source = Source("checkpoints", str(small_sd15))
     job = Job("model", source, "none", {}, Plan(patch=2, patch_mode="sync"), ("cpu", "cpu"))
     host = RecordingHost()

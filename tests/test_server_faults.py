@@ -8,7 +8,7 @@ import pytest
 
 from comfy_server import ComfyServer, PromptFailed
 from conftest import HELPERS
-from features import with_node
+from features import hooked, with_node
 from studio import TOLERANCE, Scene, Studio, eventually, gone, patch
 
 full = pytest.mark.full
@@ -59,10 +59,12 @@ def test_fault(studio, variable, tmp_path, stage, fault):
     if stage == "start-up":
         workers[0].kill()
         # ComfyUI imports this package. The later of two processes is rank 1.
-        (tmp_path / "torchsde.py").write_text(
+        (tmp_path / "einops.py").write_text(
             "import os, sys, psutil\n"
-            "if os.getpid() == psutil.Process().parent().children()[-1].pid: " + code + "\n"
-            f"sys.path.remove({str(tmp_path)!r}); del sys.modules['torchsde']; import torchsde"
+            "if os.getpid() == max(c.pid for c in psutil.Process().parent().children()): "
+            + code
+            + "\n"
+            f"sys.path.remove({str(tmp_path)!r}); del sys.modules['einops']; import einops"
         )
         variable("PYTHONPATH", str(tmp_path))
     else:
@@ -83,16 +85,18 @@ def test_a_stopped_worker_does_not_stop_the_host(studio, variable):
     studio.sample(SD15, patch(2))
     worker = psutil.Process(studio.state()["pids"][1])
     variable("DISTRI_HANG_SECONDS", "5")
-    worker.suspend()
+    # The next message is the hook's LoRA, which is more than a pipe holds.
+    studio.lora("sd15-small")
+    scene = hooked(SD15.but(model=with_node("SignalAfterACall", pid=worker.pid, name="SIGSTOP")))
     with pytest.raises(PromptFailed, match=r"worker 1 \(cpu\) hangs: it gives no sign"):
-        studio.sample(SD15.but(lora=0.8), patch(2))
+        studio.sample(scene, patch(2))
     assert gone(worker)
 
 
 @full
 def test_a_worker_that_dies_between_two_calls(studio):
     studio.sample(SD15, patch(2))
-    killing = with_node("KillAfterACall", pid=studio.state()["pids"][1])
+    killing = with_node("SignalAfterACall", pid=studio.state()["pids"][1], name="SIGKILL")
     with pytest.raises(PromptFailed, match=r"worker 1 \(cpu\) died"):
         studio.sample(SD15.but(model=killing), patch(2))
 

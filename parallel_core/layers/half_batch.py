@@ -36,22 +36,32 @@ class HalfBatch:
             raise Objection(Objection.MIXES)
 
     def _run(self, patch: Patch, *args: Any, **kwargs: Any) -> Any:
-        output = self._beside(torch.nan, patch, args, kwargs)
+        output, written = self._beside(torch.nan, patch, args, kwargs)
         if self._first:
             again = self._beside(1.0, patch, args, kwargs)
-            for a, b in zip(nested.tensors(output), nested.tensors(again), strict=True):
+            for a, b in zip(*map(nested.tensors, ((output, written), again)), strict=False):
                 self._tainted.append((a != b).any() if a.shape == b.shape else torch.tensor(True))
+        for argument, values in written:  # the model may go on using it
+            argument.copy_(values)
         return output
 
-    def _beside(self, filler: float, patch: Patch, args: Any, kwargs: Any) -> Any:
+    def _beside(
+        self, filler: float, patch: Patch, args: Any, kwargs: Any
+    ) -> tuple[Any, list[tuple[Tensor, Tensor]]]:
+        """This half's result, and each argument that the patch wrote into, with its new values."""
         untouched: list[Tensor] = []
+        padded: dict[int, tuple[Tensor, Tensor]] = {}
 
         def whole(value: Any) -> Any:
+            if isinstance(value, Tensor) and value.shape[:1] == (self._count,):
+                if id(value) not in padded:
+                    padded[id(value)] = (value, self._padded(value, filler))
+                return padded[id(value)][1]
             if isinstance(value, Tensor):
-                return self._padded(value, filler, untouched)
-            if callable(value):  # the block that the patch stands in for
+                untouched.append(value)
+            elif callable(value):  # the block that the patch stands in for
                 return lambda given: _walk(whole, value(_walk(own, given)))
-            if _is_options(value):
+            elif _is_options(value):
                 shown.enter_context(self._showing(value))
             return value
 
@@ -66,14 +76,15 @@ class HalfBatch:
             return value
 
         with ExitStack() as shown:
-            return _walk(own, patch(*_walk(whole, args), **_walk(whole, kwargs)))
+            args, kwargs = _walk(whole, (args, kwargs))
+            versions = [(half, full, full._version) for half, full in padded.values()]
+            output = _walk(own, patch(*args, **kwargs))
+        return output, [(half, own(full)) for half, full, then in versions if full._version != then]
 
-    def _padded(self, tensor: Tensor, filler: float, untouched: list[Tensor]) -> Tensor:
-        if tensor.shape[:1] != (self._count,):
-            untouched.append(tensor)
-            return tensor
+    def _padded(self, tensor: Tensor, filler: float) -> Tensor:
         filler = filler if tensor.is_floating_point() else 0
-        padded = tensor.new_full((self._size, *tensor.shape[1:]), filler)
+        with torch.inference_mode(False):  # so that it counts its versions
+            padded = tensor.new_full((self._size, *tensor.shape[1:]), filler)
         padded[self._own] = tensor
         return padded
 

@@ -106,7 +106,7 @@ def on_all_bands(inputs: Inputs, sites: Mapping[str, Site], group: Group, bands:
         dim, sizes = extent(band)
         if result.shape[dim] != sum(sizes) or result.shape[3:] != band.shape[3:]:
             raise Objection(Objection.RESIZES)
-        return result.narrow(dim, sum(sizes[: group.rank]), sizes[group.rank]).contiguous()
+        return result.narrow(dim, sum(sizes[: group.rank]), sizes[group.rank])
 
     def whole_shape(shape: Sequence[int]) -> list[int]:
         return [*shape[:2], sum(bands.heights_at(*shape[2:])), shape[3]]
@@ -117,10 +117,13 @@ def on_all_bands(inputs: Inputs, sites: Mapping[str, Site], group: Group, bands:
         wholes = {key: group.gather(band, *extent(band)) for key, band in distinct.items()}
         with showing(args[-1], activations_shape=whole_shape):
             output = patch(*(wholes.get(id(band)) for band in own), *args[count:])
+        for key, band in distinct.items():  # it may have written into one, as into a skip
+            band.copy_(cut(wholes[key], band))
         if isinstance(output, Tensor):
-            return cut(output, own[0])
+            return cut(output, own[0]).contiguous()
         pairs = zip(output, own, strict=False)
-        return (*(r if r is None else cut(r, band) for r, band in pairs), *output[count:])
+        results = (r if r is None else cut(r, band).contiguous() for r, band in pairs)
+        return (*results, *output[count:])
 
     return adapted(
         inputs, lambda site, _, p: partial(run, sites[site].banded, p) if sites[site].banded else p
@@ -144,7 +147,10 @@ def on_all_tokens(inputs: Inputs, stacks: SplitStacks, blocks: Sequence[Block]) 
 
         def original_block(whole: Inputs) -> Inputs:
             with stacks.midway():
-                return each(stacks.gathered, extra["original_block"](each(cut, whole)))
+                own = extra["original_block"](given := each(cut, whole))
+            output = each(stacks.gathered, own)
+            in_place = (name for name in kinds if own[name] is given[name])  # as Flux's blocks do
+            return output | {name: whole[name].copy_(output[name]) for name in in_place}
 
         if block.first:
             stacks.enter(block, dict(zip(block.streams, map(args.get, kinds), strict=True)))

@@ -40,6 +40,10 @@ class Placement:
         self._stores: dict[int, SharedMemory] = {}
         self._stored: Hashable = None  # what is in them, once they are complete
 
+    @property
+    def is_lost(self) -> bool:
+        return self._pool.closed
+
     def serves(self, job: Job) -> bool:
         shape = (job.source, job.plan.tp, len(job.devices))
         return shape == (self._source, self._tp, len(self._ranks))

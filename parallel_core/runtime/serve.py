@@ -10,6 +10,7 @@ from typing import IO, Any
 
 import torch
 
+from ..memory import means_out_of_memory
 from . import messages
 from .pulse import Pulse
 from .worker import Worker
@@ -76,6 +77,5 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
 
 
 def _is_out_of_memory(error: Exception) -> bool:
-    # torch's allocator for the CPU, and CUDA outside torch's allocator, raise a plain error.
-    said = any(words in str(error) for words in ("can't allocate memory", "out of memory"))
-    return said or isinstance(error, torch.cuda.OutOfMemoryError | MemoryError)
+    by_type = isinstance(error, torch.cuda.OutOfMemoryError | MemoryError)
+    return by_type or means_out_of_memory(str(error))

@@ -3,27 +3,22 @@
 import logging
 import math
 import threading
-import uuid
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from ..comm.transport import Transport, transports_for
 from ..layers.sites import Objection
 from ..memory import available_ram
-from ..plan import token_shares
+from .crew import Crew
 from .job import Call, Host, Job, Need
 from .outbox import Outbox
 from .placement import Placement
 from .pool import Pool, WorkerError
 from .pulse import patience
 from .summary import log_run
-
-_LINK_TEST_SECONDS = 90
-_CONTEXT_BYTES = 1 << 29  # roughly a process's CUDA context and communicators
 
 log = logging.getLogger("distri")
 
@@ -32,11 +27,8 @@ class Session:
     def __init__(self, host: Host) -> None:
         self._host = host
         self._lock = threading.RLock()
-        self._pool: Pool | None = None
-        self._layout: Hashable = None  # that the workers have met for
-        self._ranks = range(0)
+        self._crew = Crew(host)
         self._placements: dict[Hashable, Placement] = {}  # by model, the latest last
-        self._broken: set[str] = set()  # transports that failed their test on this machine
         self._short_of_memory: set[Hashable] = set()  # jobs to give more room from now on
         self._outbox = Outbox()
         self._job: Job | None = None  # of the run in progress
@@ -55,6 +47,10 @@ class Session:
         return self._placement.memory if self._placement else {}
 
     @property
+    def _pool(self) -> Pool | None:
+        return self._crew.pool
+
+    @property
     def _placement(self) -> Placement | None:
         return next(reversed([*self._placements.values()]), None)
 
@@ -69,7 +65,9 @@ class Session:
     def room_to_keep(self) -> float:
         """What each worker has for buffers that last through a run."""
         on_cpu = self._pool and self._pool.devices[0] == "cpu"
-        return min(self.spare_bytes(), available_ram() / len(self._ranks) if on_cpu else math.inf)
+        return min(
+            self.spare_bytes(), available_ram() / len(self._crew.ranks) if on_cpu else math.inf
+        )
 
     def prepare(self, job: Job, need: Need) -> None:
         """Begin a run: start, join and load as far as needed."""
@@ -78,7 +76,7 @@ class Session:
             need = replace(need, least=2 * need.least)  # the estimate was too low
         with self._asking():
             self._bring_up(job, need)
-            self.rounds = 0
+            self.rounds, self._outbox = 0, Outbox()
 
     def call(self, parts: Mapping[int, Call]) -> dict[int, Any]:
         """Give each team its part of one job. Returns each one's result, or its `Objection`."""
@@ -112,8 +110,10 @@ class Session:
     def finish(self) -> None:
         """End a run. It waits for nothing after a failure or a cancel."""
         with self._asking():
+            if self._job is None:
+                return
             job, self._job, self.reports, self._outbox = self._job, None, [], Outbox()
-            if job is None or not self._pool or not self._pool.healthy or self._pool.busy:
+            if not self._pool or not self._pool.healthy or self._pool.busy:
                 return
             self.reports = list(self._ask("finish", model=job.model_id).values())
             self.memory.update(enumerate(report["memory"] for report in self.reports))
@@ -133,11 +133,8 @@ class Session:
             threading.Thread(target=self._discard, args=(model_id,), daemon=True).start()
 
     def close(self) -> None:
-        if self._pool:
-            self._pool.close()
-        while self._placements:
-            self._placements.popitem()[1].close()
-        self._pool, self._layout, self._ranks, self._outbox = None, None, range(0), Outbox()
+        self._crew.close()
+        self._forget_the_dead()
 
     @contextmanager
     def _asking(self) -> Iterator[None]:
@@ -145,8 +142,16 @@ class Session:
             try:
                 yield
             finally:
-                if self._pool and self._pool.closed:  # it failed; the streamed weights go with it
-                    self.close()
+                if self._pool and self._pool.closed:
+                    self._crew.close()
+                self._forget_the_dead()
+
+    def _forget_the_dead(self) -> None:
+        """Streamed weights go with the workers that they were for."""
+        for model_id, placement in list(self._placements.items()):
+            if placement.is_lost:
+                self._placements.pop(model_id).close()
+                self._outbox = Outbox()
 
     def _tell(self, model_id: Hashable, request: Callable[[Placement], None]) -> None:
         """For requests from outside a run, which have no node to show an error in."""
@@ -175,13 +180,13 @@ class Session:
 
     def _bring_up(self, job: Job, need: Need | None) -> None:
         self._settle(self._host.check_cancel)
-        if need is None and self._job and self._layout != _layout_of(job):
+        if need is None and self._job and not self._crew.has_met_for(job):
             raise ValueError(
                 "Two models take turns in this run, and their workers differ. Give both the same "
                 "Set nodes, or the second one none."
             )
-        self._arrange(job)
-        assert self._pool
+        pool = self._crew.arrange(job)
+        self._forget_the_dead()
         # Within a run each model keeps its graphs and state, as a guider may alternate them.
         for other in self._placements.values():
             if need and other.model_id != job.model_id:
@@ -191,16 +196,16 @@ class Session:
             placement.close()
             placement = None
         rivals = list(self._placements.values())
-        placement = placement or Placement(self._host, self._pool, job)
+        placement = placement or Placement(self._host, pool, job)
         self._placements[job.model_id] = placement
-        self._pool.collect(self._host.check_cancel)  # a placement does not wait as it closes
+        pool.collect(self._host.check_cancel)  # a placement does not wait as it closes
         placement.load(job, need, rivals)
         self._job = job
 
     def _ask(self, method: str, **arguments: Any) -> dict[int, Any]:
         if self._pool is None:
             return {}
-        self._pool.send(self._ranks, method, **arguments)
+        self._pool.send(self._crew.ranks, method, **arguments)
         return dict(sorted(self._pool.collect().items()))
 
     def _settle(self, check_cancel: Callable[[], None] = lambda: None) -> None:
@@ -215,59 +220,3 @@ class Session:
         self._in_call = False
         if self._pool and not self._pool.healthy:
             self.close()
-
-    def _arrange(self, job: Job) -> None:
-        layout = _layout_of(job)
-        while self._layout != layout:
-            usable = [way for way in transports_for(job.devices) if way.name not in self._broken]
-            pool = self._start(job.devices, usable[0])
-            try:
-                self._join(pool, job)
-                self._layout = layout
-            except WorkerError as error:
-                if len(usable) == 1:
-                    raise
-                log.warning("Distri: %s failed, so trying the next: %s", usable[0].name, error)
-                self._broken.add(usable[0].name)
-                self.close()
-
-    def _start(self, devices: tuple[str, ...], transport: Transport) -> Pool:
-        """A pool whose first workers are on `devices`. It grows, and keeps idle workers."""
-        if self._pool and (
-            self._pool.transport != transport or any(map(str.__ne__, self._pool.devices, devices))
-        ):
-            self.close()
-        pool = self._pool = self._pool or Pool(transport)
-        if added := range(len(pool.devices), len(devices)):
-            names = ", ".join(devices[added.start :])
-            log.info("Distri: starting workers on %s, joined by %s", names, transport.name)
-            advance = self._host.progress(len(added))
-            self._host.make_room(devices[added.start :], _CONTEXT_BYTES)
-            host = self._host.describe()
-            for rank in added:
-                pool.add_worker(devices[rank])
-                pool.send(range(rank, rank + 1), "start", device=devices[rank], host=host)
-            pool.collect(self._host.check_cancel, advance)
-        return pool
-
-    def _join(self, pool: Pool, job: Job) -> None:
-        ranks, size = range(len(job.devices)), job.team.world_size
-        former, self._ranks, self._layout = self._ranks, ranks, None
-        pool.send(former, "leave")
-        self._outbox = Outbox()
-        meeting = uuid.uuid4().hex
-        for rank in ranks:
-            pool.send(
-                range(rank, rank + 1),
-                "join",
-                plan=asdict(job.team),
-                rank=rank % size,
-                store=str(pool.folder / f"{meeting}-{rank // size}"),
-                backend=pool.transport.backend,
-                threads=max(torch.get_num_threads() // len(ranks), 1),
-            )
-        pool.collect(self._host.check_cancel, at_most=_LINK_TEST_SECONDS)
-
-
-def _layout_of(job: Job) -> Hashable:
-    return (job.devices, token_shares(job.plan), job.plan.tp)

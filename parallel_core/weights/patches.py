@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from .. import nested
+from ..memory import means_out_of_memory
 
 Patches = dict[str, list[tuple[Any, ...]]]  # as in ModelPatcher.patches
 
@@ -58,13 +59,13 @@ def failing_loudly(name: str) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, IndexError) as error:
-        if "out of memory" in str(error):
+        if means_out_of_memory(str(error)):
             raise
         complaints.append(str(error))
     finally:
         logging.root.removeFilter(note)
     if complaints:
-        if any("out of memory" in complaint for complaint in complaints):
+        if any(map(means_out_of_memory, complaints)):
             raise MemoryError(f"There is no room to apply a LoRA to {name}: {complaints[0]}")
         raise ValueError(
             f"A LoRA or merge does not fit the layer {name} ({complaints[0]}). "

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 import threading
 import time
@@ -208,11 +209,11 @@ def TouchAtEachCall(model, path):
     return (model,)
 
 
-@node(("MODEL",), model="MODEL", pid="INT")
-def KillAfterACall(model, pid):
+@node(("MODEL",), model="MODEL", pid="INT", name="STRING")
+def SignalAfterACall(model, pid, name):
     def wrapper(apply_model, args):
         output = apply_model(args["input"], args["timestep"], **args["c"])
-        os.kill(pid, 9)
+        os.kill(pid, signal.Signals[name])
         time.sleep(1)
         return output
 

@@ -1,6 +1,7 @@
 """ComfyUI's own ControlNets and adapters, small and with seeded weights."""
 
 import comfy.cldm.cldm
+import comfy.cldm.dit_embedder
 import comfy.controlnet
 import comfy.gligen
 import comfy.ldm.flux.controlnet
@@ -32,6 +33,7 @@ class _Adapter(comfy.t2i_adapter.adapter.Adapter):
         found = super().forward(image)
         maps = [m for m in (*found.get("middle", ()), *found["input"]) if m is not None]
         maps.sort(key=torch.numel)
+        maps[-1] = maps[-1][:, :, self.missing_rows :]
         return {"input": [entry for m in maps for entry in (m, None)]}
 
 
@@ -46,8 +48,9 @@ def ReadWeights(model):
 @node(("CONTROL_NET",), model="MODEL", kind="STRING", seed="INT")
 def RandomControl(model, kind, seed):
     config = model.model.model_config.unet_config | {"dtype": torch.float32}
-    if kind == "t2i":
+    if kind.startswith("t2i"):
         adapter = _Adapter([320] * 4, 1, 192, 1, True, False, xl=False)
+        adapter.missing_rows = kind == "t2i, short"  # stock then leaves that residual out
         return (comfy.controlnet.T2IAdapter(seeded(adapter, seed), 3, 8, "nearest-exact"),)
     if kind == "flux":
         network = comfy.ldm.flux.controlnet.ControlNetFlux(
@@ -55,6 +58,16 @@ def RandomControl(model, kind, seed):
         )
         extras = {"load_device": DEVICE, "extra_conds": ["y", "guidance"]}
         return (comfy.controlnet.ControlNet(seeded(network, seed), **extras),)
+    if kind == "sd35":  # it takes the model's own patch embedding
+        sizes = (None, 2, 16, 64, 4, 2048, 2, 4, False, CPU, torch.float32)
+        network = comfy.cldm.dit_embedder.ControlNetEmbedder(
+            *sizes, operations=comfy.ops.disable_weight_init
+        )
+        control = comfy.controlnet.ControlNetSD35(
+            seeded(network, seed), compression_ratio=1, load_device=DEVICE
+        )
+        control.preprocess_image = lambda image: image.repeat(1, 6, 1, 1)[:, :16]  # for a VAE
+        return (control,)
     del config["out_channels"]
     network = seeded(comfy.cldm.cldm.ControlNet(hint_channels=3, **config), seed)
     if kind == "lora":  # it takes all else from the model

@@ -95,6 +95,25 @@ def BatchClamp(model):
     return (model,)
 
 
+@node(("MODEL",), model="MODEL")
+def SkipInPlace(model):
+    """What it writes into is the skip connection too."""
+    model = model.clone()
+    model.set_model_input_block_patch_after_skip(lambda h, _: h.mul_(0.8))
+    return (model,)
+
+
+@node(("MODEL",), model="MODEL")
+def BlockTwice(model):
+    """Flux's blocks write into their arguments, so the second run goes on from the first."""
+    model = model.clone()
+    model.set_model_patch_replace(
+        lambda args, extra: extra["original_block"](args) and extra["original_block"](args),
+        *("dit", "double_block", 1),
+    )
+    return (model,)
+
+
 @dataclass
 class _Weighting:
     gain: float
