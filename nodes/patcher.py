@@ -111,6 +111,9 @@ class RemotePatcher(comfy.model_patcher.ModelPatcher):
             )
         return super().add_patches(patches, strength_patch, strength_model)
 
+    def add_weight_wrapper(self, *_: Any) -> None:
+        refusals.refuse(refusals.TRAINING)  # now, before that node goes on to alter the model
+
     def apply_hooks(self, hooks: Any, *args: Any, **kwargs: Any) -> Any:
         self.remote.use_hooks(self, hooks)
         return super().apply_hooks(hooks, *args, **kwargs)

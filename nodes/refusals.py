@@ -11,6 +11,7 @@ from ..parallel_core.plan import Plan
 _REMEDY = "Remove or bypass that node, or run this workflow without Distri's nodes."
 # ComfyUI's own injections belong to one patcher, and come and go with it.
 _KNOWN_CODE = ("comfy.", "torch.nn.", f"{__package__}.")
+TRAINING = "weight wrappers, which TrainLoraNode adds"
 _BYPASS = "bypass LoRAs (LoraLoaderBypass, LoraLoaderBypassModelOnly, LoraModelLoader's bypass)"
 
 
@@ -33,7 +34,7 @@ def check_patcher(patcher: Any, wants_patched_weights: bool) -> None:
     for key in patcher.injections:
         refuse(_BYPASS if key == "bypass_lora" else f"the injection {key}")
     if patcher.weight_wrapper_patches:
-        refuse("weight wrappers, which TrainLoraNode adds")
+        refuse(TRAINING)
     if any("torch.compile" in by_key for by_key in patcher.wrappers.values()):
         refuse("TorchCompileModel")
     if patcher.additional_models.get("multigpu"):

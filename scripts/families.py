@@ -123,6 +123,7 @@ FAMILIES = {
     "flux-small": replace(_FLUX, tokens=128).sized(hidden_size=512, num_heads=4, **_TWO_AND_TWO),
     # Narrow, but with the real number of blocks: what a skip or a slot costs depends on that.
     "flux-deep": replace(_FLUX, tokens=128).sized(hidden_size=256, num_heads=2),
+    "flux-wide": _FLUX.sized(depth=1, depth_single_blocks=1),  # for ComfyUI 0.3.75
     "flux2-small": _FLUX2.sized(hidden_size=256, num_heads=2, **_TWO_AND_TWO),
     "hunyuan-small": _SMALL_HUNYUAN,
     "hunyuan-i2v-small": replace(_SMALL_HUNYUAN, channels=33).sized(in_channels=33),

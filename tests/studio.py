@@ -30,6 +30,8 @@ SHAPES = {
 }
 LARGE = ("qwen-small", "lumina-small", "zimage-small")  # files of 0.8 to 1.8 GB
 TELLS_FILES = comfyui_has("comfy/sd.py", "cached_patcher_init")
+# An older ComfyUI takes any Flux to have the real number of heads.
+NARROW_FLUX = comfyui_has("comfy/model_detection.py", 'sum(dit_config["axes_dim"])')
 _nonces = itertools.count()
 
 
@@ -130,6 +132,8 @@ class Studio:
                 pytest.skip(f"this ComfyUI has no {node['class_type']}")
 
     def file(self, family, name=None, seed=0):
+        if family.startswith("flux") and family != "flux-wide" and not NARROW_FLUX:
+            pytest.skip("this ComfyUI detects Flux only at its real width")
         folder = "checkpoints" if FAMILIES[family].is_unet else "diffusion_models"
         name = f"{folder}/{name or family}.safetensors"
         if not (self.models / name).exists():

@@ -17,7 +17,7 @@ from parallel_core.layers import sequence
 from parallel_core.layers.attention import OVERRIDE
 from parallel_core.plan import split, token_shares
 from ranks import relative_error
-from studio import TOLERANCE
+from studio import TELLS_FILES, TOLERANCE
 from tiny_models import TINY, TRANSFORMERS
 
 full = pytest.mark.full
@@ -81,6 +81,7 @@ def test_pairs_of_strategies(ranks, fields):
     ranks(4, check_policy, "comfy flux, everything", fields)
 
 
+@pytest.mark.skipif(not TELLS_FILES, reason="an older ComfyUI ignores some of them")
 @torch.no_grad()
 def test_the_masks_references_and_residuals_of_those_cases_change_the_result():
     for name, extras in tiny_models.EXTRAS.items():

@@ -9,6 +9,7 @@ from ranks import relative_error
 from studio import (
     CFG,
     LAST,
+    NARROW_FLUX,
     STOCK,
     TELLS_FILES,
     TOLERANCE,
@@ -16,6 +17,7 @@ from studio import (
     cache,
     offload,
     patch,
+    scene_of,
     sequence,
     tp,
 )
@@ -49,7 +51,7 @@ SUBSET = {
     "patch 3": ["controlnets in turn", "deep shrink", "freeu", "pag", "small area"],
     "tp 3": ["image prompt", "hook lora"],
     "cfg": ["nag", "image prompt", "control-lora"],
-    "ulysses 3": ["skipped layers and controlnet", "after blocks, one word", "context windows"],
+    "ulysses 3": ["skipped layers and controlnet", "skipped layers, hunyuan", "context windows"],
 }
 
 
@@ -159,6 +161,15 @@ def test_weights_are_not_read_without_their_lora(studio):
     assert studio.error(scene, STOCK, patch(2)) < TOLERANCE
     with pytest.raises(PromptFailed, match="DiffControlNetLoader"):
         studio.sample(scene.but(lora=0.8), STOCK, patch(2))
+
+
+@full
+@pytest.mark.older
+@pytest.mark.skipif(NARROW_FLUX, reason="the small Flux serves")
+def test_flux_at_its_real_width(studio):
+    scene = features.skipping(scene_of("flux-wide"), "0").but(lora=0.8)
+    for split in (sequence(2), tp(3)):
+        assert studio.error(scene, split) < TOLERANCE
 
 
 @full

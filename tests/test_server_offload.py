@@ -87,6 +87,7 @@ def test_every_split_streams(studio, scene, split):
     "kind",
     ["scaled fp8", *(pytest.param(k, marks=full) for k in ("scaled e5m2", "mixed fp8", "convrot"))],
 )
+@pytest.mark.older
 def test_quantised_weights_stream_as_they_are_stored(studio, kind):
     for lora in (None, 0.8):
         scene = quantised(studio, kind).but(lora=lora)
@@ -94,7 +95,7 @@ def test_quantised_weights_stream_as_they_are_stored(studio, kind):
         # Against the same split, as int8 kernels magnify its other order of summing.
         assert torch.equal(studio.sample(scene, CFG), studio.sample(scene, offload(0), CFG))
         report = reports(studio)[1]
-        assert 0.15 < report["streamed_bytes"] / report["exact"] / whole("flux-small") < 0.4
+        assert 0.15 < report["streamed_bytes"] / report["exact"] / whole(scene.family) < 0.4
 
 
 def test_it_starts_by_itself_and_keeps_as_much_as_fits(studio, limit):

@@ -10,7 +10,7 @@ import features
 from comfy_server import PromptFailed
 from environment import ROOT
 from features import FLUX, SD3, SD15, SDXL, WAN
-from studio import CFG, LAST, STOCK, TELLS_FILES, TOLERANCE, patch, tp
+from studio import CFG, LAST, NARROW_FLUX, STOCK, TELLS_FILES, TOLERANCE, patch, tp
 
 # The model that a node is made for, where the small SD3 will not do.
 SCENES = {
@@ -18,7 +18,9 @@ SCENES = {
     **dict.fromkeys(["PatchModelAdd*", "NAG*", "ModelSamplingDiscrete", "ModelSamplingCon*"], SD15),
     **dict.fromkeys(["ModelSamplingStable*", "RescaleCFG", "Epsilon*", "Train*"], SD15),
     "FreeU*": SDXL,
-    **dict.fromkeys(["Flux*", "USO*", "ScaleROPE", "ModelSamplingFlux"], FLUX),
+    **dict.fromkeys(
+        ["Flux*", "USO*", "ScaleROPE", "ModelSamplingFlux"], FLUX if NARROW_FLUX else SD3
+    ),
     **dict.fromkeys(["Wan*", "*ContextWindows*", "ARVideo*"], WAN),
 }
 _VALUES = {"ratio": 0.6, "q": 1.2, "cross_temporal": 1.2, "scale_x": 1.5, "strength_clip": 0.0}
@@ -106,7 +108,9 @@ def test_the_table_has_each_node_once(studio):
     ("split", "stride"),
     [
         pytest.param([patch(2)], 7, id="some"),
-        pytest.param([CFG, patch(2)], 1, id="cfg, patch", marks=pytest.mark.full),
+        pytest.param(
+            [CFG, patch(2)], 1, id="cfg, patch", marks=[pytest.mark.full, pytest.mark.older]
+        ),
         pytest.param([LAST, tp(3)], 1, id="before tp", marks=pytest.mark.full),
     ],
 )

@@ -14,12 +14,13 @@ from parallel_core.layers.cuts import Cut
 from parallel_core.weights.quantised import take
 from parallel_core.weights.source import Source
 from ranks import relative_error
-from studio import CFG, LARGE, SHAPES, TOLERANCE, Scene, patch, scene_of, tp
+from studio import CFG, LARGE, NARROW_FLUX, SHAPES, TOLERANCE, Scene, patch, scene_of, tp
 
 full = pytest.mark.full
 
 
 FLUX = scene_of("flux-small")
+BLOCKS = FLUX if NARROW_FLUX else scene_of("hunyuan-small")  # which has the same ones
 # The other families' policies are in the subset through test_tensor_parallel.py.
 SUBSET = ("sd15-small", "flux2-small", "hunyuan-i2v-small", "wan-small", "sd35-small")
 
@@ -36,6 +37,7 @@ def held(studio):
         for degree in (2, 3)
     ],
 )
+@pytest.mark.older
 def test_family_equals_stock_with_a_lora(studio, family, degree):
     scene = scene_of(family, lora=0.8, sampler=(("steps", 1),) if family in LARGE else ())
     assert studio.error(scene, tp(degree)) < TOLERANCE
@@ -109,17 +111,18 @@ def adapter(kind, outputs, inputs):
 
 
 @pytest.mark.parametrize("kind", ["dora", "loha", "lokr", "glora", "oft", "boft", "diff", "set"])
+@pytest.mark.older
 def test_every_kind_of_adapter(studio, kind):
     """On a fused column, a fused row and a gathered layer."""
     torch.manual_seed(0)
-    flux, tensors = random_models.build("flux-small"), {}
+    flux, tensors = random_models.build(BLOCKS.family), {}
     for layer in ("linear1", "linear2", "modulation.lin"):
         name = f"single_blocks.0.{layer}"
         for part, tensor in adapter(kind, *flux.get_submodule(name).weight.shape).items():
             tensors[f"diffusion_model.{name}.{part}"] = tensor
-    scene = FLUX.but(model=with_lora(studio, kind, tensors))
+    scene = BLOCKS.but(model=with_lora(studio, kind, tensors))
     assert studio.error(scene, tp(3)) < TOLERANCE
-    assert relative_error(studio.stock(scene), studio.stock(FLUX)) > 0.003
+    assert relative_error(studio.stock(scene), studio.stock(BLOCKS)) > 0.003
 
 
 def test_lora_with_diffusers_names_lands_in_its_part_of_a_fused_weight(studio):
@@ -149,20 +152,22 @@ def test_lora_that_widens_the_input(studio):
 
 @pytest.mark.parametrize("node", ["ModelMergeSimple", "ModelMergeAdd"])
 def test_merge_with_a_model_that_has_its_own_lora(studio, node):
-    random_models.write_model(studio.models / "diffusion_models/other.safetensors", "flux-small", 5)
+    random_models.write_model(
+        studio.models / "diffusion_models/other.safetensors", BLOCKS.family, 5
+    )
 
     def merged(graph, model):
         other = graph.add("UNETLoader", unet_name="other.safetensors", weight_dtype="default")
-        lora = {"lora_name": studio.lora("flux-small"), "strength_model": 0.5}
+        lora = {"lora_name": studio.lora(BLOCKS.family), "strength_model": 0.5}
         other = graph.add("LoraLoaderModelOnly", model=other, **lora)
         if node == "ModelMergeAdd":
             other = graph.add("ModelMergeSubtract", model1=other, model2=model, multiplier=0.3)
             return graph.add(node, model1=model, model2=other)
         return graph.add(node, model1=model, model2=other, ratio=0.7)
 
-    scene = FLUX.but(model=merged)
+    scene = BLOCKS.but(model=merged)
     assert studio.error(scene, tp(3)) < TOLERANCE
-    assert relative_error(studio.stock(scene), studio.stock(FLUX)) > 0.01
+    assert relative_error(studio.stock(scene), studio.stock(BLOCKS)) > 0.01
 
 
 def described(**settings):
@@ -213,20 +218,31 @@ def quantised(studio, kind):
     """Flux with its blocks' matrices in that format."""
     name = f"diffusion_models/{kind}.safetensors"
     if not (studio.models / name).exists():
-        weights = load_file(studio.models / studio.file("flux-small"))
+        weights = load_file(studio.models / studio.file(BLOCKS.family))
         for key in [k for k, w in weights.items() if "blocks" in k and w.ndim == 2]:
             if kind != "mixed fp8" or "txt_mlp" not in key:
                 parts = FORMATS[kind](weights.pop(key).float())
                 weights |= {key.removesuffix("weight") + part: t for part, t in parts.items()}
         if kind.startswith("scaled"):
             weights["scaled_fp8"] = torch.zeros(0, dtype=torch.float8_e4m3fn)
-        save_file(weights, studio.models / name)
-    return FLUX.but(file=name)
+        metadata = {}
+        if kind == "mixed fp8" and not comfyui_has("comfy/ops.py", "comfy_quant"):  # an older one
+            layers = [key.rpartition(".")[0] for key in weights if key.endswith("comfy_quant")]
+            formats = {layer: {"format": "float8_e4m3fn"} for layer in layers}
+            metadata["_quantization_metadata"] = json.dumps({"layers": formats})
+            weights = {key: value for key, value in weights.items() if "comfy_quant" not in key}
+        save_file(weights, studio.models / name, metadata)
+    return BLOCKS.but(file=name)
 
 
 def check_still_quantised(studio, degree):
-    weights = sum(weight.numel() for weight in random_models.build("flux-small").parameters())
-    assert max(held(studio)) < 0.9 * 4 * weights / degree  # below an even share in fp32
+    share = max(held(studio))
+    if BLOCKS is FLUX:
+        weights = sum(weight.numel() for weight in random_models.build(FLUX.family).parameters())
+        assert share < 0.9 * 4 * weights / degree  # below an even share in fp32
+    else:  # much of the small HunyuanVideo is its text refiner, which stays whole
+        studio.sample(BLOCKS, tp(degree))
+        assert share < 0.6 * max(held(studio))
 
 
 @pytest.mark.parametrize("lora", [pytest.param(None, marks=full), 0.8])
@@ -235,11 +251,15 @@ def check_still_quantised(studio, degree):
     [
         "plain fp8",
         "scaled fp8",
-        *(pytest.param(k, marks=full) for k in ("scaled e5m2", "mixed fp8")),
+        "mixed fp8",
+        pytest.param("scaled e5m2", marks=full),
     ],
 )
+@pytest.mark.older
 def test_fp8_equals_stock_and_stays_fp8(studio, kind, lora):
-    scene = FLUX.but(weight_dtype="fp8_e4m3fn") if kind == "plain fp8" else quantised(studio, kind)
+    scene = (
+        BLOCKS.but(weight_dtype="fp8_e4m3fn") if kind == "plain fp8" else quantised(studio, kind)
+    )
     assert studio.error(scene.but(lora=lora), tp(3)) < TOLERANCE
     check_still_quantised(studio, 3)
 
@@ -248,7 +268,7 @@ def test_fp8_equals_stock_and_stays_fp8(studio, kind, lora):
 @pytest.mark.parametrize(("kind", "degree"), [("int8", 3), pytest.param("convrot", 2, marks=full)])
 def test_int8_strays_no_further_than_stocks_and_stays_int8(studio, kind, degree, lora):
     """These kernels round the activations too, and each rank scales its own part of them."""
-    scene, exact = quantised(studio, kind).but(lora=lora), studio.stock(FLUX.but(lora=lora))
+    scene, exact = quantised(studio, kind).but(lora=lora), studio.stock(BLOCKS.but(lora=lora))
     stock, ours = studio.stock(scene), studio.sample(scene, tp(degree))
     assert (ours - exact).norm() < 1.1 * (stock - exact).norm() < 0.1 * exact.norm()
     check_still_quantised(studio, degree)
@@ -256,11 +276,16 @@ def test_int8_strays_no_further_than_stocks_and_stays_int8(studio, kind, degree,
 
 @pytest.mark.parametrize("kind", ["scaled e5m2", "mixed fp8", "int8"])
 def test_quantised_files_are_mapped_and_not_copied(studio, kind):
+    if kind == "mixed fp8" and not comfyui_has("comfy/ops.py", "comfy_quant"):
+        pytest.skip("this ComfyUI converts the plain layers as it loads them")
     random_models.import_comfy()
     from parallel_core.weights.comfy_loader import load
 
     path = studio.models / quantised(studio, kind).file
-    assert load(Source("diffusion_models", str(path))).copied_bytes == 0
+    loaded = load(Source("diffusion_models", str(path)))
+    # An older ComfyUI makes up a scale of 1 for each layer that has none.
+    made_up = [name for name in loaded.dtypes if ".scale_" in name and name not in load_file(path)]
+    assert loaded.copied_bytes == 4 * len(made_up)
 
 
 @pytest.mark.parametrize("dim", [0, 1])
@@ -277,17 +302,18 @@ def test_a_cut_of_int8_weights_is_exact(options, dim):
     ("kind", "message"), [("nvfp4", "stored as NVFP4"), ("convrot", "blocks of 256")]
 )
 def test_formats_that_cannot_be_split_are_refused_by_name(studio, kind, message):
-    studio.sample(FLUX, tp(3))
+    studio.sample(BLOCKS, tp(3))
     pids = studio.state()["pids"]
     with pytest.raises(PromptFailed, match=f"cannot split double_blocks.0.img.*{message}"):
         studio.sample(quantised(studio, kind), tp(3))
-    assert studio.error(FLUX, tp(3)) < TOLERANCE
+    assert studio.error(BLOCKS, tp(3)) < TOLERANCE
     assert studio.state()["pids"] == pids
 
 
 ORIGINAL_NAMES = [
     (r"_attn\.norm\.(q|k)\w+\.", r"_attn_\1_norm."),
     (r"\.norm\.(q|k)\w+\.", r".\1_norm."),
+    (r"_norm\.scale", "_norm.weight"),
     (r"(img|txt)_attn\.", r"\1_attn_"),
     (r"\.lin\.", ".linear."),
     (r"mlp\.0\.", "mlp.fc1."),

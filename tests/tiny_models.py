@@ -168,6 +168,9 @@ EXTRAS = {
         "joint_attention_kwargs": {"attention_mask": _regions(7 + 9)[:1, None]},
     },
 }
+if not comfyui_has("comfy/ldm/flux/model.py", "timestep_zero"):  # an older one
+    # It adds these by the whole image's length. No ControlNet gives HunyuanVideo any.
+    EXTRAS["comfy hunyuan, everything"]["control"]["output"] = []
 
 # Each makes (model, call). `call(model)` returns one tensor.
 TINY = {

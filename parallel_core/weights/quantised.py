@@ -18,8 +18,13 @@ _PLAIN_SCALES = {
 }
 
 
+def _is_early(weight: Any) -> bool:
+    """ComfyUI's first `QuantizedTensor`: always fp8 with one scale, which a dict holds."""
+    return hasattr(weight, "_layout_type")
+
+
 def check_cut(name: str, weight: Any, cut: Cut) -> None:
-    if not hasattr(weight, "_qdata"):
+    if not hasattr(weight, "_qdata") or _is_early(weight):
         return
     if weight._layout_cls not in _PLAIN_SCALES:
         kind = weight._layout_cls.removeprefix("TensorCore").removesuffix("Layout")
@@ -40,6 +45,8 @@ def take(weight: Any, cut: Cut) -> Tensor:
     """`cut.take`, also for a `QuantizedTensor`, which would come out of indexing dequantised."""
     if not hasattr(weight, "_qdata"):
         return cut.take(weight)
+    if _is_early(weight):
+        return type(weight)(cut.take(weight._qdata), weight._layout_type, {**weight._layout_params})
     data, scale = cut.take(weight._qdata), weight._params.scale
     if cut.dim == 0 and scale is not None and scale.numel() > 1:
         scale = cut.take(scale)
@@ -53,6 +60,8 @@ def stored(weight: Any) -> Tensor:
 
 
 def moved(weight: Any, device: torch.device, dtype: torch.dtype) -> Tensor:
+    if _is_early(weight):
+        return weight.to(device)
     # In two steps: given both at once, a QuantizedTensor dequantises itself.
     weight = weight.to(device).to(dtype)
     if "E4M3" in getattr(weight, "_layout_cls", "") and weight._qdata.dtype != _E4M3:
