@@ -1,6 +1,8 @@
 """How much memory is left."""
 
+import ctypes
 import math
+import sys
 from pathlib import Path
 
 import torch
@@ -26,6 +28,12 @@ def _left_in_container() -> float:
         return limit - int(used["anon"]) - int(used["shmem"])
     except (OSError, ValueError, KeyError):  # no container, or no limit
         return math.inf
+
+
+def return_freed_ram() -> None:
+    """glibc keeps it, and in CPU workers is told to."""
+    if sys.platform == "linux":
+        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
 
 
 def free_bytes(device: torch.device) -> float:

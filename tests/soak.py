@@ -1,7 +1,6 @@
 """A seeded mix of models, sizes, LoRAs, plans, cancels and killed workers on one server."""
 
 import random
-import statistics
 import tempfile
 import time
 from collections import Counter, defaultdict
@@ -52,10 +51,13 @@ class Soak:
         self._host = psutil.Process(studio.server.process.pid)
 
     def run(self, prompts):
-        faults = ["cancel"] * max(prompts // 12, 1) + ["kill"] * max(prompts // 25, 1)
-        events = faults + ["free"] * (prompts // 25)
-        events += ["sample"] * (prompts - len(events))
+        kills = max(prompts // 25, 1)
+        events = ["cancel"] * max(prompts // 12, 1) + ["free"] * (prompts // 25)
+        events += ["sample"] * (prompts - kills - len(events))
         self._random.shuffle(events)
+        # Early, so that the later readings are of the same workers, and a leak of theirs shows.
+        for _ in range(kills):
+            events.insert(self._random.randrange(max(prompts * 3 // 8 - kills, 1)), "kill")
         self._read()
         for index, event in enumerate(events, 1):
             getattr(self, f"_{event}")(*self._draw())
@@ -67,11 +69,9 @@ class Soak:
         first, last = self.readings[0], self.readings[-1]
         for name, allowed in _DRIFT.items():
             assert last[name] <= first[name] + allowed, (name, self.readings)
-        # The first readings precede imports and the allocators' high-water marks.
-        settled = self.readings[1:]
-        for name in ("host MB", "workers MB") if len(settled) >= 4 else ():
-            values, half = [reading[name] for reading in settled], len(settled) // 2
-            assert statistics.median(values[half:]) < 1.1 * max(values[:half]), (name, values)
+        settled = self.readings[len(self.readings) // 2 :]  # after imports, and the last kill
+        for name in ("host MB", "workers MB"):
+            assert last[name] <= 1.05 * settled[0][name], (name, self.readings)
 
     def _draw(self):
         choose = self._random.choice

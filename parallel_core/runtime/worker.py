@@ -17,6 +17,7 @@ from ..fit import Fit, sharding_for
 from ..layers.branches import Place
 from ..layers.half_batch import HalfBatch
 from ..layers.sites import Objection
+from ..memory import return_freed_ram
 from ..plan import Plan
 from ..weights import comfy_setup
 from ..weights.patches import Patches
@@ -187,12 +188,14 @@ class Worker:
         self._close_engine(model)  # first, as its wrappers lie around the streamer's
         self._models[model].release()
         self.trim(model)
+        return_freed_ram()
 
     def close(self, model: Hashable) -> None:
         if model in self._models:
             self.drop_streamed(model)
             del self._models[model]
             self.trim(model)
+            return_freed_ram()
 
     def _close_engine(self, model: Hashable) -> None:
         if model in self._engines:
