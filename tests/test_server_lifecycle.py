@@ -8,6 +8,7 @@ import pytest
 
 from comfy_server import ComfyServer, PromptFailed
 from conftest import HELPERS
+from features import controlled
 from studio import TOLERANCE, Scene, Studio, devices, eventually, gone, patch
 
 SD15 = Scene()
@@ -55,6 +56,27 @@ def test_workers_give_their_memory_back_and_stay(studio, how):
     eventually(lambda: studio.state()["workers_hold"] == [0, 0])
     assert studio.error(SD15, patch(2)) < TOLERANCE
     assert studio.state()["pids"] == before["pids"]
+
+
+@pytest.mark.full
+def test_the_hosts_models_give_way_but_for_the_runs_controlnet(studio):
+    scene = controlled(SD15, ("unet", 0, 1))
+
+    def after_another_model(graph, inputs):
+        other = studio.file("sd15-small", name="other", seed=1).partition("/")[2]
+        first = inputs | {"model": graph.add("CheckpointLoaderSimple", ckpt_name=other)}
+        latent = graph.add("KSampler", **first)
+        return graph.add(
+            "LoadedAfter", latent=scene.custom(graph, inputs | {"latent_image": latent})
+        )
+
+    graph = studio.graph(scene.but(custom=after_another_model), [patch(2)])
+    (earlier,) = studio.probe("Reserve", nbytes=1e12)["earlier"]
+    try:
+        loaded = studio.server.run(graph)["loaded"]
+    finally:
+        studio.probe("Reserve", nbytes=earlier)
+    assert {kind for kind in loaded if kind != "RemotePatcher"} == {"ControlNet"}
 
 
 def test_a_refused_run_leaves_nothing_that_comfyui_cannot_unload(studio):

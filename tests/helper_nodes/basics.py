@@ -220,3 +220,18 @@ def SignalAfterACall(model, pid, name):
     model = model.clone()
     model.set_model_unet_function_wrapper(wrapper)
     return (model,)
+
+
+@node((), output=True, nbytes="FLOAT", nonce="INT")
+def Reserve(nbytes, nonce):
+    """As --reserve-vram. It tells what was reserved before."""
+    memory = comfy.model_management
+    earlier, memory.EXTRA_RESERVED_VRAM = memory.EXTRA_RESERVED_VRAM, nbytes
+    return {"ui": {"earlier": [earlier]}}
+
+
+@node(("LATENT",), output=True, latent="LATENT")
+def LoadedAfter(latent):
+    patchers = filter(None, comfy.model_management.loaded_models())
+    kinds = [type(p if hasattr(p, "remote") else p.model).__name__ for p in patchers]
+    return {"ui": {"loaded": kinds}, "result": (latent,)}
