@@ -43,10 +43,11 @@ def packed(packer: Packer, entries: dict[str, dict[str, Any]]) -> Packed:
 def _check_travels(kind: str, value: Any) -> None:
     try:
         Packer().pack({kind: value}, _inspect)
-    except _Unfit as reason:
-        refusals.refuse_patches([value], str(reason))
     except Exception as error:
-        refusals.refuse_patches([value], f"cannot be pickled ({error})")
+        reason = str(error) if isinstance(error, _Unfit) else f"cannot be pickled ({error})"
+        if kind == "override":
+            refusals.refuse(f"the attention override of {refusals.node_of(value)}, which {reason}")
+        refusals.refuse_patches([value], reason)
 
 
 class _Unfit(Exception):
