@@ -38,7 +38,7 @@ class Calls:
     def __init__(self, fit: Fit) -> None:
         self.halves = Halves()
         self._fit, self._serial, self._packer = fit, next(_serials), Packer()
-        self._mixing: set[str] = set()  # sets of patches that need both prompts on one worker
+        self._mixing: set[tuple[str, ...]] = set()  # origins of patches that need both prompts
         self._said: set[str] = set()
 
     def place(self, options: dict[str, Any]) -> Place:
@@ -57,13 +57,14 @@ class Calls:
     def describe(self, job: Job, inputs: Inputs) -> Call:
         """Raises if something in `inputs` cannot be honoured."""
         fit, options = self._fit, inputs.get("transformer_options") or {}
-        unknown = [patch for site, _, patch in patches_in(inputs) if site not in fit.sites]
+        patches = patches_in(inputs)
+        unknown = [patch for site, _, patch in patches if site not in fit.sites]
         plain, entries = self._sorted(job, inputs)
         functions = packed(self._packer, entries) if entries else None
         if unknown and job.plan.tp > 1:
             refusals.refuse_patches(unknown, "would see only some heads under tensor parallel")
-        call = Call(job, inputs | {"transformer_options": plain}, self.place(options), functions)
-        call = replace(call, patches=[patch for *_, patch in patches_in(inputs)])
+        travelling = inputs | {"transformer_options": plain}
+        call = Call(job, travelling, self.place(options), functions, [p for *_, p in patches])
         for name, value in [*plain.items(), *inputs.items()]:
             if name not in ("uuids", "transformer_options") and (strange := _strange(value)):
                 refusals.refuse(f"the model option {name} ({refusals.nodes_of(strange)})")
@@ -82,12 +83,13 @@ class Calls:
         return self.halves.call(self._send, call, chunks)
 
     def _run_patched_batch(self, call: Call, chunks: int) -> Any:
-        names = refusals.nodes_of(call.patches)
-        if self._fit.policy and names not in self._mixing:
+        origins = refusals.origins(call.patches)
+        if self._fit.policy and origins not in self._mixing:
             try:
                 return self.halves.call(self._send, call, chunks)
             except Objection:
-                self._mixing.add(names)
+                self._mixing.add(origins)
+        names = refusals.nodes_of(call.patches)
         self._say(f"{names} may mix the prompts of a batch, so CFG parallel leaves them together")
         return self.halves.call(self._send, call, 1)
 

@@ -21,7 +21,7 @@ _BORROWED = {
 }
 
 
-def controls_of(conds: Mapping[str, Any]) -> Iterator[Any]:
+def _controls_of(conds: Mapping[str, Any]) -> Iterator[Any]:
     for cond in (cond for row in conds.values() for cond in row):
         control = cond.get("control")
         while control is not None:
@@ -31,7 +31,7 @@ def controls_of(conds: Mapping[str, Any]) -> Iterator[Any]:
 
 def lend(patcher: Any, conds: Mapping[str, Any], lent: Overrides) -> None:
     """Undoing `lent` takes the weights back."""
-    kinds = {kind.__name__ for control in controls_of(conds) for kind in type(control).__mro__}
+    kinds = {kind.__name__ for control in _controls_of(conds) for kind in type(control).__mro__}
     prefixes = tuple(prefix for kind in kinds for prefix in _BORROWED.get(kind, ()))
     if not prefixes:
         return

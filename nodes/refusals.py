@@ -89,13 +89,22 @@ def refuse(subject: str) -> NoReturn:
 
 
 def nodes_of(patches: Iterable[Any]) -> str:
-    return " or ".join(dict.fromkeys(map(node_of, patches)))
+    return " or ".join(dict.fromkeys(map(_nodes_with, origins(patches))))
 
 
 def node_of(patch: Any) -> str:
-    """The node inside whose class a patch is defined, or else those whose code names it."""
-    patch = patch[-1] if isinstance(patch, tuple) else getattr(patch, "func", patch)
-    name = getattr(patch, "__qualname__", type(patch).__qualname__).partition(".")[0]
+    return nodes_of([patch])
+
+
+def origins(patches: Iterable[Any]) -> tuple[str, ...]:
+    """The classes and functions that define them, each once."""
+    inner = (p[-1] if isinstance(p, tuple) else getattr(p, "func", p) for p in patches)
+    names = (getattr(patch, "__qualname__", type(patch).__qualname__) for patch in inner)
+    return tuple(dict.fromkeys(name.partition(".")[0] for name in names))
+
+
+def _nodes_with(name: str) -> str:
+    """The node of that class, or else those whose code names it. It searches all nodes."""
     nodes = getattr(sys.modules.get("nodes"), "NODE_CLASS_MAPPINGS", {})
     found = [key for key, node in nodes.items() if getattr(node, "__name__", None) == name]
     found = found or [key for key, node in nodes.items() if name in _names_in(node)]
