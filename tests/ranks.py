@@ -2,14 +2,17 @@
 
 import multiprocessing
 import pickle
+import shutil
 import tempfile
 import traceback
-import uuid
 from multiprocessing.connection import wait
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
+
+from parallel_core.comm.backends import init_default_group
+from parallel_core.comm.meeting import open_store
+from parallel_core.comm.transport import SHM_BACKEND
 
 
 def relative_error(actual, expected):
@@ -21,13 +24,12 @@ def _serve(connection):
     torch.set_num_threads(1)
     while True:
         try:
-            store, rank, size, function, args = connection.recv()
+            backend, path, rank, size, function, args = connection.recv()
         except EOFError:
             return
         try:
-            dist.init_process_group(
-                "gloo", store=dist.FileStore(store, size), rank=rank, world_size=size
-            )
+            store = open_store(path, size, backend)
+            init_default_group(backend, store=store, rank=rank, world_size=size)
             result = (True, function(*args))
             dist.barrier()
             dist.destroy_process_group()
@@ -40,7 +42,7 @@ class Ranks:
     def __init__(self):
         self._workers = []
 
-    def run(self, size, function, *args):
+    def run(self, size, function, *args, backend=SHM_BACKEND):
         """Each rank's result. An assertion on any rank fails the test."""
         context = multiprocessing.get_context("spawn")
         while len(self._workers) < size:
@@ -49,12 +51,12 @@ class Ranks:
             process.start()
             theirs.close()
             self._workers.append((process, ours))
-        store = str(Path(tempfile.gettempdir()) / f"distri-test-{uuid.uuid4().hex}")
+        folder = tempfile.mkdtemp(prefix="ranks-")
         pending = {connection: rank for rank, (_, connection) in enumerate(self._workers[:size])}
         results = [None] * size
         try:
             for connection, rank in pending.items():
-                connection.send((store, rank, size, function, args))
+                connection.send((backend, folder, rank, size, function, args))
             while pending:
                 ready = wait(list(pending), timeout=600)
                 assert ready, f"ranks {list(pending.values())} hang"
@@ -64,6 +66,8 @@ class Ranks:
         except BaseException:
             self.close()
             raise
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
         return results
 
     def close(self):

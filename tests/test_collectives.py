@@ -1,4 +1,4 @@
-"""Uneven collectives on real ranks, directly and staged through the host as gloo on GPUs is."""
+"""Uneven collectives on real ranks, on each transport that a CPU has, as GPUs would use it too."""
 
 import pytest
 import torch
@@ -6,9 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from parallel_core import Plan
+from parallel_core.comm.graph_breaks import GraphBreaks
 from parallel_core.comm.group import Route
 from parallel_core.comm.mesh import build_mesh, check_links
 from parallel_core.comm.staging import Staging
+from parallel_core.comm.transport import SHM_BACKEND
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.uint8]
 
@@ -26,8 +28,8 @@ def cases(draw):
     }
 
 
-def check_collectives(staged, sizes, amounts, shape, dim, dtype):
-    mesh = build_mesh(Plan(ulysses=len(sizes)), Staging() if staged else None)
+def check_collectives(breaks, sizes, amounts, shape, dim, dtype):
+    mesh = build_mesh(Plan(ulysses=len(sizes)), breaks and breaks())
     group, ranks, dim = mesh.tokens, range(len(sizes)), dim % len(shape)
     check_links(mesh, torch.device("cpu"))
     rank, shape = group.rank, [*shape[:dim], sum(sizes), *shape[dim + 1 :]]
@@ -51,11 +53,19 @@ def check_collectives(staged, sizes, amounts, shape, dim, dtype):
     assert halo.received[:, 0].tolist() == [rank, (rank + 2) * (rank + 1 in ranks)]
 
 
-@pytest.mark.parametrize("staged", [False, True], ids=["direct", "staged"])
-def test_uneven_collectives(ranks, staged):
+@pytest.mark.parametrize(
+    ("backend", "breaks"),
+    [
+        pytest.param(SHM_BACKEND, None, marks=pytest.mark.windows, id="shared memory"),
+        pytest.param(SHM_BACKEND, GraphBreaks, marks=pytest.mark.windows, id="between graphs"),
+        pytest.param("gloo", None, id="gloo"),
+        pytest.param("gloo", Staging, id="staged gloo"),
+    ],
+)
+def test_uneven_collectives(ranks, backend, breaks):
     @settings(max_examples=25)
     @given(cases())
     def check(case):
-        ranks(len(case["sizes"]), check_collectives, staged, *case.values())
+        ranks(len(case["sizes"]), check_collectives, breaks, *case.values(), backend=backend)
 
     check()

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 from parallel_core import memory as host_memory
-from parallel_core.weights import shared_memory
+from parallel_core import shared_memory
+from parallel_core.shared_memory import SharedMemory, attach
 from parallel_core.weights.packing import Packing, bind
 from parallel_core.weights.residency import Weights, eviction_order
-from parallel_core.weights.shared_memory import SharedMemory, attach
 from parallel_core.weights.streaming import Streamed, Streamer
 
 
@@ -142,6 +142,7 @@ def test_as_many_blocks_stay_as_fit(blocks, room):
 
 
 @pytest.mark.parametrize("ram", [1e12, 1e9], ids=["in RAM", "on disk"])
+@pytest.mark.windows
 def test_shared_memory_is_one_copy_and_leaves_nothing(ram, tmp_path, monkeypatch):
     monkeypatch.setattr(shared_memory, "available_ram", lambda: ram)
     memory = SharedMemory(8192, shared_memory.fits_in_ram(8192), tmp_path)

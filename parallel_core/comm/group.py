@@ -14,9 +14,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-# torch 2.14 renamed it.
-_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-
 
 class Route(Enum):
     ALL = auto()  # one lane out, and one lane in from each rank
@@ -102,6 +99,18 @@ class _Timed:
             self.work.wait()
 
 
+class _Open:
+    """A transfer that its group lists among `unfinished` until it has been waited for."""
+
+    def __init__(self, work: Any, unfinished: list["_Open"]) -> None:
+        self._work, self._unfinished = work, unfinished
+        unfinished.append(self)
+
+    def wait(self) -> None:
+        self._unfinished.remove(self)
+        self._work.wait()
+
+
 class Group:
     """Some ranks that communicate. A group of one needs no process group."""
 
@@ -115,11 +124,12 @@ class Group:
         self.rank: int = process_group.rank() if process_group else 0
         self.size: int = process_group.size() if process_group else 1
         self.traffic, self.waits = traffic or Traffic(), waits or Stopwatch()
+        self._unfinished: list[_Open] = []
 
     @staticmethod
     def of(process_group: Any) -> "Group":
         """A user's process group. None is the default one, or else this process alone."""
-        return Group(process_group or (dist.group.WORLD if dist.is_initialized() else None))
+        return Group(process_group or (dist.group.WORLD if has_default_group() else None))
 
     @property
     def device(self) -> torch.device:
@@ -146,7 +156,7 @@ class Group:
         """Start a transfer. Call `wait()` on the result before touching the parcel again."""
         self.traffic.background_bytes += self._incoming_bytes(parcel)
         self.traffic.background_collectives += 1
-        return self._transfer(parcel, background=True)
+        return _Open(self._transfer(parcel, background=True), self._unfinished)
 
     def trade(self, sent: Tensor, to: Mapping[int, int], due: Mapping[int, int]) -> Arrival:
         """Start an uneven all-to-all. Both ends are flat, with so many values for each rank.
@@ -158,7 +168,13 @@ class Group:
         self.traffic.blocking_bytes += (len(received) - due.get(self.rank, 0)) * sent.itemsize
         self.traffic.blocking_collectives += 1
         outgoing, incoming = ([sizes.get(r, 0) for r in range(self.size)] for sizes in (to, due))
-        return Arrival(self._all_to_all(received, sent, incoming, outgoing), sent, received)
+        work = self._all_to_all(received, sent, incoming, outgoing)
+        return Arrival(_Open(work, self._unfinished), sent, received)
+
+    def drain(self) -> None:
+        """Wait for all that `post` and `trade` have started, and that no one has waited for."""
+        while self._unfinished:
+            self._unfinished[0].wait()
 
     def all_reduce(self, part: Tensor) -> Tensor:
         """The sum over the ranks. It may take the place of `part`."""
@@ -218,7 +234,9 @@ class Group:
 
     def _sum(self, part: Tensor) -> None:
         with self.waits.running():
-            dist.all_reduce(part, group=self._process_group)
+            # By position: after an error torch looks up a group that was given as a keyword, and
+            # for one that it does not know, it raises an error of its own in the real one's place.
+            dist.all_reduce(part, dist.ReduceOp.SUM, self._process_group)
 
     def _all_to_all(
         self, received: Tensor, sent: Tensor, incoming: list[int], outgoing: list[int]
@@ -234,14 +252,19 @@ class Group:
     def _start(self, parcel: Parcel, background: bool) -> Any:
         group = self._process_group
         if parcel.route is Route.ALL:
-            # Flat, because gloo rejects a stacked output.
-            return _all_gather(parcel.received.view(-1), parcel.sent.view(-1), group, background)
+            # torch 2.14 renamed it. The tensors are flat, because gloo rejects a stacked output.
+            all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+            return all_gather(parcel.received.view(-1), parcel.sent.view(-1), group, background)
         # An all-to-all with empty shares, because gloo cannot send and receive CUDA tensors.
         lanes = self._neighbour_lanes()
         shares = [int(abs(peer - self.rank) == 1) for peer in range(self.size)]
         return dist.all_to_all_single(
             parcel.received[lanes], parcel.sent[lanes], shares, shares, group, background
         )
+
+
+def has_default_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
 
 
 def as_bytes(tensor: Tensor) -> Tensor:

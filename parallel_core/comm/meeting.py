@@ -1,4 +1,4 @@
-"""Where ranks meet: a file on one machine, and torch's own TCP store between several."""
+"""Where ranks meet: a private folder on one machine, and torch's own TCP store between several."""
 
 import socket
 import sys
@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from .places import Remote
 
-Meeting = str | tuple[str, int, str]  # a file; or an address, a port and a name
+Meeting = str | tuple[str, int, str]  # a path; or an address, a port and a name
 
 _OPTIONS: dict[str, Any] = {"timeout": timedelta(minutes=5), "use_libuv": sys.platform != "win32"}
 
@@ -39,8 +39,14 @@ def serve_meetings(address: str) -> Any:
     )
 
 
-def open_store(meeting: Meeting, size: int) -> Any:
-    if isinstance(meeting, str):
+def open_store(meeting: Meeting, size: int, backend: str) -> Any:
+    """Keep the result for as long as the groups that have met through it."""
+    if isinstance(meeting, str) and "nccl" in backend:
+        # NCCL's own threads go on asking the store, and must not wait for Python's lock.
         return dist.FileStore(meeting, size)
+    if isinstance(meeting, str):
+        from .folder_store import FolderStore  # some builds of torch lack its base class
+
+        return FolderStore(meeting)
     address, port, name = meeting
     return dist.PrefixStore(name, dist.TCPStore(address, port, None, False, **_OPTIONS))

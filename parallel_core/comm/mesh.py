@@ -8,8 +8,12 @@ import torch
 import torch.distributed as dist
 
 from ..plan import Plan, token_shares
+from .backends import cpu_backend
+from .graph_breaks import GraphBreaks
 from .group import Group, Route, Stopwatch, Traffic
-from .staging import StagedGroup, Staging
+
+_TESTED_VALUES = 1 << 16
+_TRADED_VALUES = 3 << 18  # 3 MB for each pair, since a link may garble only long messages
 
 
 @dataclass(frozen=True)
@@ -22,15 +26,28 @@ class Mesh:
     # The same ranks again: on a shared communicator a halo would queue behind stale keys.
     background: Group = field(default_factory=Group)
     tp: Group = field(default_factory=Group)
-    # This half of the batch, over gloo, for decisions that must not depend on the GPU's state.
+    # This half of the batch, on the CPU, for decisions that must not depend on the GPU's state.
     control: Group = field(default_factory=Group)
     traffic: Traffic = field(default_factory=Traffic)  # of all these groups
     waits: Stopwatch = field(default_factory=Stopwatch)
-    staging: Staging | None = None  # if they reach the GPU through the host
+    breaks: GraphBreaks | None = None  # if no CUDA graph can hold their collectives
+
+    def drain(self) -> None:
+        """Wait for the transfers that a call has started and then abandoned."""
+        for group in (self.tokens, self.background, self.tp):
+            group.drain()
 
 
-def build_mesh(plan: Plan, staging: Staging | None = None) -> Mesh:
-    """Divide the default process group. Every rank of it must call this."""
+def build_mesh(
+    plan: Plan,
+    breaks: GraphBreaks | None = None,
+    timeout: timedelta | None = None,
+    control_backend: str | None = None,
+) -> Mesh:
+    """Divide the default process group. Every rank of it must call this.
+
+    torch gives a subgroup its own default `timeout`, and not that of the default group.
+    """
     if plan.world_size == 1:
         return Mesh()
     ranks = torch.arange(plan.world_size).view(plan.cfg, token_shares(plan), plan.tp)
@@ -40,9 +57,9 @@ def build_mesh(plan: Plan, staging: Staging | None = None) -> Mesh:
         if rows.shape[-1] == 1:
             return Group(None, traffic)
         members = rows.flatten(0, -2).tolist()
-        own = dist.new_subgroups_by_enumeration(members, backend=backend)[0]
-        if staging and not backend:
-            return StagedGroup(own, traffic, staging, waits)
+        own = dist.new_subgroups_by_enumeration(members, timeout, backend)[0]
+        if breaks and not backend:
+            return breaks.group(own, traffic, waits)
         return Group(own, traffic, waits)
 
     return Mesh(
@@ -51,26 +68,22 @@ def build_mesh(plan: Plan, staging: Staging | None = None) -> Mesh:
         tokens=own_row(ranks.movedim(1, -1)),
         background=own_row(ranks.movedim(1, -1)),
         tp=own_row(ranks),
-        control=own_row(ranks.flatten(1), "gloo"),
+        control=own_row(ranks.flatten(1), control_backend or cpu_backend()),
         traffic=traffic,
         waits=waits,
-        staging=staging,
+        breaks=breaks,
     )
 
 
-def mesh_apart(
-    backend: str, store: Any, rank: int, size: int, timeout: timedelta, staging: Staging | None
-) -> Mesh:
+def mesh_apart(process_group: Any, breaks: GraphBreaks | None) -> Mesh:
     """Ranks that share tokens outside the default process group, whose graphs so stay valid."""
-    kind: Any = dist.ProcessGroupNCCL if backend == "nccl" else dist.ProcessGroupGloo
-    own = kind(store, rank, size, timeout)
-    group = StagedGroup(own, Traffic(), staging) if staging else Group(own)
-    return Mesh(tokens=group, staging=staging)
+    group = breaks.group(process_group, Traffic(), None) if breaks else Group(process_group)
+    return Mesh(tokens=group, breaks=breaks)
 
 
 def check_links(mesh: Mesh, device: torch.device) -> None:
     """Send known values over every route. Broken peer access can deliver garbage with no error."""
-    ramp = torch.arange(1 << 16, dtype=torch.int32, device=device)
+    ramp = torch.arange(_TESTED_VALUES, dtype=torch.int32, device=device)
     for group in (mesh.tokens, mesh.background, mesh.tp):
         if group.size == 1:
             continue
@@ -83,5 +96,20 @@ def check_links(mesh: Mesh, device: torch.device) -> None:
             group.post(parcel).wait()
             senders = range(group.size) if route is Route.ALL else (group.rank - 1, group.rank + 1)
             for lane, sender in zip(typed.received, senders, strict=True):
-                if 0 <= sender < group.size and not torch.equal(lane, ramp + sender):
-                    raise RuntimeError(f"The link from rank {sender} delivered wrong values.")
+                if 0 <= sender < group.size:
+                    _check_values(lane, ramp + sender, sender)
+    if mesh.tokens.size > 1:  # only these ranks trade, and sums and parcels pass between neighbours
+        _check_all_pairs(mesh.tokens, device)
+
+
+def _check_all_pairs(group: Group, device: torch.device) -> None:
+    ramp, peers = torch.arange(_TRADED_VALUES, dtype=torch.int32, device=device), range(group.size)
+    sizes = dict.fromkeys(peers, len(ramp))
+    sent = torch.cat([ramp + group.rank * group.size + reader for reader in peers])
+    for sender, lane in enumerate(group.trade(sent, sizes, sizes).wait().split(len(ramp))):
+        _check_values(lane, ramp + sender * group.size + group.rank, sender)
+
+
+def _check_values(received: torch.Tensor, expected: torch.Tensor, sender: int) -> None:
+    if not torch.equal(received, expected):
+        raise RuntimeError(f"The link from rank {sender} delivered wrong values.")

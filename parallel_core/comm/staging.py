@@ -1,39 +1,40 @@
-"""gloo between GPUs: every collective goes through pinned host memory.
+"""gloo between GPUs: what a rank sends and receives goes through pinned host memory.
 
 The copies out and back are ordinary GPU work, so a CUDA graph can hold them. Only the collective
 itself lies between two graphs, and it touches nothing on the device.
 """
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .graph_breaks import GraphBreaks, WorkBetweenGraphs
 from .group import Group, Parcel, Route, Stopwatch, Traffic
 
-Action = Callable[[], None]
-Start = Callable[[Tensor, Tensor], Any]  # received and sent, on the host; returns the work
+Start = Callable[[Tensor, Tensor], Any]  # takes what is received and sent, flat and on the host
 
 
-class Staging:
+class Staging(GraphBreaks):
     """The host buffers of one rank's groups. They are reused, as pinning is slow."""
 
     def __init__(self) -> None:
-        # Runs what no graph can hold. Whoever captures graphs replaces it.
-        self.between_graphs: Callable[[Action], None] = lambda action: action()
+        super().__init__()
         self._free: defaultdict[int, list[Tensor]] = defaultdict(list)
 
-    def take(self, like: Tensor) -> tuple[Tensor, Tensor]:
-        """A buffer, and the view of it that is shaped as `like`."""
-        size = 1 << max(like.nbytes - 1, 255).bit_length()
+    def group(self, process_group: Any, traffic: Traffic, waits: Stopwatch | None) -> Group:
+        return _StagedGroup(process_group, traffic, waits, self)
+
+    def take(self, pieces: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """A buffer, and a flat view of it that holds `pieces` end to end."""
+        nbytes, pinned = sum(piece.nbytes for piece in pieces), pieces[0].is_cuda
+        size = 1 << max(nbytes - 1, 255).bit_length()
         free = self._free[size]
-        buffer = (
-            free.pop() if free else torch.empty(size, dtype=torch.uint8, pin_memory=like.is_cuda)
-        )
-        return buffer, buffer[: like.nbytes].view(like.dtype).view(like.shape)
+        buffer = free.pop() if free else torch.empty(size, dtype=torch.uint8, pin_memory=pinned)
+        return buffer, buffer[:nbytes].view(pieces[0].dtype)
 
     def give_back(self, *buffers: Tensor) -> None:
         """At once: a later collective waits for the stream, and so for the copy out of these."""
@@ -46,45 +47,54 @@ class Staging:
 
 class _Transfer:
     def __init__(
-        self, staging: Staging, start: Start, received: Tensor, sent: Tensor, background: bool
+        self,
+        staging: Staging,
+        start: Start,
+        received: Sequence[Tensor],
+        sent: Sequence[Tensor],
+        background: bool,
     ) -> None:
-        self._staging, self._received, self._background = staging, received, background
+        self._staging, self._received = staging, received
         (first, self._incoming), (second, outgoing) = staging.take(received), staging.take(sent)
         self._buffers = (first, second)
-        outgoing.copy_(sent, non_blocking=True)
-        # A graph keeps these actions. They hold no device tensor, so its memory can be reused.
-        self._works: list[Any] = []
-        begin = partial(_begin, start, self._incoming, outgoing, sent.is_cuda)
-        staging.between_graphs(partial(begin, self._works if background else None))
+        for piece, on_host in _pairs(sent, outgoing):
+            on_host.copy_(piece, non_blocking=True)
+        # A graph keeps this action. It holds no device tensor, so that memory can be reused.
+        begin = partial(_begin, start, self._incoming, outgoing, sent[0].is_cuda)
+        self._work = WorkBetweenGraphs(staging, begin) if background else None
         if not background:
+            staging.between_graphs(partial(_at_once, begin))
             self.wait()
 
     def wait(self) -> None:
-        if self._background:
-            self._staging.between_graphs(partial(_finish, self._works))
-        self._received.copy_(self._incoming, non_blocking=True)
+        if self._work:
+            self._work.wait()
+        for piece, on_host in _pairs(self._received, self._incoming):
+            piece.copy_(on_host, non_blocking=True)
         self._staging.give_back(*self._buffers)
 
 
-def _begin(
-    start: Start, incoming: Tensor, outgoing: Tensor, on_gpu: bool, works: list[Any] | None
-) -> None:
+def _pairs(pieces: Sequence[Tensor], flat: Tensor) -> list[tuple[Tensor, Tensor]]:
+    parts = flat.split([piece.numel() for piece in pieces])
+    return [(piece, part.view(piece.shape)) for piece, part in zip(pieces, parts, strict=True)]
+
+
+def _begin(start: Start, incoming: Tensor, outgoing: Tensor, on_gpu: bool) -> Any:
     if on_gpu:  # by an event, which torch does not take for a wait of the model's own
         torch.cuda.current_stream().record_event().synchronize()
-    work = start(incoming, outgoing)
-    if works is not None:
-        works.append(work)
-    elif work is not None:
+    return start(incoming, outgoing)
+
+
+def _at_once(begin: Callable[[], Any]) -> None:
+    if work := begin():
         work.wait()
 
 
-def _finish(works: list[Any]) -> None:
-    works.pop().wait()
+class _StagedGroup(Group):
+    """A rank's own share stays on its card."""
 
-
-class StagedGroup(Group):
     def __init__(
-        self, process_group: Any, traffic: Traffic, staging: Staging, waits: Stopwatch | None = None
+        self, process_group: Any, traffic: Traffic, waits: Stopwatch | None, staging: Staging
     ) -> None:
         super().__init__(process_group, traffic, waits)
         self._staging = staging
@@ -93,20 +103,42 @@ class StagedGroup(Group):
         def start(received: Tensor, sent: Tensor) -> None:
             Group._sum(self, received.copy_(sent))
 
-        _Transfer(self._staging, start, part, part, background=False)
+        _Transfer(self._staging, start, [part], [part], background=False)
 
     def _all_to_all(
         self, received: Tensor, sent: Tensor, incoming: list[int], outgoing: list[int]
     ) -> Any:
-        start = partial(super()._all_to_all, incoming=incoming, outgoing=outgoing)
-        return _Transfer(self._staging, start, received, sent, background=True)
+        own_target, targets = self._own_and_others(received, incoming)
+        own_source, sources = self._own_and_others(sent, outgoing)
+        own_target.copy_(own_source)
+        start = partial(
+            super()._all_to_all,
+            incoming=self._less_own(incoming),
+            outgoing=self._less_own(outgoing),
+        )
+        return _Transfer(self._staging, start, targets, sources, background=True)
 
     def _transfer(self, parcel: Parcel, background: bool) -> Any:
-        route = parcel.route
+        lane = parcel.sent[0].numel()
+        if parcel.route is Route.ALL:
+            _, targets = self._own_and_others(parcel.received, [1] * self.size)
+            sources, shares = [parcel.sent], self._less_own([lane] * self.size)
+        else:
+            lanes = self._neighbour_lanes()
+            targets, sources = [parcel.received[lanes]], [parcel.sent[lanes]]
+            shares = [lane * (abs(peer - self.rank) == 1) for peer in range(self.size)]
+        repeats = self.size - 1 if parcel.route is Route.ALL else 1
 
         def start(received: Tensor, sent: Tensor) -> Any:
-            if route is Route.NEIGHBOURS:
-                received.zero_()  # for the neighbour that the first and last rank lack
-            return Group._transfer(self, Parcel(route, sent, received), True)
+            for_all = sent.expand(repeats, -1).contiguous().view(-1)
+            return Group._all_to_all(self, received, for_all, shares, shares)
 
-        return _Transfer(self._staging, start, parcel.received, parcel.sent, background)
+        return _Transfer(self._staging, start, targets, sources, background)
+
+    def _own_and_others(self, whole: Tensor, lengths: list[int]) -> tuple[Tensor, list[Tensor]]:
+        before, after = sum(lengths[: self.rank]), sum(lengths[self.rank + 1 :])
+        first, own, last = whole.split([before, lengths[self.rank], after])
+        return own, [first, last]
+
+    def _less_own(self, lengths: list[int]) -> list[int]:
+        return [0 if peer == self.rank else length for peer, length in enumerate(lengths)]

@@ -8,9 +8,11 @@ import psutil
 import torch.cuda.nccl
 import torch.distributed as dist
 
+from .. import nvml, shared_memory
 from .places import Remote, is_cpu
 
 LOOPBACK = "127.0.0.1"
+SHM_BACKEND = "distri_shm"
 # NCCL refuses two ranks on one card, unless they seem to be on different hosts.
 _SHARED_CARD = {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1", "NCCL_NVLS_ENABLE": "0"}
 
@@ -22,10 +24,15 @@ class Transport:
     settings: dict[str, str] = field(default_factory=dict)
     shared_card: bool = False
     address: str = LOOPBACK  # of the interface that it may use
+    cpu_backend: str = "gloo"  # for votes, which must not depend on the GPU's state
 
     def environment(self, worker: int) -> dict[str, str]:
         """Variables that must be set before the worker's process first uses the backend."""
+        if self.backend == SHM_BACKEND:
+            return {}
         variables = {"NCCL_IB_DISABLE": "1"} if self.address == LOOPBACK else {}
+        if self.backend == "nccl":  # the user's own values stand
+            variables |= {n: os.environ.get(n, value) for n, value in _nccl_defaults().items()}
         variables |= self.settings
         variables |= dict.fromkeys(
             ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), _interface(self.address)
@@ -33,6 +40,37 @@ class Transport:
         if self.shared_card:
             variables |= {**_SHARED_CARD, "NCCL_HOSTID": f"distri-{worker}"}
         return variables
+
+    def explain(self, failure: str) -> str:
+        """A failure to connect, with its likely remedy."""
+        if "unsupported gloo device" in failure:
+            return (
+                f"{failure}. This torch has no working gloo, as 2.8 to 2.10 have none on Windows. "
+                "Update it to 2.11 or later, or use CFG parallel."
+            )
+        if self.backend == "nccl":
+            return f"{failure} (In Docker, NCCL needs a container with --shm-size=1g.)"
+        return failure
+
+
+def _nccl_defaults() -> dict[str, str]:
+    defaults = {
+        # NCCL would register a captured call's buffers, and it maps only the first physical piece
+        # of those that torch's expandable_segments gives.
+        "NCCL_GRAPH_REGISTER": "0",
+        # A worker waits for each replay before any eager collective, so NCCL need not order them.
+        "NCCL_GRAPH_MIXING_SUPPORT": "0",
+        # A transfer would otherwise queue behind the attention kernel that is meant to hide it.
+        "TORCH_NCCL_HIGH_PRIORITY": "1",
+    }
+    if torch.__version__ < "2.8":
+        # A capture would keep the messages of all layers allocated. Later versions never do.
+        defaults["TORCH_NCCL_AVOID_RECORD_STREAMS"] = "1"
+    if nvml.driver_cuda_version() >= 12090 and torch.cuda.nccl.version() >= (2, 27):
+        # The stale modes have two communicators in flight, which can deadlock without an order.
+        # Older drivers and NCCLs would order them by running one after the other.
+        defaults["NCCL_LAUNCH_ORDER_IMPLICIT"] = "1"
+    return defaults
 
 
 def _interface(address: str) -> str:
@@ -44,28 +82,62 @@ def _interface(address: str) -> str:
 
 
 GLOO = Transport("gloo", "gloo")
-_SHARED = Transport("NCCL on a shared card", "nccl", shared_card=True)
-_NCCL = [
-    Transport("NCCL", "nccl"),
-    Transport("NCCL without peer access", "nccl", {"NCCL_P2P_DISABLE": "1"}),
-]
+SHARED_MEMORY = Transport("shared memory", SHM_BACKEND, cpu_backend=SHM_BACKEND)
+_NCCL = Transport("NCCL", "nccl", cpu_backend=SHM_BACKEND)
+_ON_ONE_CARD = replace(_NCCL, name="NCCL on a shared card", shared_card=True)
+# Without peer access, and in containers, NCCL's cuMem host buffers and NVLS can fail to start too.
+_WITHOUT_PEER_ACCESS = replace(
+    _NCCL,
+    name="NCCL without peer access",
+    settings={"NCCL_P2P_DISABLE": "1", "NCCL_CUMEM_HOST_ENABLE": "0", "NCCL_NVLS_ENABLE": "0"},
+)
+
+
+def require_distributed() -> None:
+    if not dist.is_available():
+        raise ValueError(
+            f"This torch ({torch.__version__}) was built without torch.distributed, as AMD's "
+            "builds for Windows were until June 2026, so workers cannot exchange data. Update "
+            "torch, or use CFG parallel, which needs none."
+        )
 
 
 def nccl_version() -> str | None:
-    return str(torch.cuda.nccl.version()) if dist.is_nccl_available() else None
+    has_nccl = dist.is_available() and dist.is_nccl_available()
+    return str(torch.cuda.nccl.version()) if has_nccl else None
 
 
 def transport_named(name: str) -> Transport:
-    return {way.name: way for way in (*_NCCL, _SHARED, GLOO)}[name]
+    ways = (_NCCL, _WITHOUT_PEER_ACCESS, _ON_ONE_CARD, SHARED_MEMORY, GLOO)
+    return {way.name: way for way in ways}[name]
 
 
 def transports_for(devices: Sequence[str]) -> list[Transport]:
-    chosen = os.environ.get("DISTRI_TRANSPORT", "").strip().lower()
-    if chosen not in ("", "gloo"):
-        raise ValueError(f"DISTRI_TRANSPORT is {chosen!r}. Use gloo, or unset it.")
     peers = [device.peer for device in devices if isinstance(device, Remote)]
-    ways = [*([_SHARED] if len(set(devices)) < len(devices) else _NCCL), GLOO]
-    has_nccl = dist.is_nccl_available() and all(peer.nccl == nccl_version() for peer in peers)
-    if chosen or is_cpu(devices[0]) or not has_nccl:
-        ways = [GLOO]
-    return [replace(way, address=peers[0].address) for way in ways] if peers else ways
+    ways = []
+    version = None if is_cpu(devices[0]) else nccl_version()
+    if version and all(peer.nccl == version for peer in peers):
+        is_shared = len(set(devices)) < len(devices)
+        ways += [_ON_ONE_CARD] if is_shared else [_NCCL, _WITHOUT_PEER_ACCESS]
+    if shared_memory.IS_AVAILABLE and not peers:
+        ways.append(SHARED_MEMORY)
+    ways.append(GLOO)
+    if chosen := _chosen_transport():
+        if chosen not in ways:
+            raise ValueError(
+                "DISTRI_TRANSPORT is shm, and shared memory joins only the workers of one machine "
+                "under Linux or Windows. Unset it."
+            )
+        ways = [chosen]
+    if peers:
+        return [replace(way, address=peers[0].address, cpu_backend="gloo") for way in ways]
+    return ways
+
+
+def _chosen_transport() -> Transport | None:
+    text = os.environ.get("DISTRI_TRANSPORT", "").strip().lower()
+    names = {"": None, "gloo": GLOO, "shm": SHARED_MEMORY, "sharedmemory": SHARED_MEMORY}
+    word = "".join(filter(str.isalnum, text))  # cmd.exe keeps the quotes of: set NAME="value"
+    if word not in names:
+        raise ValueError(f"DISTRI_TRANSPORT is {text!r}. Use shm or gloo, or unset it.")
+    return names[word]

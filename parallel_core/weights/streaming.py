@@ -4,67 +4,20 @@ While a block computes in one slot, the next is copied into the other. Nothing i
 """
 
 import logging
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..copies import Copies, Pins
 from ..layers.overrides import Overrides
 from .packing import Packing, Slot, bind
 
 log = logging.getLogger("distri")
-
-
-class Copies(Protocol):
-    """A queue of copies beside the computation. Events order the two."""
-
-    def copy(self, target: Tensor, source: Tensor, after: Any) -> Any:
-        """Copy once the event `after` has come. Returns the event of its end."""
-
-    def wait(self, event: Any) -> None:
-        """Hold the computation until then."""
-
-    def mark(self) -> Any:
-        """The event that all computation so far is done."""
-
-    def drain(self) -> None: ...
-
-
-class CudaCopies:
-    def __init__(self) -> None:
-        self._stream = torch.cuda.Stream()
-
-    def copy(self, target: Tensor, source: Tensor, after: Any) -> Any:
-        self._stream.wait_event(after)
-        with torch.cuda.stream(self._stream):
-            target.copy_(source, non_blocking=True)
-        return self._stream.record_event()
-
-    def wait(self, event: Any) -> None:
-        torch.cuda.current_stream().wait_event(event)
-
-    def mark(self) -> Any:
-        return torch.cuda.current_stream().record_event()
-
-    def drain(self) -> None:
-        self._stream.synchronize()
-
-
-class PlainCopies:
-    """On the CPU a copy is done when it returns."""
-
-    def copy(self, target: Tensor, source: Tensor, after: Any) -> Any:
-        target.copy_(source)
-
-    def wait(self, event: Any) -> None: ...
-
-    def mark(self) -> Any: ...
-
-    def drain(self) -> None: ...
 
 
 @dataclass(eq=False)
@@ -144,24 +97,6 @@ class Streamer:
         return slot
 
 
-class Pins:
-    """Host memory that the GPU may read by itself. From any other, a copy holds up the CPU."""
-
-    def __init__(self) -> None:
-        self._pinned: dict[int, Tensor] = {}
-
-    def add(self, blocks: Sequence[Streamed], most_bytes: float) -> None:
-        runtime: Any = torch.cuda.cudart()
-        for home in (block.home for block in blocks if block.home.data_ptr() not in self._pinned):
-            pinned = sum(map(len, self._pinned.values())) + len(home)
-            if pinned > most_bytes or runtime.cudaHostRegister(home.data_ptr(), len(home), 0) != 0:
-                with suppress(RuntimeError):  # CUDA reports a failure again at the next launch
-                    torch.ones(1, device="cuda").add_(1)
-                log.warning("the system pins no more memory, so some blocks will stream slowly")
-                return
-            self._pinned[home.data_ptr()] = home
-
-    def clear(self) -> None:
-        while self._pinned:
-            address, _home = self._pinned.popitem()  # alive until it is unpinned
-            torch.cuda.cudart().cudaHostUnregister(address)
+def pin_blocks(pins: Pins, blocks: Iterable[Streamed], most_bytes: float = math.inf) -> None:
+    if not all(pins.add(block.home, most_bytes) for block in blocks):
+        log.warning("the system pins no more memory, so some blocks will stream slowly")

@@ -1,0 +1,79 @@
+"""Collectives that the CPU drives, which no CUDA graph can hold.
+
+A step then replays as several graphs, and each collective starts and ends between two of them.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .group import Group, Parcel, Stopwatch, Traffic
+
+Action = Callable[[], None]
+
+
+class GraphBreaks:
+    """What one rank's groups share. Its groups hand tensors on the device to their backend."""
+
+    def __init__(self) -> None:
+        # It runs what no graph can hold. Whoever captures graphs replaces it.
+        self.between_graphs: Callable[[Action], None] = lambda action: action()
+
+    def group(self, process_group: Any, traffic: Traffic, waits: Stopwatch | None) -> Group:
+        return _GroupBetweenGraphs(process_group, traffic, waits, self)
+
+    def clear(self) -> None:
+        """Free what is kept from one collective to the next."""
+
+
+class WorkBetweenGraphs:
+    """A collective that starts at one break and ends at a later one, in each replay anew."""
+
+    def __init__(self, breaks: GraphBreaks, start: Callable[[], Any]) -> None:
+        self._breaks = breaks
+        works: list[Any] = []
+        # A graph keeps these actions, so they must hold nothing but `start`.
+        self._finish = lambda: works.pop().wait()
+        breaks.between_graphs(lambda: works.append(start()))
+
+    def wait(self) -> None:
+        self._breaks.between_graphs(self._finish)
+
+
+class _GroupBetweenGraphs(Group):
+    def __init__(
+        self, process_group: Any, traffic: Traffic, waits: Stopwatch | None, breaks: GraphBreaks
+    ) -> None:
+        super().__init__(process_group, traffic, waits)
+        self._breaks = breaks
+
+    def _sum(self, part: Tensor) -> None:
+        self._breaks.between_graphs(partial(super()._sum, _alias(part)))
+
+    def _all_to_all(
+        self, received: Tensor, sent: Tensor, incoming: list[int], outgoing: list[int]
+    ) -> Any:
+        start = partial(super()._all_to_all, _alias(received), _alias(sent), incoming, outgoing)
+        return WorkBetweenGraphs(self._breaks, start)
+
+    def _transfer(self, parcel: Parcel, background: bool) -> Any:
+        aliases = Parcel(parcel.route, _alias(parcel.sent), _alias(parcel.received))
+        start = partial(super()._transfer, aliases, background)
+        if background:
+            return WorkBetweenGraphs(self._breaks, start)
+        return self._breaks.between_graphs(start)
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    """The same memory, which it does not keep allocated.
+
+    An action that held the tensor itself would keep each layer's messages from the next layer, for
+    as long as the graph lives. The memory stays valid, since it belongs to the graph's pool.
+    """
+    storage = tensor.untyped_storage()
+    borrow = torch._C._construct_storage_from_data_pointer
+    unowned = borrow(storage.data_ptr(), tensor.device, storage.nbytes())
+    return tensor.new_empty(0).set_(unowned, tensor.storage_offset(), tensor.shape, tensor.stride())
