@@ -13,12 +13,14 @@ import comfy.model_base
 import comfy.model_management
 import comfy.sd
 import comfy.utils
-import safetensors
 import torch
 from torch import nn
 
 from ..layers.overrides import Overrides
+from ..memory import MORE_MEMORY, is_refusal_of_ram
 from . import diffusers_folder, quantised
+from .mapped_file import DamagedFile, MappedFile
+from .placeholders import Placeholders
 from .source import Source
 
 _CPU = torch.device("cpu")
@@ -36,6 +38,19 @@ class Loaded:
 
 def load(source: Source, *, companions: bool = False, embeddings: Any = None) -> Loaded:
     """Open `source`. With `companions`, also its text encoder and VAE, in the ordinary way."""
+    try:
+        return _load(source, companions, embeddings)
+    except (MemoryError, OSError, RuntimeError) as error:
+        if not is_refusal_of_ram(error):
+            raise
+        reason = str(error).partition("\n")[0] or type(error).__name__
+        raise ValueError(
+            f"The system has too little memory left to open {Path(source.path).name} ({reason}). "
+            f"{MORE_MEMORY}"
+        ) from error
+
+
+def _load(source: Source, companions: bool, embeddings: Any) -> Loaded:
     loaded, path = Loaded(), Path(source.path)
     options: dict[str, Any] = {"fp8_optimizations": source.fast_fp8}
     if source.dtype:
@@ -80,31 +95,35 @@ def load(source: Source, *, companions: bool = False, embeddings: Any = None) ->
 
 def read_weights(path: Path) -> tuple[dict[str, torch.Tensor], Any]:
     """A file's tensors and metadata."""
-    try:
-        if path.suffix.lower() not in (".safetensors", ".sft"):
-            return _read_pickled(path), None
-        # ComfyUI's own mapped reader does not compare the header with the file's length.
-        with safetensors.safe_open(path, framework="pt"):
-            return comfy.utils.load_torch_file(str(path), return_metadata=True)
-    except pickle.UnpicklingError as error:
-        raise ValueError(
-            f"{path.name} holds more than weights, or is damaged. Opening it could run its code, "
-            "so it is refused. Use a safetensors version of the model."
-        ) from error
-    except (MemoryError, PermissionError, NotImplementedError):
-        raise
-    except Exception as error:
-        reason = str(error).partition("\n")[0] or type(error).__name__
-        raise ValueError(
-            f"{path.name} cannot be read: it is truncated, damaged or not a model file ({reason}). "
-            "Download or copy it again."
-        ) from error
+    if path.suffix.lower() not in (".safetensors", ".sft"):
+        return _read_pickled(path), None
+    file = MappedFile(path)  # ComfyUI's own reader does not compare the header with the length
+    # Under dynamic VRAM that reader maps read-only too, and marks what a text encoder reads faster.
+    is_dynamic = getattr(getattr(comfy, "memory_management", None), "aimdo_enabled", False)
+    if is_dynamic or comfy.utils.DISABLE_MMAP:
+        return comfy.utils.load_torch_file(str(path), return_metadata=True)
+    return file.tensors(), file.metadata
 
 
 def _read_pickled(path: Path) -> dict[str, torch.Tensor]:
     """Mapped, unlike ComfyUI's default, or every worker would read the whole file into RAM."""
     mappable = zipfile.is_zipfile(path) and not comfy.utils.DISABLE_MMAP
-    contents = torch.load(path, map_location=_CPU, weights_only=True, mmap=mappable)
+    try:
+        contents = {**torch.load(path, map_location=_CPU, weights_only=True, mmap=mappable)}
+    except pickle.UnpicklingError as error:
+        raise ValueError(
+            f"{path.name} holds more than weights, or is damaged. Opening it could run its code, "
+            "so it is refused. Use a safetensors version of the model."
+        ) from error
+    except Exception as error:
+        # torch words a failure of the system to open or map the file as an error of its own.
+        reason = str(error).partition("\n")[0] or type(error).__name__
+        is_systems = isinstance(error, PermissionError | FileNotFoundError) or any(
+            sign in reason for sign in ("unable to mmap", "unable to open", "error code: <")
+        )
+        if is_systems or is_refusal_of_ram(error):
+            raise
+        raise DamagedFile(path, reason) from error
     if any(getattr(weight, "itemsize", 0) == 1 for weight in contents.get("module", {}).values()):
         raise NotImplementedError(
             f"{path.name} is in fp8, with its scales in another file that ComfyUI does not read. "
@@ -133,25 +152,44 @@ def seam_of(denoiser: nn.Module) -> str:
     return "_forward" if hasattr(denoiser, "_forward") else "forward"
 
 
+def _dtypes_of(denoiser: nn.Module) -> dict[str, torch.dtype]:
+    """Before it is loaded. Under dynamic VRAM a linear has no weights yet, and notes the dtypes."""
+    dtypes = {name: tensor.dtype for name, tensor in tensors_of(denoiser).items()}
+    for path, layer in denoiser.named_modules(remove_duplicate=False):
+        for name in ("weight", "bias"):
+            if noted := getattr(layer, f"{name}_comfy_model_dtype", None):
+                dtypes.setdefault(f"{path}.{name}", noted)
+    return dtypes
+
+
 def _mapping_weights(loaded: Loaded, source: Source) -> Overrides:
     """Makes ComfyUI's loaders stay on the CPU and assign tensors instead of copying them."""
-    stock = comfy.model_base.BaseModel.load_model_weights
+    base_model, placeholders = comfy.model_base.BaseModel, Placeholders()
+    stock, stock_init = base_model.load_model_weights, base_model.__init__
+
+    def init(*args: Any, **kwargs: Any) -> None:
+        with placeholders.building():  # only here: a text encoder or VAE copies its weights in
+            stock_init(*args, **kwargs)
 
     def load_model_weights(model: Any, *args: Any, **kwargs: Any) -> Any:
         denoiser = model.diffusion_model
-        loaded.dtypes = {name: tensor.dtype for name, tensor in tensors_of(denoiser).items()}
+        loaded.dtypes = _dtypes_of(denoiser)
         copy_in = denoiser.load_state_dict
 
         def assign(weights: dict[str, torch.Tensor], **options: Any) -> Any:
+            placeholders.fill_missing(denoiser, weights)
             with quantised.unconverted(denoiser, weights, loaded.dtypes):
-                return copy_in(weights, **options | {"assign": True})
+                keys = copy_in(weights, **options | {"assign": True})
+            placeholders.check_replaced(denoiser)
+            return keys
 
         with Overrides() as assigning:
             assigning.set(denoiser, "load_state_dict", assign)
             return stock(model, *args, **kwargs)
 
     overrides = Overrides()
-    overrides.set(comfy.model_base.BaseModel, "load_model_weights", load_model_weights)
+    overrides.set(base_model, "__init__", init)
+    overrides.set(base_model, "load_model_weights", load_model_weights)
     overrides.set(comfy.model_management, "unet_inital_load_device", lambda *_: _CPU)
     overrides.set(comfy.model_management, "unet_offload_device", lambda: _CPU)
     if source.settled:

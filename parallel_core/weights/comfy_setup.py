@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,14 +13,12 @@ from ..layers.overrides import Overrides
 
 _PLAIN_ATTENTION = ("use_split_cross_attention", "use_quad_cross_attention")
 # Those that decide precision, kernels and how files are read. The rest concern the server.
+# They are patterns, since ComfyUI adds a flag for each new kernel and dtype.
 _FLAGS = (
-    *("force_fp32", "force_fp16", "fp32_unet", "fp64_unet", "bf16_unet", "fp16_unet"),
-    *("fp8_e4m3fn_unet", "fp8_e5m2_unet", "fp8_e8m0fnu_unet", "supports_fp8_compute"),
-    *(*_PLAIN_ATTENTION, "use_pytorch_cross_attention"),
-    *("use_sage_attention", "use_flash_attention", "disable_xformers"),
-    *("force_upcast_attention", "dont_upcast_attention", "force_channels_last", "deterministic"),
-    *("enable_triton_backend", "disable_triton_backend", "disable_mmap", "mmap_torch_files"),
-    "disable_pinned_memory",
+    *("use_*_attention", "*_upcast_attention", "disable_xformers", "*able_*_backend"),
+    *("force_fp32", "force_fp16", "fp*_unet", "bf16_unet", "supports_fp8_compute"),
+    *("force_channels_last", "deterministic", "disable_cuda_graphs"),
+    *("disable_mmap", "mmap_torch_files", "disable_pinned_memory"),
 )
 
 
@@ -30,7 +29,7 @@ def describe_host() -> dict[str, Any]:
     args = comfy.cli_args.args
     return {
         "root": str(Path(comfy.cli_args.__file__).parents[1]),
-        "flags": {name: getattr(args, name) for name in _FLAGS if hasattr(args, name)},
+        "flags": _for_workers(vars(args)),
         "fast": sorted(feature.value for feature in args.fast),
     }
 
@@ -41,11 +40,20 @@ def imitate_host(device: torch.device, root: str, flags: dict[str, Any], fast: l
     import comfy.cli_args
 
     vars(comfy.cli_args.args).update(
-        {name: flags[name] for name in _FLAGS if name in flags},
+        _for_workers(flags),
         fast=set(map(comfy.cli_args.PerformanceFeature, fast)),
         cpu=device.type == "cpu",
     )
     import comfy.sd  # slow, so it belongs to the start-up that the progress bar shows
+
+    # ComfyUI's main.py, which workers never run, applies --fast autotune by this.
+    if set_cudnn_benchmark := getattr(comfy.model_management, "set_cudnn_benchmark", None):
+        set_cudnn_benchmark()
+
+
+def _for_workers(flags: dict[str, Any]) -> dict[str, Any]:
+    names = (name for name in flags if any(fnmatchcase(name, pattern) for pattern in _FLAGS))
+    return {name: flags[name] for name in names}
 
 
 def compute_dtype(base_model: Any) -> torch.dtype:
@@ -64,6 +72,8 @@ def obstacle_to_graphs() -> str | None:
     # It launches on CUDA's default stream, so a graph would hold all but the attention.
     if comfy.cli_args.args.use_sage_attention:
         return "SageAttention's kernels cannot be captured"
+    if getattr(comfy.cli_args.args, "disable_cuda_graphs", False):
+        return "ComfyUI was started with --disable-cuda-graphs"
     return None
 
 

@@ -14,6 +14,8 @@ import comfy.utils
 import torch
 from torch import Tensor, nn
 
+from ..extras import require_diffusers
+
 _SUFFIXES = (".fp16.safetensors", ".safetensors", ".fp16.bin", ".bin")  # as ComfyUI prefers them
 _PREDICTIONS = {"epsilon": "EPS", "v_prediction": "V_PREDICTION"}
 # Attention weights of checkpoints that were saved by early diffusers releases.
@@ -91,6 +93,7 @@ class Folder:
             model.model_sampling._register_schedule(given_betas=betas, zsnr=zero_snr)
 
     def _pixel_model(self, weights: dict[str, Tensor], dtype: torch.dtype | None) -> Any:
+        require_diffusers(f"{self._root.name} holds a UNet2DModel, which")
         from diffusers import UNet2DModel
 
         dtype = dtype or comfy.model_management.unet_dtype(supported_dtypes=[torch.float32])

@@ -9,16 +9,17 @@ import comfy.model_patcher
 import torch
 from torch import Tensor, nn
 
+from ..copies import Pins, copies_for
 from ..layers.cuts import Cut
 from ..nested import Inputs
+from ..shared_memory import attach
 from . import comfy_loader, quantised
 from .comfy_control import Controls
 from .packing import Packing, Slot, bind
 from .patches import Patches, failing_loudly, restored
 from .residency import eviction_order
-from .shared_memory import attach
 from .source import Source
-from .streaming import CudaCopies, Pins, PlainCopies, Streamed, Streamer
+from .streaming import Streamed, Streamer, pin_blocks
 
 _PREFIX = "diffusion_model."
 
@@ -51,6 +52,7 @@ class ResidentModel:
         self._unpatched: set[str] = set()  # on the device, as the file has them
         self.nbytes = sum(map(self._placed_size, self._mapped))  # of this rank's share
         self._placed = False
+        self._evicted: set[Slot] = set()  # since then, to make room for another model
         self.streamer: Streamer | None = None
         self._offered: Sequence[nn.Module] = ()
         self._packings: dict[nn.Module, Packing] = {}
@@ -62,7 +64,7 @@ class ResidentModel:
 
     @property
     def placed_bytes(self) -> int:
-        resident = (slot for slot in self._slots.values() if slot not in self._streamed)
+        resident = (self._slots[name] for name in self._on_device())
         weights = sum(quantised.stored(getattr(*slot)).nbytes for slot in resident)
         weights += self.controls.nbytes
         return weights + (self.streamer.slot_bytes if self.streamer else 0) if self._placed else 0
@@ -100,13 +102,12 @@ class ResidentModel:
             self._streamed |= dict.fromkeys(packing, blocks[index])
             bind(blocks[index].at_home)
         self._unpatched -= {name for name, slot in self._slots.items() if slot in self._streamed}
-        on_gpu = self._device.type == "cuda"
-        if on_gpu and store[2]:
+        if self._device.type == "cuda" and store[2]:
             # ComfyUI's limit, which allows none under --disable-pinned-memory.
             most = getattr(comfy.model_management, "MAX_PINNED_MEMORY", math.inf)
-            self._pins.add(list(blocks.values()), max(most - pinned, 0) / store[3])
+            pin_blocks(self._pins, blocks.values(), max(most - pinned, 0) / store[3])
         in_order = [blocks[index] for index in sorted(blocks)]
-        self.streamer = Streamer(in_order, self._device, CudaCopies() if on_gpu else PlainCopies())
+        self.streamer = Streamer(in_order, self._device, copies_for(self._device))
 
     def drop_streamed(self) -> None:
         """Let go of the host memory."""
@@ -117,7 +118,7 @@ class ResidentModel:
     def place(self, patched_keys: Collection[str] = ()) -> None:
         """Put in its place all that is not there yet, but for what `patch` is about to bring."""
         wanted = self._mapped.keys() - {key.removeprefix(_PREFIX) for key in patched_keys}
-        self._placed = True
+        self._placed, self._evicted = True, set()
         for name, weight in self._mapped.items():
             if name not in wanted or name in self._unpatched:
                 continue
@@ -147,12 +148,32 @@ class ResidentModel:
             share = self._share(name, getattr(*self._slots[name]))
             (self._send_home if streams else self._set)(name, share)
 
+    def evict(self, nbytes: float) -> list[str]:
+        """Give up weights of that size, the last placed first. Returns ComfyUI's keys for them.
+
+        `place` and `patch` bring them back.
+        """
+        keys = []
+        for name in reversed(self._on_device() if self._placed else []):
+            if nbytes <= 0:
+                break
+            nbytes -= quantised.stored(getattr(*self._slots[name])).nbytes
+            self._set(name, self._mapped[name])
+            self._unpatched.discard(name)
+            self._evicted.add(self._slots[name])
+            keys.append(_PREFIX + name)
+        return keys
+
     def release(self) -> None:
         self._stop_streaming()
         self.controls.keep({})
         self._placed, self._unpatched = False, set()
         for name, tensor in self._mapped.items():
             self._set(name, tensor)
+
+    def _on_device(self) -> list[str]:
+        elsewhere = self._evicted | self._streamed.keys()
+        return [name for name, slot in self._slots.items() if slot not in elsewhere]
 
     def _stop_streaming(self) -> None:
         if self.streamer:

@@ -1,0 +1,96 @@
+"""Opens a safetensors file as read-only views, which take no memory until they are read.
+
+safetensors' own reader maps the file copy-on-write. Windows charges all of such a mapping to its
+commit limit, in each process that opens the file.
+"""
+
+import json
+import math
+import mmap
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_LENGTH_BYTES = 8
+_LONGEST_HEADER = 100_000_000  # the format's own limit
+# The format's names for dtypes, and torch's. An older torch lacks some.
+_DTYPES = {
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{"BF16": "bfloat16", "BOOL": "bool", "C64": "complex64", "F8_E8M0": "float8_e8m0fnu"},
+    **{"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"},
+}
+
+
+class DamagedFile(ValueError):
+    def __init__(self, path: Path, reason: object) -> None:
+        super().__init__(
+            f"{path.name} cannot be read: it is truncated, damaged or not a model file ({reason}). "
+            "Download or copy it again."
+        )
+
+
+@dataclass(frozen=True)
+class _Entry:
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    start: int  # in bytes, from the start of the file
+
+    @property
+    def end(self) -> int:
+        return self.start + math.prod(self.shape) * self.dtype.itemsize
+
+
+class MappedFile:
+    """Making one reads only the header, and compares it with the file's length."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, size = path, path.stat().st_size
+        with path.open("rb") as file:
+            length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+            if length > min(size - _LENGTH_BYTES, _LONGEST_HEADER):
+                raise DamagedFile(path, "it does not start with a safetensors header")
+            text = file.read(length)
+        try:
+            header = {**json.loads(text)}
+            self.metadata: dict[str, str] | None = header.pop("__metadata__", None)
+            start = _LENGTH_BYTES + length
+            self._entries = {name: self._entry(header[name], start) for name in sorted(header)}
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            raise DamagedFile(path, f"its header is not valid: {error}") from error
+        if (end := max((entry.end for entry in self._entries.values()), default=0)) > size:
+            raise DamagedFile(path, f"it has {size} bytes, and its header describes {end}")
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """The mapping lasts as long as any of them. A write to one ends the process."""
+        with self._path.open("rb") as file:
+            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The given buffer is not writable")
+            return {name: _view(mapping, entry) for name, entry in self._entries.items()}
+
+    def _entry(self, described: dict[str, Any], data_start: int) -> _Entry:
+        dtype = getattr(torch, _DTYPES.get(described["dtype"], ""), None)
+        if dtype is None:
+            raise NotImplementedError(
+                f"{self._path.name} has weights of the type {described['dtype']}, which this pack "
+                "or this torch does not know. Update both, or use an fp8 or 16-bit file."
+            )
+        (first, last), shape = described["data_offsets"], tuple(described["shape"])
+        entry = _Entry(dtype, shape, data_start + first)
+        is_counted = all(type(number) is int and number >= 0 for number in (first, *shape))
+        if not is_counted or entry.end != data_start + last:
+            raise ValueError("a tensor's shape does not match its bytes")
+        return entry
+
+
+def _view(mapping: mmap.mmap, entry: _Entry) -> torch.Tensor:
+    if entry.end == entry.start:
+        return torch.empty(entry.shape, dtype=entry.dtype)
+    count = math.prod(entry.shape)
+    flat = torch.frombuffer(mapping, dtype=entry.dtype, count=count, offset=entry.start)
+    return flat.view(entry.shape)

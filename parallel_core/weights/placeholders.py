@@ -1,0 +1,65 @@
+"""Lets ComfyUI build a denoiser without memory for the weights that its file will replace.
+
+Each layer makes a `torch.empty` weight. On Linux that costs nothing until it is written, but
+Windows charges it to the commit limit, so a model would count in full before it has been read.
+"""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import comfy.ops
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+
+class Placeholders:
+    """Weights that share the memory of the largest among them, until they are replaced.
+
+    They are not on the meta device, because ComfyUI moves a model before it loads its weights.
+    """
+
+    def __init__(self) -> None:
+        self._scratch = torch.empty(0, dtype=torch.uint8)
+        self._made: list[Tensor] = []
+
+    @contextmanager
+    def building(self) -> Iterator[None]:
+        hook: Any = self._placeholder_for  # torch's annotation leaves out that it may return one
+        with register_module_parameter_registration_hook(hook):
+            yield
+
+    def fill_missing(self, model: nn.Module, replaced: Collection[str]) -> None:
+        """Give each weight that is not about to be `replaced` memory of its own."""
+        for name, weight in self._remaining(model).items():
+            if name not in replaced:
+                weight.data = torch.zeros_like(weight)
+
+    def check_replaced(self, model: nn.Module) -> None:
+        for name in self._remaining(model):
+            raise ValueError(
+                f"ComfyUI loads {name} by copying it, so it cannot stay a view of the file. "
+                "Update this pack, or use this model without Distri's nodes."
+            )
+
+    def _remaining(self, model: nn.Module) -> dict[str, Tensor]:
+        plain = ((n, w) for n, w in model.named_parameters() if type(w) is nn.Parameter)
+        address = self._scratch.data_ptr() if self._made else None
+        return {name: weight for name, weight in plain if weight.data_ptr() == address}
+
+    def _placeholder_for(self, layer: nn.Module, name: str, weight: Tensor) -> Tensor | None:
+        # Only ComfyUI's own layers are known to leave their weights uninitialised.
+        is_empty = isinstance(layer, comfy.ops.CastWeightBiasOp) and name == "weight"
+        is_matrix = weight.ndim > 1 and weight.numel() and weight.is_contiguous()
+        if not (is_empty and is_matrix and weight.is_cpu):
+            return None
+        if weight.nbytes > len(self._scratch):
+            self._scratch = weight.detach().view(-1).view(torch.uint8)
+            for earlier in self._made:
+                earlier.data = self._shared(earlier)
+        self._made.append(nn.Parameter(self._shared(weight), weight.requires_grad))
+        return self._made[-1]
+
+    def _shared(self, like: Tensor) -> Tensor:
+        return self._scratch[: like.nbytes].view(like.dtype).view(like.shape)
