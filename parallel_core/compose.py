@@ -1,6 +1,7 @@
 """Applies a plan to a model, for the workers and for `parallelize` alike."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -24,6 +25,7 @@ from .layers.patch import BandCall, band_attention
 from .layers.sequence import SequenceAttention
 from .layers.shard import split_layers
 from .layers.split_stack import SplitStacks, Spread
+from .layers.weight_guard import WeightGuard
 from .nested import CONTROLS, Inputs
 from .plan import Plan, token_weights, tp_weights
 from .policies.policy import Banding
@@ -71,10 +73,13 @@ class SplitModel:
         compiled = [block for own in fits.values() if plan.compile for block in own.compilable()]
         self._compiled = CompiledBlocks(compiled, overrides, known=fit.policy is not None)
         self._banded = BandedLayers(overrides) if fit.banding else None
+        wrapped: list[nn.Module] = []
         for network, own in fits.items():
             if self._banded and own.banding:
-                _install_bands(self._banded, network, own.banding)
-            sharding_for(network, plan, mesh.tp.rank).install(mesh.tp, overrides)
+                wrapped += _install_bands(self._banded, network, own.banding)
+            sharding = sharding_for(network, plan, mesh.tp.rank)
+            sharding.install(mesh.tp, overrides)
+            wrapped += sharding.wrapped_layers
         weights, self._heads = token_weights(plan), tp_weights(plan)
         self._sequence = SequenceAttention(mesh.tokens, plan.ulysses, weights, plan.eight_bit)
         # Layers are predicted around an attention that is idle, even on one rank.
@@ -85,6 +90,8 @@ class SplitModel:
         self._stacks.spread_attention(overrides)
         self._skipping = self._install_cache(model)
         self._stacks.cut_and_gather(overrides)
+        wrapped += self._skipping.predicted_layers
+        self._guards = [WeightGuard(network, wrapped, overrides) for network in fits]
         self._compiled.shield_replacements()
         self.forget()
 
@@ -118,9 +125,7 @@ class SplitModel:
         self, place: Place, inputs: Inputs, run: Callable[[Way], Any], agree: Agree = bool
     ) -> Way:
         """How a call goes. A CUDA graph may stand in for `run`, so nothing is decided there."""
-        # A patch in a block's place may run it or not, so nothing kept would line up.
-        replaces_blocks = any(site == sites.BLOCKS for site, *_ in sites.patches_in(inputs))
-        if replaces_blocks or not self.fit.keeps_state:
+        if _replaces_blocks(inputs) or not self.fit.keeps_state:
             return Way()
         signature, memory, skip = self.signature(inputs), None, False
         if self._plan.cache != "none":
@@ -134,6 +139,18 @@ class SplitModel:
         turn = self._histories.turn(place, signature, skip) if self.fit.keeps_history else Turn()
         return Way(turn, memory, Phase.SKIP if skip else Phase.COMPUTE)
 
+    def awaits_history(self, place: Place, inputs: Inputs) -> bool:
+        """Whether this run has yet to allocate the stale buffers for calls like this one."""
+        is_long_enough = place.steps is None or place.steps > self._plan.warmup_steps
+        if not (self.fit.keeps_history and is_long_enough) or _replaces_blocks(inputs):
+            return False
+        return not self._histories.is_laid_out(self.signature(inputs))
+
+    @property
+    def image_tokens(self) -> int | None:
+        """How many the last call has shared out, with those of reference images."""
+        return self._stacks.image_tokens
+
     def describe_cache(self, inputs: Inputs) -> str:
         plan, curve = self._plan, self._curve(inputs)
         if plan.cache == "taylorseer":
@@ -144,7 +161,11 @@ class SplitModel:
         """Whole inputs in, the whole result out, on every rank."""
         if way.phase is Phase.PROBE:  # models write into their options, and another way follows
             inputs = nested.map_leaves(lambda leaf: leaf, inputs)
-        return self._skipping.run(partial(self._run, forward, inputs, way), way.memory, way.phase)
+        call = partial(self._run, forward, inputs, way)
+        with ExitStack() as stack:
+            for guard in self._guards:
+                stack.enter_context(guard.watching())
+            return self._skipping.run(call, way.memory, way.phase)
 
     def _run(self, forward: Forward, inputs: Inputs, way: Way) -> Any:
         # Code from a node may keep state that a compiler would freeze, and is new at each call.
@@ -224,14 +245,22 @@ class SplitModel:
         return skipping
 
 
-def _install_bands(banded: BandedLayers, model: nn.Module, banding: Banding) -> None:
+def _replaces_blocks(inputs: Inputs) -> bool:
+    """A patch in a block's place may run it or not, so nothing that is kept would line up."""
+    return any(site == sites.BLOCKS for site, *_ in sites.patches_in(inputs))
+
+
+def _install_bands(banded: BandedLayers, model: nn.Module, banding: Banding) -> list[nn.Module]:
+    """Returns the convolutions and norms that it has replaced."""
     body = [module for _, module in banding.body_modules(model)]
     convolutions = [module for module in body if isinstance(module, nn.Conv2d)]
+    norms = [module for module in body if isinstance(module, nn.GroupNorm)]
     prepadded = banding.prepadded(model)
     banded.install(
         convolutions={conv: prepadded.get(conv, 0) for conv in convolutions},
-        norms=[module for module in body if isinstance(module, nn.GroupNorm)],
+        norms=norms,
         pairs=banding.pairs(model),
         self_attention=banding.self_attention(model),
         seam=banding.seam,
     )
+    return [*convolutions, *norms]

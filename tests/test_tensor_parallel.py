@@ -21,6 +21,7 @@ from parallel_core import (
 )
 from parallel_core.plan import split
 from parallel_core.policies import BY_CLASS
+from parallel_core.selftest.models import MODELS
 from ranks import relative_error
 from studio import TOLERANCE
 from tiny_models import TINY
@@ -51,6 +52,7 @@ def test_every_policy_equals_its_model_with_a_share_of_the_weights(ranks, name, 
 
 def test_every_policy_has_a_tiny_model():
     classes = {type(make()[0]) for make in TINY.values()}
+    classes |= set(MODELS.values())  # which `distri doctor --verify` itself tests
     assert {f"{kind.__module__}.{kind.__name__}" for kind in classes} == BY_CLASS.keys()
 
 

@@ -36,6 +36,7 @@ class _Probed(Exception):
 class Skipping:
     def __init__(self, overrides: Overrides) -> None:
         self._overrides = overrides
+        self.predicted_layers: list[nn.Module] = []
         self._memory: Memory | None = None
         self._phase = Phase.COMPUTE
         self._base: Tensor | None = None  # the image where the predicted blocks begin
@@ -61,6 +62,7 @@ class Skipping:
 
     def predict_layers(self, layers: Layers) -> None:
         """TaylorSeer's own form: attention and MLP are predicted, and get this step's gates."""
+        self.predicted_layers += layers.rows
         for layer in layers.rows:
             self._wrap(layer, self._predicted)
         for layer in layers.columns:

@@ -91,6 +91,8 @@ def _comfy_attention(
     mask: Tensor | None = None,
     **options: Any,
 ) -> Tensor:
+    # Later releases hand these over in containers, which only the wrapper that we replace opens.
+    query, key, value = (t if isinstance(t, Tensor) else t.take() for t in (query, key, value))
     heads_first = options.get("skip_reshape")
     size = query.shape[3] if heads_first else query.shape[2:].numel() // heads
     chosen = partial(earlier, backend) if earlier else backend

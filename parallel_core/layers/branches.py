@@ -71,6 +71,9 @@ class Branches(Generic[State]):
         self._live[key] = (state, place)
         return state, known
 
+    def all(self) -> list[State]:
+        return [*(state for state, _ in self._live.values()), *self._spare]
+
     def _claim(self, signature: Signature) -> State:
         for state in self._spare:
             if state.signature == signature:

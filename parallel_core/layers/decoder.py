@@ -18,6 +18,7 @@ from .attention import Attention
 from .exchange import Exchange, Turn
 from .overrides import Overrides
 from .patch import band_group_norm, halo_rows, with_all_keys
+from .weight_guard import WeightGuard
 
 _QUERIES_AT_ONCE = 2048  # which bounds the scores where no fused kernel takes so wide a head
 
@@ -36,18 +37,22 @@ def in_bands(
 
     with Overrides() as overrides:
         layer: Any
+        replaced: list[nn.Module] = []
         for layer in decoder.modules() if group.size > 1 else ():
             if isinstance(layer, nn.Conv2d | nn.Conv3d) and layer.kernel_size[-2] > 1:
                 convolve = _with_mended_edges if layer.padding[-2] else _with_true_margins
                 whole = layer._conv_forward  # below `forward`, where the weights are cast
                 overrides.set(layer, "_conv_forward", partial(convolve, exchange, group, whole))
+                replaced.append(layer)
             elif isinstance(layer, nn.GroupNorm):
                 overrides.set(
                     layer, "forward", partial(band_group_norm, exchange, positions, layer)
                 )
+                replaced.append(layer)
             elif hasattr(layer, "optimized_attention"):
                 overrides.set(layer, "optimized_attention", partial(_attend, exchange, positions))
-        yield
+        with WeightGuard(decoder, replaced, overrides).watching():
+            yield
 
 
 def _with_mended_edges(

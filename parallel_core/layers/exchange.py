@@ -99,6 +99,9 @@ class Histories:
         history.current = place.step >= self._warmup_steps and not skipped
         return Turn(history, stale) if history.current else Turn()
 
+    def is_laid_out(self, signature: Signature) -> bool:
+        return any(kept.signature == signature and kept.messages for kept in self._branches.all())
+
 
 class Exchange:
     """The transfers of one call. Every rank must send the same messages in the same order."""

@@ -86,7 +86,7 @@ class SequenceAttention:
                 f"Ulysses {self._ulysses} needs a head for each rank and there are {heads}, "
                 f"so this runs as Ulysses {width} with ring {ring}"
             )
-        if any(name in attention.backend for name in ("sage", "flash", "xformers")):
+        if any(name in attention.backend for name in ("sage", "flash", "xformers", "kitchen")):
             self._say(
                 f"ring attention needs softmax sums, so it uses torch's kernels and not "
                 f"{attention.backend}. Ulysses would use that"

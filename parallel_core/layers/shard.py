@@ -6,7 +6,7 @@ all-reduce after each layer whose inputs are split.
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -76,6 +76,11 @@ class Sharding:
                         f"Tensor parallel cannot split {path or 'the root'} of "
                         f"{type(model).__name__}: {reason}. Use another split for this model."
                     ) from None
+
+    @property
+    def wrapped_layers(self) -> list[nn.Module]:
+        """Those with a weight that is of no use without what `install` puts around them."""
+        return [layer for layer, _ in self._wrappers if hasattr(layer, "weight")]
 
     def install(self, group: Group, overrides: Overrides) -> None:
         """Everything but the cutting of weights, which the owner of the weights does."""
@@ -154,6 +159,7 @@ class Sharding:
             return  # an identity, or a norm of each head, which needs nothing
         cut = Cut.of_segments(0, [shape[-1]], share, units)
         self.cuts |= {(norm, name): cut for name, _ in norm.named_parameters(recurse=False)}
+        _has_wide_epsilon()  # now, since a call must not read a value
         self._wrappers.append((norm, partial(_spanning_norm, norm, shape[-1], silent)))
 
     def _cut_layer(self, layer: Any, cut: Cut) -> None:
@@ -264,7 +270,9 @@ def _spanning_norm(norm: Any, width: int, silent: bool, group: Group, _: Any, x:
         sums.append(x.sum(-1, keepdim=True, dtype=wide))
     moments = group.all_reduce(torch.stack(sums) * (0 if silent else 1 / width))
     variance = (moments[0] - moments[1].square()).clamp_(min=0) if centred else moments[0]
-    epsilon = torch.finfo(x.dtype).eps if norm.eps is None else norm.eps
+    epsilon = norm.eps
+    if epsilon is None:
+        epsilon = torch.finfo(wide if _has_wide_epsilon() else x.dtype).eps
     scale = (variance + epsilon).rsqrt_()
     y = torch.mul(x - moments[1] if centred else x, scale, out=torch.empty_like(x))
     if norm.weight is not None:
@@ -272,6 +280,13 @@ def _spanning_norm(norm: Any, width: int, silent: bool, group: Group, _: Any, x:
     if getattr(norm, "bias", None) is not None:
         y += norm.bias.to(x.dtype)
     return y
+
+
+@cache
+def _has_wide_epsilon() -> bool:
+    """Whether an RMS norm of 16-bit values defaults to fp32's epsilon. It depends on the torch."""
+    small = torch.full((1,), 2.0**-8, dtype=torch.bfloat16, device="cpu")
+    return bool(torch.nn.functional.rms_norm(small, (1,)) > 0.5)
 
 
 class _Narrowed:

@@ -39,6 +39,7 @@ class SplitStacks:
     def __init__(self, family: str, blocks: Sequence[Block], group: Group, parts: Parts) -> None:
         self._family, self._blocks, self._group, self._parts = family, blocks, group, parts
         self._spread: Spread | None = None
+        self.image_tokens: int | None = None  # of the last call
         self._pass: _Pass | None = None
         self._residuals: list[tuple[list[Any], list[Any]]] = []  # the model's list, and its wholes
         self._unsplit = self._midway = False
@@ -122,9 +123,18 @@ class SplitStacks:
         tokens = Tokens(image, text, block.text_first, self._parts, self._group.rank)
         self._pass = _Pass(tokens)
         # A slice, because a residual may stop short of the reference tokens.
-        own = slice(tokens.image.start, tokens.image.stop)
+        own, self.image_tokens = slice(tokens.image.start, tokens.image.stop), image
+
+        def own_part(residual: Any) -> Any:
+            if not isinstance(residual, tuple):
+                return nested.map_tensors(lambda whole: whole[:, own], residual)
+            part, assumed = residual  # the host has cut it, for so many image tokens
+            if assumed != image:
+                raise RuntimeError(f"A residual was cut for {assumed} tokens, and not {image}.")
+            return part
+
         for row, wholes in self._residuals:
-            row[:] = nested.map_tensors(lambda residual: residual[:, own], wholes)
+            row[:] = map(own_part, wholes)
 
     def leave(self, block: Block, output: Any) -> Any:
         tokens, self._pass = self._current().tokens, None
