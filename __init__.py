@@ -8,7 +8,7 @@ NODE_DISPLAY_NAME_MAPPINGS: dict[str, str] = {}
 
 # Outside ComfyUI there is nothing to register, and tools can still import this file.
 if "folder_paths" in sys.modules:
-    from .nodes import host, routes
+    from .nodes import cards, host, routes
     from .nodes.decode import DistriVAEDecode
     from .nodes.loader import DistriLoadModel
     from .nodes.sampler import DistriPatchParallelSampler
@@ -38,5 +38,8 @@ if "folder_paths" in sys.modules:
     ):
         NODE_CLASS_MAPPINGS[_node.__name__] = _node
         NODE_DISPLAY_NAME_MAPPINGS[_node.__name__] = _title
+    cards.find_hidden_cards()
+    cards.count_workers_memory()
+    cards.spare_other_cards()
     if _server := host.server():
         routes.register(_server.routes)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..parallel_core import nested
-from ..parallel_core.comm.places import machine_of
+from ..parallel_core.comm.places import is_cpu, machine_of
 from ..parallel_core.fit import Fit, sharding_for
 from ..parallel_core.layers.attention import OVERRIDE
 from ..parallel_core.layers.sites import patches_in
@@ -22,7 +22,7 @@ from ..parallel_core.planning.comfy_work import guessed_work, weight_bytes, work
 from ..parallel_core.planning.machine import Machine
 from ..parallel_core.planning.work import Demand, Work
 from ..parallel_core.runtime.crew import layout_of
-from ..parallel_core.runtime.devices import name_of
+from ..parallel_core.runtime.devices import describe_visible, name_of, visible_gpus
 from ..parallel_core.runtime.job import Job
 from ..parallel_core.settings import wants_eager
 from ..parallel_core.weights import quantised
@@ -74,6 +74,8 @@ class Adviser:
             if is_far or len(set(map(name_of, job.devices))) == 1:
                 return None
         dtype = compute_dtype(self._model)
+        if auto and not is_cpu(auto.devices[0]) and len(gpus := visible_gpus()) == 1:
+            log.info("Distri: Auto finds one card on this machine. %s", describe_visible(gpus))
         if auto:  # given shares are for all of its devices
             return (SURVEY.machine if auto.shares else SURVEY.of_usable)(auto.devices, dtype)
         try:

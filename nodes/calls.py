@@ -123,7 +123,7 @@ class Calls:
         except ValueError:
             return self._unsplit(call, "an area or a window is too small for this degree")
         if not self._fit.banding:
-            return call
+            return replace(call, last_block=self._fit.last_block_index)
         bands = partial(self._fit.bands, shape)
         if not all(map(bands(0).has_level, nested.tensors(call.inputs.get("control")))):
             return self._unsplit(call, "a ControlNet's output has another size than the latent")

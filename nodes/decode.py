@@ -15,6 +15,7 @@ import torch
 from nodes import VAEDecode  # ComfyUI's own nodes.py
 
 from ..parallel_core.comm.places import Remote, is_cpu, need_other_workers
+from ..parallel_core.gpus import describing_hidden
 from ..parallel_core.memory import gigabytes
 from ..parallel_core.plan import Plan, split
 from ..parallel_core.policies.comfy_vae import unknown_part
@@ -154,7 +155,8 @@ def _common_dtype(vae: Any, devices: Sequence[str]) -> torch.dtype:
     if vae.vae_dtype == torch.bfloat16 and not all(device.has_bf16 for device in remote):
         return torch.float32
     others = map(torch.device, set(devices) - {str(vae.device), *remote})
-    chosen = {comfy.model_management.vae_dtype(device, vae.working_dtypes) for device in others}
+    with describing_hidden():
+        chosen = {comfy.model_management.vae_dtype(d, vae.working_dtypes) for d in others}
     return vae.vae_dtype if chosen <= {vae.vae_dtype} else torch.float32
 
 

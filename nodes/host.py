@@ -11,6 +11,7 @@ import folder_paths
 import torch
 
 from ..parallel_core.comm.places import machine_of
+from ..parallel_core.gpus import counts_other_processes
 from ..parallel_core.runtime.session import Session
 from ..parallel_core.runtime.survey import Survey
 from ..parallel_core.weights.comfy_setup import describe_host
@@ -48,24 +49,39 @@ class _Comfy:
         for device in used.intersection(devices):
             # Unloading one of ours would undo the patches of the run in progress.
             keep = [loaded for loaded in models if self._stays(loaded.model)]
-            wanted = devices.count(device) * nbytes + self._working.get(device, 0)
+            wanted = devices.count(device) * nbytes + self._for_companions(device)
             memory.free_memory(
                 wanted + memory.minimum_inference_memory(), torch.device(device), keep
             )
             memory.soft_empty_cache()  # what torch merely caches here, a worker cannot have
 
     def spare_bytes(self, device: str) -> float:
-        if machine_of(device):
+        if not _is_ours(device):
             return 0
         here = [m for m in memory.current_loaded_models if str(m.device) == device and m.model]
         weights = sum(m.model.loaded_size() for m in here if not self._stays(m.model))
         return weights + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
     def reserved_bytes(self, device: str) -> float:
-        return memory.extra_reserved_memory() + self._working.get(device, 0)  # --reserve-vram
+        reserved = memory.extra_reserved_memory() + self._for_companions(device)  # --reserve-vram
+        if _is_ours(device) and not counts_other_processes(torch.device(device)):
+            reserved += torch.cuda.memory_reserved(device)  # which the worker takes for free
+        return reserved
+
+    def _for_companions(self, device: str) -> float:
+        """Under dynamic VRAM their weights come to the card only at the first step."""
+        here = (patcher for patcher in self._companions if str(patcher.load_device) == device)
+        to_come = sum(max(patcher.model_size() - patcher.loaded_size(), 0) for patcher in here)
+        return to_come + self._working.get(device, 0)
 
     def _stays(self, patcher: Any) -> bool:
         return hasattr(patcher, "remote") or any(patcher is other for other in self._companions)
+
+
+def _is_ours(device: str) -> bool:
+    """Whether it is a card that CUDA can see in this process."""
+    is_card = not machine_of(device) and device.startswith("cuda")
+    return is_card and torch.device(device).index < torch.cuda.device_count()
 
 
 def server() -> Any:

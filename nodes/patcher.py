@@ -221,10 +221,13 @@ class RemotePatcher(comfy.model_patcher.ModelPatcher):
         super().unpatch_model(None, unpatch_weights)
 
     def partially_unload(self, device_to: Any, memory_to_free: float = 0, **_: Any) -> int:
-        """If this frees too little, ComfyUI goes on to `detach`."""
+        """Only the ranks on ComfyUI's card give up weights, and only as many as it asks for."""
         before = self.loaded_size()
-        SESSION.trim(self.remote.model_id)
+        SESSION.give_way(self.remote.model_id, str(self.load_device), memory_to_free)
         return before - self.loaded_size()
+
+    def lies_on_other_cards(self) -> bool:
+        return SESSION.lies_beyond(self.remote.model_id, str(self.load_device))
 
     def detach(self, unpatch_all: bool = True) -> Any:
         if unpatch_all:  # False comes before every repeat run, and from each clone's __del__

@@ -7,6 +7,7 @@ import comfy.model_management
 import torch
 
 from ..parallel_core.comm.places import Remote
+from ..parallel_core.gpus import describing_hidden
 from ..parallel_core.weights.comfy_setup import compute_dtype
 
 Fallback = Callable[[torch.dtype, torch.device, Any], torch.dtype | None]
@@ -24,11 +25,13 @@ def common_cast(
     remote = [device for device in devices if isinstance(device, Remote)]
     devices = [device for device in devices if device not in remote]
     others = [torch.device(device) for device in set(devices) - {str(host)}]
-    asked = {fallback(chosen, device, supported) or chosen for device in others} - {chosen}
+    with describing_hidden():
+        asked = {fallback(chosen, device, supported) or chosen for device in others} - {chosen}
     if chosen == torch.bfloat16 and not all(device.has_bf16 for device in remote):
         asked.add(torch.float16 if torch.float16 in supported else torch.float32)
     if not asked:
         return None
     cast = asked.pop()
-    suits_all = all(fallback(cast, torch.device(d), supported) in (None, cast) for d in devices)
+    with describing_hidden():
+        suits_all = all(fallback(cast, torch.device(d), supported) in (None, cast) for d in devices)
     return cast if suits_all and not asked else torch.float32

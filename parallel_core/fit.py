@@ -4,6 +4,7 @@ import math
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Any, NoReturn
 
 from torch import nn
@@ -79,6 +80,13 @@ class Fit:
 
     def bands(self, shape: Sequence[int], rank: int) -> Bands:
         return Bands(shape[-2], shape[-1], self.halvings, token_weights(self._plan), rank)
+
+    @cached_property
+    def last_block_index(self) -> int:
+        """Within its own list, by which a ControlNet numbers its residuals."""
+        last = self.blocks[-1].module
+        path = next(path for path, module in self._model.named_modules() if module is last)
+        return int(path.rpartition(".")[2])
 
     def check_latent(self, shape: Sequence[int]) -> None:
         if self.policy and self.blocks:

@@ -1,6 +1,7 @@
 """How much memory is left."""
 
 import ctypes
+import errno
 import math
 import os
 import sys
@@ -12,8 +13,18 @@ import psutil
 import torch
 
 from .comm.places import Remote
+from .gpus import free_on_card, gpu_named
 from .settings import positive_number
 
+MORE_MEMORY = (
+    "Enlarge the page file (on Linux, the swap space or the limit on memory), or close other "
+    "programs."
+)
+# What Python, safetensors and torch say when the system will commit no more memory.
+_RAM_REFUSALS = (
+    *("WinError 1455", "os error 1455", "error code: <1455>", "Cannot allocate memory"),
+    *("can't allocate memory", "DefaultCPUAllocator: not enough memory"),
+)
 _CGROUP = Path("/sys/fs/cgroup")
 _M_MMAP_THRESHOLD = -3  # from malloc.h
 
@@ -58,7 +69,7 @@ def free_bytes(device: torch.device) -> float:
     if device.type != "cuda":
         return available_ram()
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached
+    return free_on_card(device) + cached
 
 
 def total_bytes(device: str) -> float:
@@ -67,7 +78,7 @@ def total_bytes(device: str) -> float:
         return device.total
     if device == "cpu":
         return available_ram()
-    return torch.cuda.get_device_properties(device).total_memory
+    return gpu_named(device).total_memory
 
 
 def memory_limit() -> float:
@@ -81,7 +92,13 @@ def gigabytes(nbytes: float) -> str:
 
 def means_out_of_memory(message: str) -> bool:
     """torch's allocator for the CPU, and CUDA outside torch's allocator, raise a plain error."""
-    return "can't allocate memory" in message or "out of memory" in message
+    return "out of memory" in message or "DefaultCPUAllocator" in message
+
+
+def is_refusal_of_ram(error: BaseException) -> bool:
+    """Windows refuses once RAM and the page file are promised, even if most of it is unused."""
+    by_type = isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
+    return by_type or any(sign in str(error) for sign in _RAM_REFUSALS)
 
 
 def is_out_of_memory(error: Exception) -> bool:

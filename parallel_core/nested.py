@@ -39,6 +39,20 @@ def tensors(value: Any) -> list[Tensor]:
     return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
 
 
+def distinct(found: Sequence[Tensor]) -> tuple[list[Tensor], list[int]]:
+    """Each tensor once, and for each of `found`, where it is among those."""
+    unique = {id(tensor): tensor for tensor in found}
+    position = {key: index for index, key in enumerate(unique)}
+    return list(unique.values()), [position[id(tensor)] for tensor in found]
+
+
+def map_distinct(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """As `map_tensors`, but a tensor that is there several times is mapped once, and stays one."""
+    unique, positions = distinct(tensors(value))
+    mapped = list(map(function, unique))
+    return fill(hollow(value), (mapped[position] for position in positions))
+
+
 def hollow(value: Any) -> Any:
     """`value` with `...` in place of each tensor. `fill` is the inverse."""
     return map_tensors(lambda _: ..., value)

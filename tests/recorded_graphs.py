@@ -5,6 +5,7 @@ frozen decision, a stale address or a transfer left unfinished shows as it would
 """
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from parallel_core import nested
@@ -33,6 +34,20 @@ class _Recorder(TorchDispatchMode):
         return output
 
 
+class _Constants(TorchFunctionMode):
+    """`torch.tensor` uploads to a GPU, and for the meta device no operator shows that."""
+
+    def __init__(self):
+        super().__init__()
+        self.uploads = []
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        output = func(*args, **kwargs or {})
+        if func in (torch.tensor, torch.as_tensor) and output.is_meta and output is not args[0]:
+            self.uploads.append(func.__name__)
+        return output
+
+
 class RecordedGraphs:
     def __init__(self):
         self.captures = 0
@@ -46,9 +61,9 @@ class RecordedGraphs:
             self.tape.append((action, (), {}, None))
 
     def rehearse(self, function):
-        with _Recorder() as recorder:
+        with _Recorder() as recorder, _Constants() as constants:
             output = function()
-        waits = [entry[0] for entry in recorder.tape if _waits(*entry)]
+        waits = [entry[0] for entry in recorder.tape if _waits(*entry)] + constants.uploads
         return output, f"it waits in {waits[0]}" if waits else None
 
     def record(self, function):

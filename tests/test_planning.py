@@ -1,5 +1,7 @@
 """The planner on described hardware, and its counts against those of the real layers."""
 
+import json
+import platform
 from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
@@ -19,6 +21,7 @@ from parallel_core.planning.choice import all_options
 from parallel_core.planning.cost import Rank
 from parallel_core.planning.machine import Card, Link, Machine, Speed
 from parallel_core.planning.work import Demand
+from parallel_core.runtime.survey import Survey
 from workload import Workload, as_one_rank, busiest_rank
 
 full = pytest.mark.full
@@ -213,3 +216,23 @@ def test_a_loaded_plan_stays_until_a_change_gains_more_than_it_costs():
     assert kept.option.plan == last.plan
     assert "Changing to one worker would cost more" in kept.reason
     assert choose(replace(job, steps=1000), hardware, options_for, last).option.plan.world_size == 1
+
+
+def test_a_figure_for_gloo_is_kept_but_not_taken_for_shared_memorys(tmp_path, monkeypatch):
+    """The keys are those that the first release wrote, in which CPU workers had only gloo."""
+    speed = Speed(*[1e9] * 7)
+
+    def entry(count, link):
+        names = [*["cpu CPU"] * count, f"{torch.get_num_threads()} threads", "torch.float32"]
+        key = ", ".join([platform.node(), *names, "any transport", torch.__version__, "method 1"])
+        return {key: {"speeds": [vars(speed)] * count, "link": link, "alone": None, "inner": None}}
+
+    stored = entry(1, None) | entry(2, {"rate": 7e8, "latency": 1e-3})
+    (file := tmp_path / "measured.json").write_text(json.dumps(stored))
+    survey = Survey(None, SimpleNamespace(crew=SimpleNamespace(broken=set())), file)
+    faster = Machine((Card("cpu", speed),) * 2, Link(3e9, 1e-4))
+    monkeypatch.setattr(survey, "measure", lambda devices, _: {2: faster}[len(devices)])
+    assert survey.machine(["cpu"], torch.float32).cards[0].speed == speed
+    assert survey.machine(["cpu", "cpu"], torch.float32).link == faster.link
+    kept = json.loads(file.read_text())
+    assert len(kept) == 3 and {key: kept[key] for key in stored} == stored

@@ -2,6 +2,7 @@
 
 import itertools
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -11,22 +12,39 @@ from torch.nn.attention import SDPBackend
 import random_models
 import unets
 from families import FAMILIES
-from parallel_core import Plan
+from parallel_core import Plan, nested
+from parallel_core.comm.graph_breaks import GraphBreaks
 from parallel_core.comm.mesh import build_mesh
 from parallel_core.comm.staging import Staging
+from parallel_core.comm.transport import SHM_BACKEND
 from parallel_core.compose import Way
 from parallel_core.fit import sharding_for
+from parallel_core.layers import sequence
 from parallel_core.layers.branches import Place
 from parallel_core.layers.exchange import History, Turn
 from parallel_core.nested import CONTROLS
+from parallel_core.runtime import kernels
 from parallel_core.runtime.engine import Engine
 from parallel_core.runtime.kernels import FastestAttention
-from parallel_core.runtime.replay import MAX_GRAPHS, Replayer
+from parallel_core.runtime.replay import MAX_GRAPHS, BrokenCapture, CudaCapture, Replayer
 from parallel_core.weights import comfy_setup
 from recorded_graphs import RecordedGraphs
 from studio import SHAPES
-from tiny_models import TINY
+from tiny_models import TINY, TRANSFORMERS
 from workload import busiest_rank
+
+full = pytest.mark.full
+# How a graph meets a collective: the backend that joins the ranks, and what breaks the graph there.
+# Recorded operators hold gloo's collectives as a CUDA graph holds NCCL's.
+WAYS = {
+    "whole": ("gloo", lambda: None),
+    "shared memory": (SHM_BACKEND, GraphBreaks),
+    "staged gloo": ("gloo", Staging),
+}
+
+
+def run_as(way, ranks, size, check, *args):
+    return ranks(size, check, way, *args, backend=WAYS[way][0])
 
 
 def engine_for(plan, mesh, capture):
@@ -49,9 +67,9 @@ def sample(engine, run, height):
 
 
 @torch.inference_mode()
-def check_replay(plan, staged=False):
+def check_replay(way, plan):
     capture = RecordedGraphs()
-    fast = engine_for(plan, build_mesh(plan, Staging() if staged else None), capture)
+    fast = engine_for(plan, build_mesh(plan, WAYS[way][1]()), capture)
     eager = engine_for(plan, build_mesh(plan), None)
     captures = []
     for run, height in enumerate([13, 13, 18, 13]):
@@ -61,7 +79,7 @@ def check_replay(plan, staged=False):
     assert report["replayed"] == 8
     assert captures[3] == captures[2] > captures[1]
     assert eager.report()["eager_because"] == "the workers are on the CPU"
-    assert holds_collectives(capture) == (plan.world_size > 1 and not staged)
+    assert holds_collectives(capture) == (plan.world_size > 1 and way == "whole")
 
 
 def holds_collectives(capture):
@@ -69,17 +87,21 @@ def holds_collectives(capture):
 
 
 @pytest.mark.parametrize(
-    "fields",
+    ("way", "fields"),
     [
-        {"patch": 3, "patch_mode": "distrifusion"},
-        pytest.param({"patch": 3, "eight_bit": True}, marks=pytest.mark.full),
-        pytest.param({"patch": 2, "tp": 2}, marks=pytest.mark.full),
+        ("shared memory", {"patch": 3, "patch_mode": "distrifusion"}),
+        pytest.param("staged gloo", {"patch": 3, "patch_mode": "distrifusion"}, marks=full),
+        *(
+            pytest.param(way, fields, marks=full)
+            for way in ("shared memory", "staged gloo")
+            for fields in ({"patch": 3, "eight_bit": True}, {"patch": 2, "tp": 2})
+        ),
     ],
     ids=str,
 )
-def test_over_gloo_the_stretches_between_collectives_replay(ranks, fields):
+def test_without_nccl_the_stretches_between_collectives_replay(ranks, way, fields):
     plan = Plan(**fields, warmup_steps=1)
-    ranks(plan.world_size, check_replay, plan, True)
+    run_as(way, ranks, plan.world_size, check_replay, plan)
 
 
 @pytest.mark.parametrize(
@@ -96,7 +118,7 @@ def test_over_gloo_the_stretches_between_collectives_replay(ranks, fields):
 )
 def test_replay_equals_eager_and_graphs_outlive_their_run(ranks, fields):
     plan = Plan(**fields, warmup_steps=1)
-    ranks(plan.world_size, check_replay, plan)
+    run_as("whole", ranks, plan.world_size, check_replay, plan)
 
 
 @torch.inference_mode()
@@ -140,14 +162,14 @@ def check_controlnet_replay(plan):
 
 @pytest.mark.full
 def test_a_controlnet_replays_with_its_unet_and_follows_a_new_hint(ranks):
-    ranks(3, check_controlnet_replay, Plan(patch=3, warmup_steps=0))
+    ranks(3, check_controlnet_replay, Plan(patch=3, warmup_steps=0), backend="gloo")
 
 
 @torch.inference_mode()
-def check_transformer_replay(plan, steps, staged=False):
+def check_transformer_replay(way, plan, steps):
     engines = []
     for capture in (RecordedGraphs(), None):
-        mesh = build_mesh(plan, Staging() if staged and capture else None)
+        mesh = build_mesh(plan, WAYS[way][1]() if capture else None)
         network, call = TINY["comfy qwen, everything"]()
         sharding_for(network, plan, mesh.tp.rank).cut_weights()
         model = SimpleNamespace(network=network, forward=lambda i, n=network: n._forward(**i))
@@ -166,10 +188,12 @@ def check_transformer_replay(plan, steps, staged=False):
 @pytest.mark.parametrize(
     "fields", [{"ulysses": 3}, {"ring": 3}, {"patch": 3}, {"ulysses": 2, "tp": 2}], ids=str
 )
-@pytest.mark.parametrize("staged", [False, True], ids=["whole", "in stretches"])
-def test_split_tokens_replay_too(ranks, fields, staged):
+@pytest.mark.parametrize("way", WAYS)
+def test_split_tokens_replay_too(ranks, fields, way):
     plan = Plan(**fields, warmup_steps=0)
-    assert set(ranks(plan.world_size, check_transformer_replay, plan, 4, staged)) == {(4, False)}
+    assert set(run_as(way, ranks, plan.world_size, check_transformer_replay, plan, 4)) == {
+        (4, False)
+    }
 
 
 @pytest.mark.parametrize(
@@ -184,7 +208,9 @@ def test_split_tokens_replay_too(ranks, fields, staged):
 )
 def test_probes_and_skipped_steps_replay_too(ranks, fields):
     plan = Plan(**fields, warmup_steps=0)
-    assert set(ranks(plan.world_size, check_transformer_replay, plan, 7)) == {(7, True)}
+    assert set(run_as("whole", ranks, plan.world_size, check_transformer_replay, plan, 7)) == {
+        (7, True)
+    }
 
 
 @torch.inference_mode()
@@ -209,6 +235,83 @@ def test_all_ranks_fall_back_when_one_capture_fails(ranks):
     assert "no room for the graph" in reasons[1]
 
 
+@torch.inference_mode()
+def check_error_in_a_capture(fields):
+    """It comes from an attention, while the next heads or keys are on their way."""
+    capture, plan = RecordedGraphs(), Plan(**fields)
+    mesh, (network, call) = build_mesh(plan), TINY["comfy wan"]()
+    model = SimpleNamespace(network=network, forward=lambda i: network._forward(**i))
+    engine, record, open_works = (
+        Engine(model, plan, mesh, torch.device("cpu"), capture),
+        capture.record,
+        [],
+    )
+
+    def fail(*args, **kwargs):
+        open_works.append(len(mesh.tokens._unfinished))
+        raise torch.cuda.OutOfMemoryError("no room")
+
+    def failing_record(function):
+        with mock.patch.object(sequence, "attend_to_part", fail):
+            try:
+                return record(function)
+            finally:
+                open_works.append(len(mesh.tokens._unfinished))  # where the capture would end
+
+    capture.record = failing_record
+    first, second = (engine.call(call(dict), Place(0, step, -step, None)) for step in range(2))
+    assert torch.equal(first, second) and "no room" in engine.report()["eager_because"]
+    return open_works
+
+
+def test_no_transfer_is_open_as_a_failed_capture_ends(ranks):
+    assert ranks(3, check_error_in_a_capture, {"ring": 3}, backend="gloo") == [[1, 0]] * 3
+
+
+def test_a_capture_that_cannot_end_is_fatal_and_names_the_first_error(monkeypatch):
+    graph = mock.Mock(**{"capture_end.side_effect": RuntimeError("capturing stream has unjoined")})
+    for name in ("synchronize", "Stream", "stream"):
+        monkeypatch.setattr(
+            torch.cuda, name, mock.MagicMock(**{"return_value.__exit__.return_value": False})
+        )
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: graph)
+    capture = CudaCapture()
+    capture.rehearse = lambda function: (None, None)
+    replayer = Replayer(capture, bool)
+    step = mock.Mock(side_effect=torch.cuda.OutOfMemoryError("no room"))
+    replayer.run(step, {}, Way(), 0)
+    with pytest.raises(BrokenCapture, match=r"\(no room\)\. Queue again"):
+        replayer.run(step, {}, Way(), 0)
+
+
+@torch.inference_mode()
+def check_captures_before_the_history(steps):
+    plan, capture, captures = Plan(patch=2, warmup_steps=3), RecordedGraphs(), []
+    engine, prompt = (
+        engine_for(plan, build_mesh(plan, GraphBreaks()), capture),
+        unets.prompt(1, 8, 1),
+    )
+    inputs = {"x": prompt.x, "timesteps": torch.ones(1), "context": prompt.context}
+    for run, step in itertools.product(range(2), range(steps)):
+        engine.call(inputs | {"transformer_options": {}}, Place(run, step, -step, run, 0, steps))
+        captures.append(capture.captures)
+    return captures
+
+
+def test_no_graph_takes_memory_before_the_stale_buffers_have(ranks):
+    # Step 3 allocates them. The stale call is captured first, and in the next run the other two.
+    assert ranks(2, check_captures_before_the_history, 6)[0] == [0, 0, 0, 0, 0, 1, 1, 2, 2, 3, 3, 3]
+    assert ranks(2, check_captures_before_the_history, 3)[0] == [0, 1, 1, 1, 1, 1]  # none is needed
+
+
+def test_a_repeated_tensor_has_one_static_copy():
+    replayer, (first, second) = Replayer(RecordedGraphs(), bool), torch.randn(2, 3)
+    for row in [[first, first], [second, second], [first, first], *[[first, second]] * 3]:
+        output, _ = replayer.run(lambda i: i["row"][0] + 2 * i["row"][1], {"row": row}, Way(), 0)
+        assert torch.equal(output, row[0] + 2 * row[1])
+    assert [len(graph.inputs) for graph in replayer._graphs.values()] == [1, 2]
+
+
 @pytest.mark.parametrize("name", SHAPES)
 @pytest.mark.parametrize("fields", [{}, {"ulysses": 2, "ring": 2}], ids=["whole", "hybrid"])
 @torch.inference_mode()
@@ -224,6 +327,23 @@ def test_families_neither_read_from_nor_upload_to_their_device(name, fields, mon
     mesh = busiest_rank(network, plan, size[-2])
     engine = Engine(model, plan, mesh, torch.device("meta"), RecordedGraphs())
     engine.call({"args": args, "named": named | {"transformer_options": {}}}, Place(0, 0, 0, None))
+    reason = engine.report()["eager_because"]
+    engine.close()
+    assert reason is None
+
+
+@pytest.mark.parametrize("name", [name for name in TRANSFORMERS if name.startswith("comfy")])
+@torch.inference_mode()
+def test_masks_references_and_residuals_keep_a_call_on_the_fast_path(name, monkeypatch):
+    network, call = TINY[name]()
+    monkeypatch.setattr("comfy.model_management.get_free_memory", lambda *_: (1 << 40, 0))
+    inputs = nested.map_tensors(lambda tensor: tensor.to("meta"), call(dict))
+    model = SimpleNamespace(network=network.to("meta"), forward=lambda named: network(**named))
+    plan = Plan(ulysses=2)
+    engine = Engine(
+        model, plan, busiest_rank(network, plan, 0), torch.device("meta"), RecordedGraphs()
+    )
+    engine.call(inputs, Place(0, 0, 0, None))
     reason = engine.report()["eager_because"]
     engine.close()
     assert reason is None
@@ -302,6 +422,20 @@ def test_attention_kernel_is_timed_once_for_each_shape(times, winner):
         qkv = torch.randn(3, 1, 2, 9, 8, generator=torch.Generator().manual_seed(seed))
         torch.testing.assert_close(attention(stock, *qkv, attn_mask=None), stock(*qkv))
     assert list(attention.choices.values()) == [winner]
+
+
+def test_a_long_attention_is_timed_on_a_few_heads_and_once_for_all_prompts(monkeypatch):
+    monkeypatch.setattr(kernels, "_TIMED_QUERIES", 100)
+    timed = []
+    attention = FastestAttention(
+        [SDPBackend.MATH], lambda call: timed.append(call().shape[1]) or 1 / len(timed)
+    )
+    stock = torch.nn.functional.scaled_dot_product_attention
+    for tokens in (62, 64, 65, 128):
+        qkv = torch.randn(3, 1, 12, tokens, 8)
+        torch.testing.assert_close(attention(stock, *qkv), stock(*qkv))
+    assert timed == [2, 2, 1, 1]
+    assert list(attention.choices.values()) == [SDPBackend.MATH] * 4
 
 
 def test_sage_attention_rules_out_graphs(monkeypatch):

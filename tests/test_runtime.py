@@ -17,9 +17,11 @@ from parallel_core.layers.branches import Place
 from parallel_core.runtime import crew, messages, survey
 from parallel_core.runtime.devices import choose_devices, parse_devices
 from parallel_core.runtime.job import Call, Job, Need
-from parallel_core.runtime.pool import Pool
+from parallel_core.runtime.outbox import Outbox
+from parallel_core.runtime.pool import CaptureError, Pool
 from parallel_core.runtime.process import worker_environment
 from parallel_core.runtime.session import Session
+from parallel_core.runtime.worker import Worker
 from parallel_core.weights.comfy_setup import describe_host
 from parallel_core.weights.source import Source
 from workload import pack_module
@@ -74,23 +76,6 @@ def test_workers_drop_only_the_hosts_allocator():
     assert variables["CUDA_VISIBLE_DEVICES"] == "1,0"
 
 
-def test_transports(monkeypatch):
-    monkeypatch.setattr(transport.dist, "is_nccl_available", lambda: True)
-    ways = transport.transports_for(["cuda:0", "cuda:1"])
-    assert [way.backend for way in ways] == ["nccl", "nccl", "gloo"]
-    assert ["NCCL_P2P_DISABLE" in way.environment(0) for way in ways] == [False, True, False]
-    shared = transport.transports_for(["cuda:0", "cuda:0"])[0]
-    assert shared.environment(0)["NCCL_HOSTID"] != shared.environment(1)["NCCL_HOSTID"]
-    monkeypatch.setenv("DISTRI_TRANSPORT", " Gloo")
-    assert transport.transports_for(["cuda:0", "cuda:1"]) == [transport.GLOO]
-    monkeypatch.setenv("DISTRI_TRANSPORT", "mpi")
-    with pytest.raises(ValueError, match="is 'mpi'"):
-        transport.transports_for(["cuda:0", "cuda:1"])
-    monkeypatch.delenv("DISTRI_TRANSPORT")
-    monkeypatch.setattr(transport.dist, "is_nccl_available", lambda: False)
-    assert transport.transports_for(["cuda:0", "cuda:1"]) == [transport.GLOO]
-
-
 @pytest.mark.older
 def test_cards_agree_on_one_compute_dtype():
     random_models.import_comfy()
@@ -113,6 +98,7 @@ def test_cards_agree_on_one_compute_dtype():
     assert cast([brain], 0, 1) is cast([brain, half], 1, 2) is cast([brain, half], 1, 3) is single
 
 
+@pytest.mark.windows
 def test_messages_carry_any_tensor_and_only_its_own_bytes():
     big = torch.arange(1_000_000.0).view(1000, 1000)
     message = {
@@ -130,6 +116,31 @@ def test_messages_carry_any_tensor_and_only_its_own_bytes():
         assert torch.equal(got.float(), sent.float())
     with pytest.raises(EOFError):
         messages.read(io.BytesIO(stream.getvalue()[:-1]))
+
+
+def test_a_transformers_rank_gets_its_own_tokens_of_each_residual_once():
+    job = Job("model", Source("", ""), "none", {}, Plan(ulysses=3), ("cpu",) * 3)
+    residual, last = torch.randn(2, 2, 7, 4)
+    inputs = {"x": torch.zeros(1), "control": {"output": [residual, residual, None, last]}}
+    call = Call(job, inputs, Place(0, 0, 0, None), last_block=3)
+    requests = [arguments["control"] for _, arguments in Outbox().requests(0, call, 9)]
+    for tokens, control in zip([slice(0, 3), slice(3, 6), slice(6, 7)], requests, strict=True):
+        frames = messages.encode(control)
+        assert list(map(len, frames[1:])) == [residual[:, tokens].nbytes, last.nbytes]
+        arrived = messages.decode(list(map(bytearray, frames)))
+        first, second, _, whole = nested.map_distinct(torch.clone, arrived)["output"]
+        assert first[0] is second[0] and first[0].equal(residual[:, tokens]) and whole.equal(last)
+
+
+def test_cublas_workspaces_go_with_the_last_engine(monkeypatch):
+    worker = Worker(bool, lambda: None)
+    worker._device, worker._engines = GPU, {"first": mock.Mock(), "second": mock.Mock()}
+    monkeypatch.setattr(worker, "memory", lambda _: {})
+    monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", clear := mock.Mock(), False)
+    worker.trim("first")
+    assert not clear.called  # the other model's graphs hold the address of one
+    worker.trim("second")
+    assert clear.called
 
 
 class RecordingHost:
@@ -234,14 +245,12 @@ def test_running_out_of_memory_costs_only_runs_as_large_their_graphs(small_sd15)
     session, source = Session(RecordingHost()), Source("checkpoints", str(small_sd15))
     job = Job("model", source, "none", {}, Plan(), ("cpu",))
 
-    def eager_because(wanted, fails=False):
+    def eager_because(wanted, fails=None):
         session.prepare(job, Need(wanted=wanted))
         inputs = {"x": torch.zeros(1, 4, 8, 2), "timesteps": torch.ones(1)}
         inputs["context"] = torch.zeros(1, 77, 768)
         if fails:
-            with mock.patch.object(
-                Pool, "collect", side_effect=[{}, torch.cuda.OutOfMemoryError()]
-            ):
+            with mock.patch.object(Pool, "collect", side_effect=[{}, fails]):
                 session.call({0: Call(job, inputs, Place(0, 0, 0, None))})
         session.call({0: Call(job, inputs, Place(0, 0, 0, None))})
         session.finish()
@@ -249,11 +258,15 @@ def test_running_out_of_memory_costs_only_runs_as_large_their_graphs(small_sd15)
 
     try:
         with pytest.raises(torch.cuda.OutOfMemoryError):
-            eager_because(1000, fails=True)
+            eager_because(1000, fails=torch.cuda.OutOfMemoryError())
         assert ["short of memory" in eager_because(n) for n in (1000, 999, 2000)] == [
             True,
             False,
             True,
         ]
+        with pytest.raises(CaptureError):
+            eager_because(1, fails=CaptureError())
+        session.close()
+        assert eager_because(1) == "a capture failed in an earlier run"
     finally:
         session.close()

@@ -1,5 +1,6 @@
 """Where the weights are, and what happens to workers between and during runs."""
 
+import re
 import sys
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import pytest
 from comfy_server import ComfyServer, PromptFailed
 from conftest import HELPERS
 from features import controlled
-from studio import TOLERANCE, Scene, Studio, devices, eventually, gone, patch
+from studio import TOLERANCE, Scene, Studio, devices, eventually, gone, offload, patch, tp
 
 SD15 = Scene()
 ENDLESS = SD15.but(sampler=(("steps", 900),))
@@ -58,6 +59,25 @@ def test_workers_give_their_memory_back_and_stay(studio, how):
     assert studio.state()["pids"] == before["pids"]
 
 
+@pytest.mark.parametrize(
+    "split", [[tp(2)], pytest.param([patch(2), offload(50)], marks=pytest.mark.full)], ids=str
+)
+def test_a_text_encoder_takes_only_the_room_that_it_needs(studio, split):
+    scene = SD15.but(lora=0.8)
+    expected, before = studio.sample(scene, *split), studio.state()["workers_hold"]
+    studio.probe("AskOursForRoom", nbytes=30e6)
+    first, second = studio.state()["workers_hold"]
+    assert 30e6 <= before[0] - first < 40e6 and second == before[1]
+
+    logged = len(studio.server.log())
+    assert studio.sample(scene, *split).equal(expected)
+    assert studio.state()["workers_hold"] == before
+    ((count, rank),) = re.findall(
+        r"placing (\d+) weights on worker (\d)", studio.server.log()[logged:]
+    )
+    assert 0 < int(count) < 100 and rank == "0"
+
+
 @pytest.mark.full
 def test_the_hosts_models_give_way_but_for_the_runs_controlnet(studio):
     scene = controlled(SD15, ("shuffle", 0, 1))  # which runs in the host
@@ -96,8 +116,19 @@ def test_error_in_a_worker_shows_its_cause(studio):
     assert studio.error(SD15, patch(2)) < TOLERANCE
 
 
-def test_workers_listen_on_loopback_only(studio):
+def test_workers_open_no_port(studio):
     studio.sample(SD15, patch(2))
+    assert not [c for pid in studio.state()["pids"] for c in psutil.Process(pid).net_connections()]
+
+
+@pytest.mark.full
+def test_over_gloo_workers_listen_on_loopback_only(studio):
+    studio.probe("SetVariable", name="DISTRI_TRANSPORT", text="gloo")
+    try:
+        assert studio.error(SD15, patch(2)) < TOLERANCE
+    finally:
+        studio.probe("SetVariable", name="DISTRI_TRANSPORT", text="")
+    assert studio.status()["transport"] == "gloo"
     sockets = [c for pid in studio.state()["pids"] for c in psutil.Process(pid).net_connections()]
     assert {c.laddr.ip for c in sockets if c.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
 

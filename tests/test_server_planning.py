@@ -216,6 +216,11 @@ def test_given_shares_equal_stock(studio, scene, split, shares):
         ([devices("cpu, cpu", shares="1, -2")], r"A share is -2.0.*above zero"),
         ([devices("cpu, cpu", shares="1, 2, 3")], "3 shares for 2 devices"),
         ([devices("auto", shares="1, 2, 3"), tp(2)], "3 shares, and the plan.*takes 2"),
+        (
+            [devices("cpu", shares="2,1"), sequence(3)],
+            r"2 shares, and the plan \(Ulysses 3\) takes 3",
+        ),
+        ([devices("auto", shares="1"), tp(2)], "is 1 share, and the plan.*takes 2"),
         ([devices("auto", shares="fast, slow")], "not numbers"),
         ([auto(), tp(2)], "chooses the split, and another node sets tensor parallel 2"),
         ([CFG, auto()], "chooses the split"),

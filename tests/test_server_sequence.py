@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from comfy_server import PromptFailed
+from features import with_node
 from ranks import relative_error
 from studio import CFG, LARGE, TOLERANCE, patch, patch_sampler, scene_of, sequence, tp
 
@@ -188,6 +189,14 @@ def test_stale_keys_warm_up_and_start_afresh(studio, name):
 
 
 @full
+def test_a_controlnets_residuals_are_cut_by_token_from_the_second_step_on(studio):
+    """They stop short of the reference image, and the last block's is added to all tokens."""
+    plain = SCENES["flux, reference"].but(lora=None)
+    scene = plain.but(model=with_node("WithResiduals", tokens=35, width=512))
+    check_split(studio, scene, 3, sequence(3))
+    assert relative_error(studio.stock(scene), studio.stock(plain)) > 0.01
+
+
 def test_more_ranks_than_heads(studio):
     check_split(studio, SCENES["hunyuan, mask"], 4, sequence(4))
     assert "there are 3, so this runs as Ulysses 2 with ring 2" in studio.server.log()

@@ -15,11 +15,12 @@ from typing import Any, NoReturn
 import torch
 
 from ..comm.transport import nccl_version, transport_named
+from ..gpus import worker_view
 from ..memory import is_out_of_memory, total_bytes
 from ..runtime.crew import threads_for
 from ..runtime.devices import name_of
 from ..runtime.process import Process
-from ..weights.shared_memory import SharedMemory, fits_in_ram
+from ..shared_memory import SharedMemory, fits_in_ram
 from .channel import GREETING_SECONDS, Channel, Refused
 from .files import ModelFolders
 from .identity import model_digest, versions
@@ -28,6 +29,7 @@ _RETRY_SECONDS = 2
 _REQUESTS = {
     *("start", "leave", "join", "leave_apart", "join_apart", "errand", "open", "survey", "cap"),
     *("drop_streamed", "place", "patch", "call", "finish", "memory", "trim", "release", "close"),
+    "evict",
 }
 
 log = logging.getLogger("distri")
@@ -193,7 +195,7 @@ class _Worker:
             arguments["threads"] = threads_for(len(link.workers))
         if method == "start":
             host = arguments["host"] and arguments["host"] | {"root": str(offer.comfyui)}
-            return {"device": self._device, "host": host}
+            return {"device": worker_view(self._device)[0], "host": host}
         if method in ("join", "join_apart") and arguments["store"]:
             _, port, name = arguments["store"]
             return arguments | {"store": (link.channel.other_address, port, name)}

@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 
 import torch
 
 from ..comm.places import Remote, machine_of, need_other_workers
-from ..comm.transport import LOOPBACK, Transport, transports_for
+from ..comm.transport import SHARED_MEMORY, Transport, transports_for
+from ..gpus import worker_view
 from ..plan import Plan, token_shares
 from .job import Host, Job
 from .pool import Pool, WorkerError
@@ -26,20 +27,23 @@ class Crew:
         self.ranks = range(0)  # that have met. The pool keeps idle workers beyond them
         self._host, self._status = host, status
         self.culprit: str | None = None  # the device whose worker ended the last pool
+        self.has_joined = False  # any two workers so far
         self._apart = 0  # ranks that have also met outside any plan
         self._layout: Hashable = None
-        self.broken: set[Hashable] = set()  # transports that failed, with the machines concerned
+        # The transports that have failed, each with the machines concerned.
+        self.broken: set[tuple[str, frozenset[str]]] = set()
 
     def has_met_for(self, job: Job) -> bool:
         return self._layout == layout_of(job.plan, job.devices)
 
     def arrange(self, job: Job) -> Pool:
         """The pool is another one than before if its devices or its transport had to change."""
-        if self.pool and any(map(machine_of, self.pool.devices[len(job.devices) :])):
+        if self.pool and _is_far(self.pool.devices[len(job.devices) :]):
             self.close()  # or a machine that this run does not use could end it by leaving
         if self.pool and self.has_met_for(job):
             return self.pool
         pool = self._meet(job.devices, partial(self._join, job))
+        self.has_joined |= job.team.world_size > 1
         self._layout = layout_of(job.plan, job.devices)
         return pool
 
@@ -49,7 +53,7 @@ class Crew:
 
     def start_early(self, devices: tuple[str, ...]) -> None:
         """It waits for nothing. The next `collect` does."""
-        if self.pool is None and not any(map(machine_of, devices)):
+        if self.pool is None and not _is_far(devices):
             self._launch(devices, self._usable(devices))
 
     def close(self) -> None:
@@ -59,7 +63,7 @@ class Crew:
         self.pool, self._layout, self.ranks, self._apart = None, None, range(0), 0
 
     def _meet(self, devices: tuple[str, ...], join: Callable[[Pool], None]) -> Pool:
-        machines = frozenset(map(machine_of, devices))
+        machines, failures = frozenset(map(machine_of, devices)), []
         while True:
             usable = self._usable(devices)
             with self._status.doing("starting", len(devices)):
@@ -68,11 +72,16 @@ class Crew:
                     join(pool)
                     return pool
                 except WorkerError as error:
-                    is_cut = any(d.peer.lost for d in devices if isinstance(d, Remote))
-                    if pool.stopped or is_cut or pool.transport.name == usable[-1].name:
+                    if pool.stopped or any(d.peer.lost for d in devices if isinstance(d, Remote)):
                         raise
-                    name = pool.transport.name
-                    log.warning("Distri: %s failed, so trying the next: %s", name, error)
+                    name, reason = pool.transport.name, pool.transport.explain(str(error))
+                    failures.append(f"Over {name}: {reason}")
+                    if name == usable[-1].name:
+                        # The user may free the memory that it lacked, and it fails in no time.
+                        self.broken.discard((SHARED_MEMORY.name, machines))
+                        lines = ["The workers cannot reach each other.", *failures]
+                        raise WorkerError("\n".join(lines)) from error
+                    log.warning("Distri: %s failed, so trying the next: %s", name, reason)
                     self.broken.add((name, machines))
                     self.close()
 
@@ -80,8 +89,10 @@ class Crew:
         """A pool whose first workers are on `devices`."""
         if pool := self.pool:
             # One that also reaches other machines serves this machine's errands as well.
-            same = pool.transport in (usable[0], _on_interface_of(pool.transport, usable[0]))
-            serves = same or (len(devices) == 1 and not machine_of(devices[0]))
+            is_local, reaches_others = not _is_far(devices), _is_far(pool.devices)
+            serves = pool.transport == usable[0] or (
+                is_local and (reaches_others or len(devices) == 1)
+            )
             if not serves or need_other_workers(pool.devices, devices):
                 self.close()
         added = self._launch(devices, usable)
@@ -100,7 +111,8 @@ class Crew:
             host = self._host.describe()
             for rank in added:
                 pool.add_worker(devices[rank])
-                pool.send(range(rank, rank + 1), "start", device=devices[rank], host=host)
+                device = worker_view(devices[rank])[0]
+                pool.send(range(rank, rank + 1), "start", device=device, host=host)
         return len(added)
 
     def _usable(self, devices: tuple[str, ...]) -> list[Transport]:
@@ -120,6 +132,7 @@ class Crew:
                 rank=rank % size,
                 store=meetings[rank // size],
                 backend=pool.transport.backend,
+                cpu_backend=pool.transport.cpu_backend,
                 threads=threads_for(local_count(job.devices)),
             )
         pool.collect(self._host.check_cancel, at_most=LINK_TEST_SECONDS)
@@ -137,8 +150,8 @@ class Crew:
         pool.collect(self._host.check_cancel, at_most=LINK_TEST_SECONDS)
 
 
-def _on_interface_of(other: Transport, way: Transport) -> Transport:
-    return replace(way, address=other.address) if way.address == LOOPBACK else way
+def _is_far(devices: Sequence[str]) -> bool:
+    return any(map(machine_of, devices))
 
 
 def local_count(devices: Sequence[str]) -> int:

@@ -8,6 +8,7 @@ from itertools import groupby
 import torch
 
 from ..comm.places import Remote, chatty_size, is_cpu, machine_of, spans_machines
+from ..gpus import gpu_named, local_gpus
 from ..plan import Plan, check_shares, describe
 
 MAX_WORKERS = 32
@@ -56,13 +57,13 @@ def parse_devices(text: str) -> tuple[str, ...]:
 
 def visible_gpus() -> list[str]:
     """The name of each card, by its index."""
-    return [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    return [gpu.name for gpu in local_gpus()]
 
 
 def name_of(device: str) -> str:
     if isinstance(device, Remote):
         return device.name
-    return "CPU" if device == "cpu" else torch.cuda.get_device_name(device)
+    return "CPU" if device == "cpu" else gpu_named(device).name
 
 
 def devices_on_offer(
@@ -95,7 +96,7 @@ def check_visible(devices: tuple[str, ...], gpus: list[str], joined: Sequence[Re
                     f"{', '.join(joined) or 'none'}. Start `distri worker` there. {_EXAMPLE}"
                 )
         elif device != "cpu" and int(device.removeprefix("cuda:")) >= len(gpus):
-            raise ValueError(f"There is no device {device}. {_visibility(gpus)} {_EXAMPLE}")
+            raise ValueError(f"There is no device {device}. {describe_visible(gpus)} {_EXAMPLE}")
 
 
 def choose_devices(
@@ -117,7 +118,7 @@ def choose_devices(
         if len(listed) < count:
             raise ValueError(
                 f"{need}, but Set Devices lists {len(listed)}. List more, or lower the degree. "
-                f"{_visibility(gpus)}"
+                f"{describe_visible(gpus)}"
             )
         if spans_machines(listed[:count], chatty):
             raise ValueError(f"{need}, and Set Devices parts a group of them. {_chatty(chatty)}")
@@ -139,7 +140,7 @@ def choose_devices(
             return tuple(found[:count])
     elsewhere = f" Other machines have {', '.join(others)}. {_chatty(chatty)}" if others else ""
     raise ValueError(
-        f"{need}, each with its own GPU. {_visibility(gpus)}{elsewhere} "
+        f"{need}, each with its own GPU. {describe_visible(gpus)}{elsewhere} "
         "Degrees multiply: lower one."
     )
 
@@ -157,9 +158,9 @@ def _chatty(size: int) -> str:
     )
 
 
-def _visibility(gpus: list[str]) -> str:
+def describe_visible(gpus: list[str]) -> str:
     cards = ", ".join(f"cuda:{index} ({name})" for index, name in enumerate(gpus)) or "none"
     return (
-        f"Visible GPUs: {cards}. ComfyUI's --cuda-device flag and CUDA_VISIBLE_DEVICES hide "
-        "cards; start without them to use more."
+        f"Visible GPUs: {cards}. If a card is missing, unset CUDA_VISIBLE_DEVICES and start "
+        "ComfyUI with --cuda-device all, or in releases that lack that, with --cuda-device 0,1."
     )

@@ -3,12 +3,14 @@
 import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from ..caching.decision import Agree, Tally
 from ..caching.skipping import Phase
@@ -37,6 +39,20 @@ def _on_last_device(function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
 
 
+class _ConstantsOnDevice(TorchFunctionMode):
+    """`torch.tensor` uploads a list of numbers, which no CUDA graph can hold. This fills it in."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_list = func is torch.tensor and args and isinstance(args[0], list) and args[0]
+        if is_list and kwargs and "dtype" in kwargs and all(map(_is_number, args[0])):
+            return torch.stack([torch.full((), number, **kwargs) for number in args[0]])
+        return func(*args, **kwargs or {})
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float)
+
+
 class Engine:
     def __init__(
         self,
@@ -51,7 +67,9 @@ class Engine:
         self.plan = plan
         self._model, self._mesh = model, mesh
         self._split = SplitModel(model.network, plan, mesh, controls)
-        self._replayer = Replayer(capture or CudaCapture(), mesh.control.all_agree, plan.compile)
+        self._replayer = Replayer(
+            capture or CudaCapture(), mesh.control.all_agree, plan.compile, mesh.drain
+        )
         if not capture and (reason := self._obstacle_to_graphs(device)):
             self.run_eagerly(reason)
         self._overrides = Overrides()
@@ -59,26 +77,32 @@ class Engine:
             home = sys.modules[type(model.network).__module__]
             for name in filter(partial(hasattr, home), policy.cpu_factories):
                 self._overrides.set(home, name, partial(_on_last_device, getattr(home, name)))
+        self._makes_constants = bool(policy and policy.makes_constants(model.network))
         self._run = -1
         self._counts: Counter[str] = Counter()
         self._tally, self._last = Tally(), Way()
+        self._image_tokens: int | None = None  # of the last call, if Python has run it
         # Of the last call of each phase that Python ran. A replay moves the same.
         self._traffic: dict[str, Traffic] = {}
 
     def call(self, inputs: Inputs, place: Place, agree: Agree = bool, unsplit: bool = False) -> Any:
         """The result is valid until the next call. A UNet's residuals come cut to its band."""
-        if self._mesh.staging:  # which other models' engines share
-            self._mesh.staging.between_graphs = self._replayer.between_graphs
+        if self._mesh.breaks:  # which other models' engines share
+            self._mesh.breaks.between_graphs = self._replayer.between_graphs
         if place.run != self._run:  # a cancelled run was never reported
             self._run, self._counts, self._tally = place.run, Counter(), Tally()
 
         def step(way: Way, arguments: Inputs) -> Any:
             before = self._mesh.traffic.snapshot()
-            output = self._split.run(self._model.forward, arguments, way)
+            with _ConstantsOnDevice() if self._makes_constants else nullcontext():
+                output = self._split.run(self._model.forward, arguments, way)
             self._traffic[way.name] = self._mesh.traffic.since(before)
             return output
 
         def run(way: Way) -> tuple[Any, bool]:
+            # An eager call allocates the stale buffers, and it could not use a graph's memory.
+            if self._split.awaits_history(place, inputs) and not (way.unsplit or way.turn.history):
+                return step(way, inputs), False
             return self._replayer.run(partial(step, way), inputs, way, place.run)
 
         if unsplit:
@@ -86,6 +110,7 @@ class Engine:
         else:
             way = self._split.decide(place, inputs, lambda probe: run(probe)[0], agree)
         output, replayed = run(way)
+        self._image_tokens = None if replayed or unsplit else self._split.image_tokens
         self._counts[way.name] += 1
         self._last = replace(way, turn=Turn(stale=way.turn.stale), memory=None)  # less its buffers
         self._counts["replayed"] += replayed
@@ -96,6 +121,7 @@ class Engine:
     def last_call(self) -> dict[str, Any]:
         return {
             "skipped": self._last.phase is Phase.SKIP,
+            "image_tokens": self._image_tokens,
             "traffic": vars(self._traffic.get(self._last.name, Traffic())),
             "eager_because": self._replayer.eager_because,
         }
@@ -122,8 +148,8 @@ class Engine:
         self._replayer.stop("it is closed")
         self._overrides.undo()
         self._split.remove()
-        if self._mesh.staging:
-            self._mesh.staging.clear()
+        if self._mesh.breaks:
+            self._mesh.breaks.clear()
 
     def _obstacle_to_graphs(self, device: torch.device) -> str | None:
         if device.type != "cuda":

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..comm.group import Group
+from ..gpus import free_on_card
 from ..memory import return_freed_ram, returning_large_blocks
 from ..planning.probe import measure_link, measure_speed
 
@@ -23,7 +24,7 @@ class Errands:
         """What is free on a GPU, and what this worker holds there."""
         if self._device.type != "cuda":
             return 0, 0
-        return torch.cuda.mem_get_info()[0], torch.cuda.memory_reserved()
+        return free_on_card(self._device), torch.cuda.memory_reserved()
 
     def measure(self, group: Group, dtype: torch.dtype) -> tuple[Any, Any]:
         speed = astuple(measure_speed(self._device, dtype, group))

@@ -79,6 +79,7 @@ class Call:
     functions: Packed | None = None  # entries for `transformer_options`
     patches: Sequence[Any] = ()  # those among them, for messages
     bands: Callable[[int], Bands] | None = None  # as each band's ranks see them, in a UNet
+    last_block: int | None = None  # in a transformer: its residual is added to all tokens
     unsplit: bool = False  # every rank takes all bands or tokens
     half: tuple[range, int, list[int], bool] | None = None  # the arguments of `HalfBatch`
 

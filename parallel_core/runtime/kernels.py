@@ -1,6 +1,7 @@
-"""Chooses among torch's attention kernels by timing them on the card, once for each shape."""
+"""Chooses among torch's attention kernels by timing them on the card, once for each size."""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,6 +19,8 @@ _CANDIDATES = (
     SDPBackend.EFFICIENT_ATTENTION,
 )
 _MARGIN = 0.95  # a near tie goes to ComfyUI's choice, so that noise does not change the picture
+_LONG_SECONDS = 0.002  # beside which a launch is nothing, so one run tells the time
+_TIMED_QUERIES = 1 << 16  # over all heads, which gives each of a card's processors several tiles
 
 log = logging.getLogger("distri")
 
@@ -38,17 +41,21 @@ def sync_warnings(enabled: bool) -> Iterator[None]:
 
 def time_on_gpu(function: Callable[[], Any]) -> float:
     """Seconds of GPU work, as a replay sees them: launch time would hide the small kernels'."""
+    if (once := _seconds(function)) > _LONG_SECONDS:
+        return once
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         function()
-    times = []
-    for _ in range(3):
-        started = time.perf_counter()
-        for _ in range(3):
-            graph.replay()
-        torch.cuda.synchronize()
-        times.append(time.perf_counter() - started)
-    return min(times)
+    return min(_seconds(graph.replay, repeats=3) for _ in range(3))
+
+
+def _seconds(function: Callable[[], Any], repeats: int = 1) -> float:
+    torch.cuda.synchronize()
+    started = time.perf_counter()
+    for _ in range(repeats):
+        function()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - started) / repeats
 
 
 class FastestAttention:
@@ -59,6 +66,7 @@ class FastestAttention:
     ) -> None:
         self._candidates, self._timer = candidates, timer
         self.choices: dict[Hashable, SDPBackend | None] = {}  # None is ComfyUI's own choice
+        self._fastest: dict[Hashable, SDPBackend | None] = {}  # for all shapes of about one size
 
     @torch.compiler.disable
     def __call__(
@@ -70,23 +78,42 @@ class FastestAttention:
         # The first call of any shape is eager, so this never runs inside a capture.
         if key not in self.choices:
             with sync_warnings(False):  # these waits are not the model's
-                self.choices[key] = self._choose(stock, q, k, v, **options)
+                self.choices[key] = self._choose(stock, *_some_heads(q, k, v), **options)
         backend = self.choices[key]
         return _attend(backend, q, k, v, **options) if backend else stock(q, k, v, **options)
 
     def _choose(self, stock: Callable[..., Tensor], *qkv: Tensor, **options: Any) -> Any:
         expected = stock(*qkv, **options).float()
-        best, best_time = None, self._timer(partial(stock, *qkv, **options)) * _MARGIN
-        for backend in self._candidates:
-            candidate = partial(_attend, backend, *qkv, **options)
+
+        def is_right(backend: SDPBackend) -> bool:
             try:
-                error = (candidate().float() - expected).norm() / expected.norm()
-            except RuntimeError:  # not built for this card, dtype or head size
-                continue
-            if error < 0.02 and (seconds := self._timer(candidate)) < best_time:
+                output = _attend(backend, *qkv, **options).float()
+            except RuntimeError:  # not built for this card, dtype, head size or length
+                return False
+            return bool((output - expected).norm() < 0.02 * expected.norm())
+
+        # Where text is part of the sequence, each prompt has another length. It is timed once.
+        lengths = (round(4 * math.log2(max(t.shape[-2], 1))) for t in qkv[:2])
+        size = (qkv[0].dtype, qkv[0].shape[:-2], qkv[0].shape[-1], *lengths, repr(options))
+        if size in self._fastest:
+            known = self._fastest[size]
+            return known if known and is_right(known) else None
+        best, best_time = None, self._timer(partial(stock, *qkv, **options)) * _MARGIN
+        for backend in filter(is_right, self._candidates):
+            if (seconds := self._timer(partial(_attend, backend, *qkv, **options))) < best_time:
                 best, best_time = backend, seconds
         log.debug("attention %s uses %s", [tuple(t.shape) for t in qkv], best or "the default")
+        self._fastest[size] = best
         return best
+
+
+def _some_heads(*qkv: Tensor) -> tuple[Tensor, ...]:
+    """Of `[B, heads, tokens, size]`, as few as keep a card busy. All heads take the same time."""
+    query, key, _ = qkv
+    if query.ndim != 4 or query.shape[1] != key.shape[1]:
+        return qkv
+    heads = math.ceil(_TIMED_QUERIES / max(len(query) * query.shape[2], 1))
+    return tuple(tensor[:, :heads] for tensor in qkv)
 
 
 def _attend(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:

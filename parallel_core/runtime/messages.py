@@ -43,12 +43,15 @@ class _Unpickler(pickle.Unpickler):
     def __init__(self, frames: Sequence[bytearray]) -> None:
         super().__init__(io.BytesIO(frames[0]))
         self._frames = frames
+        self._tensors: dict[int, torch.Tensor] = {}  # by frame, so that a repeat stays one tensor
 
     def persistent_load(self, reference: Any) -> torch.Tensor:
         index, shape, dtype = reference
         if not self._frames[index]:
             return torch.empty(shape, dtype=dtype)
-        return torch.frombuffer(self._frames[index], dtype=dtype).view(shape)
+        if index not in self._tensors:
+            self._tensors[index] = torch.frombuffer(self._frames[index], dtype=dtype).view(shape)
+        return self._tensors[index]
 
 
 def encode(message: Any) -> list[Any]:

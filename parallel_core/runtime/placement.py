@@ -14,9 +14,9 @@ from ..comm.places import is_cpu, machine_of
 from ..memory import available_ram, gigabytes, memory_limit
 from ..network.identity import model_digest
 from ..plan import tp_weights
+from ..shared_memory import fits_in_ram
 from ..weights.patches import in_batches, portable
 from ..weights.residency import Weights
-from ..weights.shared_memory import fits_in_ram
 from .job import Control, Host, Job, Need
 from .pool import Pool
 from .stores import Stores
@@ -35,6 +35,7 @@ class Placement:
         self._weights: list[Weights] = []  # by rank; empty until the model is open
         self._surveyed: Hashable = None
         self._placed: Hashable = None  # None while the weights are not on the devices
+        self._evicted: dict[int, set[str]] = {}  # by rank, the keys of placed weights that left
         self._occupies = False  # the devices, be it with a placing that was cancelled
         self._trimmed = False  # and not used since
         self._loaded: Any = None  # the request that they were last checked for
@@ -88,6 +89,8 @@ class Placement:
             if not (mid_run and self._placed) or any((*counts, *self._counts)):
                 self._ask("trim")
             self._place(job, counts, contents, advance, rivals)
+        elif self._evicted:
+            self._restore(job, rivals)
         if numbers - self._controls.keys():
             self._keep_controls(job, job.controls)
         self._loaded = request
@@ -97,6 +100,24 @@ class Placement:
         if self._occupies and not self._trimmed:
             self._trimmed = True
             self.memory = self._ask("trim", cancellable=False)
+
+    def give_way(self, device: str, nbytes: float) -> None:
+        """Free `nbytes` on `device`: graphs and buffers first, and then weights of its ranks."""
+        target = self.held_bytes(device) - nbytes
+        self.trim()
+        for rank in (rank for rank in self.memory if self._pool.devices[rank] == device):
+            # In rounds, since the allocator keeps memory that a remaining weight has a part of.
+            while self._occupies and (lacking := self.held_bytes(device) - target) > 0:
+                self._pool.send(range(rank, rank + 1), "evict", model=self.model_id, nbytes=lacking)
+                keys, self.memory[rank] = self._pool.collect()[rank]
+                if not keys:
+                    break
+                self._evicted.setdefault(rank, set()).update(keys)
+                self._loaded = None
+        if self._controls and self.held_bytes(device) > target:
+            self._controls, self._control_bytes, self._loaded = {}, 0, None
+            self._ask("keep_controls", cancellable=False, configs={})
+            self.memory = self._ask("memory", cancellable=False)
 
     def release(self) -> None:
         """Free the devices. Streamed weights stay in RAM, as ComfyUI's unloaded ones do."""
@@ -159,7 +180,7 @@ class Placement:
             wanted.append(weights.on_device(count) + needs[rank].wanted)
             usable = weights.on_device(self._counts[rank]) if self._placed else 0
             # What a rank holds beyond its weights serves only runs like the one that it came from.
-            if self._placed and not changed:
+            if self._placed and (not changed or rank in self._evicted):
                 usable = self.memory.get(rank, {"held": 0})["held"]
             lacking[job.devices[rank]].append(int(max(wanted[rank] - usable, 0)))
         for device, sizes in lacking.items():
@@ -215,7 +236,7 @@ class Placement:
         advance: Callable[[], None],
         rivals: Sequence["Placement"],
     ) -> None:
-        self._placed, self._counts, self._occupies = None, counts, True
+        self._placed, self._counts, self._occupies, self._evicted = None, counts, True, {}
         sizes = list(map(Weights.streamed, self._weights, counts))
         fillers = self._stores.fillers(sizes)
         fill = self._stored != contents or not self._stores.hold(sizes) or not any(counts)
@@ -227,24 +248,40 @@ class Placement:
                     rival.release()
                     rival._drop_streamed()
             self._stores.make(sizes, fits_in_ram(nbytes), self._pool.folder)
-        pinned = sum(rival._stores.local_bytes for rival in rivals)
         for rank in self._ranks:
-            self._pool.send(
-                range(rank, rank + 1),
-                "place",
-                model=self.model_id,
-                patched_keys=list(job.patches),
-                store=self._stores.of(rank) if counts[rank] else None,
-                pinned=pinned,
-                count=counts[rank],
-                fill=fill and rank in fillers,
-            )
+            self._send_place(job, rank, rivals, fill=fill and rank in fillers)
         self._pool.collect(self._host.check_cancel, advance)
         for batch in in_batches(portable(job.patches)):
             self._ask("patch", patches=batch)
         self._stored = self._placed = contents
         if any(counts):
             self._log_offload(job, sizes)
+
+    def _restore(self, job: Job, rivals: Sequence["Placement"]) -> None:
+        """Place and patch the evicted weights, and no others. After a cancel, all is placed."""
+        placed, self._placed = self._placed, None
+        evicted, self._evicted = self._evicted, {}
+        for rank, keys in evicted.items():
+            log.info("Distri: placing %d weights on worker %d again", len(keys), rank)
+            self._send_place(job, rank, rivals, fill=False)
+            self._pool.collect(self._host.check_cancel)
+            patches = {key: row for key, row in job.patches.items() if key in keys}
+            for batch in in_batches(portable(patches)):
+                self._pool.send(range(rank, rank + 1), "patch", model=self.model_id, patches=batch)
+                self._pool.collect(self._host.check_cancel)
+        self._placed = placed
+
+    def _send_place(self, job: Job, rank: int, rivals: Sequence["Placement"], fill: bool) -> None:
+        self._pool.send(
+            range(rank, rank + 1),
+            "place",
+            model=self.model_id,
+            patched_keys=list(job.patches),
+            store=self._stores.of(rank) if self._counts[rank] else None,
+            pinned=sum(rival._stores.local_bytes for rival in rivals),
+            count=self._counts[rank],
+            fill=fill,
+        )
 
     def _idle_controls_must_go(self, job: Job, need: Need) -> bool:
         """They stay while there is room, as a workflow's next pass may use them again."""

@@ -1,5 +1,6 @@
 """The workers together: asking them, and noticing when one fails."""
 
+import json
 import logging
 import math
 import os
@@ -21,7 +22,7 @@ import torch
 
 from ..comm.meeting import Meeting, check_can_meet, serve_meetings
 from ..comm.places import Remote
-from ..comm.transport import Transport
+from ..comm.transport import Transport, require_distributed
 from ..network.hub import RemoteProcess
 from .process import Process
 from .pulse import Watch, patience
@@ -36,13 +37,17 @@ class WorkerError(RuntimeError):
     """A worker raised, died or hung."""
 
 
+class CaptureError(WorkerError):
+    """A capture failed in a way that has left its worker unfit to go on."""
+
+
 class Pool:
     """Processes that answer requests in order. One thread at a time may use it."""
 
     def __init__(self, transport: Transport) -> None:
         self.transport = transport
         self.devices: list[str] = []
-        self.folder = Path(tempfile.mkdtemp(prefix="distri-"))  # private; for the rendezvous
+        self._folder: Path | None = None
         self.closed = self.stopped = False
         self.culprit: str | None = None  # the device of the last worker that raised or died
         self.grace = 0.0  # seconds that a request may go without progress, beyond the setting
@@ -52,10 +57,18 @@ class Pool:
         self._owing: Counter[int] = Counter()  # answers, by rank
         self._votes: dict[int, bool] = {}
         self._watch, self._at_most = Watch(), math.inf
-        reaper = [Path(__file__).with_name("reaper.py"), self.folder, str(os.getpid())]
+        reaper = [Path(__file__).with_name("reaper.py"), os.getpid()]
         self._reaper = subprocess.Popen(
             [sys.executable, "-I", "-S", *map(str, reaper)], stdin=subprocess.PIPE, bufsize=0
         )
+
+    @property
+    def folder(self) -> Path:
+        """A private one, for the rendezvous. A disk cleaner may have removed the last."""
+        if self._folder is None or not self._folder.is_dir():
+            self._folder = Path(tempfile.mkdtemp(prefix="distri-"))
+            self._leave_to_reaper(str(self._folder))
+        return self._folder
 
     @property
     def pids(self) -> list[int]:
@@ -85,9 +98,7 @@ class Pool:
         self._processes.append(
             process := Process(device, self.transport.environment(rank), receive)
         )
-        assert self._reaper.stdin
-        with suppress(OSError):  # someone has ended it, and workers still follow their input
-            self._reaper.stdin.write(b"%d\n" % process.pid)
+        self._leave_to_reaper(process.pid)
 
     def send(self, ranks: range, method: str, **arguments: Any) -> None:
         """Have each of `ranks` run a method of `Worker`. `collect` gets the results."""
@@ -107,9 +118,12 @@ class Pool:
 
     def meeting(self, devices: Sequence[str]) -> Meeting:
         """A new one, for the workers on `devices`."""
+        if len(devices) == 1:
+            return ""
+        require_distributed()
         name = uuid.uuid4().hex
-        if len(devices) == 1 or not any(isinstance(device, Remote) for device in devices):
-            return str(self.folder / name) if len(devices) > 1 else ""
+        if not any(isinstance(device, Remote) for device in devices):
+            return str(self.folder / name)
         check_can_meet(devices, self.transport.address)
         self._meetings = self._meetings or serve_meetings(self.transport.address)
         return (self.transport.address, self._meetings.port, name)
@@ -176,7 +190,13 @@ class Pool:
         self._reaper.communicate()
         for process in self._processes:
             process.wait()
-        shutil.rmtree(self.folder, ignore_errors=True)
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _leave_to_reaper(self, pid_or_folder: int | str) -> None:
+        assert self._reaper.stdin
+        with suppress(OSError):  # someone has ended it, and workers still follow their input
+            self._reaper.stdin.write(json.dumps(pid_or_folder).encode() + b"\n")
 
     def _receive(self, rank: int, kind: str, value: Any) -> None:
         if kind == "log":
@@ -222,6 +242,10 @@ class Pool:
     def _error(self, rank: int, failure: dict[str, Any]) -> Exception:
         text = f"{self._name(rank)}: {failure['summary']}"
         # ComfyUI answers its own kind of out-of-memory error by unloading models.
-        error = (torch.cuda.OutOfMemoryError if failure["out_of_memory"] else WorkerError)(text)
+        error: Exception = WorkerError(text)
+        if failure.get("broke_capture"):
+            error = CaptureError(text)
+        elif failure["out_of_memory"]:
+            error = torch.cuda.OutOfMemoryError(text)
         error.__cause__, self.culprit = WorkerError(failure["traceback"]), self.devices[rank]
         return error

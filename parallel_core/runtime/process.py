@@ -11,9 +11,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ..gpus import worker_view
+from ..memory import MORE_MEMORY
 from . import messages
 
 _PIPE_BYTES = 1 << 20  # a latent fits, so it leaves in one piece
+_F_SETPIPE_SZ = 1031  # Linux's own number, for a Python whose fcntl was built without the name
+# Windows' exit codes for an access violation, for no memory and for the commit limit.
+_SHORT_OF_COMMIT = (0xC0000005, 0xC0000017, 0xC000012D)
 _COMPILED = "TORCHINDUCTOR_CACHE_DIR"
 
 
@@ -42,6 +47,9 @@ class Process:
 
     def cause_of_death(self) -> str:
         code = self._process.poll()
+        if code in _SHORT_OF_COMMIT:
+            remedy = MORE_MEMORY.removesuffix(".")
+            return f"with exit code {code}, which often means too small a page file. {remedy}"
         if code is None or code >= 0:
             return f"with exit code {code}"
         if code == -signal.SIGKILL:
@@ -93,7 +101,7 @@ class Process:
 
             for pipe in filter(None, (self._process.stdin, self._process.stdout)):
                 with suppress(OSError):
-                    fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+                    fcntl.fcntl(pipe, _F_SETPIPE_SZ, _PIPE_BYTES)
 
 
 def worker_environment(host: Mapping[str, str], device: str) -> dict[str, str]:
@@ -103,6 +111,7 @@ def worker_environment(host: Mapping[str, str], device: str) -> dict[str, str]:
         options = variables.pop(name, "").split(",")
         if kept := [option for option in options if option and "cudaMallocAsync" not in option]:
             variables[name] = ",".join(kept)
+    variables |= worker_view(device)[1]
     if device == "cpu":
         # glibc would hand each freed activation back to the system, and fault it in again.
         heap = dict.fromkeys(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"), str(1 << 30))

@@ -12,6 +12,8 @@ from ..settings import positive_number
 _INTERVAL = 0.25
 _SILENCE = 8 * _INTERVAL
 _DEFAULT_PATIENCE = 300
+# Under NCCL only the GPU waits for other ranks, and the CPU stands where it waits for the GPU.
+_WAITING = ("vote", "finish", "synchronize")
 
 Beat = tuple[int, str, bool]  # progress, where the worker is, and whether it waits for others
 
@@ -42,7 +44,7 @@ class Pulse:
         stack = traceback.walk_stack(sys._current_frames()[self._main])
         frames = [(Path(f.f_code.co_filename), line, f.f_code.co_name) for f, line in stack]
         waits = any(
-            file.parent.name in ("comm", "distributed") or name in ("vote", "finish")
+            file.parent.name in ("comm", "distributed") or name in _WAITING
             for file, _, name in frames
         )
         file, line, name = frames[0]

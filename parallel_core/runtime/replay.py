@@ -10,6 +10,7 @@ import torch
 
 from .. import nested
 from ..compose import Way
+from ..gpus import free_on_card
 from ..memory import memory_limit
 from ..nested import Inputs
 from .kernels import sync_warnings
@@ -18,6 +19,10 @@ MAX_GRAPHS = 12
 _FRAGMENTATION = 1.3  # what an allocator reserves for each byte in use, roughly
 
 log = logging.getLogger("distri")
+
+
+class BrokenCapture(Exception):
+    """CUDA could not end a capture. Up to torch 2.13 the allocator then never leaves it."""
 
 
 class Capture(Protocol):
@@ -34,7 +39,7 @@ class Capture(Protocol):
 class CudaCapture:
     """Captures into one memory pool, which is safe because results are read before the next.
 
-    Over gloo a step is several graphs: the stretches between its collectives.
+    Without NCCL a step is several graphs: the stretches between its collectives.
     """
 
     def __init__(self) -> None:
@@ -42,6 +47,7 @@ class CudaCapture:
         self._largest = 0  # the activations that the pool has been found to have room for
         self._stream: Any = None  # CUDA cannot capture on the default one
         self._steps: list[Callable[[], None]] | None = None  # of the recording in progress
+        self._is_capturing = False
 
     def rehearse(self, function: Callable[[], Any]) -> tuple[Any, str | None]:
         torch.cuda.reset_peak_memory_stats()
@@ -53,7 +59,9 @@ class CudaCapture:
             return output, "the model waits for the GPU in the middle of a call"
         # Eager calls cannot use a graph's memory, so there must be room for activations twice.
         activations = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-        free = min(torch.cuda.mem_get_info()[0], memory_limit() - torch.cuda.memory_reserved())
+        free = min(
+            free_on_card(torch.device("cuda")), memory_limit() - torch.cuda.memory_reserved()
+        )
         if activations > self._largest and free < _FRAGMENTATION * activations:
             return output, "there is too little free memory for a graph"
         self._largest = max(self._largest, activations)
@@ -72,8 +80,8 @@ class CudaCapture:
                 output = function()
             finally:
                 self._steps = None
-                if torch.cuda.is_current_stream_capturing():
-                    self._latest.capture_end()
+                if self._is_capturing:
+                    self._end()
         del earlier
 
         def replay() -> None:
@@ -85,7 +93,7 @@ class CudaCapture:
     def between_graphs(self, action: Callable[[], None]) -> None:
         if self._steps is None:
             return action()
-        self._latest.capture_end()
+        self._end()
         self._steps.append(action)
         self._begin()
 
@@ -95,7 +103,20 @@ class CudaCapture:
         # thread_local, because NCCL's watchdog thread queries events in the meantime.
         pool = earlier.pool() if earlier else None
         self._latest.capture_begin(pool=pool, capture_error_mode="thread_local")
+        self._is_capturing = True
         self._steps.append(self._latest.replay)
+
+    def _end(self) -> None:
+        self._is_capturing = False
+        try:
+            self._latest.capture_end()
+        except RuntimeError as error:
+            # Where the step itself has raised, that is the cause, and this error only its echo.
+            cause = str(error.__context__ or error).partition("\n")[0]
+            raise BrokenCapture(
+                f"A CUDA graph could not be captured ({cause}). Queue again: the workers then run "
+                "without graphs until ComfyUI restarts. DISTRI_EAGER=1 skips the try."
+            ) from error
 
 
 @dataclass
@@ -115,11 +136,16 @@ class Replayer:
     """
 
     def __init__(
-        self, capture: Capture, all_agree: Callable[[bool], bool], compiles: bool = False
+        self,
+        capture: Capture,
+        all_agree: Callable[[bool], bool],
+        compiles: bool = False,
+        drain: Callable[[], None] = lambda: None,
     ) -> None:
+        """`drain` waits for the transfers that a step leaves open if it raises."""
         self.eager_because: str | None = None  # why the last call's kind gets no graph, if so
         self._capture: Capture | None = capture
-        self._all_agree = all_agree
+        self._all_agree, self._drain = all_agree, drain
         self._graphs: dict[tuple[Way, str], _Graph] = {}
         self._seen: dict[tuple[Way, str], str | None] = {}  # with what keeps each eager
         # The compiler waits for the GPU and takes memory, so its call is no rehearsal.
@@ -137,7 +163,9 @@ class Replayer:
             self.eager_because = "a node's function is part of the call"
             return step(inputs), False
         # Everything that a capture freezes: buffers and phase, Python values, shapes.
-        key = (way, repr((skeleton, [(tensor.shape, tensor.dtype) for tensor in tensors])))
+        shapes = [(tensor.shape, tensor.dtype) for tensor in tensors]
+        tensors, positions = nested.distinct(tensors)  # a ControlNet repeats its residuals
+        key = (way, repr((skeleton, shapes, positions)))
         if self._compiled is not None and hash((way.name, key[1])) not in self._compiled:
             self._compiled.add(hash((way.name, key[1])))
             return step(inputs), False
@@ -145,7 +173,9 @@ class Replayer:
             return self._rehearse(key, lambda: step(inputs)), False
         self.eager_because = self._seen.get(key)
         if key not in self._graphs and not self.eager_because and self._make_room(run):
-            self._record(key, step, skeleton, tensors)
+            self._record(
+                key, lambda own: step(nested.fill(skeleton, (own[i] for i in positions))), tensors
+            )
         graph = self._graphs.get(key)
         if graph is None:
             return step(inputs), False
@@ -197,15 +227,20 @@ class Replayer:
     def _record(
         self,
         key: tuple[Way, str],
-        step: Callable[[Inputs], Any],
-        skeleton: Any,
+        step: Callable[[list[torch.Tensor]], Any],
         tensors: list[torch.Tensor],
     ) -> None:
+        def drained_step() -> Any:
+            try:
+                return step(static)
+            finally:
+                self._drain()  # CUDA cannot end a capture while NCCL's stream is still part of it
+
         assert self._capture
         failure = None
         try:
             static = [tensor.clone() for tensor in tensors]
-            output, replay = self._capture.record(lambda: step(nested.fill(skeleton, static)))
+            output, replay = self._capture.record(drained_step)
             self._graphs[key] = _Graph(static, output, replay)
         except RuntimeError as error:  # out of memory, or something that CUDA forbids here
             failure = str(error).partition("\n")[0]

@@ -10,9 +10,10 @@ from typing import IO, Any
 
 import torch
 
-from ..memory import is_out_of_memory
+from ..memory import MORE_MEMORY, is_out_of_memory, is_refusal_of_ram
 from . import messages
 from .pulse import Pulse
+from .replay import BrokenCapture
 from .worker import Worker
 
 # These involve no other rank, so after a failure in them the pool can stay.
@@ -66,8 +67,12 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
                 reply("result", getattr(worker, method)(**arguments))
             del frames, arguments
         except Exception as error:
+            summary = f"{type(error).__name__}: {error}"
+            if is_refusal_of_ram(error) and MORE_MEMORY not in summary:
+                summary += f" {MORE_MEMORY}"
             failure = {
-                "summary": f"{type(error).__name__}: {error}",
+                "summary": summary,
+                "broke_capture": isinstance(error, BrokenCapture),
                 "traceback": traceback.format_exc(),
                 "out_of_memory": is_out_of_memory(error),
                 "fatal": method not in _SOLITARY or not isinstance(error, ValueError),

@@ -16,9 +16,9 @@ from ..layers.sites import Objection
 from ..memory import available_ram
 from .crew import Crew, local_count, threads_for
 from .job import Call, Host, Job, Need
-from .outbox import Outbox
+from .outbox import Outbox, residual_key
 from .placement import Placement
-from .pool import Pool, WorkerError
+from .pool import CaptureError, Pool, WorkerError
 from .pulse import patience
 from .status import Status
 from .summary import log_run
@@ -36,6 +36,8 @@ class Session:
         # By model and plan: the bytes that the last run wanted, and the least that have failed.
         self._wanted: dict[Hashable, float] = {}
         self._too_much: dict[Hashable, float] = {}
+        self._capture_broke = False  # in any worker so far, so that no later one tries again
+        self._image_tokens: dict[Hashable, int] = {}  # as workers have counted, by `residual_key`
         self._outbox = Outbox()
         self.job: Job | None = None  # of the run in progress
         self._in_call = False  # after a cancel too, until its answers are in
@@ -70,6 +72,14 @@ class Session:
         """What workers hold on `device` for this model."""
         placement = self._placements.get(model_id)
         return placement.held_bytes(device) if placement else 0
+
+    def held_on(self, device: str) -> int:
+        """What workers hold on `device` for all models. Any thread may ask."""
+        return sum(placement.held_bytes(device) for placement in list(self._placements.values()))
+
+    def lies_beyond(self, model_id: Hashable, device: str) -> bool:
+        """Whether workers hold some of this model on another device."""
+        return any(self.held_bytes(model_id, other) for other in self.devices if other != device)
 
     def spare_bytes(self) -> float:
         return self._placement.spare_bytes() if self._placement else math.inf
@@ -108,17 +118,21 @@ class Session:
             self.rounds += 1
             assert self._pool
             common = {
-                "short_of_memory": self._is_short_of_memory(job),
+                "eager_because": self._eager_because(job),
                 # Halves of one batch skip together or not at all, as they would on one device.
                 "one_batch": any(other.place == first.place for other in others),
             }
             for team, call in parts.items():
-                for ranks, arguments in self._outbox.requests(team, call):
+                tokens = self._image_tokens.get(residual_key(call))
+                for ranks, arguments in self._outbox.requests(team, call, tokens):
                     self._pool.send(ranks, "call", **arguments, **common)
             try:
                 self._in_call = True
                 answers = self._pool.collect(self._host.check_cancel)
                 self._in_call = False
+            except CaptureError:
+                self._capture_broke = True
+                raise
             except torch.cuda.OutOfMemoryError:
                 kind = (job.model_id, job.plan)
                 self._too_much[kind] = min(
@@ -126,6 +140,10 @@ class Session:
                 )
                 raise
             self._time(answers)
+            for team, call in parts.items():
+                counted = answers[team * size][2]["image_tokens"]
+                if counted and (key := residual_key(call)):
+                    self._image_tokens[key] = counted
             paces = [pace for *_, pace in answers.values()]
             self.status.note_call(first.place.step, paces, self._pool.transport.backend)
         results = {team: answers[team * size][0] for team in parts}
@@ -183,10 +201,13 @@ class Session:
             wanted[device] += int(nbytes)
         for device, nbytes in wanted.items():
             self._host.make_room([device], nbytes)
-        for give_way in (Placement.trim, Placement.release):
-            for placement in self._placements.values():
-                if any(room < wanted[d] for d, room in zip(devices, free(), strict=True)):
-                    give_way(placement)
+        for placement in self._placements.values():  # all graphs go before any weights do
+            if any(room < wanted[d] for d, room in zip(devices, free(), strict=True)):
+                placement.trim()
+        for placement in self._placements.values():
+            for device, room in dict(zip(devices, free(), strict=True)).items():
+                if room < wanted[device]:
+                    placement.give_way(device, wanted[device] - room)
 
     def snapshot(self) -> dict[str, Any]:
         """From any thread."""
@@ -204,9 +225,9 @@ class Session:
                 if self._pool is pool and self.job is None:  # a run must find them gone
                     self.close()
 
-    def trim(self, model_id: Hashable) -> None:
-        """Free graphs, stale buffers and caches, and keep the weights."""
-        self._tell(model_id, Placement.trim)
+    def give_way(self, model_id: Hashable, device: str, nbytes: float) -> None:
+        """Free `nbytes` on one device. The next run places again only what had to go."""
+        self._tell(model_id, lambda placement: placement.give_way(device, nbytes))
 
     def release(self, model_id: Hashable) -> None:
         """Free the devices. The next call places the weights again."""
@@ -286,6 +307,11 @@ class Session:
         pool.collect(self._host.check_cancel)  # a placement does not wait as it closes
         placement.load(job, need, rivals)
         self.job = job
+
+    def _eager_because(self, job: Job) -> str | None:
+        if self._capture_broke:
+            return "a capture failed in an earlier run"
+        return "an earlier run was short of memory" if self._is_short_of_memory(job) else None
 
     def _is_short_of_memory(self, job: Job) -> bool:
         """Whether a run as large has run out of it."""

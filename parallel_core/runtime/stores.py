@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..comm.places import machine_of
-from ..weights.shared_memory import SharedMemory
+from ..shared_memory import SharedMemory
 
 Key = tuple[str, int]  # a machine, and a share of the weights
 

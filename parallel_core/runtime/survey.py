@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from ..comm.places import is_cpu, machine_of
+from ..comm.transport import SHARED_MEMORY, transports_for
 from ..memory import memory_limit
 from ..planning.machine import Card, Link, Machine, Speed
 from .devices import name_of
@@ -141,6 +142,8 @@ def _key(devices: Sequence[str], dtype: torch.dtype) -> str:
     if is_cpu(devices[0]):
         names.append(f"{torch.get_num_threads()} threads")
     transport = os.environ.get("DISTRI_TRANSPORT") or "any transport"
+    if len(devices) > 1 and transports_for(devices)[0] == SHARED_MEMORY:
+        transport = SHARED_MEMORY.name  # without NCCL, a figure for "any transport" is gloo's
     facts = [platform.node(), *names, dtype, transport, torch.__version__, f"method {_METHOD}"]
     return ", ".join(map(str, facts))
 

@@ -12,16 +12,19 @@ import torch
 import torch.distributed as dist
 
 from .. import nested
+from ..comm.backends import breaks_for, group_apart, init_default_group
+from ..comm.group import has_default_group
 from ..comm.meeting import Meeting, open_store
 from ..comm.mesh import Mesh, build_mesh, check_links, mesh_apart
-from ..comm.staging import Staging
 from ..fit import Fit, sharding_for
+from ..gpus import free_on_card
 from ..layers.branches import Place
 from ..layers.compiled import uncompiled
 from ..layers.half_batch import HalfBatch
 from ..layers.sites import Objection
 from ..memory import return_freed_ram
 from ..plan import Plan
+from ..selftest.calls import run_steps
 from ..weights import comfy_setup
 from ..weights.patches import Patches
 from ..weights.source import Source
@@ -47,10 +50,13 @@ class Worker:
         self._vote, self._advance = vote, advance
         self._device = torch.device("cpu")
         self._mesh = self._apart = Mesh()
+        self._group_apart: Any = None  # the process group of `_apart`
+        self._store: Any = None  # through which the ranks of each mesh have met
+        self._store_apart: Any = None
         self._errands = Errands(self._device, advance)
         self._models: dict[Hashable, ResidentModel] = {}
         self._engines: dict[Hashable, Engine] = {}  # of the models in the present run
-        self._made_for: dict[Hashable, tuple[Plan, bool]] = {}  # what each of those serves
+        self._made_for: dict[Hashable, tuple[Plan, str | None]] = {}  # what each of those serves
         self._inputs: dict[int, list[torch.Tensor]] = {}
         self._unpacker = Unpacker(self._device)
 
@@ -73,32 +79,43 @@ class Worker:
         for model in list(self._engines):  # NCCL cannot shut down while a graph holds collectives
             self.trim(model)
         self._mesh = Mesh()
-        if dist.is_initialized():
+        if has_default_group():
             dist.destroy_process_group()
 
     def join(
-        self, plan: dict[str, Any], rank: int, store: Meeting, backend: str, threads: int
+        self,
+        plan: dict[str, Any],
+        rank: int,
+        store: Meeting,
+        backend: str,
+        cpu_backend: str,
+        threads: int,
     ) -> None:
         """Meet the ranks that share this one's half of the batch. Halves never talk."""
         team = Plan(**plan)
         torch.set_num_threads(threads)
         if team.world_size > 1:
-            dist.init_process_group(
+            self._store = open_store(store, team.world_size, backend)
+            init_default_group(
                 backend,
-                store=open_store(store, team.world_size),
+                store=self._store,
                 rank=rank,
                 world_size=team.world_size,
                 timeout=_COLLECTIVE_TIMEOUT,
             )
-            self._mesh = build_mesh(team, self._staging(backend))
+            breaks = breaks_for(backend, self._device)
+            self._mesh = build_mesh(team, breaks, _COLLECTIVE_TIMEOUT, cpu_backend)
             check_links(self._mesh, self._device)
 
     def leave_apart(self) -> None:
-        self._apart = Mesh()
+        if self._group_apart:
+            self._group_apart.shutdown()  # or NCCL would abort it, with a warning
+        self._apart, self._group_apart = Mesh(), None
 
     def join_apart(self, store: Meeting, backend: str, rank: int, size: int) -> None:
-        meeting, staging = open_store(store, size), self._staging(backend)
-        self._apart = mesh_apart(backend, meeting, rank, size, _COLLECTIVE_TIMEOUT, staging)
+        self._store_apart = open_store(store, size, backend)
+        self._group_apart = group_apart(backend, self._store_apart, rank, size, _COLLECTIVE_TIMEOUT)
+        self._apart = mesh_apart(self._group_apart, breaks_for(backend, self._device))
         check_links(self._apart, self._device)
 
     def errand(self, name: str, arguments: dict[str, Any], joined: bool, threads: int) -> Any:
@@ -112,6 +129,9 @@ class Worker:
             )
         finally:
             torch.set_num_threads(earlier)
+
+    def self_test(self, name: str, plan: dict[str, Any], dtype: torch.dtype, samples: range) -> Any:
+        return run_steps(name, Plan(**plan), self._mesh, self._device, dtype, samples)
 
     def open(self, model: Hashable, source: dict[str, Any], plan: dict[str, Any]) -> None:
         """Map a model's file."""
@@ -166,7 +186,7 @@ class Worker:
         self,
         model: Hashable,
         plan: dict[str, Any],
-        short_of_memory: bool,
+        eager_because: str | None,
         place: tuple[Any, ...],
         one_batch: bool,
         unsplit: bool,
@@ -175,7 +195,7 @@ class Worker:
     ) -> tuple[Any, str | None, dict[str, Any]]:
         """The result, from a team's first rank only, or an objection; and how the call went."""
         started, waited = time.perf_counter(), self._mesh.waits.seconds
-        engine = self._engine_for(model, Plan(**plan), short_of_memory)
+        engine = self._engine_for(model, Plan(**plan), eager_because)
         inputs, patches = self._unpack(place[0], **contents)
         inputs = self._models[model].controls.with_features(inputs)
         batch, vote = half and HalfBatch(*half), self._vote if one_batch else bool
@@ -219,7 +239,7 @@ class Worker:
         return {
             "held": held,
             "others": others,
-            "free": torch.cuda.mem_get_info()[0],
+            "free": free_on_card(self._device),
             "peak": torch.cuda.max_memory_allocated(),
         }
 
@@ -227,10 +247,20 @@ class Worker:
         """Free all but the weights."""
         self._close_engine(model)
         gc.collect()
+        if self._device.type == "cuda" and not self._engines:
+            # Up to torch 2.11 each engine's capture stream leaves one. A graph needs its own.
+            torch._C._cuda_clearCublasWorkspaces()
         torch.cuda.empty_cache()
-        if self._mesh.staging:  # its pinned buffers
+        if self._mesh.breaks:  # for the buffers through which gloo is staged
             getattr(torch._C, "_host_emptyCache", lambda: None)()
         return self.memory(model)
+
+    def evict(self, model: Hashable, nbytes: float) -> tuple[list[str], dict[str, int]]:
+        """Take weights of that size off the device. Returns their keys, and the memory now."""
+        self._close_engine(model)
+        keys = self._models[model].evict(nbytes)
+        return_freed_ram()
+        return keys, self.trim(model)
 
     def release(self, model: Hashable) -> None:
         """Free the device, but keep the model mapped."""
@@ -246,28 +276,23 @@ class Worker:
             self.trim(model)
             return_freed_ram()
 
-    def _staging(self, backend: str) -> Staging | None:
-        return Staging() if backend == "gloo" and self._device.type == "cuda" else None
-
     def _close_engine(self, model: Hashable) -> None:
         if model in self._engines:
             self._engines.pop(model).close()
 
-    def _engine_for(self, model: Hashable, team: Plan, short_of_memory: bool) -> Engine:
-        if model in self._engines and self._made_for[model] != (team, short_of_memory):
+    def _engine_for(self, model: Hashable, team: Plan, eager_because: str | None) -> Engine:
+        if model in self._engines and self._made_for[model] != (team, eager_because):
             self.trim(model)
         if model not in self._engines:
-            opened, self._made_for[model] = self._models[model], (team, short_of_memory)
+            opened, self._made_for[model] = self._models[model], (team, eager_because)
             engine = self._engines[model] = Engine(
                 opened, team, self._mesh, self._device, controls=opened.controls.networks
             )
             # On all ranks, or one that streams would miss the others' vote on a capture.
             if not self._mesh.control.all_agree(opened.streamer is None):
                 engine.run_eagerly("weights are streamed")
-            elif reason := comfy_setup.obstacle_to_graphs():
+            elif reason := comfy_setup.obstacle_to_graphs() or eager_because:
                 engine.run_eagerly(reason)
-            elif short_of_memory:
-                engine.run_eagerly("an earlier run was short of memory")
         return self._engines[model]
 
     def _unpack(
@@ -291,7 +316,7 @@ class Worker:
         tensors = map(torch.clone, self._inputs[slot]) if functions else self._inputs[slot]
         inputs, unpacked = nested.fill(skeleton, tensors), {}
         if control is not None:
-            inputs["control"] = nested.map_tensors(lambda t: t.to(self._device), control)
+            inputs["control"] = nested.map_distinct(lambda t: t.to(self._device), control)
         if functions:
             self._unpacker.receive(functions[1])
             for kind, pickled in functions[0].items():

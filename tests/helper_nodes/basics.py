@@ -118,6 +118,10 @@ def WorkerState(nonce):
         if pool := session.crew.pool:
             pool.send(session.crew.ranks, "memory", model=None)
             held = [used["held"] + used["others"] for _, used in sorted(pool.collect().items())]
+            if pool.devices[0] != "cpu":  # there graphs and buffers count too
+                room = {"name": "room", "arguments": {}, "joined": False, "threads": 1}
+                pool.send(session.crew.ranks, "errand", **room)
+                held = [reserved for _, (_, reserved) in sorted(pool.collect().items())]
     state = {
         "pids": session.pids,
         "reports": session.reports,
@@ -173,6 +177,30 @@ def AskForRoom(nbytes, nonce):
     device = memory.get_torch_device()
     memory.free_memory(memory.get_free_memory(device) + nbytes, device)
     return {"ui": {}}
+
+
+@node((), output=True, nbytes="FLOAT", nonce="INT")
+def AskOursForRoom(nbytes, nonce):
+    """The same, when it is the turn of our model. Other programs and models change nothing."""
+    for loaded in comfy.model_management.current_loaded_models:
+        if hasattr(loaded.model, "remote") and loaded.model.loaded_size():
+            assert not loaded.model_unload(nbytes)
+    return {"ui": {}}
+
+
+@node(("MODEL",), model="MODEL", tokens="INT", width="INT")
+def WithResiduals(model, tokens, width):
+    """As a transformer's ControlNet gives them: one tensor serves several blocks."""
+
+    def wrapper(apply_model, args):
+        seed = torch.Generator().manual_seed(int(1000 * args["timestep"][0]))
+        first, second = torch.randn(2, len(args["input"]), tokens, width, generator=seed)
+        control = {"input": [first, first], "output": [second, second]}
+        return apply_model(args["input"], args["timestep"], **args["c"] | {"control": control})
+
+    model = model.clone()
+    model.set_model_unet_function_wrapper(wrapper)
+    return (model,)
 
 
 @node((), output=True, name="STRING", text="STRING", nonce="INT")

@@ -1,0 +1,73 @@
+"""Finds the cards that ComfyUI hides on Windows, and shares ComfyUI's own card with a worker."""
+
+import importlib
+import os
+from functools import wraps
+from typing import Any
+
+import comfy.cli_args
+import comfy.model_management as memory
+import torch
+
+from ..parallel_core import gpus
+from .host import SESSION
+from .patcher import RemotePatcher
+
+_ALL_MEMORY = 1e29  # "Unload models" and --disable-smart-memory ask for more than this
+
+
+def find_hidden_cards() -> None:
+    """A card that the user has hidden, by a flag or by the variable, stays hidden."""
+    if gpus.ON_WINDOWS and "CUDA_VISIBLE_DEVICES" in os.environ:
+        flags = comfy.cli_args.args
+        by_flag = flags.cuda_device is not None or flags.default_device is not None
+        # `os.environ` is a copy, so `nt.environ` keeps the variables that Python started with.
+        by_variable = "CUDA_VISIBLE_DEVICES" in map(
+            str.upper, importlib.import_module("nt").environ
+        )
+        if not (by_flag or by_variable):
+            gpus.include_hidden()
+
+
+def count_workers_memory() -> None:
+    """On Windows, ComfyUI would take what a worker holds on its card for free memory."""
+    stock = memory.get_free_memory
+
+    @wraps(stock)
+    def get_free_memory(dev: Any = None, torch_free_too: bool = False) -> Any:
+        free, cached = stock(dev, True)
+        device = torch.device(memory.get_torch_device() if dev is None else dev)
+        if device.type == "cuda" and device.index is None:
+            device = memory.get_torch_device()
+        if device.type == "cuda" and str(device) in SESSION.devices:
+            if gpus.counts_other_processes(device):
+                free = min(free, gpus.free_on_card(device) + cached)
+            else:
+                free = max(free - SESSION.held_on(str(device)), cached)
+        return (free, cached) if torch_free_too else free
+
+    if gpus.ON_WINDOWS:
+        memory.get_free_memory = get_free_memory
+
+
+def spare_other_cards() -> None:
+    """ComfyUI unloads a model outright if it needs more than that model holds on its card.
+
+    That would empty the other cards too. A model that lies on them as well is asked to unload
+    partially instead, and stays on ComfyUI's list, so that "Unload models" still finds it.
+    """
+    stock = memory.LoadedModel.model_unload
+
+    @wraps(stock)
+    def model_unload(entry: Any, memory_to_free: Any = None, *args: Any, **kwargs: Any) -> bool:
+        is_for_room = memory_to_free is not None and memory_to_free < _ALL_MEMORY
+        if (
+            is_for_room
+            and isinstance(entry.model, RemotePatcher)
+            and entry.model.lies_on_other_cards()
+        ):
+            entry.model.partially_unload(entry.model.offload_device, memory_to_free)
+            return False
+        return stock(entry, memory_to_free, *args, **kwargs)
+
+    memory.LoadedModel.model_unload = model_unload
