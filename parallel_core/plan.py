@@ -75,9 +75,10 @@ class Plan:
                 raise ValueError(f"{name.removeprefix('cache_')} is {value!r}. Use true or false.")
         object.__setattr__(self, "shares", check_shares(self.shares))
         if self.shares and len(self.shares) != self.world_size:
+            given = "is 1 share" if len(self.shares) == 1 else f"are {len(self.shares)} shares"
             raise ValueError(
-                f"There are {len(self.shares)} shares, and the plan ({describe(self)}) takes "
-                f"{self.world_size} workers. Give one share for each."
+                f"There {given}, and the plan ({describe(replace(self, shares=()))}) takes "
+                f"{self.world_size} workers. Give one share for each: {self.world_size} in all."
             )
 
     def _check_cache(self) -> None:

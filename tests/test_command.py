@@ -2,6 +2,7 @@
 
 import getpass
 import json
+import math
 import os
 import shutil
 import signal
@@ -23,12 +24,14 @@ from safetensors.torch import save_file
 
 import pipelines
 from environment import ROOT
-from parallel_core.cli import bench, doctor, options, output
+from parallel_core import Plan
+from parallel_core.cli import bench, doctor, options, output, verify
 from parallel_core.cli.forecast import forecast
 from parallel_core.cli.generate import _default_plan
 from parallel_core.cli.main import main
 from parallel_core.cli.models import COMMON
 from parallel_core.cli.pipeline import Found
+from parallel_core.comm import transport
 from parallel_core.planning.machine import Card, Link, Machine, Speed
 
 full = pytest.mark.full
@@ -226,7 +229,13 @@ def test_a_trained_model_by_name_on_two_workers(installed, tmp_path):
 @full
 def test_doctor_reports_and_keeps_secrets(installed):
     printed = installed("doctor", "--devices=cpu", "--models", "pixart", DISTRI_SECRET="hunter2")
-    for words in ("gloo: passed", "GB/s", "projected", "PixArt-alpha    at 1024", "diffusers"):
+    for words in (
+        "shared memory: passed",
+        "GB/s",
+        "projected",
+        "PixArt-alpha    at 1024",
+        "diffusers",
+    ):
         assert words in printed
     assert "hunter2" not in printed and " /" not in printed
 
@@ -241,7 +250,8 @@ def test_bench_from_the_wheel_times_the_library(installed):
 
 @full
 def test_doctor_goes_on_when_no_transport_works(capsys, monkeypatch):
-    monkeypatch.setattr("parallel_core.comm.transport._interface", lambda _: "absent0")
+    monkeypatch.setenv("DISTRI_TRANSPORT", "gloo")
+    monkeypatch.setenv("GLOO_DEVICE_TRANSPORT", "none")
     assert main(["doctor", "--devices=cpu", "--models", "flux"]) == 1
     printed = capsys.readouterr().out
     assert "gloo: FAILED" in printed and "TFLOP/s" in printed and "by one worker" in printed
@@ -281,3 +291,85 @@ def test_bench_has_plans_for_all_cards_and_finds_the_pack(tmp_path, capfd):
     assert main(["bench", "--cpu", "--comfyui", str(tmp_path)]) == 3
     expected = f"{tmp_path} --model sdxl-small --repeats 5 --plan cfg=2 patch=2 tp=2 --cpu"
     assert expected in capfd.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("patch=2 cfg=2", "patch=2,cfg=2,", "Patch=2, CFG=2", " patch = 2 ; cfg = 2 "),
+        *("'patch=2,cfg=2'", "patch\uff1d2\uff0ccfg\uff1d2", "cfg=2,patch=2,patch-mode=Displaced"),
+    ],
+)
+def test_plans_as_people_type_them(text):
+    assert options.parse_plan(text) == Plan(patch=2, cfg=2)
+
+
+def test_plans_with_shares_and_switches():
+    expected = Plan(ring=2, shares=(2, 1.5), eight_bit=True, cache="teacache")
+    assert options.parse_plan("ring=2 shares=2 : 1.5 eight_bit=True cache=TeaCache") == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("patch", "patch has no value. The fields are: tp, patch, ulysses"),
+        ("pacth=2", r"no field 'pacth' \(did you mean patch\?\). The fields are: tp, patch"),
+        ("ring=2,shares=2,1", "no field '1'.* shares=2:1"),
+        ("tp=2,TP=4", "tp is given twice"),
+        ("tp=two", "tp is 'two'. Use a whole number"),
+        (",", "it is empty"),
+    ],
+)
+def test_plans_that_are_refused(text, message):
+    with pytest.raises(ValueError, match=message):
+        options.parse_plan(text)
+
+
+@pytest.mark.windows
+def test_verify_runs_each_split_without_gloo_or_diffusers(capsys, monkeypatch):
+    monkeypatch.setenv("GLOO_DEVICE_TRANSPORT", "none")
+    monkeypatch.setitem(sys.modules, "diffusers", None)
+    assert main(["doctor", "--verify", "--devices=cpu"]) == 0
+    printed = capsys.readouterr().out
+    for words in (
+        "CFG parallel",
+        "Ulysses 2",
+        "ring 2",
+        "(sync)",
+        "(displaced)",
+        "tensor parallel",
+    ):
+        assert printed.count(words) == 2
+    assert "12 of 12 passed" in printed and "shared memory: passed" in printed
+    assert len(printed.splitlines()) < 40
+
+
+@pytest.mark.parametrize(
+    ("eager", "graphs", "replayed", "passes"),
+    [
+        (1, 1, 3, True),
+        (1.01, 1, 3, False),
+        (1, 1.01, 3, False),
+        (1, math.nan, 3, False),
+        (1, 1, 0, False),
+    ],
+)
+def test_verify_fails_a_wrong_result_and_a_call_that_was_not_replayed(
+    eager, graphs, replayed, passes
+):
+    exact, report = torch.ones(3), {"replayed": replayed, "eager_because": "a capture failed"}
+    found = {"eager": eager * exact, "with graphs": graphs * exact, "report": report}
+    verdict = verify.judge("a split", found, exact, 1e-4, must_replay=True)
+    assert verdict.passed == passes and ("a capture failed" in verdict.figures) == (not replayed)
+
+
+@full
+def test_doctor_names_the_transport_that_it_fell_back_to(capsys, monkeypatch):
+    ways = [transport.Transport("NCCL", "nccl-that-is-not-there"), transport.SHARED_MEMORY]
+    for module in ("cli.doctor", "runtime.crew"):
+        monkeypatch.setattr(f"parallel_core.{module}.transports_for", lambda _: ways)
+    monkeypatch.setitem(sys.modules, "diffusers", None)
+    assert main(["doctor", "--devices=cpu"]) == 0
+    printed = capsys.readouterr().out
+    assert "NCCL: FAILED" in printed and "shared memory: passed" in printed
+    assert printed.count("needs diffusers") == 1

@@ -164,3 +164,10 @@ def test_the_devices_that_auto_chooses_from():
     assert devices_on_offer((), 0, torch.device("cuda:0"), ["a"]) == ("cuda:0",)
     with pytest.raises(ValueError, match="2 shares, and Auto has 3 devices"):
         devices_on_offer((), 2, gpu, names)
+
+
+@pytest.mark.parametrize("fields", [{"ulysses": 3}, {"tp": 2, "cfg": 2}, {"patch": 2, "tp": 2}])
+@pytest.mark.parametrize("count", [1, 2, 5])
+def test_too_few_or_too_many_shares(fields, count):
+    with pytest.raises(ValueError, match=f"{count} share.* takes {Plan(**fields).world_size} "):
+        Plan(**fields, shares=list(range(1, count + 1)))

@@ -7,30 +7,34 @@ import os
 import platform
 import re
 import tempfile
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
-from ..comm.transport import transports_for
+from ..comm.transport import nccl_version, transports_for
+from ..extras import require_diffusers
 from ..memory import available_ram, gigabytes, memory_limit, total_bytes
 from ..planning.machine import Machine
 from ..runtime.devices import name_of
 from ..runtime.session import Session
 from ..runtime.survey import Survey
+from ..settings import wants_eager
 from . import options
 from .forecast import forecast, in_words
 from .models import COMMON
+from .verify import verify
 
+_MOST_LINES = 5  # of an error: a heading, and the failure of each transport
 _PACKAGES = ("comfyui-distri", "torch", "diffusers", "transformers", "accelerate", "peft")
 # By name, since others of ours and of NCCL's hold secrets, addresses and paths.
 _SETTINGS = (
-    *("DISTRI_TRANSPORT", "DISTRI_MEMORY_GB", "CUDA_VISIBLE_DEVICES", "PYTORCH_CUDA_ALLOC_CONF"),
+    *("DISTRI_TRANSPORT", "DISTRI_MEMORY_GB", "DISTRI_EAGER"),
+    *("CUDA_VISIBLE_DEVICES", "PYTORCH_CUDA_ALLOC_CONF"),
     *("NCCL_P2P_DISABLE", "NCCL_P2P_LEVEL", "NCCL_SHM_DISABLE", "OMP_NUM_THREADS"),
 )
 
@@ -41,23 +45,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--models", nargs="*", choices=list(COMMON), default=list(COMMON), metavar="NAME",
         help=f"those to predict for (default: {' '.join(COMMON)})",
     )  # fmt: skip
+    parser.add_argument(
+        "--verify", action="store_true",
+        help="in place of speeds: run each split on a small model, and compare it with one device",
+    )  # fmt: skip
 
 
 def run(arguments: argparse.Namespace) -> int:
     devices = options.devices_on_offer(arguments.devices)
-    devices = devices * 2 if devices == ["cpu"] else devices  # or there is no link to test
+    if devices == ["cpu"] or (arguments.verify and len(devices) == 1):
+        devices *= 2  # or there is nothing to join
     print("```")
     _versions()
     _devices(devices)
     try:
-        dtype = getattr(torch, options.dtype_for(devices[0]))
+        dtypes = {getattr(torch, options.dtype_for(device)) for device in devices}
     except RuntimeError as error:  # torch can count cards whose driver it cannot start
         _problem("CUDA", error)
         print("```")
         return 1
-    machine, is_well = _measure(devices, dtype)
-    if machine and arguments.models:
-        _forecasts(arguments.models, machine, dtype)
+    dtype = dtypes.pop() if len(dtypes) == 1 else torch.float16  # which cards without bf16 have
+    if arguments.verify:
+        is_well = _verify(devices, torch.bfloat16 if dtype == torch.float32 else dtype)
+    else:
+        machine, is_well = _measure(devices, dtype)
+        if machine and arguments.models:
+            _forecasts(arguments.models, machine, dtype)
     print("```")
     return 0 if is_well else 1
 
@@ -83,7 +96,8 @@ def _line(name: str, text: str) -> None:
 
 def _problem(name: str, error: object) -> None:
     lines = [line for line in str(error).splitlines() if line.strip()] or [repr(error)]
-    _line(name, anonymous(" ... ".join(dict.fromkeys((lines[0], lines[-1])))))
+    shown = lines if len(lines) <= _MOST_LINES else [lines[0], lines[-1]]
+    _line(name, anonymous(" ... ".join(shown)))
 
 
 def _versions() -> None:
@@ -96,7 +110,7 @@ def _versions() -> None:
         except metadata.PackageNotFoundError:
             _line(package, "not installed as a package")
     _line("CUDA", torch.version.cuda or "none")
-    has_nccl = dist.is_nccl_available() and torch.cuda.is_available()
+    has_nccl = nccl_version() and torch.cuda.is_available()
     _line("NCCL", ".".join(map(str, torch.cuda.nccl.version())) if has_nccl else "not in use")
     for name in (name for name in _SETTINGS if name in os.environ):
         _line("setting", f"{name}={anonymous(os.environ[name])}")
@@ -143,27 +157,59 @@ class _Warnings(logging.Handler):
         _problem("problem", record.getMessage().removeprefix("Distri: "))
 
 
-def _measure(devices: Sequence[str], dtype: torch.dtype) -> tuple[Machine | None, bool]:
-    """The machine, as far as it can be measured, and whether all was well."""
-    print(f"Self-test and speeds in {str(dtype).removeprefix('torch.')} (measured)", flush=True)
+@contextmanager
+def _workers() -> Iterator[Session]:
+    """What the log would warn of goes into the report."""
     host: Any = _NoHost()
     session, log, warnings = Session(host), logging.getLogger("distri"), _Warnings(logging.WARNING)
     log.addHandler(warnings)
     try:
-        ways = transports_for(devices)
-        with tempfile.TemporaryDirectory() as unused:  # the figures are not kept
-            machine = Survey(host, session, Path(unused, "speeds")).measure(devices, dtype)
-    except Exception as error:  # whatever it is, it belongs in the report
-        _problem("failed", error)
-        return None, False
+        yield session
     finally:
         session.close()
         log.removeHandler(warnings)
-    for way in ways if len(devices) > 1 else ():
-        works = machine.link is not None and way.name not in session.crew.broken
+
+
+def _transports(session: Session, devices: Sequence[str], are_joined: bool) -> None:
+    """Those that have failed, and then the one that is in use."""
+    failed = {name for name, _ in session.crew.broken}
+    for way in transports_for(devices) if len(devices) > 1 else ():
+        works = are_joined and way.name not in failed
         _line("transport", f"{way.name}: {'passed' if works else 'FAILED'}")
         if works:
             break
+
+
+def _verify(devices: Sequence[str], narrow: torch.dtype) -> bool:
+    print("Each split's relative distance from one device in float32 (measured)", flush=True)
+    verdicts = []
+    try:
+        with _workers() as session:
+            for verdict in verify(session.crew, devices, narrow):
+                verdicts.append(verdict.passed)
+                text = f"{verdict.subject}: {verdict.figures}"
+                _problem("passed" if verdict.passed else "FAILED", text)
+            _transports(session, devices, session.crew.has_joined)
+    except Exception as error:  # whatever it is, it belongs in the report
+        _problem("failed", error)
+        return False
+    if devices[0] == "cpu" or wants_eager():
+        _line("graphs", "not tested: they need GPUs, and DISTRI_EAGER unset")
+    _line("result", f"{sum(verdicts)} of {len(verdicts)} passed")
+    return all(verdicts)
+
+
+def _measure(devices: Sequence[str], dtype: torch.dtype) -> tuple[Machine | None, bool]:
+    """The machine, as far as it can be measured, and whether all was well."""
+    print(f"Self-test and speeds in {str(dtype).removeprefix('torch.')} (measured)", flush=True)
+    host: Any = _NoHost()
+    try:
+        with _workers() as session, tempfile.TemporaryDirectory() as unused:  # nothing is kept
+            machine = Survey(host, session, Path(unused, "speeds")).measure(devices, dtype)
+            _transports(session, devices, machine.link is not None)
+    except Exception as error:  # whatever it is, it belongs in the report
+        _problem("failed", error)
+        return None, False
     if link := machine.link:
         rate, latency = link.rate / 1e9, link.latency * 1e6
         _line("slowest link", f"{rate:.3g} GB/s, {latency:.0f} us for a collective")
@@ -177,6 +223,10 @@ def _measure(devices: Sequence[str], dtype: torch.dtype) -> tuple[Machine | None
 
 def _forecasts(names: Sequence[str], machine: Machine, dtype: torch.dtype) -> None:
     print("Speed-up over one worker, by the best exact plan (projected, not measured)")
+    try:
+        require_diffusers("This forecast")
+    except ValueError as error:
+        return _problem("not made", error)
     hosts = {"": False}
     if machine.devices[0] != "cpu":
         hosts = {"ComfyUI: ": True, "library: ": False}

@@ -6,6 +6,7 @@ import random
 from pathlib import Path
 from typing import Any
 
+from ..extras import require_diffusers
 from ..fit import Fit
 from ..plan import Plan, check_whole, describe, is_exact
 from . import options, output
@@ -44,6 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
     check_whole("--seed", seed, 0, 2**63 - 1)
     loras = [_parse_lora(text) for text in arguments.lora]
 
+    require_diffusers("distri generate")
     from . import pipeline  # diffusers takes seconds to import
 
     found = pipeline.find(arguments.model, takes_image=arguments.image is not None)

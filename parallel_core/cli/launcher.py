@@ -15,7 +15,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from ..comm.transport import Transport, transports_for
+from ..comm.transport import Transport, require_distributed, transports_for
+from ..gpus import worker_view
 from ..runtime.crew import LINK_TEST_SECONDS, threads_for
 from ..runtime.process import worker_environment
 
@@ -30,10 +31,12 @@ class _LinkError(RankError):
 
 def run_on_ranks(function: Callable[..., Any], devices: Sequence[str], **arguments: Any) -> Any:
     """Rank 0's result of `function(device, **arguments)`. Both travel as JSON."""
+    require_distributed()
     task = {
         "function": [function.__module__, function.__name__],
         "arguments": arguments,
         "devices": list(devices),
+        "own_names": [worker_view(device)[0] for device in devices],
         "threads": threads_for(len(devices)),
     }
     *better, last = transports_for(devices)
@@ -41,8 +44,12 @@ def run_on_ranks(function: Callable[..., Any], devices: Sequence[str], **argumen
         try:
             return _run(task, transport)
         except _LinkError as error:
-            print(f"distri: {transport.name} failed, so trying the next: {error}", file=sys.stderr)
-    return _run(task, last)
+            reason = transport.explain(str(error))
+            print(f"distri: {transport.name} failed, so trying the next: {reason}", file=sys.stderr)
+    try:
+        return _run(task, last)
+    except _LinkError as error:
+        raise RankError(last.explain(str(error))) from None
 
 
 def _run(task: dict[str, Any], transport: Transport) -> Any:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from .. import nested
+from ..extras import require_diffusers
 from ..nested import Inputs
 
 Size = tuple[int, int, int | None]  # width and height in pixels, and frames
@@ -24,6 +25,7 @@ class Model:
 
     def empty(self, dtype: torch.dtype) -> nn.Module:
         """On the meta device."""
+        require_diffusers(f"Building {self.title}")
         import diffusers
 
         with torch.device("meta"):

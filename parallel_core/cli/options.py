@@ -2,8 +2,11 @@
 
 import argparse
 import ast
+import dataclasses
+import difflib
 import json
 import re
+import unicodedata
 from contextlib import suppress
 from typing import Any
 
@@ -14,15 +17,32 @@ from ..runtime.devices import MAX_WORKERS, parse_devices
 
 
 def parse_plan(text: str) -> Plan:
+    """From `patch=2,cfg=2`. Spaces and semicolons part the fields too, and case does not count."""
+    plain = re.sub(r"\s*([=:])\s*", r"\1", unicodedata.normalize("NFKC", text).lower())
+    known, fields = [field.name for field in dataclasses.fields(Plan)], dict[str, Any]()
+    listing = f"The fields are: {', '.join(known)}"
     try:
-        pairs = (item.split("=") for item in text.split(","))
-        fields = {name.strip(): parse_value(value.strip()) for name, value in pairs}
-        if "shares" in fields:
-            fields["shares"] = [parse_value(part) for part in str(fields["shares"]).split(":")]
+        for item in re.findall(r"[^\s,;]+", plain.strip(" '\"")):
+            typed, _, value = item.partition("=")
+            name = typed.replace("-", "_")
+            if name not in known:
+                guess = difflib.get_close_matches(name, known, 1)
+                hint = f" (did you mean {guess[0]}?)" if guess else ""
+                raise ValueError(f"there is no field {typed!r}{hint}. {listing}")
+            if not value:
+                raise ValueError(f"{name} has no value. {listing}")
+            if name in fields:
+                raise ValueError(f"{name} is given twice")
+            is_list = name == "shares"
+            fields[name] = [*map(parse_value, value.split(":"))] if is_list else parse_value(value)
+        if not fields:
+            raise ValueError(f"it is empty. {listing}")
         return Plan(**fields)
-    except (TypeError, ValueError) as error:
+    except ValueError as error:
         reason = str(error).rstrip(".")
-        raise ValueError(f"--plan {text}: {reason}. Write it as patch=2,cfg=2") from None
+        raise ValueError(
+            f"--plan {text}: {reason}. Write it as patch=2,cfg=2 or as ring=2,shares=2:1"
+        ) from None
 
 
 def parse_value(text: str) -> Any:

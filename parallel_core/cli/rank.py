@@ -35,9 +35,9 @@ def main(folder: Path, rank: int) -> None:
         module, name = task["function"]
         function = getattr(importlib.import_module(module), name)
         report("started")
-        _join(folder, rank, task)
+        _store = _join(folder, rank, task)
         report("joined")
-        result = function(task["devices"][rank], **task["arguments"])
+        result = function(task["own_names"][rank], **task["arguments"])
         sys.stdout.flush()
         report("done", result)
     except BaseException as error:
@@ -54,21 +54,24 @@ def _follow(parent: int, folder: Path) -> None:
     os._exit(1)
 
 
-def _join(folder: Path, rank: int, task: dict[str, Any]) -> None:
+def _join(folder: Path, rank: int, task: dict[str, Any]) -> Any:
+    """Returns the store, which must live as long as the rank makes groups."""
     import torch
-    import torch.distributed as dist
 
     from parallel_core import Plan
+    from parallel_core.comm.backends import init_default_group
+    from parallel_core.comm.meeting import open_store
     from parallel_core.comm.mesh import build_mesh, check_links
 
-    device, size = torch.device(task["devices"][rank]), len(task["devices"])
+    device, size = torch.device(task["own_names"][rank]), len(task["devices"])
     torch.set_num_threads(task["threads"])
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    backend = "cpu:gloo,cuda:nccl" if task["backend"] == "nccl" else "gloo"
-    store = dist.FileStore(str(folder / "store"), size)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    backend = "cpu:gloo,cuda:nccl" if task["backend"] == "nccl" else task["backend"]
+    store = open_store(str(folder / "store"), size, backend)
+    init_default_group(backend, store=store, rank=rank, world_size=size)
     check_links(build_mesh(Plan(ring=size)), device)
+    return store
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from ..comm.group import Group
 from ..fit import Fit
 from ..layers.overrides import Overrides
 from ..layers.shard import Shard, Sharding
+from ..layers.weight_guard import WeightGuard
 from ..plan import Plan, check_whole
 from . import hooks, offload
 from .forward import SplitForward
@@ -58,6 +59,7 @@ def shard(model: Model, *rules: Shard, group: Any = None) -> Model:
     ranks = Group.of(group)
     sharding = Sharding(model, rules, ranks.rank, ranks.size)
     sharding.cut_weights()
-    sharding.install(ranks, Overrides())
-    model.forward = torch.no_grad()(model.forward)  # the sums have no backward
+    sharding.install(ranks, overrides := Overrides())
+    guard = WeightGuard(model, sharding.wrapped_layers, overrides)
+    model.forward = torch.no_grad()(guard.watching()(model.forward))  # the sums have no backward
     return model

@@ -1,6 +1,5 @@
 """Offload for a model that belongs to a script, which may move it or change it at any time."""
 
-import math
 import mmap
 import weakref
 from collections.abc import Callable, Sequence
@@ -10,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..copies import Pins, copies_for
 from ..fit import Fit
 from ..layers.overrides import Overrides
 from ..policies.diffusers_parts import diffusers_hooks
 from ..weights.packing import Packing, Slot
 from ..weights.residency import Weights, eviction_order
-from ..weights.streaming import CudaCopies, Pins, PlainCopies, Streamed, Streamer
+from ..weights.streaming import Streamed, Streamer, pin_blocks
 from . import hooks
 from .world import device_of
 
@@ -69,8 +69,8 @@ class Offload:
             self._bring_back()
         if blocks := list(self._blocks.values()):
             if device.type == "cuda":
-                self._pins.add(blocks, math.inf)
-            copies = CudaCopies() if device.type == "cuda" else PlainCopies()
+                pin_blocks(self._pins, blocks)
+            copies = copies_for(device)
             self.streamer = Streamer(blocks, device, copies)
 
     def stop(self) -> None:

@@ -8,12 +8,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .. import nested
+from ..comm.backends import cpu_backend, has_gloo, init_default_group
 from ..comm.group import Group
+from ..comm.transport import SHM_BACKEND, require_distributed
 from ..nested import Inputs
 from ..plan import Plan, describe
 
 
 def join_world(model: nn.Module, plan: Plan) -> None:
+    require_distributed()
     ranks = dist.get_world_size() if dist.is_initialized() else int(os.getenv("WORLD_SIZE", "1"))
     if ranks != plan.world_size:
         raise ValueError(
@@ -33,7 +36,10 @@ def join_world(model: nn.Module, plan: Plan) -> None:
     elif own_gpu < torch.cuda.device_count():
         torch.cuda.set_device(own_gpu)  # so that a later .to("cuda") means this rank's card
     nccl = torch.cuda.is_available() and dist.is_nccl_available()
-    dist.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo")
+    backend = "cpu:gloo,cuda:nccl" if nccl else "gloo"
+    # The script may use this group too, and shared memory has only some of gloo's collectives.
+    is_one_machine = int(os.getenv("LOCAL_WORLD_SIZE", ranks)) == ranks
+    init_default_group(SHM_BACKEND if is_one_machine and not has_gloo() else backend)
 
 
 def device_of(model: nn.Module) -> torch.device:
@@ -42,8 +48,8 @@ def device_of(model: nn.Module) -> torch.device:
 
 def share_generators(model: nn.Module) -> None:
     """So that an unseeded script draws the same noise on every rank, and ends with one picture."""
-    # Over gloo, since the script's own group may take only tensors on a card not yet chosen.
-    world = Group(own := dist.new_group(backend="gloo"))
+    # On the CPU, since the script's own group may take only tensors on a card not yet chosen.
+    world = Group(own := dist.new_group(backend=cpu_backend()))
 
     def first_ranks(state: Tensor) -> Tensor:
         world.broadcast(state)

@@ -19,6 +19,7 @@ from . import (
     diffusers_parts,
     diffusers_pixart,
     diffusers_unet,
+    selftest,
 )
 from .policy import Policy
 
@@ -26,6 +27,7 @@ _FAMILIES = (
     *(comfy_flux, comfy_hunyuan, comfy_lumina, comfy_pixart, comfy_qwen, comfy_sd3),
     *(comfy_unet, comfy_wan),
     *(diffusers_flux, diffusers_hunyuan, diffusers_parts, diffusers_pixart, diffusers_unet),
+    selftest,
 )
 BY_CLASS: dict[str, Policy] = {
     name: policy for family in _FAMILIES for policy in family.POLICIES for name in policy.classes

@@ -39,6 +39,7 @@ POLICIES = (
             Shard(of="PixArtMSBlock", columns=("mlp.fc1",), rows=("mlp.fc2",)),
         ),
         signal=Signal("blocks.0.attn"),
+        makes_constants=lambda model: model.micro_conditioning,  # for a prompt without a size
         stacks=(
             Stack(
                 blocks={"blocks": {"x": IMAGE}},

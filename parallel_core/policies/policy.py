@@ -100,6 +100,8 @@ class Policy:
     # Functions beside the model's class that make a tensor on the CPU and copy it to their last
     # argument's device, which no CUDA graph can hold. They are run with that device as default.
     cpu_factories: tuple[str, ...] = ()
+    # Whether its forward may call `torch.tensor` on a list of numbers, which is such a copy too.
+    makes_constants: Callable[[Any], bool] = lambda _: False
 
 
 def of_class(model: nn.Module, name: str) -> list[nn.Module]:

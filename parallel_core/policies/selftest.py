@@ -1,0 +1,33 @@
+"""The two small models of `distri doctor --verify`."""
+
+from ..layers.attention import sdpa_seam
+from ..layers.shard import Shard
+from ..layers.stack import Stack
+from ..layers.tokens import IMAGE
+from .policy import Banding, Policy, of_class
+
+_HOME = "parallel_core.selftest.models"
+_SHARDS = (
+    Shard(of="Attention", units="heads", columns=("qkv",), rows=("out",), segments={"qkv": 3}),
+    Shard(of="Block", columns=("up",), rows=("down",)),
+)
+
+POLICIES = (
+    Policy(
+        classes=(f"{_HOME}.Transformer",),
+        shards=_SHARDS,
+        stacks=(Stack(blocks={"blocks": {"x": IMAGE}}, attention="attention", seam=sdpa_seam),),
+    ),
+    Policy(
+        classes=(f"{_HOME}.UNet",),
+        shards=_SHARDS,
+        banding=Banding(
+            body=("first", "middle", "last"),
+            parts=("Block", "Attention"),
+            halvings=lambda _: 0,
+            self_attention=lambda model: of_class(model, "Attention"),
+            seam=sdpa_seam,
+            pairs=lambda model: {model.get_submodule("last.0"): model.get_submodule("last.2")},
+        ),
+    ),
+)
