@@ -5,9 +5,13 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from importlib.metadata import requires
 
 import pytest
+from packaging.requirements import Requirement
+from safetensors.torch import load_file
 
+import random_models
 from environment import ROOT, comfyui_dir
 
 PATCH = ["degree", "mode", "warmup_steps"]
@@ -92,6 +96,45 @@ def test_wheel_is_the_library_alone_and_runs_under_torchrun(tmp_path):
     command = [sys.executable, *torchrun, "--nproc-per-node=2", "site/script.py"]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
     assert run.stdout.count("equal on rank") == 2, run.stderr
+
+
+def test_the_requirements_can_move_no_package_that_comfyui_needs():
+    """pip moves a package only for a bound that it breaks, directly or through a dependency."""
+
+    def listed(file):
+        lines = (line.partition("#")[0].strip() for line in file.read_text().splitlines())
+        return {r.name.lower(): r for r in map(Requirement, filter(None, lines))}
+
+    comfyuis = listed(comfyui_dir() / "requirements.txt")
+    for name, ours in listed(ROOT / "requirements.txt").items():
+        if name in comfyuis:
+            assert not ours.specifier or ours.specifier == comfyuis[name].specifier
+        else:
+            assert not [line for line in requires(name) or () if "extra ==" not in line], name
+
+
+def test_the_registrys_archive_runs_no_pip_and_no_code_from_strings(tmp_path):
+    git = ["git", "--git-dir", tmp_path, "--work-tree", ROOT]
+    subprocess.run(["git", "init", "--quiet", "--bare", tmp_path], check=True)
+    ignoring = ["--exclude-from=.comfyignore", "--exclude-from=.gitignore", "--exclude=/.cache"]
+    files = subprocess.check_output(
+        [*git, "ls-files", "--others", *ignoring], cwd=ROOT, text=True
+    ).split()
+    assert {"__init__.py", "requirements.txt", "web/distri.js", "scripts/run_workflow.py"} < {
+        *files
+    }
+    for file in (ROOT / name for name in files if name.endswith(".py")):
+        assert not re.search(r"""(?<![\w.])(eval|exec)\(|["']pip["']""", file.read_text()), file
+
+
+def test_benchmarks_quick_weights_have_the_usual_scales(tmp_path):
+    quick = load_file(
+        random_models.write_model_quickly(tmp_path / "quick.safetensors", "sd3-small")
+    )
+    usual = random_models.random_weights(random_models.build("sd3-small").state_dict())
+    assert {name: w.shape for name, w in quick.items()} == {n: w.shape for n, w in usual.items()}
+    for name, weight in usual.items():
+        assert 0.6 < quick[name].float().norm() / weight.float().norm() < 1.3, name
 
 
 def test_entry_file_imports_without_comfyui():
