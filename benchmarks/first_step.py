@@ -56,7 +56,7 @@ def compare(name: str, user: argparse.Namespace, folder: Path, stack: ExitStack)
     import random_models
 
     files = [
-        random_models.write_model(folder / "diffusion_models" / _FILE, name),
+        random_models.write_model_quickly(folder / "diffusion_models" / _FILE, name),
         random_models.write_vae(folder / "vae" / _FILE, "sd" if FAMILIES[name].is_unet else "flux"),
     ]
     modules = len(list(random_models.build(name).modules()))

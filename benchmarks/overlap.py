@@ -78,7 +78,7 @@ def prepared(plan: Plan, user: argparse.Namespace, stack: ExitStack) -> tuple[st
     size = user.size or ("256" if family.is_unet else "768")
     path = user.folder / "diffusion_models" / f"{name}.safetensors"
     if dist.get_rank() == 0 and not path.exists():
-        random_models.write_model(path, name)
+        random_models.write_model_quickly(path, name)
     dist.barrier()
     mesh, source = build_mesh(plan), Source("diffusion_models", str(path))
     model = ResidentModel(source, cpu, lambda net: sharding_for(net, plan, mesh.tp.rank).cuts)

@@ -46,7 +46,9 @@ UNEQUAL = {("flux-small", "768"): "ring=2", ("sd15-small", "384"): "patch=2,patc
 
 class Bench:
     def __init__(self, folder: Path, name: str, size: str, repeats: int) -> None:
-        path = random_models.write_model(folder / "diffusion_models" / f"{name}.safetensors", name)
+        path = random_models.write_model_quickly(
+            folder / "diffusion_models" / f"{name}.safetensors", name
+        )
         self._source, self._repeats = Source("diffusion_models", str(path)), repeats
         self._workload = Workload(FAMILIES[name], parse_size(size, FAMILIES[name]))
         network = random_models.build(name, torch.float32)

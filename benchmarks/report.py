@@ -80,7 +80,7 @@ def main(user: argparse.Namespace) -> None:
             return for_each_plan(partial(count, workload))
         if workload:
             path = Path(folder, "diffusion_models", "random.safetensors")
-            source = Source("diffusion_models", str(random_models.write_model(path, name)))
+            source = Source("diffusion_models", str(random_models.write_model_quickly(path, name)))
             stock = comfy.sd.load_diffusion_model(source.path)
         else:
             source = Source("checkpoints", str(Path(name).resolve()))

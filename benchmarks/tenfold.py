@@ -89,7 +89,9 @@ def main(user: argparse.Namespace, folder: Path) -> None:
     *frames, height, width = parse_size(user.size, family)
     usual = Workload(family, (*frames, height, width))
     large = Workload(family, (*frames, *(2 * round(n * 10**0.5 / 2) for n in (height, width))))
-    path = random_models.write_model(folder / "diffusion_models" / "random.safetensors", user.model)
+    path = random_models.write_model_quickly(
+        folder / "diffusion_models" / "random.safetensors", user.model
+    )
     source, stock = Source("diffusion_models", str(path)), comfy.sd.load_diffusion_model(str(path))
     comfy.model_management.load_models_gpu([stock])
     weights = sum(weight.nbytes for weight in stock.model.diffusion_model.parameters())

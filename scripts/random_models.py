@@ -7,8 +7,10 @@ that a wrong split shows in the result.
 import copy
 import importlib
 import inspect
+import json
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -22,6 +24,7 @@ from families import FAMILIES, Family
 sys.path.append(str(ROOT))  # last, so that the pack's nodes/ cannot hide ComfyUI's nodes.py
 
 _PREFIX = "model.diffusion_model."
+_REPEATED_VALUES = 4_000_037  # a prime, so that no two rows of a matrix are alike
 _SHARPENED = ("to_q.weight", "to_k.weight", "q_linear.weight", "query_norm.weight", "q_norm.weight")
 
 
@@ -91,6 +94,31 @@ def write_model(
     weights = random_weights(build(family).state_dict(), seed)
     path.parent.mkdir(parents=True, exist_ok=True)
     save_file({prefix + name: value for name, value in weights.items()} | dict(extras or {}), path)
+    return path
+
+
+def write_model_quickly(path: Path, family: str) -> Path:
+    """A bare diffusion model for benchmarks, as fast as the disk takes it.
+
+    Matrices of one scale repeat the same few million values, which time like any others.
+    """
+    shapes, header, end = build(family).state_dict(), {}, 0
+    for name, like in shapes.items():
+        start, end = end, end + 2 * like.numel()
+        header[name] = {"dtype": "F16", "shape": like.shape, "data_offsets": (start, end)}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    noise = torch.randn(_REPEATED_VALUES, generator=torch.Generator().manual_seed(0))
+    scaled = cache(lambda fan_in: (noise * fan_in**-0.5).half().numpy())
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name, like in shapes.items():
+            if like.ndim < 2:
+                file.write(random_weights({name: like})[name].numpy().tobytes())
+                continue
+            for done in range(0, like.numel(), _REPEATED_VALUES):
+                file.write(scaled(like[0].numel())[: like.numel() - done])
     return path
 
 

@@ -7,6 +7,7 @@ It needs only Python, so it can be copied as the start of a client of your own.
 
 import argparse
 import json
+import sys
 import time
 import urllib.error
 import urllib.parse
@@ -58,20 +59,27 @@ def override(nodes: dict[str, Any], setting: str) -> None:
         raise SystemExit(f"--set {setting}: {name} takes a value such as {example}.") from None
 
 
-def queue(server: str, nodes: dict[str, Any]) -> str:
+def queue(server: str, nodes: dict[str, Any]) -> tuple[str, str | None]:
+    """The prompt's id, and an account of the outputs that ComfyUI will leave out, if any."""
     try:
-        return json.loads(fetch(f"{server}/prompt", {"prompt": nodes}))["prompt_id"]
+        answer = json.loads(fetch(f"{server}/prompt", {"prompt": nodes}))
     except urllib.error.HTTPError as error:
         if error.code != 400:
             raise
         answer = json.loads(error.read())
+    faulty = answer["node_errors"]
     reasons = [
         f"node {key} ({node['class_type']}): {fault['message']}: {fault['details']}"
-        for key, node in answer["node_errors"].items()
+        for key, node in faulty.items()
         for fault in node["errors"]
     ]
-    lines = ["ComfyUI refused the workflow:", *(reasons or [answer["error"]["message"]])]
-    raise SystemExit("\n  ".join(lines))
+    if "prompt_id" not in answer:
+        lines = ["ComfyUI refused the workflow:", *(reasons or [answer["error"]["message"]])]
+        raise SystemExit("\n  ".join(lines))
+    outputs = sorted({key for node in faulty.values() for key in node["dependent_outputs"]})
+    names = ", ".join(f"node {key} ({nodes[key]['class_type']})" for key in outputs)
+    lines = [f"ComfyUI refused these outputs, and ran only the others: {names}", *reasons]
+    return answer["prompt_id"], "\n  ".join(lines) if faulty else None
 
 
 def wait(server: str, prompt_id: str) -> dict[str, Any]:
@@ -121,7 +129,10 @@ def main() -> None:
         override(nodes, setting)
     server = ("" if "://" in arguments.server else "http://") + arguments.server.rstrip("/")
     try:
-        save(server, wait(server, queue(server, nodes)), arguments.out)
+        prompt_id, refused = queue(server, nodes)
+        if refused:  # now, since the rest may take long, or fail too
+            print(refused, file=sys.stderr, flush=True)
+        save(server, wait(server, prompt_id), arguments.out)
         print_plan(server)
     except urllib.error.HTTPError as error:
         raise SystemExit(f"{error.url} answered {error.code} {error.reason}.") from None
@@ -131,6 +142,8 @@ def main() -> None:
         ) from None
     except OSError as error:
         raise SystemExit(f"Cannot save in {arguments.out}: {error}") from None
+    if refused:
+        raise SystemExit(1)
 
 
 if __name__ == "__main__":

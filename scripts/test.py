@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import environment
+import wine
 from environment import CACHE, ROOT
 
 
@@ -44,11 +45,22 @@ def main() -> None:
     parser.add_argument("--full", action="store_true", help="the whole matrix, not the CI subset")
     parser.add_argument("--gpu", action="store_true", help="only the tests that need a GPU")
     parser.add_argument("--older", action="store_true", help="only on ComfyUI 0.3.75")
+    parser.add_argument(
+        "--windows",
+        action="store_true",
+        help="only the tests that Windows matters to; on Linux, under Wine",
+    )
     arguments, for_pytest = parser.parse_known_args()
     if arguments.gpu and (arguments.full or arguments.older):
         parser.error("--gpu runs all tests that need a GPU. Leave out --full and --older.")
+    if arguments.windows and (arguments.gpu or arguments.full or arguments.older):
+        parser.error("--windows runs its own set of tests. Leave out --gpu, --full and --older.")
     environment.enter()
 
+    if arguments.windows:
+        command = ["pytest", "-m", "windows", *for_pytest]
+        works = run(*command) if sys.platform == "win32" else wine.run("-m", *command) == 0
+        raise SystemExit(0 if works else 1)
     if arguments.gpu:
         import torch
 

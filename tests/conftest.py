@@ -33,7 +33,10 @@ def rank_pool():
 
 @pytest.fixture
 def ranks(rank_pool):
-    """`ranks(n, function, *args)` runs the function on n real gloo ranks."""
+    """`ranks(n, function, *args)` runs the function on n real ranks, over shared memory.
+
+    `backend="gloo"` joins them by that.
+    """
     return rank_pool.run
 
 

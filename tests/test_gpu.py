@@ -9,6 +9,8 @@ import features
 from comfy_server import ComfyServer
 from conftest import HELPERS
 from parallel_core import Plan, parallelize
+from parallel_core.cli.main import main
+from parallel_core.comm.transport import SHM_BACKEND
 from parallel_core.layers.partial_attention import attend_to_part, merge
 from parallel_core.runtime.kernels import FastestAttention
 from ranks import relative_error
@@ -30,6 +32,7 @@ from studio import (
 from test_sequence_attention import random_mask, sdpa
 from test_server_caching import FLUX, METHODS
 from test_server_sequence import SCENES
+from test_shared_memory import check_long_messages
 from tiny_models import TINY
 
 pytestmark = pytest.mark.gpu
@@ -42,12 +45,30 @@ def on_gpus(count):
     return devices(",".join(str(rank % torch.cuda.device_count()) for rank in range(count)))
 
 
-def gpu_studio(tmp_path_factory, *flags, **variables):
+class GpuStudio(Studio):
+    """Each of its runs must be on the transport that it was started for, and no fallback."""
+
+    def __init__(self, server, transport):
+        super().__init__(server)
+        self._transport = transport
+
+    def sample(self, scene, *split):
+        latent, status = super().sample(scene, *split), self.status()
+        cards = [part["device"] for part in status["run"]["split"]]
+        if len(cards) > 1:
+            on_nccl = "NCCL" if len(set(cards)) == len(cards) else "NCCL on a shared card"
+            best = on_nccl if torch.distributed.is_nccl_available() else "shared memory"
+            assert status["transport"] == (self._transport or best)
+        return latent
+
+
+def gpu_studio(tmp_path_factory, *flags, transport=None, **variables):
     # Without TF32, which alone is further from fp32 than the tolerance.
     environment = os.environ | {"NVIDIA_TF32_OVERRIDE": "0"} | variables
+    environment["DISTRI_TRANSPORT"] = transport or ""
     base = tmp_path_factory.mktemp("gpu")
     with ComfyServer(base, flags, HELPERS, environment=environment) as server:
-        yield Studio(server)
+        yield GpuStudio(server, transport)
 
 
 @pytest.fixture(scope="module")
@@ -65,9 +86,9 @@ def half(tmp_path_factory):
     yield from gpu_studio(tmp_path_factory)
 
 
-@pytest.fixture(scope="module")
-def gloo(tmp_path_factory):
-    yield from gpu_studio(tmp_path_factory, *FP32, DISTRI_TRANSPORT="gloo")
+@pytest.fixture(scope="module", params=["shared memory", "gloo"])
+def without_nccl(tmp_path_factory, request):
+    yield from gpu_studio(tmp_path_factory, *FP32, transport=request.param)
 
 
 def replays(studio):
@@ -105,23 +126,19 @@ def test_replay_equals_eager_on_two_ranks(fast, eager, mode):
 
 
 @pytest.mark.parametrize("family", [name for name in SHAPES if name not in LARGE])
-def test_tensor_parallel_equals_stock_replayed_or_not(fast, family):
+def test_tensor_parallel_replays_and_equals_stock(fast, family):
     scene = Scene(family, shape=SHAPES[family], lora=0.8, sampler=(("steps", 4),))
     assert fast.error(scene, on_gpus(2), tp(2)) < TOLERANCE
-    for report in fast.state()["reports"]:
-        assert "capture failed" not in (report["eager_because"] or "")
-        assert report["replayed"] or family != "flux-small"
+    assert min(replays(fast)) > 2
 
 
 @pytest.mark.parametrize("name", [name for name in SCENES if SCENES[name].family not in LARGE])
 @pytest.mark.parametrize(
     "split", [sequence(3), sequence(ring=3), patch(3)], ids=["ulysses", "ring", "patch"]
 )
-def test_split_tokens_equal_stock_replayed_or_not(fast, split, name):
+def test_split_tokens_replay_and_equal_stock(fast, split, name):
     assert fast.error(SCENES[name].but(sampler=(("steps", 4),)), on_gpus(3), split) < TOLERANCE
-    for report in fast.state()["reports"]:
-        assert "capture failed" not in (report["eager_because"] or "")
-        assert report["replayed"] or name != "flux, reference"
+    assert min(replays(fast)) > 2
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
@@ -138,7 +155,8 @@ def test_ring_kernels(dtype, kind, size):
     assert relative_error(total.output, exact) < max(2 * torch.finfo(dtype).eps, 1e-5)
 
 
-def check_gloo_on_a_gpu(fields):
+def check_library_on_a_gpu(fields, backend):
+    assert torch.distributed.get_backend() == backend
     whole, call = TINY["diffusers flux"]()
     expected = call(whole)
     part = parallelize(whole.cuda(), Plan(**fields))  # it moves the inputs
@@ -146,8 +164,22 @@ def check_gloo_on_a_gpu(fields):
 
 
 @pytest.mark.parametrize("fields", [{"ring": 3}, {"ulysses": 3}], ids=str)
-def test_sequence_parallel_over_gloo_with_cuda_tensors(ranks, fields):
-    ranks(3, check_gloo_on_a_gpu, fields)
+@pytest.mark.parametrize("backend", [SHM_BACKEND, "gloo"])
+def test_the_library_hands_cuda_tensors_to_a_backend_without_nccl(ranks, fields, backend):
+    ranks(3, check_library_on_a_gpu, fields, backend, backend=backend)
+
+
+def test_long_messages_go_through_pinned_shared_memory(ranks):
+    ranks(3, check_long_messages, "cuda")
+
+
+@pytest.mark.parametrize("transport", ["", "shm"])
+def test_the_doctor_verifies_each_split_as_replayed(capsys, monkeypatch, transport):
+    monkeypatch.setenv("DISTRI_TRANSPORT", transport)
+    assert main(["doctor", "--verify"]) == 0
+    printed = capsys.readouterr().out
+    assert printed.count(" replayed ") == 12 and "FAILED" not in printed
+    assert "shared memory: passed" in printed or not transport
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -163,7 +195,8 @@ def test_replayed_caches_equal_eager_ones(fast, eager, method):
 def test_streaming_on_a_copy_stream_equals_stock(fast, scene, percent):
     for lora, split in [(None, []), (0.8, [CFG]), (0.8, [tp(2)])]:
         assert fast.error(scene.but(lora=lora), offload(percent), on_gpus(2), *split) < TOLERANCE
-        assert all(report["streamed_bytes"] for report in fast.state()["reports"])
+        for report in fast.state()["reports"]:
+            assert report["streamed_bytes"] and report["eager_because"] == "weights are streamed"
     assert "pins no more memory" not in fast.server.log()
 
 
@@ -172,16 +205,17 @@ def test_streaming_on_a_copy_stream_equals_stock(fast, scene, percent):
     [(SCENE, patch(3)), (SCENE, tp(3)), (FLUX, sequence(3)), (FLUX, sequence(ring=3))],
     ids=["patch", "tp", "ulysses", "ring"],
 )
-def test_over_gloo_the_stretches_replay(gloo, scene, split):
-    assert gloo.error(scene, on_gpus(3), split) < TOLERANCE
-    assert min(replays(gloo)) > 3
+def test_without_nccl_the_stretches_replay(without_nccl, scene, split):
+    assert without_nccl.error(scene, on_gpus(3), split) < TOLERANCE
+    assert min(replays(without_nccl)) > 3
 
 
-def test_stale_transfers_over_gloo(gloo, eager):
+def test_stale_transfers_without_nccl(without_nccl, eager):
     split = (on_gpus(2), patch(2, "distrifusion", warmup=1))
     for _ in range(3):
-        assert relative_error(gloo.sample(SCENE, *split), eager.sample(SCENE, *split)) < TOLERANCE
-    assert replays(gloo) == {6}
+        ours = without_nccl.sample(SCENE, *split)
+        assert relative_error(ours, eager.sample(SCENE, *split)) < TOLERANCE
+    assert replays(without_nccl) == {6}
 
 
 @pytest.mark.parametrize("split", [patch(2), tp(2), CFG], ids=["patch", "tp", "cfg"])
@@ -191,6 +225,8 @@ def test_stale_transfers_over_gloo(gloo, eager):
 def test_features_on_a_stock_model(fast, name, split):
     features.provide_files(fast)
     assert fast.error(features.UNET[name], STOCK, on_gpus(2), split) < TOLERANCE
+    reasons = {report.get("eager_because") for report in fast.state()["reports"]}
+    assert reasons <= {None, "a node's function is part of the call"}
 
 
 @pytest.mark.parametrize("kind", ["unet", "union, depth"])
@@ -228,6 +264,7 @@ def test_cpu_workers_of_a_host_in_half_precision(fast, half):
 def test_half_precision_strays_no_further_than_stock(fast, half):
     exact = fast.stock(SCENE)
     ours = half.sample(SCENE, on_gpus(2), patch(2))
+    assert min(replays(half)) > 3
     assert relative_error(ours, exact) < 2 * relative_error(half.stock(SCENE), exact)
     for mode in ("displaced", "distrifusion"):
         thin = SCENE.but(shape=(1, 4, 8, 1))
@@ -237,10 +274,15 @@ def test_half_precision_strays_no_further_than_stock(fast, half):
 def test_host_gets_its_memory_back(fast):
     fast.sample(SCENE, on_gpus(2), patch(2, "displaced", warmup=1))
     held = fast.state()["workers_hold"]
-    fast.probe("AskForRoom", nbytes=1e6)
+    fast.probe("AskOursForRoom", nbytes=1e6)
     trimmed = fast.state()["workers_hold"]
-    fast.probe("AskForRoom", nbytes=50e9)
-    assert held[0] > trimmed[0] > 400e6 > 4 * fast.state()["workers_hold"][0]
+    fast.probe("AskOursForRoom", nbytes=100e6)
+    evicted = fast.state()["workers_hold"]
+    assert held[0] > trimmed[0] > 400e6
+    assert 100e6 <= trimmed[0] - evicted[0] < 200e6 and evicted[1] == trimmed[1]
+    assert fast.error(SCENE, on_gpus(2), patch(2)) < TOLERANCE
+    fast.probe("AskForRoom", nbytes=1e30)
+    assert max(fast.state()["workers_hold"]) < 100e6
     assert fast.error(SCENE, on_gpus(2), patch(2)) < TOLERANCE
 
 

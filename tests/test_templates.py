@@ -9,6 +9,7 @@ import sys
 import pytest
 from PIL import Image
 
+from comfy_server import Graph
 from environment import ROOT
 from studio import TELLS_FILES
 from templates import FOLDER, NAMES, SMALL, ids_of, shrunk, template, twin
@@ -113,6 +114,19 @@ def test_script_runs_a_twin_with_other_inputs(studio, small_twin, tmp_path):
         f"Saved {picture}",
         "Plan: patch parallel 2 (sync) on cpu, cpu (exact)",
     ]
+
+
+def test_script_fails_when_comfyui_refuses_some_outputs(studio, tmp_path):
+    graph = Graph()
+    picture = graph.add("EmptyImage", width=8, height=8, batch_size=1, color=0)
+    graph.add("SaveImage", images=picture, filename_prefix="kept")
+    refused = graph.add("EmptyImage", width=-8, height=8, batch_size=1, color=0)
+    graph.add("SaveImage", images=refused, filename_prefix="refused")
+    (tmp_path / "two.json").write_text(json.dumps(graph.nodes))
+    done = run_script(studio.server.url, tmp_path / "two.json", "--out", tmp_path / "new")
+    assert done.returncode == 1 and len(list((tmp_path / "new").glob("kept*"))) == 1
+    assert "others: node 4 (SaveImage)" in done.stderr
+    assert "node 3 (EmptyImage): Value -8 smaller than min" in done.stderr
 
 
 @pytest.mark.full
