@@ -84,7 +84,9 @@ class RecordedGraphs:
                 for old, new in zip(nested.leaves(recorded), nested.leaves(result), strict=True):
                     if isinstance(new, torch.ScriptObject):
                         new.wait()
-                    elif isinstance(new, torch.Tensor) and new.data_ptr() != old.data_ptr():
+                    elif not isinstance(new, torch.Tensor) or not new.numel():
+                        continue  # an empty one may have been pointed at other memory since
+                    elif new.data_ptr() != old.data_ptr():
                         old.copy_(new)
 
         return output, replay

@@ -259,7 +259,10 @@ def check_error_in_a_capture(fields):
                 open_works.append(len(mesh.tokens._unfinished))  # where the capture would end
 
     capture.record = failing_record
-    first, second = (engine.call(call(dict), Place(0, step, -step, None)) for step in range(2))
+    first, second = (
+        engine.call(call(dict) | {"transformer_options": {}}, Place(0, step, -step, None))
+        for step in range(2)
+    )
     assert torch.equal(first, second) and "no room" in engine.report()["eager_because"]
     return open_works
 

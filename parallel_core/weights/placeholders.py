@@ -13,16 +13,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+_SCRATCH_BYTES = 32 << 20
+
 
 class Placeholders:
-    """Weights that share the memory of the largest among them, until they are replaced.
+    """Weights that all share one small piece of memory, until they are replaced.
 
     They are not on the meta device, because ComfyUI moves a model before it loads its weights.
     """
 
     def __init__(self) -> None:
-        self._scratch = torch.empty(0, dtype=torch.uint8)
-        self._made: list[Tensor] = []
+        self._scratch = torch.empty(_SCRATCH_BYTES, dtype=torch.uint8, device="cpu")
 
     @contextmanager
     def building(self) -> Iterator[None]:
@@ -34,7 +35,7 @@ class Placeholders:
         """Give each weight that is not about to be `replaced` memory of its own."""
         for name, weight in self._remaining(model).items():
             if name not in replaced:
-                weight.data = torch.zeros_like(weight)
+                weight.data = weight.new_zeros(weight.shape)
 
     def check_replaced(self, model: nn.Module) -> None:
         for name in self._remaining(model):
@@ -45,7 +46,7 @@ class Placeholders:
 
     def _remaining(self, model: nn.Module) -> dict[str, Tensor]:
         plain = ((n, w) for n, w in model.named_parameters() if type(w) is nn.Parameter)
-        address = self._scratch.data_ptr() if self._made else None
+        address = self._scratch.data_ptr()
         return {name: weight for name, weight in plain if weight.data_ptr() == address}
 
     def _placeholder_for(self, layer: nn.Module, name: str, weight: Tensor) -> Tensor | None:
@@ -54,12 +55,7 @@ class Placeholders:
         is_matrix = weight.ndim > 1 and weight.numel() and weight.is_contiguous()
         if not (is_empty and is_matrix and weight.is_cpu):
             return None
-        if weight.nbytes > len(self._scratch):
-            self._scratch = weight.detach().view(-1).view(torch.uint8)
-            for earlier in self._made:
-                earlier.data = self._shared(earlier)
-        self._made.append(nn.Parameter(self._shared(weight), weight.requires_grad))
-        return self._made[-1]
-
-    def _shared(self, like: Tensor) -> Tensor:
-        return self._scratch[: like.nbytes].view(like.dtype).view(like.shape)
+        # The rows of a large weight overlap. torch would refuse to initialise one with strides of 0.
+        strides = weight.stride() if weight.nbytes <= _SCRATCH_BYTES else (1,) * weight.ndim
+        shared = self._scratch.view(weight.dtype).as_strided(weight.shape, strides)
+        return nn.Parameter(shared, weight.requires_grad)
