@@ -14,18 +14,21 @@ from .host import SESSION
 from .patcher import RemotePatcher
 
 _ALL_MEMORY = 1e29  # "Unload models" and --disable-smart-memory ask for more than this
+# ComfyUI-Manager's restart hands on the environment, with the variable that ComfyUI has set. This
+# one goes with it, and says whose it is.
+_SET_BY_COMFYUI = "_DISTRI_CARDS_SHOWN_BY_COMFYUI"
 
 
 def find_hidden_cards() -> None:
     """A card that the user has hidden, by a flag or by the variable, stays hidden."""
-    if gpus.ON_WINDOWS and "CUDA_VISIBLE_DEVICES" in os.environ:
+    if gpus.ON_WINDOWS and (shown := os.environ.get("CUDA_VISIBLE_DEVICES")):
         flags = comfy.cli_args.args
         by_flag = flags.cuda_device is not None or flags.default_device is not None
         # `os.environ` is a copy, so `nt.environ` keeps the variables that Python started with.
-        by_variable = "CUDA_VISIBLE_DEVICES" in map(
-            str.upper, importlib.import_module("nt").environ
-        )
+        at_start = map(str.upper, importlib.import_module("nt").environ)
+        by_variable = "CUDA_VISIBLE_DEVICES" in at_start and os.getenv(_SET_BY_COMFYUI) != shown
         if not (by_flag or by_variable):
+            os.environ[_SET_BY_COMFYUI] = shown
             gpus.include_hidden()
 
 

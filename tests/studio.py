@@ -218,13 +218,16 @@ class Studio:
         """Our latent's distance from stock's."""
         return relative_error(self.sample(scene, *split), self.stock(scene))
 
-    def probe(self, node, **inputs):
+    def probe(self, node, keeping=None, **inputs):
+        """ComfyUI drops the models that a prompt lacks, but for those of the graph `keeping`."""
         graph = Graph()
+        nodes = keeping.nodes.items() if keeping else ()
+        graph.nodes = dict(itertools.takewhile(lambda n: n[1]["class_type"] != "ZeroLatent", nodes))
         graph.add(node, nonce=next(_nonces), **inputs)
         return self.server.run(graph)
 
-    def state(self):
-        return self.probe("WorkerState")["state"][0]
+    def state(self, keeping=None):
+        return self.probe("WorkerState", keeping)["state"][0]
 
     def status(self):
         return self.server.request("/distri/status")

@@ -89,6 +89,7 @@ def driver(monkeypatch):
     monkeypatch.setattr(memory, "get_free_memory", memory.get_free_memory)
     monkeypatch.setattr(memory.LoadedModel, "model_unload", memory.LoadedModel.model_unload)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.setenv(pack_module("nodes.cards")._SET_BY_COMFYUI, "")
     monkeypatch.setitem(sys.modules, "nt", SimpleNamespace(environ={}))
     return driver
 
@@ -122,6 +123,13 @@ def test_a_card_that_the_user_hides_stays_hidden(driver, monkeypatch, how):
         sys.modules["nt"].environ[how] = "0"
     with pytest.raises(ValueError, match=r"GPUs: cuda:0 \(RTX 4090\)\. .* --cuda-device all"):
         two_workers()
+
+
+def test_the_card_is_still_found_after_the_managers_restart(driver, monkeypatch):
+    two_workers()
+    monkeypatch.setattr(pack_module("parallel_core.gpus"), "_includes_hidden", False)
+    sys.modules["nt"].environ.update(os.environ)  # which the new process starts with
+    assert two_workers() == ("cuda:0", "cuda:1")
 
 
 def test_nvidias_cards_are_not_offered_to_a_torch_for_another_makers(driver, monkeypatch):

@@ -12,6 +12,7 @@ import sys
 import sysconfig
 import venv
 from pathlib import Path
+from unittest import mock
 
 import diffusers
 import numpy as np
@@ -33,6 +34,8 @@ from parallel_core.cli.models import COMMON
 from parallel_core.cli.pipeline import Found
 from parallel_core.comm import transport
 from parallel_core.planning.machine import Card, Link, Machine, Speed
+from parallel_core.runtime.crew import Crew
+from parallel_core.runtime.pool import WorkerError
 
 full = pytest.mark.full
 
@@ -298,6 +301,7 @@ def test_bench_has_plans_for_all_cards_and_finds_the_pack(tmp_path, capfd):
     [
         *("patch=2 cfg=2", "patch=2,cfg=2,", "Patch=2, CFG=2", " patch = 2 ; cfg = 2 "),
         *("'patch=2,cfg=2'", "patch\uff1d2\uff0ccfg\uff1d2", "cfg=2,patch=2,patch-mode=Displaced"),
+        'cfg=2,patch=2,patch_mode="displaced"',
     ],
 )
 def test_plans_as_people_type_them(text):
@@ -314,7 +318,7 @@ def test_plans_with_shares_and_switches():
     [
         ("patch", "patch has no value. The fields are: tp, patch, ulysses"),
         ("pacth=2", r"no field 'pacth' \(did you mean patch\?\). The fields are: tp, patch"),
-        ("ring=2,shares=2,1", "no field '1'.* shares=2:1"),
+        ("ring=2,shares=2,1", "no field '1'.*,shares=2:1"),
         ("tp=2,TP=4", "tp is given twice"),
         ("tp=two", "tp is 'two'. Use a whole number"),
         (",", "it is empty"),
@@ -361,6 +365,24 @@ def test_verify_fails_a_wrong_result_and_a_call_that_was_not_replayed(
     found = {"eager": eager * exact, "with graphs": graphs * exact, "report": report}
     verdict = verify.judge("a split", found, exact, 1e-4, must_replay=True)
     assert verdict.passed == passes and ("a capture failed" in verdict.figures) == (not replayed)
+
+
+def test_verify_goes_on_without_a_transport_that_hangs_after_its_link_test(monkeypatch):
+    crew = Crew(mock.Mock(), mock.Mock())
+    monkeypatch.setattr(transport, "nccl_version", lambda: "2.27")
+    devices, report = ("cuda:0", "cuda:1"), {"replayed": 2}
+
+    def run(crew, name, plan, *_):
+        crew.pool = mock.Mock(transport=crew._usable(devices)[0])
+        if crew.pool.transport.backend == "nccl" and plan.world_size > plan.cfg:
+            raise WorkerError("Distri worker 0 hangs")
+        return {"eager": torch.ones(1), "with graphs": torch.ones(1), "report": report}
+
+    monkeypatch.setattr(verify, "_run", run)
+    monkeypatch.setattr(crew, "start_early", mock.Mock())
+    passed = [verdict.passed for verdict in verify.verify(crew, devices, torch.float16)]
+    assert passed == [True, True, False, False, *[True] * 8]
+    assert crew.pool.transport == transport.SHARED_MEMORY
 
 
 @full

@@ -67,6 +67,7 @@ def gpu_studio(tmp_path_factory, *flags, transport=None, **variables):
     environment = os.environ | {"NVIDIA_TF32_OVERRIDE": "0"} | variables
     environment["DISTRI_TRANSPORT"] = transport or ""
     base = tmp_path_factory.mktemp("gpu")
+    flags = (*flags, "--cache-lru", "12")  # or ComfyUI drops a model at any prompt without it
     with ComfyServer(base, flags, HELPERS, environment=environment) as server:
         yield GpuStudio(server, transport)
 
@@ -272,6 +273,7 @@ def test_half_precision_strays_no_further_than_stock(fast, half):
 
 
 def test_host_gets_its_memory_back(fast):
+    fast.probe("AskForRoom", nbytes=1e30)  # earlier tests' models
     fast.sample(SCENE, on_gpus(2), patch(2, "displaced", warmup=1))
     held = fast.state()["workers_hold"]
     fast.probe("AskOursForRoom", nbytes=1e6)

@@ -68,6 +68,8 @@ def test_a_fused_mlp_is_predicted_by_the_cache():
 READS = {
     "an operator": lambda row, x: F.linear(x, row.weight, row.bias),
     "a view": lambda row, x: x @ row.weight.T,
+    "a product": lambda row, x: x @ row.weight,
+    "a cast": lambda row, x: F.linear(x, row.weight.to(x)),
     "an address": lambda row, x: row.weight.data_ptr(),
     "a part, and a call too": lambda row, x: row(x) + row.weight[0].sum(),
 }
@@ -95,8 +97,12 @@ def check_reading():
                 mlp(torch.zeros(1, 1, mlp[0].in_features))
         assert isinstance(model.blocks[0].ffn[2].weight, nn.Parameter)  # between calls
 
-    only_the_dtype = staticmethod(lambda row, x: row(x.to(row.weight.device, row.weight.dtype)))
-    with mock.patch.object(ReadingMlp, "read", only_the_dtype):
+    def only_the_dtype(row, x):
+        weight = row.weight
+        assert isinstance(weight, nn.Parameter) and weight.is_floating_point() and weight.numel()
+        return row(x.to(weight.device, weight.dtype).double().type_as(weight).double().to(weight))
+
+    with mock.patch.object(ReadingMlp, "read", staticmethod(only_the_dtype)):
         model, call = wan_with(ReadingMlp)
         assert (
             relative_error(call(parallelize(copy.deepcopy(model), Plan(tp=2))), call(model))

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 import random_models
 from environment import ROOT, comfyui_has
 from families import FAMILIES
-from parallel_core.weights.mapped_file import MappedFile
+from parallel_core.weights.mapped_file import CopyOnWrite, MappedFile
 from parallel_core.weights.source import Source
 
 windows = pytest.mark.windows
@@ -126,6 +126,42 @@ def test_opening_five_gigabytes_takes_at_most_a_tenth_of_that(tmp_path):
     command = [sys.executable, "-c", OPEN_UNDER_A_LIMIT, path, str(size // 10)]
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
     assert run.stdout.split() == ["0", str(size)], run.stderr
+
+
+@windows
+@pytest.mark.older
+def test_a_file_with_diffusers_names_equals_what_the_stock_loader_makes_of_it(tmp_path):
+    """ComfyUI swaps the halves of its last modulation in place."""
+    network = random_models.build("sd3-small")
+    import comfy.sd
+    import comfy.utils
+
+    from parallel_core.weights import comfy_loader
+
+    weights, renamed = random_models.random_weights(network.state_dict()), {}
+    depth = len(network.joint_blocks)
+    for name, origin in comfy.utils.mmdit_to_diffusers({"depth": depth}).items():
+        key, span = (origin, None) if isinstance(origin, str) else origin[:2]
+        if key in weights:
+            renamed[name] = (weights[key].narrow(*span) if span else weights[key]).clone()
+    save_file(renamed, path := tmp_path / "a.safetensors")
+    ours = comfy_loader.load(Source("diffusion_models", str(path))).patcher.model.state_dict()
+    stock = comfy.sd.load_diffusion_model(str(path)).model.state_dict()
+    swapped = "diffusion_model.final_layer.adaLN_modulation.1.weight"
+    assert not stock[swapped].equal(renamed["norm_out.linear.weight"].float())
+    assert all(ours[name].float().equal(weight.float()) for name, weight in stock.items())
+
+
+def test_a_write_to_a_view_goes_to_a_copy_or_is_refused(tmp_path):
+    save_file({name: torch.ones(4) for name in "abcd"}, path := tmp_path / "a.safetensors")
+    views = MappedFile(path).tensors()
+    with CopyOnWrite(views.values()):
+        views["a"][1:] = 0
+        views["b"] *= 2
+        views["c"].zero_()[:1].add_(3)
+        with pytest.raises(NotImplementedError, match="--disable-mmap"):
+            views["d"][:2].zero_()
+    assert [float(view.sum()) for view in views.values()] == [1, 8, 3, 4]
 
 
 def test_a_weight_that_the_file_lacks_has_memory_of_its_own(tmp_path):

@@ -64,14 +64,15 @@ def test_workers_give_their_memory_back_and_stay(studio, how):
 )
 def test_a_text_encoder_takes_only_the_room_that_it_needs(studio, split):
     scene = SD15.but(lora=0.8)
-    expected, before = studio.sample(scene, *split), studio.state()["workers_hold"]
-    studio.probe("AskOursForRoom", nbytes=30e6)
-    first, second = studio.state()["workers_hold"]
+    graph = studio.graph(scene, split)
+    expected, before = studio.latent(graph), studio.state(graph)["workers_hold"]
+    studio.probe("AskOursForRoom", graph, nbytes=30e6)
+    first, second = studio.state(graph)["workers_hold"]
     assert 30e6 <= before[0] - first < 40e6 and second == before[1]
 
     logged = len(studio.server.log())
     assert studio.sample(scene, *split).equal(expected)
-    assert studio.state()["workers_hold"] == before
+    assert studio.state(graph)["workers_hold"] == before
     ((count, rank),) = re.findall(
         r"placing (\d+) weights on worker (\d)", studio.server.log()[logged:]
     )

@@ -180,7 +180,9 @@ def test_a_rank_that_waits_for_its_gpu_is_not_the_one_that_hangs():
     watch = Watch()
     for rank, beat in beats.items():
         watch.note(rank, beat)
-    assert watch.suspect([0, 1])[0] == 1
+    assert list(watch.suspects([0, 1])) == [1]
+    watch.note(2, beats[1])
+    assert list(watch.suspects([0, 1, 2])) == [1, 2]  # neither stands out
 
 
 def test_windows_exit_codes_for_memory_name_the_page_file():

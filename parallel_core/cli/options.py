@@ -22,7 +22,7 @@ def parse_plan(text: str) -> Plan:
     known, fields = [field.name for field in dataclasses.fields(Plan)], dict[str, Any]()
     listing = f"The fields are: {', '.join(known)}"
     try:
-        for item in re.findall(r"[^\s,;]+", plain.strip(" '\"")):
+        for item in re.findall(r"[^\s,;]+", re.sub("['\"]", "", plain)):
             typed, _, value = item.partition("=")
             name = typed.replace("-", "_")
             if name not in known:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..plan import Plan, describe, is_exact, split
-from ..runtime.crew import Crew
+from ..runtime.crew import LINK_TEST_SECONDS, Crew
 from ..runtime.job import Job
 from ..runtime.pool import WorkerError
 from ..selftest.calls import BATCH
@@ -51,6 +51,9 @@ def verify(crew: Crew, devices: Sequence[str], narrow: torch.dtype) -> Iterator[
             try:
                 found = _run(crew, name, plan, devices, dtype)
             except (WorkerError, ValueError, torch.cuda.OutOfMemoryError) as error:
+                if crew.pool and crew.pool.transport.backend == "nccl" and plan.cfg == 1:
+                    # It has passed its link test, and the next check shows if another one works.
+                    crew.give_up(crew.pool.transport, tuple(devices))
                 crew.close()
                 yield Verdict(subject, False, str(error))
                 continue
@@ -91,7 +94,7 @@ def _run(
     for half, samples in enumerate(split(BATCH, plan.cfg)):
         arguments = {"name": name, "plan": asdict(job.team), "dtype": dtype, "samples": samples}
         pool.send(range(half * size, (half + 1) * size), "self_test", **arguments)
-    answers = pool.collect()
+    answers = pool.collect(at_most=LINK_TEST_SECONDS)
     halves = [answers[half * size] for half in range(plan.cfg)]
     joined = {way: torch.cat([half[way] for half in halves], 1) for way in ("eager", "with graphs")}
     reports = (answer["report"] for answer in answers.values())

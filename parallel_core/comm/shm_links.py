@@ -11,6 +11,7 @@ wait, and feeds the copy streams, while the card still computes.
 import json
 import logging
 import os
+import sys
 import time
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -28,7 +29,8 @@ from ..shared_memory import SharedRam, attach
 from .shm_buffer import CHUNK_BYTES, SLOTS, SendBuffer, buffer_bytes
 
 # A rank spins for so long after the last sign of life, since a sleep can last a millisecond.
-_SPIN_SECONDS = 0.002
+# Before Python 3.11 it lasts 16 on Windows.
+_SPIN_SECONDS = 0.05 if sys.platform == "win32" and sys.version_info < (3, 11) else 0.002
 _SLEEP_SECONDS = 0.0001
 _LOOK_SECONDS = 0.25  # between two looks at whether the other ranks live
 
@@ -124,12 +126,12 @@ class Links:
 
     @torch.inference_mode()
     def finish(self, transfer: Transfer) -> None:
-        moved_at = looked_at = time.monotonic()
+        moved_at = looked_at = time.perf_counter()  # on Windows `monotonic` ticks every 16 ms
         while transfer.chunks_left:
             has_moved = False
             for links in list(_under_way):
                 has_moved |= links._advance()
-            now = time.monotonic()
+            now = time.perf_counter()
             if has_moved:
                 moved_at = looked_at = now
             elif now - looked_at > _LOOK_SECONDS:

@@ -9,15 +9,22 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from .. import nested
 from .overrides import Overrides
 
 _FUSED = "linear_input_act"  # ComfyUI's: an activation and a linear, in one kernel where it can
-_HARMLESS = {"dtype", "device", "shape", "ndim", "size", "dim", "is_cuda", "requires_grad"}
+# What may be asked of a weight, as none of it reads the values.
+_HARMLESS = {
+    *("dtype", "device", "shape", "ndim", "size", "dim", "numel", "element_size", "requires_grad"),
+    *("is_cuda", "is_cpu", "is_meta", "is_floating_point"),
+    *("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"),
+}
+_CASTS = {"to", "type_as"}  # of another tensor, to the weight's dtype and device
 
 
 class WeightGuard:
@@ -30,7 +37,7 @@ class WeightGuard:
                 name = f"{path or 'the root'} of {type(model).__name__}"
                 # A LoRA's layer keeps its weights in its children.
                 owners = [part for part in layer.modules() if "weight" in part._parameters]
-                self._stand_ins |= {owner: _StandIn(owner, name) for owner in owners}
+                self._stand_ins |= {owner: _StandIn.of(owner, name) for owner in owners}
                 overrides.set(layer, "forward", partial(_revealing, owners, layer.forward))
         homes = {"comfy.ops", *(type(module).__module__ for module in model.modules())}
         self._routes = {
@@ -82,29 +89,32 @@ class _Unfusable:
         return self._linear(*args, **kwargs)
 
 
-class _StandIn:
+class _StandIn(Tensor):
     """What a layer's `weight` is outside its forward. It tells the dtype, and not the values."""
 
-    def __init__(self, owner: nn.Module, name: str) -> None:
-        self._owner, self._name = owner, name
+    _is_param = True  # by which `isinstance` takes a subclass of Tensor for a Parameter
+    _owner: nn.Module
+    _path: str
 
-    def __getattr__(self, attribute: str) -> Any:
-        if attribute in _HARMLESS:
-            return getattr(self._owner._parameters["weight"], attribute)
-        if attribute.startswith("__"):  # Python and torch ask what protocols an object has
-            raise AttributeError(attribute)
-        self._refuse()
+    @classmethod
+    def of(cls, owner: nn.Module, path: str) -> "_StandIn":
+        stand_in = torch.empty(0, device="meta").as_subclass(cls)
+        stand_in._owner, stand_in._path = owner, path
+        return stand_in
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        leaves = nested.leaves([args, kwargs])
-        next(leaf for leaf in leaves if isinstance(leaf, cls))._refuse()
-
-    def _refuse(self, *_: Any) -> NoReturn:
+        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        if name in _HARMLESS or (name in _CASTS and not isinstance(args[0], cls)):
+            real_args, real_kwargs = nested.map_tensors(_real_weight, [args, kwargs or {}])
+            return func(*real_args, **real_kwargs)
+        path = next(leaf._path for leaf in nested.leaves([args, kwargs]) if isinstance(leaf, cls))
         raise ValueError(
-            f"This split cannot be applied to {self._name}: the model reads that layer's weight "
+            f"This split cannot be applied to {path}: the model reads that layer's weight "
             "without calling the layer, which would give a wrong result. Update this pack, or use "
             "another split. CFG and sequence parallel leave the layers as they are."
         )
 
-    __getitem__ = __matmul__ = __rmatmul__ = __mul__ = __rmul__ = __add__ = __radd__ = _refuse
+
+def _real_weight(tensor: Tensor) -> Any:
+    return tensor._owner._parameters["weight"] if isinstance(tensor, _StandIn) else tensor

@@ -56,6 +56,10 @@ class Crew:
         if self.pool is None and not _is_far(devices):
             self._launch(devices, self._usable(devices))
 
+    def give_up(self, transport: Transport, devices: tuple[str, ...]) -> None:
+        """No later pool for the machines of these devices uses it."""
+        self.broken.add((transport.name, frozenset(map(machine_of, devices))))
+
     def close(self) -> None:
         if self.pool:
             self.pool.close()
@@ -82,7 +86,7 @@ class Crew:
                         lines = ["The workers cannot reach each other.", *failures]
                         raise WorkerError("\n".join(lines)) from error
                     log.warning("Distri: %s failed, so trying the next: %s", name, reason)
-                    self.broken.add((name, machines))
+                    self.give_up(pool.transport, devices)
                     self.close()
 
     def _start(self, devices: tuple[str, ...], usable: list[Transport]) -> Pool:

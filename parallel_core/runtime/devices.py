@@ -162,5 +162,7 @@ def describe_visible(gpus: list[str]) -> str:
     cards = ", ".join(f"cuda:{index} ({name})" for index, name in enumerate(gpus)) or "none"
     return (
         f"Visible GPUs: {cards}. If a card is missing, unset CUDA_VISIBLE_DEVICES and start "
-        "ComfyUI with --cuda-device all, or in releases that lack that, with --cuda-device 0,1."
+        "ComfyUI with --cuda-device all, or in releases that lack that, with --cuda-device 0,1. "
+        "If you have just installed this pack on Windows, close ComfyUI and start it anew, since "
+        "the Manager's restart keeps cards hidden."
     )

@@ -233,10 +233,11 @@ class Pool:
         return None
 
     def _hang(self, seconds: float) -> Exception:
-        rank, doing = self._watch.suspect(+self._owing)
+        (rank, doing), *others = sorted(self._watch.suspects(+self._owing).items())
+        doubts = "".join(f"It may be waiting for worker {n}, which {text}. " for n, text in others)
         return WorkerError(
             f"{self._name(rank)} hangs: it {doing}, and nothing has advanced for {seconds:.0f} s. "
-            f"{_AFTERWARDS} If it was only slow, raise DISTRI_HANG_SECONDS."
+            f"{doubts}{_AFTERWARDS} If it was only slow, raise DISTRI_HANG_SECONDS."
         )
 
     def _error(self, rank: int, failure: dict[str, Any]) -> Exception:

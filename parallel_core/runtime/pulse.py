@@ -72,11 +72,14 @@ class Watch:
         self._quiet, self._looked = self._quiet + min(now - self._looked, 1), now
         return self._quiet
 
-    def suspect(self, ranks: Iterable[int]) -> tuple[int, str]:
-        """The rank that the others are most likely waiting for, and what it is doing."""
+    def suspects(self, ranks: Iterable[int]) -> dict[int, str]:
+        """The ranks that the others are most likely waiting for, and what each is doing.
+
+        There can be several: under NCCL a healthy rank stands wherever it next needs its GPU.
+        """
         found = []
         for rank in ranks:
             heard, (_, where, waits) = self._beats.get(rank, (-_SILENCE, (0, "", False)))
             silent = time.monotonic() - heard > _SILENCE
             found.append((not silent, waits, rank, "gives no sign" if silent else f"is in {where}"))
-        return min(found)[2:]
+        return {rank: doing for *signs, rank, doing in found if tuple(signs) == min(found)[:2]}

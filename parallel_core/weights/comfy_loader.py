@@ -19,7 +19,7 @@ from torch import nn
 from ..layers.overrides import Overrides
 from ..memory import MORE_MEMORY, is_refusal_of_ram
 from . import diffusers_folder, quantised
-from .mapped_file import DamagedFile, MappedFile
+from .mapped_file import CopyOnWrite, DamagedFile, MappedFile
 from .placeholders import Placeholders
 from .source import Source
 
@@ -57,10 +57,12 @@ def _load(source: Source, companions: bool, embeddings: Any) -> Loaded:
         options["dtype"] = source.dtype
 
     folder = diffusers_folder.Folder(path) if source.kind == "diffusers" else None
-    weights, metadata = read_weights(folder.unet_file if folder else path)
+    file = folder.unet_file if folder else path
+    weights, metadata = read_weights(file)
     views = set() if comfy.utils.DISABLE_MMAP else {w.data_ptr() for w in weights.values()}
+    read_only = weights.values() if views and _is_safetensors(file) else ()
 
-    with _mapping_weights(loaded, source):
+    with _mapping_weights(loaded, source), CopyOnWrite(read_only):
         if folder:
             loaded.patcher = folder.denoiser(weights, options)
             if companions:
@@ -95,7 +97,7 @@ def _load(source: Source, companions: bool, embeddings: Any) -> Loaded:
 
 def read_weights(path: Path) -> tuple[dict[str, torch.Tensor], Any]:
     """A file's tensors and metadata."""
-    if path.suffix.lower() not in (".safetensors", ".sft"):
+    if not _is_safetensors(path):
         return _read_pickled(path), None
     file = MappedFile(path)  # ComfyUI's own reader does not compare the header with the length
     # Under dynamic VRAM that reader maps read-only too, and marks what a text encoder reads faster.
@@ -103,6 +105,10 @@ def read_weights(path: Path) -> tuple[dict[str, torch.Tensor], Any]:
     if is_dynamic or comfy.utils.DISABLE_MMAP:
         return comfy.utils.load_torch_file(str(path), return_metadata=True)
     return file.tensors(), file.metadata
+
+
+def _is_safetensors(path: Path) -> bool:
+    return path.suffix.lower() in (".safetensors", ".sft")
 
 
 def _read_pickled(path: Path) -> dict[str, torch.Tensor]:

@@ -8,11 +8,13 @@ import json
 import math
 import mmap
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 _LENGTH_BYTES = 8
 _LONGEST_HEADER = 100_000_000  # the format's own limit
@@ -24,6 +26,8 @@ _DTYPES = {
     **{"BF16": "bfloat16", "BOOL": "bool", "C64": "complex64", "F8_E8M0": "float8_e8m0fnu"},
     **{"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"},
 }
+_WRITING_OPERATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
+_LEAVE_VALUES_ALONE = {"requires_grad_", "detach_"}
 
 
 class DamagedFile(ValueError):
@@ -66,7 +70,7 @@ class MappedFile:
             raise DamagedFile(path, f"it has {size} bytes, and its header describes {end}")
 
     def tensors(self) -> dict[str, torch.Tensor]:
-        """The mapping lasts as long as any of them. A write to one ends the process."""
+        """The mapping lasts as long as any of them. Outside `CopyOnWrite`, a write crashes."""
         with self._path.open("rb") as file:
             mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         with warnings.catch_warnings():
@@ -86,6 +90,35 @@ class MappedFile:
         if not is_counted or entry.end != data_start + last:
             raise ValueError("a tensor's shape does not match its bytes")
         return entry
+
+
+class CopyOnWrite(TorchFunctionMode):
+    """Within this, a read-only view that is written to becomes a private copy first.
+
+    ComfyUI's loader rearranges a few weights in place, as those saved under diffusers' names.
+    """
+
+    def __init__(self, views: Iterable[torch.Tensor]) -> None:
+        super().__init__()
+        self._views = {view.data_ptr(): view for view in views if view.numel()}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        is_in_place = name.endswith("_") and not name.endswith("__")
+        writes = name in _WRITING_OPERATORS or (is_in_place and name not in _LEAVE_VALUES_ALONE)
+        if writes and args and type(args[0]) in (torch.Tensor, torch.nn.Parameter):
+            self._make_writable(args[0])
+        return func(*args, **kwargs or {})
+
+    def _make_writable(self, target: torch.Tensor) -> None:
+        view = self._views.get(target.untyped_storage().data_ptr())
+        if view is target:
+            target.data = target.clone()
+        elif view is not None:
+            raise NotImplementedError(
+                "ComfyUI changes part of a weight as it opens this file, which is mapped "
+                "read-only. Start ComfyUI with --disable-mmap."
+            )
 
 
 def _view(mapping: mmap.mmap, entry: _Entry) -> torch.Tensor:

@@ -55,7 +55,7 @@ class Placeholders:
         is_matrix = weight.ndim > 1 and weight.numel() and weight.is_contiguous()
         if not (is_empty and is_matrix and weight.is_cpu):
             return None
-        # The rows of a large weight overlap. torch would refuse to initialise one with strides of 0.
+        # The rows of a large weight overlap. torch would not initialise one with strides of 0.
         strides = weight.stride() if weight.nbytes <= _SCRATCH_BYTES else (1,) * weight.ndim
         shared = self._scratch.view(weight.dtype).as_strided(weight.shape, strides)
         return nn.Parameter(shared, weight.requires_grad)
