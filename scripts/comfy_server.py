@@ -9,6 +9,7 @@ import time
 import urllib.error
 import urllib.request
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -40,13 +41,14 @@ class Graph:
 def link(source: Path, target: Path) -> None:
     """A symbolic link, or a copy where links take a privilege, as on Windows."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    try:
+    with suppress(OSError):
         target.symlink_to(source.resolve(), target_is_directory=source.is_dir())
-    except OSError:
-        if source.is_dir():
-            shutil.copytree(source, target, ignore=shutil.ignore_patterns(".*"))
-        else:
-            shutil.copy(source, target)
+    if target.exists():  # Wine reports success, and makes none
+        return
+    if source.is_dir():
+        shutil.copytree(source, target, ignore=shutil.ignore_patterns(".*"))
+    else:
+        shutil.copy(source, target)
 
 
 class ComfyServer:

@@ -6,6 +6,7 @@ import shutil
 import sys
 import tempfile
 import weakref
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import ClassVar
@@ -184,7 +185,8 @@ def check_absent_rank(fault):
     finally:
         group.shutdown()
         if third:
-            third.kill()
+            with suppress(psutil.NoSuchProcess):
+                third.kill()
             shutil.rmtree(folder[0])
 
 
