@@ -5,6 +5,9 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import environment
@@ -15,6 +18,18 @@ from environment import CACHE, ROOT
 def run(*command: str | Path, cwd: Path = ROOT) -> bool:
     print("$", *command, flush=True)
     return subprocess.call([sys.executable, "-m", *command], cwd=cwd) == 0
+
+
+def test_beside(markers: str, work: Callable[[], bool]) -> bool:
+    """Run the tests with these markers while `work` runs, and print their report after its own."""
+    command = [sys.executable, "-m", "pytest", "-m", markers]
+    with tempfile.TemporaryFile() as report:
+        with subprocess.Popen(command, cwd=ROOT, stdout=report, stderr=report) as tests:
+            has_worked = work()
+            print("$ pytest -m", markers, flush=True)
+        report.seek(0)
+        shutil.copyfileobj(report, sys.stdout.buffer)
+    return has_worked and tests.returncode == 0
 
 
 def test_on_older(*arguments: str) -> bool:
@@ -38,6 +53,18 @@ def check_types() -> bool:
     for folder in ("scripts", "benchmarks"):
         shutil.copytree(ROOT / folder, tools, dirs_exist_ok=True)
     return run("mypy", "--config-file", ROOT / "pyproject.toml", "pack", "tools", cwd=stage)
+
+
+def check_all(markers: str, older_markers: str, *arguments: str) -> bool:
+    passed = [
+        run("ruff", "check"),
+        run("ruff", "format", "--check"),
+        check_types(),
+        run("pytest", "-m", markers, *arguments),
+    ]
+    if not os.environ.get("COMFYUI_DIR"):
+        passed.append(test_on_older("-m", older_markers, *arguments))
+    return all(passed)
 
 
 def main() -> None:
@@ -70,17 +97,15 @@ def main() -> None:
     subset = [] if arguments.full else ["-m", "not full"]
     if arguments.older:
         raise SystemExit(0 if test_on_older(*subset, *for_pytest) else 1)
-    passed = [
-        run("ruff", "check"),
-        run("ruff", "format", "--check"),
-        check_types(),
-        run("pytest", *subset, *for_pytest),
-    ]
-    if not os.environ.get("COMFYUI_DIR"):
-        passed.append(
-            test_on_older("-m", "older" if arguments.full else "older and not full", *for_pytest)
-        )
-    raise SystemExit(0 if all(passed) else 1)
+    if arguments.full:
+        works = check_all("", "older", *for_pytest)
+    elif for_pytest:
+        works = check_all("not full", "older and not full", *for_pytest)
+    else:
+        # One pytest leaves most of a second core idle, while a server or a worker starts.
+        others = partial(check_all, "not server and not full", "older and not full")
+        works = test_beside("server and not full", others)
+    raise SystemExit(0 if works else 1)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,13 @@ settings.load_profile("seeded")
 HELPERS = [Path(__file__).with_name("helper_nodes"), HELPER_NODES]
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "studio" in item.fixturenames or item.path.name.startswith("test_server_"):
+            item.add_marker("server")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

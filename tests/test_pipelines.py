@@ -56,10 +56,12 @@ def check_once(name, plan):
 
 @pytest.mark.parametrize(
     ("name", "plan"),
-    zip(
-        NAMES,
-        [f"patch=2,{SYNC}", "tp=2", "ring=2", "cfg=2", "ulysses=2", "tp=2", "ulysses=2"],
-        strict=True,
+    list(
+        zip(
+            NAMES,
+            [f"patch=2,{SYNC}", "tp=2", "ring=2", "cfg=2", "ulysses=2", "tp=2", "ulysses=2"],
+            strict=True,
+        )
     ),
 )
 def test_each_pipeline_split_and_offloaded(ranks, name, plan):
