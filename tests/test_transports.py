@@ -198,7 +198,7 @@ from parallel_core.selftest.models import seeded
 x = torch.randn(1, 4, 7, 3, generator=torch.Generator().manual_seed(0))
 split = parallelize(seeded("transformer"), Plan(ulysses=2))
 torch.testing.assert_close(split(x), seeded("transformer")(x), atol=1e-4, rtol=0)
-print("equal over", dist.get_backend())
+print(f"equal over {dist.get_backend()}")  # one write, as the ranks share the pipe
 """
 
 
