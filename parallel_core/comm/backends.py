@@ -22,7 +22,8 @@ def group_apart(backend: str, store: Any, rank: int, size: int, timeout: timedel
     """A process group that torch does not know of. Its owner calls `shutdown` on it."""
     if backend == SHM_BACKEND:
         return _shm_backend().SharedMemoryGroup(store, rank, size, timeout)
-    kind: Any = dist.ProcessGroupNCCL if backend == "nccl" else dist.ProcessGroupGloo
+    # The class is looked up by name, as a build of torch has only those of its own backends.
+    kind = getattr(dist, {"nccl": "ProcessGroupNCCL", "gloo": "ProcessGroupGloo"}[backend])
     return kind(store, rank, size, timeout)
 
 
