@@ -3,12 +3,14 @@
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
 import random_models
 from comfy_server import ComfyServer, PromptFailed
 from conftest import HELPERS
+from parallel_core.comm.shm_buffer import buffer_bytes
 from studio import (
     CFG,
     LARGE,
@@ -154,8 +156,12 @@ def stores(studio):
 
 
 def shared_bytes(pids):
+    """All the shared memory of these ranks but the transport's buffers, whose size is fixed."""
     texts = (Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in pids)
-    return sum(int(text.partition("Pss_Shmem:")[2].split()[0]) * 1024 for text in texts)
+    total = sum(int(text.partition("Pss_Shmem:")[2].split()[0]) * 1024 for text in texts)
+    maps = (found for pid in pids for found in psutil.Process(pid).memory_maps(grouped=False))
+    ours = (found for found in maps if "memfd:distri" in found.path)
+    return total - sum(found.pss for found in ours if found.size == buffer_bytes(len(pids)))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
