@@ -197,8 +197,12 @@ from parallel_core.selftest.models import seeded
 
 x = torch.randn(1, 4, 7, 3, generator=torch.Generator().manual_seed(0))
 split = parallelize(seeded("transformer"), Plan(ulysses=2))
+tokens = []
+split.blocks[0].up.register_forward_pre_hook(lambda _, args: tokens.append(args[0].shape[1]))
 torch.testing.assert_close(split(x), seeded("transformer")(x), atol=1e-4, rtol=0)
-print(f"equal over {dist.get_backend()}")  # one write, as the ranks share the pipe
+assert tokens[-1] == (11, 10)[dist.get_rank()], tokens
+# The ranks share one pipe, so each prints its text in a single write.
+print(f"equal over {dist.get_backend()}")
 """
 
 
