@@ -56,6 +56,7 @@ def check_types() -> bool:
 
 
 def check_all(markers: str, older_markers: str, *arguments: str) -> bool:
+    """Run ruff, mypy and the tests on each ComfyUI. Empty `markers` select every test."""
     passed = [
         run("ruff", "check"),
         run("ruff", "format", "--check"),
@@ -94,8 +95,8 @@ def main() -> None:
         if not torch.cuda.is_available():
             raise SystemExit("--gpu needs a CUDA device, and torch sees none.")
         raise SystemExit(0 if run("pytest", "-m", "gpu", *for_pytest) else 1)
-    subset = [] if arguments.full else ["-m", "not full"]
     if arguments.older:
+        subset = [] if arguments.full else ["-m", "not full"]
         raise SystemExit(0 if test_on_older(*subset, *for_pytest) else 1)
     if arguments.full:
         works = check_all("", "older", *for_pytest)

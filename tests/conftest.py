@@ -19,8 +19,9 @@ settings.load_profile("seeded")
 HELPERS = [Path(__file__).with_name("helper_nodes"), HELPER_NODES]
 
 
-@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    """Mark the tests that use a server. This runs first, so that `-m` sees the marker."""
     for item in items:
         if "studio" in item.fixturenames or item.path.name.startswith("test_server_"):
             item.add_marker("server")
