@@ -9,7 +9,7 @@ import pytest
 
 from comfy_server import ComfyServer, PromptFailed
 from conftest import HELPERS
-from features import controlled
+from features import controlled, with_node
 from studio import TOLERANCE, Scene, Studio, devices, eventually, gone, offload, patch, tp
 
 SD15 = Scene()
@@ -38,6 +38,19 @@ def test_host_holds_only_views_of_the_file(studio):
     mapped = [range(int(start, 16), int(stop, 16)) for start, stop in spans]
     assert len(addresses) > 100
     assert all(any(address in span for span in mapped) for address in addresses)
+
+
+def test_a_worker_searches_its_models_for_garbage_and_not_its_imports(studio, tmp_path):
+    report = tmp_path / "searched"
+    code = f"""
+import gc, pathlib, comfy.model_base
+searched = gc.get_objects()
+has_model = comfy.model_base.BaseModel in map(type, searched)
+has_import = id(comfy.model_base.BaseModel) in map(id, searched)
+pathlib.Path({str(report)!r}).write_text(repr((has_model, has_import)))
+"""
+    studio.sample(SD15.but(model=with_node("RunWhileLoading", code=code)), patch(2))
+    assert report.read_text() == "(True, False)"
 
 
 @pytest.mark.parametrize("how", ["memory pressure", "unload models", "model dropped"])

@@ -74,6 +74,10 @@ class Worker:
         comfy_setup.imitate_host(self._device, **host)
         if self._device.type == "cuda":
             comfy_setup.route_attention(FastestAttention())
+        # What the imports made lives as long as the process, so `trim` need not search it for
+        # garbage each time. No model is open yet, so none can be frozen with it.
+        gc.collect()
+        gc.freeze()
 
     def leave(self) -> None:
         for model in list(self._engines):  # NCCL cannot shut down while a graph holds collectives
