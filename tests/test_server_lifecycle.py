@@ -47,10 +47,10 @@ import gc, pathlib, comfy.model_base
 searched = gc.get_objects()
 has_model = comfy.model_base.BaseModel in map(type, searched)
 has_import = id(comfy.model_base.BaseModel) in map(id, searched)
-pathlib.Path({str(report)!r}).write_text(repr((has_model, has_import)))
+pathlib.Path({str(report)!r}).write_text(f"{{has_model=}}, {{has_import=}}")
 """
     studio.sample(SD15.but(model=with_node("RunWhileLoading", code=code)), patch(2))
-    assert report.read_text() == "(True, False)"
+    assert report.read_text() == "has_model=True, has_import=False"
 
 
 @pytest.mark.parametrize("how", ["memory pressure", "unload models", "model dropped"])

@@ -74,9 +74,8 @@ class Worker:
         comfy_setup.imitate_host(self._device, **host)
         if self._device.type == "cuda":
             comfy_setup.route_attention(FastestAttention())
-        # What the imports made lives as long as the process, so `trim` need not search it for
-        # garbage each time. No model is open yet, so none can be frozen with it.
-        gc.collect()
+        # Imported modules live as long as the process, so the garbage collection in `trim` can
+        # skip their objects. This must come before a model is opened, or its cycles would stay.
         gc.freeze()
 
     def leave(self) -> None:
