@@ -8,11 +8,11 @@ NODE_DISPLAY_NAME_MAPPINGS: dict[str, str] = {}
 
 # Outside ComfyUI there is nothing to register, and tools can still import this file.
 if "folder_paths" in sys.modules:
-    from .nodes import cards, host, routes
-    from .nodes.decode import DistriVAEDecode
+    from .nodes import cards, routes
     from .nodes.loader import DistriLoadModel
+    from .nodes.remote_model import host
     from .nodes.sampler import DistriPatchParallelSampler
-    from .nodes.settings import (
+    from .nodes.set_nodes import (
         DistriAutoParallel,
         DistriDevices,
         DistriFeatureCache,
@@ -22,6 +22,7 @@ if "folder_paths" in sys.modules:
         DistriSetSequenceParallel,
         DistriSetTPDegree,
     )
+    from .nodes.vae_decode import DistriVAEDecode
 
     for _node, _title in (
         (DistriLoadModel, "Distri Load Model"),

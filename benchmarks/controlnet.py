@@ -10,12 +10,12 @@ import torch
 
 import random_models
 from parallel_core import Plan
-from parallel_core.weights.source import Source
+from parallel_core.comfyui.source import Source
 from steps import remote_model, step_seconds
-from workload import Workload
+from workload import Case
 
 
-def compare(stock: Any, source: Source, workload: Workload, plan: Plan, repeats: int) -> None:
+def compare(stock: Any, source: Source, workload: Case, plan: Plan, repeats: int) -> None:
     if not workload.family.is_unet:
         raise ValueError("--controlnet: use an SD or SDXL model")
     torch.set_num_threads(1)
@@ -37,7 +37,7 @@ def compare(stock: Any, source: Source, workload: Workload, plan: Plan, repeats:
     print(f"  measured    the ControlNet changes the speed-up by {gains[1] / gains[0] - 1:+.0%}")
 
 
-def _random_control(stock: Any, workload: Workload) -> Any:
+def _random_control(stock: Any, workload: Case) -> Any:
     model = stock.model
     config = model.model_config.unet_config | {"hint_channels": 3, "dtype": model.get_dtype()}
     operations = comfy.ops.pick_operations(model.get_dtype(), model.manual_cast_dtype)

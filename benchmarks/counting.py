@@ -8,10 +8,10 @@ import torch
 import random_models
 from activations import peak_bytes
 from parallel_core import Plan, nested
+from parallel_core.comfyui.setup import route_attention
 from parallel_core.comm.mesh import Mesh
-from parallel_core.fit import sharding_for
-from parallel_core.weights.comfy_setup import route_attention
-from workload import Workload, as_one_rank, busiest_rank
+from parallel_core.engine.model_plan import sharding_for
+from workload import Case, as_one_rank, busiest_rank
 
 
 def steady_traffic(report: dict[str, Any]) -> dict[str, int]:
@@ -27,7 +27,7 @@ def describe_traffic(traffic: dict[str, int]) -> str:
     )
 
 
-def count(workload: Workload, plan: Plan) -> None:
+def count(workload: Case, plan: Plan) -> None:
     network = random_models.build(workload.family, torch.float16).to("meta")
     inputs = workload.inputs(network, torch.float16, torch.device("meta"))
     mesh = busiest_rank(network, plan, workload.size[-2])

@@ -28,7 +28,10 @@ def main(user: argparse.Namespace) -> None:
         path = random_models.write_vae(Path(folder, "vae.safetensors"), user.vae, wan_width=96)
         vae = comfy.sd.VAE(sd=comfy.utils.load_torch_file(str(path)))
     latent = torch.randn(1, vae.latent_channels, *user.latent)
-    node, session = pack_module("nodes.decode").DistriVAEDecode(), pack_module("nodes.host").SESSION
+    node, session = (
+        pack_module("nodes.vae_decode").DistriVAEDecode(),
+        pack_module("nodes.remote_model.host").SESSION,
+    )
     weights = sum(weight.nbytes for weight in vae.first_stage_model.decoder.parameters())
     pictures: list[Any] = []
 

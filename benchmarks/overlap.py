@@ -15,14 +15,14 @@ import torch.distributed as dist
 import random_models
 from families import FAMILIES
 from parallel_core import Plan
+from parallel_core.comfyui.source import Source
 from parallel_core.comm.group import Group
 from parallel_core.comm.mesh import build_mesh
-from parallel_core.fit import sharding_for
-from parallel_core.layers.overrides import Overrides
-from parallel_core.weights.source import Source
+from parallel_core.engine.model_plan import sharding_for
+from parallel_core.overrides import Overrides
 from report import parse_plan, parse_size
 from throttle import set_rate
-from workload import Call, Workload, as_one_rank, seconds
+from workload import Call, Case, as_one_rank, seconds
 
 
 def timed(call: Call, rate: float | None) -> float:
@@ -30,7 +30,7 @@ def timed(call: Call, rate: float | None) -> float:
     if dist.get_rank() == 0:
         set_rate(rate)
     dist.barrier()
-    return -Group.of(None).least(-seconds(call))
+    return -Group.of(None).all_reduce_min(-seconds(call))
 
 
 def transfers_of(call: Call) -> Call:
@@ -71,7 +71,7 @@ def overlapped_share(call: Call, rate: float, path: Path) -> float:
 
 def prepared(plan: Plan, user: argparse.Namespace, stack: ExitStack) -> tuple[str, Call, Call, int]:
     """The work in words, a call in its steady state, its transfers alone, and their bytes."""
-    from parallel_core.weights.resident import ResidentModel
+    from parallel_core.comfyui.worker_model import WorkerModel
 
     name = user.model or ("sd15-small" if plan.patch > 1 else "flux-small")
     family, cpu = FAMILIES[name], torch.device("cpu")
@@ -81,9 +81,9 @@ def prepared(plan: Plan, user: argparse.Namespace, stack: ExitStack) -> tuple[st
         random_models.write_model_quickly(path, name)
     dist.barrier()
     mesh, source = build_mesh(plan), Source("diffusion_models", str(path))
-    model = ResidentModel(source, cpu, lambda net: sharding_for(net, plan, mesh.tp.rank).cuts)
+    model = WorkerModel(source, cpu, lambda net: sharding_for(net, plan, mesh.tp.rank).cuts)
     model.place()
-    inputs = Workload(family, parse_size(size, family)).inputs(model.network, torch.float32, cpu)
+    inputs = Case(family, parse_size(size, family)).inputs(model.network, torch.float32, cpu)
     call, _ = stack.enter_context(as_one_rank(model, plan, mesh, inputs))
     timed(call, None)
     before, transfers = mesh.traffic.snapshot(), transfers_of(call)
@@ -95,7 +95,7 @@ def compare(texts: list[str], user: argparse.Namespace, stack: ExitStack) -> Non
     plans = {text: prepared(parse_plan(text), user, stack) for text in texts}
     _, call, transfers, nbytes = plans[texts[0]]
     wanted = median(timed(call, None) for _ in range(3)) / 2
-    rate = -Group.of(None).least(-nbytes) / wanted
+    rate = -Group.of(None).all_reduce_min(-nbytes) / wanted
     rate *= median(timed(transfers, rate) for _ in range(3)) / wanted  # headers and latency
     rows: dict[str, list[list[float]]] = {text: [] for text in texts}
     for _ in range(user.repeats):

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from parallel_core import Plan
-from parallel_core.weights.source import Source
+from parallel_core.comfyui.source import Source
 from steps import remote_model, step_seconds
-from workload import Workload
+from workload import Case
 
 
-def obstacle(workload: Workload, on_gpu: bool) -> str | None:
+def obstacle(workload: Case, on_gpu: bool) -> str | None:
     if not importlib.util.find_spec("comfy.multigpu"):
         return "this ComfyUI has none"
     if not workload.family.guided:
@@ -19,7 +19,7 @@ def obstacle(workload: Workload, on_gpu: bool) -> str | None:
     return None if on_gpu and torch.cuda.device_count() > 1 else "it takes two GPUs"
 
 
-def compare(stock: Any, source: Source, workload: Workload, repeats: int) -> None:
+def compare(stock: Any, source: Source, workload: Case, repeats: int) -> None:
     from comfy.multigpu import create_multigpu_deepclones
 
     one_card = step_seconds(stock, workload, repeats)

@@ -24,17 +24,17 @@ import random_models
 random_models.import_comfy()
 from families import FAMILIES
 from parallel_core import Plan
-from parallel_core.fit import Fit
+from parallel_core.comfyui.source import Source
+from parallel_core.comfyui.trace import work_of
+from parallel_core.engine.model_plan import ModelPlan
 from parallel_core.plan import describe
 from parallel_core.planning.choice import assess
-from parallel_core.planning.comfy_work import work_of
 from parallel_core.planning.cost import predict
-from parallel_core.planning.work import Demand
-from parallel_core.weights.source import Source
+from parallel_core.planning.work import Workload
 from report import parse_plan, parse_size
-from workload import Workload, pack_module, seconds, through_workers
+from workload import Case, pack_module, seconds, through_workers
 
-HOST = pack_module("nodes.host")
+HOST = pack_module("nodes.remote_model.host")
 
 WORK = {
     ("flux-small", "768"): ["tp=1", "tp=2", "ulysses=2", "ring=2", "patch=2"],
@@ -50,18 +50,18 @@ class Bench:
             folder / "diffusion_models" / f"{name}.safetensors", name
         )
         self._source, self._repeats = Source("diffusion_models", str(path)), repeats
-        self._workload = Workload(FAMILIES[name], parse_size(size, FAMILIES[name]))
+        self._workload = Case(FAMILIES[name], parse_size(size, FAMILIES[name]))
         network = random_models.build(name, torch.float32)
         one = replace(self._workload, family=replace(FAMILIES[name], guided=False))
         inputs = one.inputs(network, torch.float32, torch.device("cpu"))
-        work = work_of(network, Fit(network, Plan(patch=2)), inputs)
+        work = work_of(network, ModelPlan(network, Plan(patch=2)), inputs)
         assert work
-        self.demand = Demand(work, self._workload.batch, 1, 0, 0, 0)
+        self.demand = Workload(work, self._workload.batch, 1, 0, 0, 0)
 
     def machine(self, workers: int) -> Any:
         """Measured anew and by rank, as the speed of a shared machine drifts."""
         torch.set_num_threads(workers)  # workers share out the host's threads
-        return replace(HOST.SURVEY.measure(["cpu"] * workers, torch.float32), alone=None)
+        return replace(HOST.PROFILER.measure(["cpu"] * workers, torch.float32), alone=None)
 
     def seconds(self, plan: Plan) -> float:
         torch.set_num_threads(plan.world_size)

@@ -16,10 +16,10 @@ from environment import CACHE
 from families import FAMILIES, Family
 from parallel_core import Plan
 from parallel_core.cli import options
+from parallel_core.comfyui.source import Source
 from parallel_core.plan import describe
-from parallel_core.weights.source import Source
 from savings import offload_cost, skip_cost
-from workload import Workload, pack_module
+from workload import Case, pack_module
 
 
 def parse_plan(text: str) -> Plan:
@@ -54,9 +54,7 @@ def main(user: argparse.Namespace) -> None:
         raise ValueError(f"--model {name}: use a file, or one of {', '.join(FAMILIES)}")
     if user.repeats < 1 or min(user.link) <= 0:
         raise ValueError("--repeats and --link must be above zero")
-    workload = (
-        Workload(FAMILIES[name], parse_size(size, FAMILIES[name])) if name in FAMILIES else None
-    )
+    workload = Case(FAMILIES[name], parse_size(size, FAMILIES[name])) if name in FAMILIES else None
 
     def for_each_plan(run: Callable[[Plan], None]) -> None:
         for plan in plans:
@@ -86,7 +84,7 @@ def main(user: argparse.Namespace) -> None:
             source = Source("checkpoints", str(Path(name).resolve()))
             stock = comfy.sd.load_checkpoint_guess_config(source.path, False, False)[0]
             family = family_of_checkpoint(stock)
-            workload = Workload(family, parse_size(size, family))
+            workload = Case(family, parse_size(size, family))
         timing = Timing(stock, source, workload, user)
 
         def measure(plan: Plan) -> None:
@@ -108,4 +106,4 @@ def main(user: argparse.Namespace) -> None:
                 else:
                     own_split.compare(stock, source, workload, user.repeats)
         finally:
-            pack_module("nodes.host").SESSION.close()
+            pack_module("nodes.remote_model.host").SESSION.close()

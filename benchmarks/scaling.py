@@ -25,13 +25,13 @@ random_models.import_comfy()
 from chart import Panel, draw
 from families import FAMILIES
 from parallel_core import Plan
-from parallel_core.fit import Fit
+from parallel_core.comfyui.trace import work_of
+from parallel_core.engine.model_plan import ModelPlan
 from parallel_core.planning.choice import Option, all_options
-from parallel_core.planning.comfy_work import work_of
-from parallel_core.planning.machine import Card, Link, Machine, Speed
-from parallel_core.planning.work import Demand
+from parallel_core.planning.machine import Device, Link, Machine, Speed
+from parallel_core.planning.work import Workload
 from report import parse_size
-from workload import Workload
+from workload import Case
 
 # Assumed for an H200 with cuDNN's attention and CUDA graphs, on which the model fits whole.
 SPEED = Speed(
@@ -56,24 +56,24 @@ CARDS = (1, 2, 4, 8)
 def fastest_plans(name: str, size: str) -> dict[tuple[str, bool], list[Option]]:
     """By link and by whether `displaced` is allowed: the best option for each of `CARDS`."""
     family, network = FAMILIES[name], random_models.build(name, torch.float16)
-    workload = Workload(family, parse_size(size, family))
+    workload = Case(family, parse_size(size, family))
     one = replace(workload, family=replace(family, guided=False))
     inputs = one.inputs(network, torch.float16, torch.device("cpu"))
-    work = work_of(network, Fit(network, Plan(patch=2)), inputs)
+    work = work_of(network, ModelPlan(network, Plan(patch=2)), inputs)
     assert work
-    demand = Demand(work, workload.batch, 1, 0, 0, 0)
+    demand = Workload(work, workload.batch, 1, 0, 0, 0)
 
     @cache
     def allows(plan: Plan) -> bool:
         if plan.world_size not in CARDS or plan.patch_mode == "distrifusion":
             return False
         try:
-            Fit(network, plan).check_latent(inputs["x"].shape)
+            ModelPlan(network, plan).check_latent(inputs["x"].shape)
         except ValueError:
             return False
         return True
 
-    cards, found = tuple(Card(f"cuda:{index}", SPEED) for index in range(CARDS[-1])), {}
+    cards, found = tuple(Device(f"cuda:{index}", SPEED) for index in range(CARDS[-1])), {}
     for stale in (False, True) if family.is_unet else (False,):
         for label, link in LINKS.items():
             options = all_options(demand, Machine(cards, link), allows, approximate=stale)

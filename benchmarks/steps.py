@@ -10,16 +10,20 @@ import comfy.sample
 import torch
 
 from parallel_core import Plan
-from parallel_core.weights.source import Source
-from workload import Workload, pack_module
+from parallel_core.comfyui.source import Source
+from workload import Case, pack_module
 
 
 def remote_model(source: Source, plan: Plan) -> Any:
-    loaded = pack_module("parallel_core.weights.comfy_loader").load(source)
-    return pack_module("nodes.patcher").RemotePatcher.adopt(loaded, source).configured(**vars(plan))
+    loaded = pack_module("parallel_core.comfyui.loader").load(source)
+    return (
+        pack_module("nodes.remote_model.patcher")
+        .RemotePatcher.adopt(loaded, source)
+        .configured(**vars(plan))
+    )
 
 
-def step_seconds(patcher: Any, workload: Workload, repeats: int, control: Any = None) -> float:
+def step_seconds(patcher: Any, workload: Case, repeats: int, control: Any = None) -> float:
     family, ends = workload.family, []
 
     warm = 1 if patcher.load_device.type == "cpu" else 4  # until graphs replay

@@ -34,12 +34,12 @@ import comfy.sd
 from activations import ram_growth
 from families import FAMILIES
 from parallel_core import Plan
-from parallel_core.memory import return_freed_ram
-from parallel_core.weights.source import Source
+from parallel_core.comfyui.source import Source
+from parallel_core.hardware.memory import return_freed_ram
 from report import parse_plan, parse_size
-from workload import Call, Workload, pack_module, sampler_calls, seconds, through_workers
+from workload import Call, Case, pack_module, sampler_calls, seconds, through_workers
 
-SESSION = pack_module("nodes.host").SESSION
+SESSION = pack_module("nodes.remote_model.host").SESSION
 _MALLOC = {"MALLOC_TRIM_THRESHOLD_": -1, "MALLOC_MMAP_THRESHOLD_": -3}  # numbers from malloc.h
 
 
@@ -52,7 +52,7 @@ def keep_freed_blocks(below: int) -> None:
 
 
 @contextmanager
-def on_workers(source: Source, plan: Plan, workload: Workload) -> Iterator[Call]:
+def on_workers(source: Source, plan: Plan, workload: Case) -> Iterator[Call]:
     gc.collect()  # or the last model might leave the workers while this one is measured
     torch.set_num_threads(plan.world_size)  # workers share out the host's threads
     with through_workers(source, plan, workload) as call:
@@ -68,14 +68,14 @@ def growth(call: Call, pids: list[int], calls: int = 1) -> int:
     return max(peaks.values())
 
 
-def rank_bytes(source: Source, plan: Plan, workload: Workload) -> tuple[int, int]:
+def rank_bytes(source: Source, plan: Plan, workload: Case) -> tuple[int, int]:
     """The weights, and the peak above them. A second call shows what is kept between steps."""
     with on_workers(source, plan, workload) as call:
         weights = max(used["held"] for used in SESSION.memory.values())
         return weights, growth(call, SESSION.pids, 2 if plan.patch > 1 else 1)
 
 
-def times(stock: Any, source: Source, plan: Plan, workload: Workload, repeats: int) -> list[float]:
+def times(stock: Any, source: Source, plan: Plan, workload: Case, repeats: int) -> list[float]:
     with on_workers(source, plan, workload) as call:
         whole = sampler_calls(stock, workload)
         if plan.patch > 1:
@@ -87,8 +87,8 @@ def times(stock: Any, source: Source, plan: Plan, workload: Workload, repeats: i
 def main(user: argparse.Namespace, folder: Path) -> None:
     family, plans = FAMILIES[user.model], {text: parse_plan(text) for text in user.plan}
     *frames, height, width = parse_size(user.size, family)
-    usual = Workload(family, (*frames, height, width))
-    large = Workload(family, (*frames, *(2 * round(n * 10**0.5 / 2) for n in (height, width))))
+    usual = Case(family, (*frames, height, width))
+    large = Case(family, (*frames, *(2 * round(n * 10**0.5 / 2) for n in (height, width))))
     path = random_models.write_model_quickly(
         folder / "diffusion_models" / "random.safetensors", user.model
     )

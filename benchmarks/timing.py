@@ -11,17 +11,17 @@ import torch
 from activations import process_bytes, ram_growth
 from counting import describe_traffic, steady_traffic
 from parallel_core import Plan
+from parallel_core.comfyui.setup import compute_dtype, route_attention
+from parallel_core.comfyui.source import Source
+from parallel_core.comfyui.worker_model import WorkerModel
 from parallel_core.comm.group import Traffic
-from parallel_core.fit import sharding_for
+from parallel_core.engine.model_plan import sharding_for
+from parallel_core.engine.sdpa_autotune import FastestAttention
 from parallel_core.planning.cost import over_link
 from parallel_core.planning.machine import Link
-from parallel_core.runtime.kernels import FastestAttention
-from parallel_core.weights.comfy_setup import compute_dtype, route_attention
-from parallel_core.weights.resident import ResidentModel
-from parallel_core.weights.source import Source
 from workload import (
     Call,
-    Workload,
+    Case,
     as_one_rank,
     busiest_rank,
     pack_module,
@@ -35,7 +35,7 @@ _WARM_CALLS = 3  # exact, stale and eager, stale and captured
 
 class Timing:
     def __init__(
-        self, stock: Any, source: Source, workload: Workload, user: argparse.Namespace
+        self, stock: Any, source: Source, workload: Case, user: argparse.Namespace
     ) -> None:
         self._stock, self._source, self._workload, self._user = stock, source, workload, user
         self._on_gpu = stock.load_device.type == "cuda"
@@ -68,7 +68,7 @@ class Timing:
         return statistics.median(p[0] for p in pairs), statistics.median(p[1] for p in pairs)
 
     def _measured(self, plan: Plan) -> None:
-        session, overheads = pack_module("nodes.host").SESSION, []
+        session, overheads = pack_module("nodes.remote_model.host").SESSION, []
         growth: dict[int, int] = {}
         torch.set_num_threads(plan.world_size)  # workers share out the host's threads
         with through_workers(
@@ -97,7 +97,7 @@ class Timing:
     def _rank_share(self, plan: Plan) -> None:
         base, device = self._stock.model, self._stock.load_device
         inputs = self._workload.inputs(base.diffusion_model, compute_dtype(base), device)
-        model = ResidentModel(self._source, device, lambda net: sharding_for(net, plan, 0).cuts)
+        model = WorkerModel(self._source, device, lambda net: sharding_for(net, plan, 0).cuts)
         mesh, peak = busiest_rank(model.network, plan, self._workload.size[-2]), ""
         model.place()
         with as_one_rank(model, plan, mesh, inputs) as (call, engine):

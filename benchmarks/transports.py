@@ -30,7 +30,7 @@ def time_collectives(device: str, megabytes: float, repeats: int) -> dict[str, d
     sizes = dict.fromkeys(range(2), int(megabytes * 1e6))
     large, small = torch.ones(2 * sizes[0], dtype=torch.uint8), torch.zeros(_SMALL_VALUES)
     collectives: dict[str, Callable[[Group], Any]] = {
-        "all-to-all": lambda group: group.trade(large, sizes, sizes).wait(),
+        "all-to-all": lambda group: group.all_to_all(large, sizes, sizes).wait(),
         "small all-reduce": lambda group: group.all_reduce(small),
     }
 

@@ -17,16 +17,16 @@ import torch
 from environment import ROOT
 from families import Family
 from parallel_core import Plan, nested
-from parallel_core.comm.group import Group, Parcel, Route, Traffic
+from parallel_core.comfyui.setup import compute_dtype
+from parallel_core.comfyui.source import Source
+from parallel_core.comm.group import CommBuffer, Group, Route, Traffic
 from parallel_core.comm.mesh import Mesh
-from parallel_core.fit import Fit
-from parallel_core.layers.bands import band_rows
-from parallel_core.layers.branches import Place
+from parallel_core.engine.engine import Engine
+from parallel_core.engine.model_plan import ModelPlan
+from parallel_core.layers.branch_state import StepInfo
+from parallel_core.layers.patch.bands import band_rows
 from parallel_core.nested import Inputs
-from parallel_core.plan import split, token_shares, token_weights
-from parallel_core.runtime.engine import Engine
-from parallel_core.weights.comfy_setup import compute_dtype
-from parallel_core.weights.source import Source
+from parallel_core.plan import split, token_ratios, token_shares
 from random_models import random_inputs
 
 Call = Callable[[], Any]
@@ -34,7 +34,7 @@ _STEPS = 1000  # of the imagined run, so that no benchmark reaches its end
 
 
 @dataclass(frozen=True)
-class Workload:
+class Case:
     """One call as ComfyUI makes it: cond and uncond in one batch, where the model has both."""
 
     family: Family
@@ -59,7 +59,7 @@ def seconds(call: Call) -> float:
     return time.perf_counter() - started
 
 
-def sampler_calls(patcher: Any, workload: Workload) -> Call:
+def sampler_calls(patcher: Any, workload: Case) -> Call:
     """Successive steps of a run on a MODEL, entered where ComfyUI's sampler enters the denoiser."""
     model, device = patcher.model, patcher.load_device
     inputs = workload.inputs(model.diffusion_model, compute_dtype(model), device)
@@ -91,19 +91,19 @@ def pack_module(name: str) -> Any:
 def through_workers(
     source: Source,
     plan: Plan,
-    workload: Workload,
+    workload: Case,
     loading: Callable[[list[int]], Any] = nullcontext,
     resident_percent: int | None = None,
 ) -> Iterator[Call]:
     """The pack's own MODEL. `loading(pids)` is a context around the workers' loading of it."""
-    loaded = pack_module("parallel_core.weights.comfy_loader").load(source)
-    patcher = pack_module("nodes.patcher").RemotePatcher.adopt(loaded, source)
+    loaded = pack_module("parallel_core.comfyui.loader").load(source)
+    patcher = pack_module("nodes.remote_model.patcher").RemotePatcher.adopt(loaded, source)
     patcher = patcher.configured(**vars(plan))
     patcher = patcher.with_settings(resident_percent=resident_percent, shares=plan.shares)
     patcher.load(patcher.load_device)
-    session = pack_module("nodes.host").SESSION
-    patcher.remote._adviser.machine_for(patcher.remote._job, None)  # not a part of loading
-    session.crew.arrange(patcher.remote._job)
+    session = pack_module("nodes.remote_model.host").SESSION
+    patcher.remote._planner.machine_for(patcher.remote._job, None)  # not a part of loading
+    session.worker_group.arrange(patcher.remote._job)
     with loading(session.pids):
         patcher.remote.begin_run((1, workload.family.channels, *workload.size), {"positive": []})
     try:
@@ -120,13 +120,13 @@ class LocalGroup(Group):
         self.rank, self.size = rank, size
         self.summed_bytes = 0
 
-    def _transfer(self, parcel: Parcel, background: bool) -> "LocalGroup":
-        if parcel.route is Route.ALL:
-            parcel.received[: self.rank].copy_(parcel.sent)
-            parcel.received[self.rank + 1 :].copy_(parcel.sent)
+    def _transfer(self, comm_buffer: CommBuffer, background: bool) -> "LocalGroup":
+        if comm_buffer.route is Route.ALL:
+            comm_buffer.received[: self.rank].copy_(comm_buffer.sent)
+            comm_buffer.received[self.rank + 1 :].copy_(comm_buffer.sent)
         else:
-            lanes = self._neighbour_lanes()
-            parcel.received[lanes].copy_(parcel.sent[lanes])
+            slots = self._neighbour_slots()
+            comm_buffer.received[slots].copy_(comm_buffer.sent[slots])
         return self
 
     def _all_to_all(self, received: torch.Tensor, sent: torch.Tensor, *_: Any) -> "LocalGroup":
@@ -143,9 +143,9 @@ class LocalGroup(Group):
 
 def busiest_rank(network: Any, plan: Plan, height: int) -> Mesh:
     """The first share of weights and tokens, or the tallest band with the most neighbours."""
-    band, traffic, fit = 0, Traffic(), Fit(network, plan)
-    if fit.banding:
-        bands = band_rows(height, fit.halvings, token_weights(plan))
+    band, traffic, model_plan = 0, Traffic(), ModelPlan(network, plan)
+    if model_plan.banding:
+        bands = band_rows(height, model_plan.halvings, token_ratios(plan))
         band = max(range(plan.patch), key=lambda r: (len(bands[r]), 0 < r < plan.patch - 1))
     tokens, tp = LocalGroup(band, token_shares(plan), traffic), LocalGroup(0, plan.tp, traffic)
     return Mesh(tokens=tokens, background=tokens, tp=tp, traffic=traffic)
@@ -163,7 +163,7 @@ def as_one_rank(
 
     def call() -> Any:
         step = next(steps)
-        return engine.call(share | {"transformer_options": {}}, Place(0, step, -step, None))
+        return engine.call(share | {"transformer_options": {}}, StepInfo(0, step, -step, None))
 
     try:
         yield call, engine

@@ -9,9 +9,9 @@ import comfy.cli_args
 import comfy.model_management as memory
 import torch
 
-from ..parallel_core import gpus
-from .host import SESSION
-from .patcher import RemotePatcher
+from ..parallel_core.hardware import gpus
+from .remote_model.host import SESSION
+from .remote_model.patcher import RemotePatcher
 
 _ALL_MEMORY = 1e29  # "Unload models" and --disable-smart-memory ask for more than this
 # ComfyUI-Manager's restart hands on the environment, with the variable that ComfyUI has set. This

@@ -9,9 +9,9 @@ import comfy.sd
 import folder_paths
 import torch
 
-from ..parallel_core.weights import comfy_loader
-from ..parallel_core.weights.source import Source
-from .patcher import RemotePatcher
+from ..parallel_core.comfyui import loader as comfy_loader
+from ..parallel_core.comfyui.source import Source
+from .remote_model.patcher import RemotePatcher
 
 _WEIGHT_DTYPES = {
     "default": None,

@@ -5,8 +5,8 @@ from typing import Any
 
 from aiohttp import web
 
-from .host import SESSION
-from .machines import joined_devices
+from .remote_model.host import SESSION
+from .remote_model.machines import joined_devices
 
 
 def register(routes: Any) -> None:

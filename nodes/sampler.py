@@ -4,7 +4,7 @@ from typing import Any
 
 from nodes import KSampler  # ComfyUI's own nodes.py
 
-from .settings import MODEL_INPUT, NODE_ID, PATCH_INPUTS, DistriSetPatchParallel
+from .set_nodes import MODEL_INPUT, NODE_ID, PATCH_INPUTS, DistriSetPatchParallel
 
 # By name, so that an input that ComfyUI adds to KSampler cannot shift ours in saved workflows.
 _KSAMPLER_INPUTS = (

@@ -3,8 +3,8 @@
 The names exported here are the public interface. Every module of this package is private.
 """
 
-from .layers.shard import Shard
-from .layers.tensor import ColumnParallelLinear, InputParallelConv2d, RowParallelLinear
+from .layers.tensor.modules import ColumnParallelLinear, InputParallelConv2d, RowParallelLinear
+from .layers.tensor.sharding import Shard
 from .library import parallelize, shard
 from .plan import Plan
 

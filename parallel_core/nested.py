@@ -50,15 +50,15 @@ def map_distinct(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     """As `map_tensors`, but a tensor that is there several times is mapped once, and stays one."""
     unique, positions = distinct(tensors(value))
     mapped = list(map(function, unique))
-    return fill(hollow(value), (mapped[position] for position in positions))
+    return unflatten(tree_spec(value), (mapped[position] for position in positions))
 
 
-def hollow(value: Any) -> Any:
+def tree_spec(value: Any) -> Any:
     """`value` with `...` in place of each tensor. `fill` is the inverse."""
     return map_tensors(lambda _: ..., value)
 
 
-def fill(skeleton: Any, contents: Iterable[Tensor]) -> Any:
+def unflatten(skeleton: Any, contents: Iterable[Tensor]) -> Any:
     remaining = iter(contents)
     return map_leaves(lambda leaf: next(remaining) if leaf is ... else leaf, skeleton)
 
@@ -76,7 +76,7 @@ def take_samples(value: Any, batch: int, samples: range) -> Any:
 def join_samples(parts: Sequence[Any]) -> Any:
     """Concatenate results of one structure along the batch."""
     columns = zip(*map(tensors, parts), strict=True)
-    return fill(hollow(parts[0]), (torch.cat(column) for column in columns))
+    return unflatten(tree_spec(parts[0]), (torch.cat(column) for column in columns))
 
 
 def name_arguments(signature: inspect.Signature, args: Sequence[Any], kwargs: Inputs) -> Inputs:

@@ -129,7 +129,7 @@ def sends_eight_bits(plan: Plan) -> bool:
     return plan.eight_bit and token_shares(plan) > 1
 
 
-def team_of(plan: Plan) -> Plan:
+def cfg_group_plan(plan: Plan) -> Plan:
     """The plan of the ranks that share a half of the batch. Both halves are cut alike."""
     size = plan.world_size // plan.cfg
     return replace(
@@ -137,14 +137,14 @@ def team_of(plan: Plan) -> Plan:
     )
 
 
-def token_weights(plan: Plan) -> tuple[float, ...]:
+def token_ratios(plan: Plan) -> tuple[float, ...]:
     """Ranks are laid out as `[cfg, tokens, tp]`."""
-    shares = team_of(plan).shares or [1] * (plan.world_size // plan.cfg)
+    shares = cfg_group_plan(plan).shares or [1] * (plan.world_size // plan.cfg)
     return tuple(sum(shares[i : i + plan.tp]) for i in range(0, len(shares), plan.tp))
 
 
-def tp_weights(plan: Plan) -> tuple[float, ...]:
-    shares = team_of(plan).shares or [1] * plan.tp
+def tp_ratios(plan: Plan) -> tuple[float, ...]:
+    shares = cfg_group_plan(plan).shares or [1] * plan.tp
     return tuple(sum(shares[i :: plan.tp]) for i in range(plan.tp))
 
 
@@ -159,7 +159,7 @@ def token_shares(plan: Plan) -> int:
     return plan.patch * plan.ulysses * plan.ring
 
 
-def weights_of(parts: Parts) -> Sequence[float]:
+def ratios_of(parts: Parts) -> Sequence[float]:
     return [1] * parts if isinstance(parts, int) else parts
 
 
@@ -168,7 +168,7 @@ def split(units: int, parts: Parts) -> list[range]:
 
     Each part gets at least one, while they last. Among equals the first take what is left over.
     """
-    weights = weights_of(parts)
+    weights = ratios_of(parts)
     spare, total, indices = units - len(weights), sum(weights), range(len(weights))
     if spare <= 0:
         sizes = [int(part < units) for part in indices]
@@ -192,6 +192,6 @@ def describe(plan: Plan) -> str:
     words += ["8-bit transport (approximate)"] * sends_eight_bits(plan)
     words += ["compiled blocks"] * plan.compile
     text = " with ".join(words) or "no split"
-    if len(set(shares := team_of(plan).shares)) > 1:
+    if len(set(shares := cfg_group_plan(plan).shares)) > 1:
         text += " in shares of " + ":".join(f"{100 * s / sum(shares):.0f}" for s in shares)
     return text

@@ -31,7 +31,7 @@ _SHARPENED = ("to_q.weight", "to_k.weight", "q_linear.weight", "query_norm.weigh
 def import_comfy(device: str = "cpu", **flags: Any) -> None:
     """Make ComfyUI's `comfy` package usable in this process, as if started with `flags`."""
     if "comfy.sd" not in sys.modules:
-        from parallel_core.weights.comfy_setup import imitate_host
+        from parallel_core.comfyui.setup import imitate_host
 
         imitate_host(torch.device(device), str(comfyui_dir()), flags, [])
 

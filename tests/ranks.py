@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from parallel_core.comm.backends import init_default_group
-from parallel_core.comm.meeting import open_store
+from parallel_core.comm.rendezvous import open_store
 from parallel_core.comm.transport import SHM_BACKEND
 
 

@@ -60,7 +60,7 @@ class RecordedGraphs:
         if self._recording:
             self.tape.append((action, (), {}, None))
 
-    def rehearse(self, function):
+    def warm_up(self, function):
         with _Recorder() as recorder, _Constants() as constants:
             output = function()
         waits = [entry[0] for entry in recorder.tape if _waits(*entry)] + constants.uploads

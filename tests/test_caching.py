@@ -14,9 +14,9 @@ from families import FAMILIES
 from parallel_core import Plan, library, parallelize
 from parallel_core.caching import signals
 from parallel_core.caching.decision import MOST_SKIPS_IN_A_ROW, Decider
-from parallel_core.caching.predictor import Memory
+from parallel_core.caching.predictor import FeatureCache
 from parallel_core.comm.group import Group
-from parallel_core.layers.branches import Place
+from parallel_core.layers.branch_state import StepInfo
 from parallel_core.policies import policy_for
 from ranks import relative_error
 from studio import TOLERANCE
@@ -113,9 +113,9 @@ def splits():
     """The subset turns through families, methods and splits, and takes Flux with each method."""
     three = [{"ulysses": 3}, {"tp": 3}, {"ring": 3}, {"patch": 3, "patch_mode": "sync"}, {"tp": 3}]
     for index, name in enumerate(TRANSFORMERS):
-        for turn, method in enumerate(METHODS):
-            marks = [] if 2 * turn == index % 8 else [full]
-            yield pytest.param(name, method, three[(index + turn) % 5], marks=marks)
+        for stale_mode, method in enumerate(METHODS):
+            marks = [] if 2 * stale_mode == index % 8 else [full]
+            yield pytest.param(name, method, three[(index + stale_mode) % 5], marks=marks)
     for method in METHODS:
         yield FLUX, method, {"ulysses": 2}
         yield FLUX, method, {"ring": 2, "cfg": 2}
@@ -173,7 +173,7 @@ def test_predictor_is_exact_on_polynomials_at_uneven_gaps(order, gaps, seed):
     def feature(position):
         return sum(c * (position / 10) ** power for power, c in enumerate(coefficients.double()))
 
-    memory, position = Memory((), order), 0.0
+    memory, position = FeatureCache((), order), 0.0
     for gap in gaps:
         memory.will_compute(position)
         memory.record("x", feature(position))
@@ -183,7 +183,7 @@ def test_predictor_is_exact_on_polynomials_at_uneven_gaps(order, gaps, seed):
 
 
 def test_a_repeated_position_and_an_earlier_runs_nan_do_no_harm():
-    memory = Memory((), order=2)
+    memory = FeatureCache((), order=2)
     memory.record("x", torch.tensor([math.nan]))
     memory.restart()
     for position in (1.0, 1.0):
@@ -198,8 +198,8 @@ def decisions(changes, curve=signals.PLAIN, steps=None, **fields):
     found = []
     for step, change in enumerate(changes):
         sums = torch.tensor([[change], [1.0]], dtype=torch.float64)
-        place = Place(0, step, -step, None, steps=steps)
-        found.append(decider.decide(place, signature, curve, lambda _, s=sums: s, bool)[1])
+        step_info = StepInfo(0, step, -step, None, steps=steps)
+        found.append(decider.decide(step_info, signature, curve, lambda _, s=sums: s, bool)[1])
     return "".join(".s"[skip] for skip in found)
 
 
@@ -246,7 +246,7 @@ def check_one_shard_moves(method, fields):
 
     def second_step(threshold, **plan):
         run, ratios = Run("diffusers pixart", cache=method, cache_threshold=threshold, **plan), []
-        team = run.part.forward._mesh.control
+        team = run.part.forward._mesh.cpu_group
         total = team.all_reduce
         team.all_reduce = lambda own: (ratios.append(float((own[0] / own[1]).max())), total(own))[1]
         run.step(0)

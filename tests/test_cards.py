@@ -65,7 +65,10 @@ def driver(monkeypatch):
     random_models.import_comfy()
     import comfy.model_management as memory
 
-    gpus, nvml = pack_module("parallel_core.gpus"), pack_module("parallel_core.nvml")
+    gpus, nvml = (
+        pack_module("parallel_core.hardware.gpus"),
+        pack_module("parallel_core.hardware.nvml"),
+    )
     driver = Driver()
 
     def properties(device=None):
@@ -96,22 +99,23 @@ def driver(monkeypatch):
 
 def two_workers():
     pack_module("nodes.cards").find_hidden_cards()
-    return pack_module("nodes.choices").Settings(Plan(ulysses=2)).devices_from(FIRST)
+    return pack_module("nodes.remote_model.settings").Settings(Plan(ulysses=2)).devices_from(FIRST)
 
 
 def test_the_card_that_comfyui_hides_is_found_and_each_worker_sees_its_own(driver):
     assert two_workers() == ("cuda:0", "cuda:1")
-    devices, process = (pack_module(f"parallel_core.runtime.{n}") for n in ("devices", "process"))
+    devices = pack_module("parallel_core.hardware.selection")
+    process = pack_module("parallel_core.runtime.process")
     assert devices.visible_gpus() == ["RTX 4090", "GTX 1660"]
-    assert pack_module("parallel_core.memory").total_bytes("cuda:1") == 6 * GB
-    assert pack_module("nodes.host").HOST.spare_bytes("cuda:1") == 0
+    assert pack_module("parallel_core.hardware.memory").total_bytes("cuda:1") == 6 * GB
+    assert pack_module("nodes.remote_model.host").HOST.spare_bytes("cuda:1") == 0
     for device, uuid in (("cuda:0", "GPU-aa"), ("cuda:1", "GPU-bb")):
         assert process.worker_environment(os.environ, device)["CUDA_VISIBLE_DEVICES"] == uuid
 
-    crew = pack_module("parallel_core.runtime.crew")
-    with mock.patch.object(crew, "Pool") as pool:
+    worker_group = pack_module("parallel_core.runtime.host.worker_group")
+    with mock.patch.object(worker_group, "Pool") as pool:
         pool().devices = []
-        crew.Crew(mock.Mock(), mock.Mock()).start_early(("cuda:0", "cuda:1"))
+        worker_group.WorkerGroup(mock.Mock(), mock.Mock()).start_early(("cuda:0", "cuda:1"))
     assert [call.kwargs["device"] for call in pool().send.call_args_list] == ["cuda:0"] * 2
 
 
@@ -127,7 +131,7 @@ def test_a_card_that_the_user_hides_stays_hidden(driver, monkeypatch, how):
 
 def test_the_card_is_still_found_after_the_managers_restart(driver, monkeypatch):
     two_workers()
-    monkeypatch.setattr(pack_module("parallel_core.gpus"), "_includes_hidden", False)
+    monkeypatch.setattr(pack_module("parallel_core.hardware.gpus"), "_includes_hidden", False)
     sys.modules["nt"].environ.update(os.environ)  # which the new process starts with
     assert two_workers() == ("cuda:0", "cuda:1")
 
@@ -149,13 +153,16 @@ def test_python_on_windows_keeps_the_variables_that_it_started_with():
 
 
 def test_comfyuis_rules_for_dtypes_reach_a_hidden_card(driver):
-    cast, narrow = pack_module("nodes.precision").common_cast, [torch.bfloat16, torch.float16]
+    cast, narrow = (
+        pack_module("nodes.remote_model.dtypes").common_cast,
+        [torch.bfloat16, torch.float16],
+    )
     config = SimpleNamespace(supported_inference_dtypes=narrow)
     model = SimpleNamespace(manual_cast_dtype=torch.bfloat16, model_config=config)
     assert cast(model, two_workers(), FIRST) is torch.float32  # fp16 is broken on the 16 series
     driver.cards[0].name = "RTX 2080"
     assert cast(model, two_workers(), FIRST) is torch.float16
-    decode = pack_module("nodes.decode")
+    decode = pack_module("nodes.vae_decode")
     vae = SimpleNamespace(vae_dtype=torch.bfloat16, device=FIRST, working_dtypes=narrow[:1])
     assert decode._common_dtype(vae, two_workers()) is torch.float32
 
@@ -165,10 +172,10 @@ def test_free_memory_counts_the_other_side(driver, monkeypatch, has_nvml):
     """ComfyUI has 2 GB, half of it cached, and a worker has 13."""
     import comfy.model_management as memory
 
-    gpus, host = pack_module("parallel_core.gpus"), pack_module("nodes.host")
+    gpus, host = pack_module("parallel_core.hardware.gpus"), pack_module("nodes.remote_model.host")
     driver.used = 15 * GB
     if not has_nvml:
-        monkeypatch.setattr(pack_module("parallel_core.nvml"), "_library", lambda: None)
+        monkeypatch.setattr(pack_module("parallel_core.hardware.nvml"), "_library", lambda: None)
     pack_module("nodes.cards").count_workers_memory()
     assert memory.get_free_memory(FIRST) == 23 * GB  # as in stock, while there is no worker
     monkeypatch.setattr(type(host.SESSION), "devices", ("cuda:0",))
@@ -182,7 +189,7 @@ def test_free_memory_counts_the_other_side(driver, monkeypatch, has_nvml):
 
 
 def test_room_is_kept_for_a_controlnet_whose_weights_have_yet_to_come(driver, monkeypatch):
-    host, asked = pack_module("nodes.host").HOST, []
+    host, asked = pack_module("nodes.remote_model.host").HOST, []
     monkeypatch.setattr("comfy.model_management.free_memory", lambda n, *_: asked.append(n))
     monkeypatch.setattr("comfy.model_management.soft_empty_cache", lambda: None)
     found = []
@@ -203,7 +210,9 @@ def test_a_large_text_encoder_leaves_the_other_cards_alone(driver, wanted, elsew
     import comfy.model_management as memory
 
     pack_module("nodes.cards").spare_other_cards()
-    patcher = mock.Mock(pack_module("nodes.patcher").RemotePatcher, offload_device="cpu")
+    patcher = mock.Mock(
+        pack_module("nodes.remote_model.patcher").RemotePatcher, offload_device="cpu"
+    )
     patcher.loaded_size.return_value = 12 * GB
     patcher.lies_on_other_cards.return_value = elsewhere
     entry = SimpleNamespace(model=patcher, model_finalizer=mock.Mock())

@@ -40,15 +40,15 @@ def check_collectives(breaks, sizes, amounts, shape, dim, dtype):
 
     # These two stay in flight while the others run.
     to, due = dict(enumerate(amounts[rank])), {peer: amounts[peer][rank] for peer in ranks}
-    arrival = group.trade(torch.cat([message(rank, peer) for peer in ranks]), to, due)
-    halo = mesh.background.parcel(Route.NEIGHBOURS, 3, torch.device("cpu"))
+    handle = group.all_to_all(torch.cat([message(rank, peer) for peer in ranks]), to, due)
+    halo = mesh.background.comm_buffer(Route.NEIGHBOURS, 3, torch.device("cpu"))
     halo.sent.fill_(rank + 1)
-    posted = mesh.background.post(halo)
+    posted = mesh.background.transfer_async(halo)
 
     assert group.gather(whole.split(sizes, dim)[rank], dim, sizes).equal(whole)
     strided = (whole + rank).transpose(0, -1)
     assert group.all_reduce(strided).equal(sum(whole + peer for peer in ranks).transpose(0, -1))
-    assert arrival.wait().equal(torch.cat([message(peer, rank) for peer in ranks]))
+    assert handle.wait().equal(torch.cat([message(peer, rank) for peer in ranks]))
     posted.wait()
     assert halo.received[:, 0].tolist() == [rank, (rank + 2) * (rank + 1 in ranks)]
 

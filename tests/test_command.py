@@ -33,9 +33,9 @@ from parallel_core.cli.main import main
 from parallel_core.cli.models import COMMON
 from parallel_core.cli.pipeline import Found
 from parallel_core.comm import transport
-from parallel_core.planning.machine import Card, Link, Machine, Speed
-from parallel_core.runtime.crew import Crew
-from parallel_core.runtime.pool import WorkerError
+from parallel_core.planning.machine import Device, Link, Machine, Speed
+from parallel_core.runtime.host.pool import WorkerError
+from parallel_core.runtime.host.worker_group import WorkerGroup
 
 full = pytest.mark.full
 
@@ -276,7 +276,7 @@ def test_common_models_have_their_real_sizes_and_gain_on_fast_cards(name, billio
     weights = COMMON[name].empty(torch.bfloat16).parameters()
     assert round(sum(weight.numel() for weight in weights) / 1e9, 2) == billions
     speed = Speed(150e12, 100e12, 150e12, 900e9, 20e9, 2e-6, 20e-6)
-    machine = Machine(tuple(Card(f"cuda:{i}", speed, 40e9) for i in range(2)), Link(100e9, 20e-6))
+    machine = Machine(tuple(Device(f"cuda:{i}", speed, 40e9) for i in range(2)), Link(100e9, 20e-6))
     assert 1.2 < forecast(COMMON[name], machine, torch.bfloat16, replays=True).speedup <= 2
 
 
@@ -368,27 +368,27 @@ def test_verify_fails_a_wrong_result_and_a_call_that_was_not_replayed(
 
 
 def test_verify_goes_on_without_a_transport_that_hangs_after_its_link_test(monkeypatch):
-    crew = Crew(mock.Mock(), mock.Mock())
+    worker_group = WorkerGroup(mock.Mock(), mock.Mock())
     monkeypatch.setattr(transport, "nccl_version", lambda: "2.27")
     devices, report = ("cuda:0", "cuda:1"), {"replayed": 2}
 
-    def run(crew, name, plan, *_):
-        crew.pool = mock.Mock(transport=crew._usable(devices)[0])
-        if crew.pool.transport.backend == "nccl" and plan.world_size > plan.cfg:
+    def run(worker_group, name, plan, *_):
+        worker_group.pool = mock.Mock(transport=worker_group._usable(devices)[0])
+        if worker_group.pool.transport.backend == "nccl" and plan.world_size > plan.cfg:
             raise WorkerError("Distri worker 0 hangs")
         return {"eager": torch.ones(1), "with graphs": torch.ones(1), "report": report}
 
     monkeypatch.setattr(verify, "_run", run)
-    monkeypatch.setattr(crew, "start_early", mock.Mock())
-    passed = [verdict.passed for verdict in verify.verify(crew, devices, torch.float16)]
+    monkeypatch.setattr(worker_group, "start_early", mock.Mock())
+    passed = [verdict.passed for verdict in verify.verify(worker_group, devices, torch.float16)]
     assert passed == [True, True, False, False, *[True] * 8]
-    assert crew.pool.transport == transport.SHARED_MEMORY
+    assert worker_group.pool.transport == transport.SHARED_MEMORY
 
 
 @full
 def test_doctor_names_the_transport_that_it_fell_back_to(capsys, monkeypatch):
     ways = [transport.Transport("NCCL", "nccl-that-is-not-there"), transport.SHARED_MEMORY]
-    for module in ("cli.doctor", "runtime.crew"):
+    for module in ("cli.doctor", "runtime.host.worker_group"):
         monkeypatch.setattr(f"parallel_core.{module}.transports_for", lambda _: ways)
     monkeypatch.setitem(sys.modules, "diffusers", None)
     assert main(["doctor", "--devices=cpu"]) == 0

@@ -11,11 +11,11 @@ import torch._inductor
 
 import unets
 from parallel_core import Plan, parallelize
-from parallel_core.compose import Way
+from parallel_core.engine.cuda_graphs import GraphRunner
+from parallel_core.engine.split_model import ExecutionMode
 from parallel_core.layers.attention import OVERRIDE
 from parallel_core.layers.compiled import COMPILER
 from parallel_core.runtime.process import worker_environment
-from parallel_core.runtime.replay import Replayer
 from ranks import relative_error
 from recorded_graphs import RecordedGraphs
 from studio import TOLERANCE
@@ -121,8 +121,11 @@ def test_a_call_with_a_nodes_code_is_not_compiled():
 
 
 def test_the_call_that_compiles_is_no_rehearsal_for_a_graph():
-    replayer = Replayer(RecordedGraphs(), bool, compiles=True)
-    calls = [replayer.run(lambda i: i["x"] * 2, {"x": torch.ones(1)}, Way(), 0) for _ in range(4)]
+    replayer = GraphRunner(RecordedGraphs(), bool, compiles=True)
+    calls = [
+        replayer.run(lambda i: i["x"] * 2, {"x": torch.ones(1)}, ExecutionMode(), 0)
+        for _ in range(4)
+    ]
     assert [replayed for _, replayed in calls] == [False, False, True, True]
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import tiny_models
 import unets
 from parallel_core import Plan, parallelize
-from parallel_core.layers.eight_bit import packed, unpacked
+from parallel_core.comm.codecs import packed, unpacked
 from parallel_core.plan import describe, is_exact
 from ranks import relative_error
 from studio import TOLERANCE

@@ -11,8 +11,8 @@ from conftest import HELPERS
 from parallel_core import Plan, parallelize
 from parallel_core.cli.main import main
 from parallel_core.comm.transport import SHM_BACKEND
-from parallel_core.layers.partial_attention import attend_to_part, merge
-from parallel_core.runtime.kernels import FastestAttention
+from parallel_core.engine.sdpa_autotune import FastestAttention
+from parallel_core.layers.sequence.partial_attention import attend_to_part, merge
 from ranks import relative_error
 from studio import (
     CFG,

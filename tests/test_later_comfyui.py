@@ -14,7 +14,7 @@ import random_models
 import unets
 from environment import comfyui_dir, comfyui_has
 from parallel_core import Plan, Shard, parallelize, shard
-from parallel_core.weights import comfy_setup
+from parallel_core.comfyui import setup as comfy_setup
 from ranks import relative_error
 from studio import TOLERANCE
 from tiny_models import TINY

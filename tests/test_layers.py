@@ -13,10 +13,10 @@ from activations import peak_bytes
 from parallel_core import Plan, parallelize
 from parallel_core.comm.group import Route, Traffic
 from parallel_core.comm.mesh import build_mesh, check_links
-from parallel_core.layers.bands import Bands
-from parallel_core.layers.decoder import in_bands
-from parallel_core.layers.exchange import Exchange, History, Turn
-from parallel_core.layers.patch import BandCall, band_group_norm, halo_conv
+from parallel_core.layers.patch.bands import Bands
+from parallel_core.layers.patch.ops import BandCall, band_group_norm, halo_conv
+from parallel_core.layers.patch.stale import Exchange, History, StaleMode
+from parallel_core.layers.patch.vae import in_bands
 from ranks import relative_error
 from workload import LocalGroup
 
@@ -27,9 +27,9 @@ def norm_of_band(call, norm, x):
     return band_group_norm(call.exchange, call.bands.positions, norm, x, call.everything_lags)
 
 
-def band_call(mesh, x, turn=None, halvings=2):
+def band_call(mesh, x, stale_mode=None, halvings=2):
     bands = Bands(*x.shape[-2:], halvings, mesh.tokens.size, mesh.tokens.rank)
-    exchange = Exchange(mesh.tokens, mesh.background, turn or Turn(), CPU)
+    exchange = Exchange(mesh.tokens, mesh.background, stale_mode or StaleMode(), CPU)
     return BandCall(bands, exchange, everything_lags=True)
 
 
@@ -74,7 +74,7 @@ def check_stale_statistics():
     torch.manual_seed(0)
 
     def normalised(x, stale):
-        call = band_call(mesh, x, Turn(history, stale))
+        call = band_call(mesh, x, StaleMode(history, stale))
         band = norm_of_band(call, norm, call.bands.cut(x))
         call.exchange.finish()
         return band, call.bands.cut
@@ -102,18 +102,18 @@ def check_one_step_late():
     mesh, history = build_mesh(Plan(patch=3)), History(None)
     rank = mesh.tokens.rank
     for call, stale in enumerate([False, True, True, True, False, True]):
-        exchange = Exchange(mesh.tokens, mesh.background, Turn(history, stale), CPU)
+        exchange = Exchange(mesh.tokens, mesh.background, StaleMode(history, stale), CPU)
         before = mesh.traffic.snapshot()
         for layer in range(40):
             route, may_lag = list(Route)[layer % 2], layer % 5 > 0
             dtype = (torch.int64, torch.int16, torch.float32)[layer % 3]
-            with exchange.message(route, (layer + 1, 33), dtype, may_lag) as parcel:
-                parcel.sent.fill_(1000 * call + 10 * layer + rank)
+            with exchange.message(route, (layer + 1, 33), dtype, may_lag) as comm_buffer:
+                comm_buffer.sent.fill_(1000 * call + 10 * layer + rank)
             senders = range(3) if route is Route.ALL else (rank - 1, rank + 1)
-            for lane, sender in zip(parcel.received, senders, strict=True):
+            for slot, sender in zip(comm_buffer.received, senders, strict=True):
                 age = stale and may_lag and sender != rank
                 value = 1000 * (call - age) + 10 * layer + sender if 0 <= sender < 3 else 0
-                assert (lane == value).all(), (call, layer, sender)
+                assert (slot == value).all(), (call, layer, sender)
         exchange.finish()
         traffic = mesh.traffic.since(before)
         assert traffic.blocking_collectives == (8 if stale else 40)
@@ -129,10 +129,10 @@ def check_link_test():
     check_links(mesh, CPU)
     transfer = mesh.background._transfer
 
-    def garble(parcel, background):
-        work = transfer(parcel, background)
+    def garble(comm_buffer, background):
+        work = transfer(comm_buffer, background)
         work.wait()
-        parcel.received[:, -1] ^= 1
+        comm_buffer.received[:, -1] ^= 1
         return work
 
     mesh.background._transfer = garble

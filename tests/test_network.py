@@ -11,12 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from parallel_core import Plan
-from parallel_core.comm.meeting import check_can_meet
-from parallel_core.comm.places import Remote
+from parallel_core.comm.rendezvous import check_rendezvous
 from parallel_core.comm.transport import nccl_version, transports_for
-from parallel_core.network import codec, identity
-from parallel_core.network.channel import Channel, Refused
-from parallel_core.runtime.devices import choose_devices, parse_devices
+from parallel_core.hardware.devices import RemoteDevice
+from parallel_core.hardware.selection import choose_devices, parse_devices
+from parallel_core.runtime.network import identity, wire
+from parallel_core.runtime.network.channel import Channel, Refused
 
 LEAVES = st.one_of(
     *(st.none(), st.booleans(), st.integers(), st.floats(allow_nan=False), st.text()),
@@ -30,7 +30,7 @@ DATA = st.recursive(
 
 
 def travelled(message):
-    return codec.decode([bytearray(frame) for frame in codec.encode(message)])
+    return wire.decode([bytearray(frame) for frame in wire.encode(message)])
 
 
 @given(DATA)
@@ -48,10 +48,10 @@ def test_tensors_come_back_as_they_were(dtype):
 
 def test_code_and_large_messages_are_refused(monkeypatch):
     with pytest.raises(ValueError, match="travelled is code or an object"):
-        codec.encode({"patch": [travelled]})
-    monkeypatch.setattr(codec, "MAX_MESSAGE_BYTES", 1 << 20)
+        wire.encode({"patch": [travelled]})
+    monkeypatch.setattr(wire, "MAX_MESSAGE_BYTES", 1 << 20)
     with pytest.raises(ValueError, match=r"4 MiB is too large.*limit is 1 MiB"):
-        codec.encode(torch.zeros(1 << 20))
+        wire.encode(torch.zeros(1 << 20))
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_code_and_large_messages_are_refused(monkeypatch):
 )
 def test_malformed_messages_are_one_kind_of_error(text):
     with pytest.raises(ValueError):
-        codec.decode([bytearray(text.encode()), bytearray(8)])
+        wire.decode([bytearray(text.encode()), bytearray(8)])
 
 
 @pytest.fixture
@@ -128,7 +128,7 @@ def test_a_repeated_message_ends_the_link(pair):
 
 
 def joined(name, count, nccl=True):
-    found = [Remote(f"{name}/cuda:{index}") for index in range(count)]
+    found = [RemoteDevice(f"{name}/cuda:{index}") for index in range(count)]
     for device in found:
         device.peer = SimpleNamespace(
             nccl=nccl and nccl_version(), address="192.0.2.1", name=name, platform="other"
@@ -161,11 +161,11 @@ def test_all_machines_must_have_nccl_for_it_to_be_used(monkeypatch):
 
 
 def test_ranks_meet_only_on_one_network_and_one_system():
-    check_can_meet(joined("b", 2), "192.0.2.1")
+    check_rendezvous(joined("b", 2), "192.0.2.1")
     with pytest.raises(ValueError, match="b reaches ComfyUI at 192"):
-        check_can_meet(joined("b", 2), "192.0.2.9")
+        check_rendezvous(joined("b", 2), "192.0.2.9")
     with pytest.raises(ValueError, match="different operating systems"):
-        check_can_meet(["cuda:0", *joined("b", 1)], "192.0.2.1")
+        check_rendezvous(["cuda:0", *joined("b", 1)], "192.0.2.1")
 
 
 def test_the_operators_settings(monkeypatch):

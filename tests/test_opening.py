@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 import random_models
 from environment import ROOT, comfyui_has
 from families import FAMILIES
-from parallel_core.weights.mapped_file import CopyOnWrite, MappedFile
-from parallel_core.weights.source import Source
+from parallel_core.comfyui.mapped_file import CopyOnWrite, MappedFile
+from parallel_core.comfyui.source import Source
 
 windows = pytest.mark.windows
 
@@ -74,7 +74,7 @@ def test_a_newer_dtype_is_no_damage(tmp_path):
 )
 def test_too_small_a_page_file_is_no_damage(tmp_path, monkeypatch, name, reader, error):
     random_models.import_comfy()
-    from parallel_core.weights import comfy_loader
+    from parallel_core.comfyui import loader as comfy_loader
 
     def refuse(*args, **kwargs):
         raise error
@@ -104,14 +104,14 @@ import resource, sys, psutil, torch
 sys.path.append("scripts")
 import random_models
 random_models.import_comfy()
-from parallel_core.weights import comfy_loader, resident, source
+from parallel_core.comfyui import loader as comfy_loader, source, worker_model
 
 path, allowed = sys.argv[1], int(sys.argv[2])
 torch.ones(1 << 20).sum()  # starts torch's threads, whose stacks count too
 limit = psutil.Process().memory_info().data + allowed
 resource.setrlimit(resource.RLIMIT_DATA, (limit, resource.RLIM_INFINITY))
 in_the_host = comfy_loader.load(source.Source("diffusion_models", path), companions=True)
-in_a_worker = resident.ResidentModel(
+in_a_worker = worker_model.WorkerModel(
     source.Source("diffusion_models", path, torch.bfloat16), torch.device("cpu"), lambda _: {}
 )
 print(in_the_host.copied_bytes, in_a_worker.nbytes)
@@ -136,7 +136,7 @@ def test_a_file_with_diffusers_names_equals_what_the_stock_loader_makes_of_it(tm
     import comfy.sd
     import comfy.utils
 
-    from parallel_core.weights import comfy_loader
+    from parallel_core.comfyui import loader as comfy_loader
 
     weights, renamed = random_models.random_weights(network.state_dict()), {}
     depth = len(network.joint_blocks)
@@ -166,7 +166,7 @@ def test_a_write_to_a_view_goes_to_a_copy_or_is_refused(tmp_path):
 
 def test_a_weight_that_the_file_lacks_has_memory_of_its_own(tmp_path):
     weights = random_models.random_weights(random_models.build("sd3-small").state_dict())
-    from parallel_core.weights import comfy_loader
+    from parallel_core.comfyui import loader as comfy_loader
 
     missing = [f"joint_blocks.1.x_block.mlp.fc{index}.weight" for index in (1, 2)]
     save_file({n: w for n, w in weights.items() if n not in missing}, tmp_path / "a.safetensors")
@@ -178,7 +178,7 @@ def test_a_weight_that_the_file_lacks_has_memory_of_its_own(tmp_path):
 @pytest.mark.skipif(not comfyui_has("comfy/ops.py", "aimdo_enabled"), reason="an older ComfyUI")
 def test_under_dynamic_vram_the_weights_have_the_same_dtypes(tmp_path, monkeypatch):
     path = random_models.write_model(tmp_path / "diffusion_models/a.safetensors", "sd3-small")
-    from parallel_core.weights import comfy_loader
+    from parallel_core.comfyui import loader as comfy_loader
 
     source = Source("diffusion_models", str(path), torch.float8_e4m3fn)
     plain = comfy_loader.load(source).dtypes

@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from parallel_core import Plan
-from parallel_core.layers.bands import band_rows
-from parallel_core.layers.branches import Place
-from parallel_core.layers.exchange import Histories
+from parallel_core.hardware.selection import devices_on_offer, parse_shares
+from parallel_core.layers.branch_state import StepInfo
+from parallel_core.layers.patch.bands import band_rows
+from parallel_core.layers.patch.stale import Histories
 from parallel_core.plan import describe, split
-from parallel_core.runtime.devices import devices_on_offer, parse_shares
 
 
 @given(st.integers(0, 500), st.integers(1, 20))
@@ -95,7 +95,7 @@ def staleness(steps, warmup=0, runs=None):
     tracker = Histories(warmup)
     places = zip(runs or [0] * len(steps), steps, strict=True)
     return [
-        int(tracker.turn(Place(run, step, -step, "cond"), signature(1)).stale)
+        int(tracker.stale_mode(StepInfo(run, step, -step, "cond"), signature(1)).stale)
         for run, step in places
     ]
 
@@ -111,7 +111,10 @@ def test_only_the_previous_step_of_the_same_run_is_used():
 def test_repeats_at_one_time_have_their_own_history():
     tracker = Histories(warmup_steps=1)
     tiles = [
-        [tracker.turn(Place(0, step, -step, "cond"), signature(1)).history for _ in range(3)]
+        [
+            tracker.stale_mode(StepInfo(0, step, -step, "cond"), signature(1)).history
+            for _ in range(3)
+        ]
         for step in (1, 2)
     ]
     assert tiles[0] == tiles[1]
@@ -122,7 +125,7 @@ def test_histories_of_other_sizes_are_kept_within_a_bound():
     tracker = Histories(warmup_steps=0)
     shapes = [(2, 4, 128, 128), (2, 4, 104, 152), (2, 4, 128, 128), (2, 4, 152, 104)]
     used = [
-        tracker.turn(Place(run, 0, 0, run), signature(*shape)).history
+        tracker.stale_mode(StepInfo(run, 0, 0, run), signature(*shape)).history
         for run, shape in enumerate(shapes)
     ]
     assert used[0] is used[2]

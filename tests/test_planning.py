@@ -14,15 +14,15 @@ import random_models
 from counting import steady_traffic
 from families import FAMILIES
 from parallel_core import Plan
-from parallel_core.fit import Fit, sharding_for
+from parallel_core.engine.model_plan import ModelPlan, sharding_for
 from parallel_core.plan import is_exact
 from parallel_core.planning.advice import choose, review
 from parallel_core.planning.choice import all_options
 from parallel_core.planning.cost import Rank
-from parallel_core.planning.machine import Card, Link, Machine, Speed
-from parallel_core.planning.work import Demand
-from parallel_core.runtime.survey import Survey
-from workload import Workload, as_one_rank, busiest_rank
+from parallel_core.planning.machine import Device, Link, Machine, Speed
+from parallel_core.planning.work import Workload
+from parallel_core.runtime.host.profiler import HardwareProfiler
+from workload import Case, as_one_rank, busiest_rank
 
 full = pytest.mark.full
 META = torch.device("meta")
@@ -35,25 +35,25 @@ IMAGE, SMALL, VIDEO = (128, 128), (64, 64), (16, 60, 106)
 
 
 def machine(count, speed=RTX_4090, gigabytes=40, link=PCIE):
-    cards = tuple(Card(f"cuda:{i}", speed, gigabytes * 1e9) for i in range(count))
+    cards = tuple(Device(f"cuda:{i}", speed, gigabytes * 1e9) for i in range(count))
     return Machine(cards, link if count > 1 else None)
 
 
 def on_meta(name, size, device=META):
     network = random_models.build(name, torch.float16).to(META)
     family = replace(FAMILIES[name], guided=False)
-    return network, Workload(family, size).inputs(network, torch.float16, device)
+    return network, Case(family, size).inputs(network, torch.float16, device)
 
 
 @cache
-def demand(name, size, prompts=1):
+def workload(name, size, prompts=1):
     if prompts > 1:
-        return replace(demand(name, size), prompts=prompts)
+        return replace(workload(name, size), prompts=prompts)
     network, inputs = on_meta(name, size, "cpu")
-    from parallel_core.planning.comfy_work import weight_bytes, work_of
+    from parallel_core.comfyui.trace import weight_bytes, work_of
 
-    work = work_of(network, Fit(network, Plan(patch=2)), inputs)
-    return Demand(work, 1, *weight_bytes(network, {}, lambda plan: Fit(network, plan)), 2e9)
+    work = work_of(network, ModelPlan(network, Plan(patch=2)), inputs)
+    return Workload(work, 1, *weight_bytes(network, {}, lambda plan: ModelPlan(network, plan)), 2e9)
 
 
 def advice(job, hardware, **options):
@@ -71,7 +71,7 @@ def degrees(job, hardware, **options):
 @pytest.mark.parametrize("link", [NVLINK, PCIE, SLOW])
 @pytest.mark.parametrize("approximate", [False, True])
 def test_cfg_parallel_comes_first(link, approximate):
-    for job in (demand("sdxl", IMAGE, 2), demand("wan", VIDEO, 2)):
+    for job in (workload("sdxl", IMAGE, 2), workload("wan", VIDEO, 2)):
         assert degrees(job, machine(2, link=link), approximate=approximate) == {"cfg": 2}
         assert degrees(job, machine(4, link=link), approximate=approximate)["cfg"] == 2
 
@@ -79,48 +79,48 @@ def test_cfg_parallel_comes_first(link, approximate):
 @pytest.mark.parametrize("count", [2, 4, 8])
 def test_ulysses_for_video(count):
     for hardware in (machine(count, H100, 80, NVLINK), machine(count)):
-        assert degrees(demand("hunyuan", VIDEO), hardware) == {"ulysses": count}
-    assert degrees(demand("wan", VIDEO, 2), machine(8, H100, 80, NVLINK)) == {
+        assert degrees(workload("hunyuan", VIDEO), hardware) == {"ulysses": count}
+    assert degrees(workload("wan", VIDEO, 2), machine(8, H100, 80, NVLINK)) == {
         "cfg": 2,
         "ulysses": 4,
     }
 
 
 def test_tensor_parallel_or_offload_when_the_weights_do_not_fit():
-    flux = demand("flux", IMAGE)
+    flux = workload("flux", IMAGE)
     assert flux.weights == pytest.approx(23.8e9, rel=0.01)
     assert degrees(flux, machine(2, gigabytes=15)) == {"tp": 2}
     assert degrees(flux, machine(2, gigabytes=40)) == {"ulysses": 2}
     # A video step is so long that streaming hides behind it.
-    video = advice(demand("hunyuan", VIDEO), machine(2, gigabytes=15)).option
+    video = advice(workload("hunyuan", VIDEO), machine(2, gigabytes=15)).option
     assert (video.plan.ulysses, video.prediction.streamed > 10e9) == (2, True)
 
 
 def test_one_card_for_a_small_image_over_a_slow_link():
     for name in ("flux", "sdxl"):
-        chosen = advice(demand(name, SMALL), machine(2, link=SLOW))
+        chosen = advice(workload(name, SMALL), machine(2, link=SLOW))
         assert (chosen.option.plan.world_size, chosen.speedup) == (1, 1)
         assert "waiting on a link of 3 GB/s" in chosen.reason
     assert (
         "slower than one"
-        in review(demand("flux", SMALL), Plan(tp=2), machine(2, link=SLOW)).warning
+        in review(workload("flux", SMALL), Plan(tp=2), machine(2, link=SLOW)).warning
     )
-    assert review(demand("hunyuan", VIDEO), Plan(ulysses=2), machine(2)).warning is None
+    assert review(workload("hunyuan", VIDEO), Plan(ulysses=2), machine(2)).warning is None
 
 
 def test_approximate_plans_only_if_allowed():
-    job, hardware = demand("sdxl", (256, 256)), machine(2, link=SLOW)
+    job, hardware = workload("sdxl", (256, 256)), machine(2, link=SLOW)
     assert is_exact(advice(job, hardware).option.plan)
     assert advice(job, hardware, approximate=True).option.plan.patch_mode == "displaced"
 
 
 def test_shares_follow_speed_within_memory():
     job = replace(
-        demand("hunyuan", VIDEO), weights=1e9, cuttable=0, least_weights=1e9, activations=12e9
+        workload("hunyuan", VIDEO), weights=1e9, cuttable=0, least_weights=1e9, activations=12e9
     )
 
     def first_share(room):
-        cards = (Card("cuda:0", RTX_4090, room), Card("cuda:1", RTX_3060, 20e9))
+        cards = (Device("cuda:0", RTX_4090, room), Device("cuda:1", RTX_3060, 20e9))
         shares = advice(job, Machine(cards, NVLINK)).option.plan.shares
         return shares[0] / sum(shares)
 
@@ -129,21 +129,21 @@ def test_shares_follow_speed_within_memory():
 
 
 def test_a_card_that_is_far_slower_is_left_out_and_a_larger_one_is_preferred():
-    pair = Machine((Card("cuda:0", RTX_3060, 40e9), Card("cuda:1", RTX_4090, 40e9)), SLOW)
-    assert advice(demand("sdxl", IMAGE, 2), pair).option.machine.devices == ("cuda:1",)
-    pair = Machine((Card("cuda:0", RTX_4090, 8e9), Card("cuda:1", RTX_4090, 40e9)), SLOW)
-    assert advice(demand("flux", SMALL), pair).option.machine.devices == ("cuda:1",)
+    pair = Machine((Device("cuda:0", RTX_3060, 40e9), Device("cuda:1", RTX_4090, 40e9)), SLOW)
+    assert advice(workload("sdxl", IMAGE, 2), pair).option.machine.devices == ("cuda:1",)
+    pair = Machine((Device("cuda:0", RTX_4090, 8e9), Device("cuda:1", RTX_4090, 40e9)), SLOW)
+    assert advice(workload("flux", SMALL), pair).option.machine.devices == ("cuda:1",)
 
 
 def test_one_card_is_told_what_it_could_gain():
-    reason = advice(demand("sdxl", IMAGE, 2), machine(1)).reason
+    reason = advice(workload("sdxl", IMAGE, 2), machine(1)).reason
     assert "A second like it, at 12 GB/s, would make it 1." in reason
     assert "by CFG parallel" in reason
-    assert "Set Feature Cache" in advice(demand("flux", IMAGE), machine(1)).reason
+    assert "Set Feature Cache" in advice(workload("flux", IMAGE), machine(1)).reason
 
 
 def test_the_shortfall_is_what_would_fit():
-    job = replace(demand("flux", IMAGE), resident_percent=100)
+    job = replace(workload("flux", IMAGE), resident_percent=100)
     with pytest.raises(ValueError, match=r"tensor parallel 2, lacks 3\.9\d GB on cuda:0") as error:
         advice(job, machine(2, gigabytes=10))
     assert "bypassing Set Offload, or with 4 such devices" in str(error.value)
@@ -152,7 +152,7 @@ def test_the_shortfall_is_what_would_fit():
 
 
 def test_without_a_link_only_cfg_parallel_is_left():
-    assert degrees(demand("wan", VIDEO, 2), machine(4, link=None)) == {"cfg": 2}
+    assert degrees(workload("wan", VIDEO, 2), machine(4, link=None)) == {"cfg": 2}
 
 
 RING_KERNEL = {
@@ -173,7 +173,7 @@ FAMILY_CASES = [*SIZES.items(), *(pytest.param(*case, marks=full) for case in MO
 @pytest.mark.parametrize(("name", "size"), FAMILY_CASES)
 @torch.inference_mode()
 def test_the_model_counts_what_the_real_layers_move_and_compute(name, size):
-    job = demand(name, size)
+    job = workload(name, size)
     plans = [Plan(tp=2), Plan(patch=2, warmup_steps=0), Plan(patch=3, patch_mode="sync")]
     plans += [] if job.work.rows else [Plan(ulysses=2, shares=(2, 1)), Plan(ring=3)]
     for plan in plans:
@@ -192,7 +192,7 @@ def test_the_model_counts_what_the_real_layers_move_and_compute(name, size):
                 call()
             counted = steady_traffic(engine.report())
         # On this card a second is a FLOP.
-        card = Card("cpu", Speed(1, 1, 1, 1e30, 1, 0, 0))
+        card = Device("cpu", Speed(1, 1, 1, 1e30, 1, 0, 0))
         rank = Rank(job, plan, mesh.tokens.rank, card)
         for kind in ("blocking_bytes", "background_bytes"):
             assert getattr(rank.traffic, kind) == pytest.approx(counted[kind], rel=0.1), (
@@ -204,7 +204,7 @@ def test_the_model_counts_what_the_real_layers_move_and_compute(name, size):
 
 
 def test_a_loaded_plan_stays_until_a_change_gains_more_than_it_costs():
-    hardware, job = machine(2, link=SLOW), demand("flux", SMALL)
+    hardware, job = machine(2, link=SLOW), workload("flux", SMALL)
 
     def options_for(*both):
         return all_options(*both, lambda _: True)
@@ -229,8 +229,10 @@ def test_a_figure_for_gloo_is_kept_but_not_taken_for_shared_memorys(tmp_path, mo
 
     stored = entry(1, None) | entry(2, {"rate": 7e8, "latency": 1e-3})
     (file := tmp_path / "measured.json").write_text(json.dumps(stored))
-    survey = Survey(None, SimpleNamespace(crew=SimpleNamespace(broken=set())), file)
-    faster = Machine((Card("cpu", speed),) * 2, Link(3e9, 1e-4))
+    survey = HardwareProfiler(
+        None, SimpleNamespace(worker_group=SimpleNamespace(broken=set())), file
+    )
+    faster = Machine((Device("cpu", speed),) * 2, Link(3e9, 1e-4))
     monkeypatch.setattr(survey, "measure", lambda devices, _: {2: faster}[len(devices)])
     assert survey.machine(["cpu"], torch.float32).cards[0].speed == speed
     assert survey.machine(["cpu", "cpu"], torch.float32).link == faster.link

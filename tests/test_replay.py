@@ -13,21 +13,21 @@ import random_models
 import unets
 from families import FAMILIES
 from parallel_core import Plan, nested
+from parallel_core.comfyui import setup as comfy_setup
 from parallel_core.comm.graph_breaks import GraphBreaks
 from parallel_core.comm.mesh import build_mesh
 from parallel_core.comm.staging import Staging
 from parallel_core.comm.transport import SHM_BACKEND
-from parallel_core.compose import Way
-from parallel_core.fit import sharding_for
-from parallel_core.layers import sequence
-from parallel_core.layers.branches import Place
-from parallel_core.layers.exchange import History, Turn
+from parallel_core.engine import sdpa_autotune
+from parallel_core.engine.cuda_graphs import MAX_GRAPHS, BrokenCapture, CudaCapture, GraphRunner
+from parallel_core.engine.engine import Engine
+from parallel_core.engine.model_plan import sharding_for
+from parallel_core.engine.sdpa_autotune import FastestAttention
+from parallel_core.engine.split_model import ExecutionMode
+from parallel_core.layers.branch_state import StepInfo
+from parallel_core.layers.patch.stale import History, StaleMode
+from parallel_core.layers.sequence import ulysses_ring
 from parallel_core.nested import CONTROLS
-from parallel_core.runtime import kernels
-from parallel_core.runtime.engine import Engine
-from parallel_core.runtime.kernels import FastestAttention
-from parallel_core.runtime.replay import MAX_GRAPHS, BrokenCapture, CudaCapture, Replayer
-from parallel_core.weights import comfy_setup
 from recorded_graphs import RecordedGraphs
 from studio import SHAPES
 from tiny_models import TINY, TRANSFORMERS
@@ -43,8 +43,8 @@ WAYS = {
 }
 
 
-def run_as(way, ranks, size, check, *args):
-    return ranks(size, check, way, *args, backend=WAYS[way][0])
+def run_as(mode, ranks, size, check, *args):
+    return ranks(size, check, mode, *args, backend=WAYS[mode][0])
 
 
 def engine_for(plan, mesh, capture):
@@ -62,14 +62,14 @@ def sample(engine, run, height):
             prompt = unets.prompt(1, height, 3, seed=2 * run + branch).moved(0.1 * step)
             inputs = {"x": prompt.x, "timesteps": torch.tensor([900.0 - step])}
             inputs |= {"context": prompt.context, "transformer_options": {}}
-            outputs.append(engine.call(inputs, Place(run, step, -step, (run, branch))).clone())
+            outputs.append(engine.call(inputs, StepInfo(run, step, -step, (run, branch))).clone())
     return torch.stack(outputs)
 
 
 @torch.inference_mode()
-def check_replay(way, plan):
+def check_replay(mode, plan):
     capture = RecordedGraphs()
-    fast = engine_for(plan, build_mesh(plan, WAYS[way][1]()), capture)
+    fast = engine_for(plan, build_mesh(plan, WAYS[mode][1]()), capture)
     eager = engine_for(plan, build_mesh(plan), None)
     captures = []
     for run, height in enumerate([13, 13, 18, 13]):
@@ -79,7 +79,7 @@ def check_replay(way, plan):
     assert report["replayed"] == 8
     assert captures[3] == captures[2] > captures[1]
     assert eager.report()["eager_because"] == "the workers are on the CPU"
-    assert holds_collectives(capture) == (plan.world_size > 1 and way == "whole")
+    assert holds_collectives(capture) == (plan.world_size > 1 and mode == "whole")
 
 
 def holds_collectives(capture):
@@ -92,16 +92,16 @@ def holds_collectives(capture):
         ("shared memory", {"patch": 3, "patch_mode": "distrifusion"}),
         pytest.param("staged gloo", {"patch": 3, "patch_mode": "distrifusion"}, marks=full),
         *(
-            pytest.param(way, fields, marks=full)
-            for way in ("shared memory", "staged gloo")
+            pytest.param(mode, fields, marks=full)
+            for mode in ("shared memory", "staged gloo")
             for fields in ({"patch": 3, "eight_bit": True}, {"patch": 2, "tp": 2})
         ),
     ],
     ids=str,
 )
-def test_without_nccl_the_stretches_between_collectives_replay(ranks, way, fields):
+def test_without_nccl_the_stretches_between_collectives_replay(ranks, mode, fields):
     plan = Plan(**fields, warmup_steps=1)
-    run_as(way, ranks, plan.world_size, check_replay, plan)
+    run_as(mode, ranks, plan.world_size, check_replay, plan)
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,7 @@ def test_replay_equals_eager_and_graphs_outlive_their_run(ranks, fields):
 @torch.inference_mode()
 def check_controlnet_replay(plan):
     unet, outputs = unets.build("comfy"), []
-    from parallel_core.weights.comfy_control import Controls, build
+    from parallel_core.comfyui.controlnet import Controls, build
 
     config = FAMILIES["sd15-small"].config | unets.SMALL_COMFY
     config |= {"hint_channels": 3, "dtype": torch.float32, "cast": None}
@@ -153,7 +153,9 @@ def check_controlnet_replay(plan):
             }
             inputs |= {"control": None, "transformer_options": {}, CONTROLS: [entry]}
             outputs.append(
-                engine.call(controls.with_features(inputs), Place(run, step, -step, None)).clone()
+                engine.call(
+                    controls.with_features(inputs), StepInfo(run, step, -step, None)
+                ).clone()
             )
         assert engine.report()["replayed"] >= (3 if capture else 0)
         engine.close()
@@ -166,10 +168,10 @@ def test_a_controlnet_replays_with_its_unet_and_follows_a_new_hint(ranks):
 
 
 @torch.inference_mode()
-def check_transformer_replay(way, plan, steps):
+def check_transformer_replay(mode, plan, steps):
     engines = []
     for capture in (RecordedGraphs(), None):
-        mesh = build_mesh(plan, WAYS[way][1]() if capture else None)
+        mesh = build_mesh(plan, WAYS[mode][1]() if capture else None)
         network, call = TINY["comfy qwen, everything"]()
         sharding_for(network, plan, mesh.tp.rank).cut_weights()
         model = SimpleNamespace(network=network, forward=lambda i, n=network: n._forward(**i))
@@ -178,8 +180,8 @@ def check_transformer_replay(way, plan, steps):
     inputs["timesteps"] = inputs.pop("timestep")
     for run, step in itertools.product(range(3 if plan.cache != "none" else 2), range(steps)):
         moved = inputs | {"x": inputs["x"] + 0.03 * step**1.5, "context": inputs["context"] + run}
-        place = Place(run, step, -step, run)
-        fast, eager = (e.call(moved | {"transformer_options": {}}, place) for e in engines)
+        step_info = StepInfo(run, step, -step, run)
+        fast, eager = (e.call(moved | {"transformer_options": {}}, step_info) for e in engines)
         assert torch.equal(fast, eager)
     report = engines[0].report()
     return report["replayed"], report["skipped"] > 0
@@ -189,9 +191,9 @@ def check_transformer_replay(way, plan, steps):
     "fields", [{"ulysses": 3}, {"ring": 3}, {"patch": 3}, {"ulysses": 2, "tp": 2}], ids=str
 )
 @pytest.mark.parametrize("way", WAYS)
-def test_split_tokens_replay_too(ranks, fields, way):
+def test_split_tokens_replay_too(ranks, fields, mode):
     plan = Plan(**fields, warmup_steps=0)
-    assert set(run_as(way, ranks, plan.world_size, check_transformer_replay, plan, 4)) == {
+    assert set(run_as(mode, ranks, plan.world_size, check_transformer_replay, plan, 4)) == {
         (4, False)
     }
 
@@ -221,7 +223,7 @@ def check_failed_capture():
             raise torch.cuda.OutOfMemoryError("no room for the graph")
         return None, lambda: pytest.fail("replayed alone")
 
-    capture = SimpleNamespace(rehearse=lambda function: (function(), None), record=record)
+    capture = SimpleNamespace(warm_up=lambda function: (function(), None), record=record)
     plan = Plan(patch=2, warmup_steps=1)
     mesh = build_mesh(plan)
     fast, eager = engine_for(plan, mesh, capture), engine_for(plan, mesh, None)
@@ -252,7 +254,7 @@ def check_error_in_a_capture(fields):
         raise torch.cuda.OutOfMemoryError("no room")
 
     def failing_record(function):
-        with mock.patch.object(sequence, "attend_to_part", fail):
+        with mock.patch.object(ulysses_ring, "attend_to_part", fail):
             try:
                 return record(function)
             finally:
@@ -260,7 +262,7 @@ def check_error_in_a_capture(fields):
 
     capture.record = failing_record
     first, second = (
-        engine.call(call(dict) | {"transformer_options": {}}, Place(0, step, -step, None))
+        engine.call(call(dict) | {"transformer_options": {}}, StepInfo(0, step, -step, None))
         for step in range(2)
     )
     assert torch.equal(first, second) and "no room" in engine.report()["eager_because"]
@@ -279,12 +281,12 @@ def test_a_capture_that_cannot_end_is_fatal_and_names_the_first_error(monkeypatc
         )
     monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: graph)
     capture = CudaCapture()
-    capture.rehearse = lambda function: (None, None)
-    replayer = Replayer(capture, bool)
+    capture.warm_up = lambda function: (None, None)
+    replayer = GraphRunner(capture, bool)
     step = mock.Mock(side_effect=torch.cuda.OutOfMemoryError("no room"))
-    replayer.run(step, {}, Way(), 0)
+    replayer.run(step, {}, ExecutionMode(), 0)
     with pytest.raises(BrokenCapture, match=r"\(no room\)\. Queue again"):
-        replayer.run(step, {}, Way(), 0)
+        replayer.run(step, {}, ExecutionMode(), 0)
 
 
 @torch.inference_mode()
@@ -296,7 +298,7 @@ def check_captures_before_the_history(steps):
     )
     inputs = {"x": prompt.x, "timesteps": torch.ones(1), "context": prompt.context}
     for run, step in itertools.product(range(2), range(steps)):
-        engine.call(inputs | {"transformer_options": {}}, Place(run, step, -step, run, 0, steps))
+        engine.call(inputs | {"transformer_options": {}}, StepInfo(run, step, -step, run, 0, steps))
         captures.append(capture.captures)
     return captures
 
@@ -308,9 +310,11 @@ def test_no_graph_takes_memory_before_the_stale_buffers_have(ranks):
 
 
 def test_a_repeated_tensor_has_one_static_copy():
-    replayer, (first, second) = Replayer(RecordedGraphs(), bool), torch.randn(2, 3)
+    replayer, (first, second) = GraphRunner(RecordedGraphs(), bool), torch.randn(2, 3)
     for row in [[first, first], [second, second], [first, first], *[[first, second]] * 3]:
-        output, _ = replayer.run(lambda i: i["row"][0] + 2 * i["row"][1], {"row": row}, Way(), 0)
+        output, _ = replayer.run(
+            lambda i: i["row"][0] + 2 * i["row"][1], {"row": row}, ExecutionMode(), 0
+        )
         assert torch.equal(output, row[0] + 2 * row[1])
     assert [len(graph.inputs) for graph in replayer._graphs.values()] == [1, 2]
 
@@ -329,7 +333,9 @@ def test_families_neither_read_from_nor_upload_to_their_device(name, fields, mon
     plan = Plan(patch=2) if fields and family.is_unet else Plan(**fields)
     mesh = busiest_rank(network, plan, size[-2])
     engine = Engine(model, plan, mesh, torch.device("meta"), RecordedGraphs())
-    engine.call({"args": args, "named": named | {"transformer_options": {}}}, Place(0, 0, 0, None))
+    engine.call(
+        {"args": args, "named": named | {"transformer_options": {}}}, StepInfo(0, 0, 0, None)
+    )
     reason = engine.report()["eager_because"]
     engine.close()
     assert reason is None
@@ -346,7 +352,7 @@ def test_masks_references_and_residuals_keep_a_call_on_the_fast_path(name, monke
     engine = Engine(
         model, plan, busiest_rank(network, plan, 0), torch.device("meta"), RecordedGraphs()
     )
-    engine.call(inputs, Place(0, 0, 0, None))
+    engine.call(inputs, StepInfo(0, 0, 0, None))
     reason = engine.report()["eager_because"]
     engine.close()
     assert reason is None
@@ -357,28 +363,30 @@ def scaled(inputs):
 
 
 def test_python_values_are_part_of_the_key():
-    replayer = Replayer(RecordedGraphs(), bool)
+    replayer = GraphRunner(RecordedGraphs(), bool)
     for value in range(12):
         inputs = {"x": torch.full((2,), value), "factor": value % 2 + 1}
-        output, replayed = replayer.run(scaled, inputs, Way(), run=0)
+        output, replayed = replayer.run(scaled, inputs, ExecutionMode(), run=0)
         assert torch.equal(output, scaled(inputs))
         assert replayed == (value >= 2)
 
 
 def test_another_packs_function_is_never_captured():
-    replayer, factors = Replayer(RecordedGraphs(), bool), iter(range(3))
+    replayer, factors = GraphRunner(RecordedGraphs(), bool), iter(range(3))
     inputs = {"x": torch.ones(1), "factor": factors.__next__}
-    outputs = [replayer.run(lambda i: i["x"] * i["factor"](), inputs, Way(), 0) for _ in range(3)]
+    outputs = [
+        replayer.run(lambda i: i["x"] * i["factor"](), inputs, ExecutionMode(), 0) for _ in range(3)
+    ]
     assert [(int(output), replayed) for output, replayed in outputs] == [(0, 0), (1, 0), (2, 0)]
     assert "a node's function" in replayer.eager_because
 
 
 def test_a_call_that_waits_for_the_gpu_is_never_captured():
     capture = RecordedGraphs()
-    replayer = Replayer(capture, bool)
+    replayer = GraphRunner(capture, bool)
     for value in range(3):
         output, _ = replayer.run(
-            lambda i: i["x"] * int(i["x"]), {"x": torch.tensor(value)}, Way(), 0
+            lambda i: i["x"] * int(i["x"]), {"x": torch.tensor(value)}, ExecutionMode(), 0
         )
         assert output == value * value
     assert capture.captures == 0
@@ -387,11 +395,11 @@ def test_a_call_that_waits_for_the_gpu_is_never_captured():
 
 def test_the_set_of_graphs_is_bounded_and_does_not_thrash():
     capture = RecordedGraphs()
-    replayer = Replayer(capture, bool)
+    replayer = GraphRunner(capture, bool)
 
     def cycle(sizes, run):
         calls = [{"x": torch.ones(size), "factor": 2} for size in sizes]
-        return sum(replayer.run(scaled, inputs, Way(), run)[1] for inputs in calls)
+        return sum(replayer.run(scaled, inputs, ExecutionMode(), run)[1] for inputs in calls)
 
     many = range(1, MAX_GRAPHS + 5)
     assert [cycle(many, run=0) for _ in range(4)] == [0] + [MAX_GRAPHS] * 3
@@ -401,13 +409,13 @@ def test_the_set_of_graphs_is_bounded_and_does_not_thrash():
 
 
 def test_graphs_go_with_their_history():
-    replayer, history = Replayer(RecordedGraphs(), bool), History(None)
+    replayer, history = GraphRunner(RecordedGraphs(), bool), History(None)
     inputs = {"x": torch.ones(1), "factor": 2}
     for _ in range(2):
-        replayer.run(scaled, inputs, Way(Turn(history, stale=True)), run=0)
+        replayer.run(scaled, inputs, ExecutionMode(StaleMode(history, stale=True)), run=0)
     assert len(replayer._graphs) == 1
     history.retired = True
-    replayer.run(scaled, inputs, Way(), run=0)
+    replayer.run(scaled, inputs, ExecutionMode(), run=0)
     assert not replayer._graphs
 
 
@@ -428,7 +436,7 @@ def test_attention_kernel_is_timed_once_for_each_shape(times, winner):
 
 
 def test_a_long_attention_is_timed_on_a_few_heads_and_once_for_all_prompts(monkeypatch):
-    monkeypatch.setattr(kernels, "_TIMED_QUERIES", 100)
+    monkeypatch.setattr(sdpa_autotune, "_TIMED_QUERIES", 100)
     timed = []
     attention = FastestAttention(
         [SDPBackend.MATH], lambda call: timed.append(call().shape[1]) or 1 / len(timed)

@@ -11,19 +11,20 @@ import torch
 
 import random_models
 from parallel_core import Plan, nested
+from parallel_core.comfyui.setup import describe_host
+from parallel_core.comfyui.source import Source
 from parallel_core.comm import transport
-from parallel_core.layers.bands import Bands
-from parallel_core.layers.branches import Place
-from parallel_core.runtime import crew, messages, survey
-from parallel_core.runtime.devices import choose_devices, parse_devices
-from parallel_core.runtime.job import Call, Job, Need
-from parallel_core.runtime.outbox import Outbox
-from parallel_core.runtime.pool import CaptureError, Pool
+from parallel_core.hardware.selection import choose_devices, parse_devices
+from parallel_core.layers.branch_state import StepInfo
+from parallel_core.layers.patch.bands import Bands
+from parallel_core.runtime import messages
+from parallel_core.runtime.host import profiler, worker_group
+from parallel_core.runtime.host.pool import CaptureError, Pool
+from parallel_core.runtime.host.session import Session
+from parallel_core.runtime.input_cache import InputCache
+from parallel_core.runtime.job import Call, Job, MemoryNeed
 from parallel_core.runtime.process import worker_environment
-from parallel_core.runtime.session import Session
-from parallel_core.runtime.worker import Worker
-from parallel_core.weights.comfy_setup import describe_host
-from parallel_core.weights.source import Source
+from parallel_core.runtime.worker.worker import Worker
 from workload import pack_module
 
 GPU, CARDS = torch.device("cuda:0"), ["RTX 3060", "RTX 4070"]
@@ -79,7 +80,7 @@ def test_workers_drop_only_the_hosts_allocator():
 @pytest.mark.older
 def test_cards_agree_on_one_compute_dtype():
     random_models.import_comfy()
-    common_cast = pack_module("nodes.precision").common_cast
+    common_cast = pack_module("nodes.remote_model.dtypes").common_cast
     half, brain, single = torch.float16, torch.bfloat16, torch.float32
     cards = {0: [brain, half], 1: [half], 2: [], 3: [brain]}
 
@@ -122,8 +123,8 @@ def test_a_transformers_rank_gets_its_own_tokens_of_each_residual_once():
     job = Job("model", Source("", ""), "none", {}, Plan(ulysses=3), ("cpu",) * 3)
     residual, last = torch.randn(2, 2, 7, 4)
     inputs = {"x": torch.zeros(1), "control": {"output": [residual, residual, None, last]}}
-    call = Call(job, inputs, Place(0, 0, 0, None), last_block=3)
-    requests = [arguments["control"] for _, arguments in Outbox().requests(0, call, 9)]
+    call = Call(job, inputs, StepInfo(0, 0, 0, None), last_block=3)
+    requests = [arguments["control"] for _, arguments in InputCache().requests(0, call, 9)]
     for tokens, control in zip([slice(0, 3), slice(3, 6), slice(6, 7)], requests, strict=True):
         frames = messages.encode(control)
         assert list(map(len, frames[1:])) == [residual[:, tokens].nbytes, last.nbytes]
@@ -173,20 +174,20 @@ class RecordingHost:
 
 def test_session_falls_back_makes_room_and_sends_only_what_changed(small_sd15, monkeypatch, caplog):
     broken = transport.Transport("broken", "gloo-that-is-not-there")
-    monkeypatch.setattr(crew, "transports_for", lambda _: [broken, transport.GLOO])
+    monkeypatch.setattr(worker_group, "transports_for", lambda _: [broken, transport.GLOO])
     source = Source("checkpoints", str(small_sd15))
     job = Job("model", source, "none", {}, Plan(patch=2, patch_mode="sync"), ("cpu", "cpu"))
     host = RecordingHost()
     session = Session(host)
     try:
-        session.prepare(job, Need(wanted=1000))
+        session.prepare(job, MemoryNeed(wanted=1000))
         assert "broken failed, so trying the next" in caplog.text
         assert host.bars == [[2, 2], [2, 2], [4, 4]]
         weights = session.held_bytes("model", "cpu") // 2
-        session.prepare(replace(job, plan=Plan(patch=2)), Need(wanted=500))
+        session.prepare(replace(job, plan=Plan(patch=2)), MemoryNeed(wanted=500))
         assert host.room[2:] == [weights + 1000, 500]  # after room for the two starts
 
-        session.prepare(job, Need())
+        session.prepare(job, MemoryNeed())
         sent, write = [], messages.write
         monkeypatch.setattr(
             messages, "write", lambda pipe, frames: (sent.append(frames), write(pipe, frames))
@@ -197,7 +198,9 @@ def test_session_falls_back_makes_room_and_sends_only_what_changed(small_sd15, m
             if step == 2:
                 context += 1  # in place, so that only its values tell
             inputs = {"x": x, "timesteps": torch.ones(2), "context": context}
-            outputs += session.call({0: Call(job, inputs, Place(0, step, -step, "both"))}).values()
+            outputs += session.call(
+                {0: Call(job, inputs, StepInfo(0, step, -step, "both"))}
+            ).values()
         with_context = [sum(map(len, frames)) > context.nbytes for frames in sent]
         assert with_context == [True, True, False, False, True, True]  # one message a rank and call
         assert torch.equal(outputs[0], outputs[1])
@@ -208,7 +211,7 @@ def test_session_falls_back_makes_room_and_sends_only_what_changed(small_sd15, m
         residual = torch.randn(2, 320, 16, 2)
         inputs |= {"control": {"output": [residual]}}
         session.call(
-            {0: Call(job, inputs, Place(0, 3, -3, "both"), bands=partial(Bands, 16, 2, 3, 2))}
+            {0: Call(job, inputs, StepInfo(0, 3, -3, "both"), bands=partial(Bands, 16, 2, 3, 2))}
         )
         assert [[len(frame) for frame in frames[1:]] for frames in sent] == [
             [residual.nbytes // 2]
@@ -218,7 +221,8 @@ def test_session_falls_back_makes_room_and_sends_only_what_changed(small_sd15, m
         narrow = replace(job, source=replace(source, dtype=torch.bfloat16, settled=True))
         inputs = {"x": x.bfloat16(), "timesteps": torch.ones(2), "context": context.bfloat16()}
         assert (
-            session.call({0: Call(narrow, inputs, Place(1, 0, 0, None))})[0].dtype == torch.bfloat16
+            session.call({0: Call(narrow, inputs, StepInfo(1, 0, 0, None))})[0].dtype
+            == torch.bfloat16
         )
     finally:
         session.close()
@@ -230,8 +234,8 @@ def test_auto_leaves_out_a_card_whose_worker_fails(tmp_path, caplog):
     session = Session(host := RecordingHost())
     try:
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(survey, "name_of", str)
-            found = survey.Survey(host, session, tmp_path / "measured.json").of_usable(
+            patch.setattr(profiler, "name_of", str)
+            found = profiler.HardwareProfiler(host, session, tmp_path / "measured.json").of_usable(
                 ["cpu", "cuda:99"], torch.float32
             )
     finally:
@@ -246,13 +250,13 @@ def test_running_out_of_memory_costs_only_runs_as_large_their_graphs(small_sd15)
     job = Job("model", source, "none", {}, Plan(), ("cpu",))
 
     def eager_because(wanted, fails=None):
-        session.prepare(job, Need(wanted=wanted))
+        session.prepare(job, MemoryNeed(wanted=wanted))
         inputs = {"x": torch.zeros(1, 4, 8, 2), "timesteps": torch.ones(1)}
         inputs["context"] = torch.zeros(1, 77, 768)
         if fails:
             with mock.patch.object(Pool, "collect", side_effect=[{}, fails]):
-                session.call({0: Call(job, inputs, Place(0, 0, 0, None))})
-        session.call({0: Call(job, inputs, Place(0, 0, 0, None))})
+                session.call({0: Call(job, inputs, StepInfo(0, 0, 0, None))})
+        session.call({0: Call(job, inputs, StepInfo(0, 0, 0, None))})
         session.finish()
         return session.reports[0]["eager_because"]
 

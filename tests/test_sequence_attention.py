@@ -10,14 +10,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from parallel_core import Plan
-from parallel_core.comm.group import Arrival
+from parallel_core.comm.group import TransferHandle
 from parallel_core.comm.mesh import build_mesh
-from parallel_core.layers import partial_attention, sequence
 from parallel_core.layers.attention import Attention
-from parallel_core.layers.partial_attention import aligned, attend_to_part, merge
-from parallel_core.layers.sequence import SequenceAttention
-from parallel_core.layers.stack import boundaries, per_frame
-from parallel_core.layers.tokens import JOINT, Layout, Tokens, select
+from parallel_core.layers.sequence import partial_attention, ulysses_ring
+from parallel_core.layers.sequence.partial_attention import aligned, attend_to_part, merge
+from parallel_core.layers.sequence.stack import boundaries, per_frame
+from parallel_core.layers.sequence.tokens import JOINT, Layout, Tokens, select
+from parallel_core.layers.sequence.ulysses_ring import SequenceAttention
 from ranks import relative_error
 
 
@@ -52,7 +52,7 @@ def check_any_sizes(size, ulysses):
         qkv = 2 * torch.randn(3, batch, image + text, heads, 8)
         mask = random_mask(kind, batch, heads, image + text)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(sequence, "QUERIES_OF_ONE_STAGE", draw.choice([1, 160, 10**6]))
+            patch.setattr(ulysses_ring, "QUERIES_OF_ONE_STAGE", draw.choice([1, 160, 10**6]))
             output, own = spread(group, ulysses, qkv, tokens, mask, lambda *a: sdpa(*a, 0.2), 0.2)
         assert relative_error(output, select(sdpa(*qkv, mask, 0.2), 1, own)) < 1e-5
 
@@ -69,10 +69,10 @@ def check_order(ulysses, size=3, unit=None):
         return lambda *args: (events.append(event), function(*args))[1]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sequence, "QUERIES_OF_ONE_STAGE", unit or (1 if ulysses > 1 else 10**6))
-        patch.setattr(group, "trade", logged("send", group.trade))
-        patch.setattr(Arrival, "wait", logged("wait", Arrival.wait))
-        patch.setattr(sequence, "attend_to_part", logged("attend", attend_to_part))
+        patch.setattr(ulysses_ring, "QUERIES_OF_ONE_STAGE", unit or (1 if ulysses > 1 else 10**6))
+        patch.setattr(group, "all_to_all", logged("send", group.all_to_all))
+        patch.setattr(TransferHandle, "wait", logged("wait", TransferHandle.wait))
+        patch.setattr(ulysses_ring, "attend_to_part", logged("attend", attend_to_part))
         qkv, tokens = torch.randn(3, 1, 7, 9, 8), Tokens(7, 0, True, size, group.rank)
         spread(group, ulysses, qkv, tokens, None, logged("attend", sdpa))
     assert group.traffic.blocking_collectives == events.count("send")  # no sizes travel

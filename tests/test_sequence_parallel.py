@@ -13,9 +13,9 @@ from torch.utils.flop_counter import FlopCounterMode
 import tiny_models
 from activations import peak_bytes
 from parallel_core import Plan, library, parallelize
-from parallel_core.compose import Way
-from parallel_core.layers import sequence
+from parallel_core.engine.split_model import ExecutionMode
 from parallel_core.layers.attention import OVERRIDE
+from parallel_core.layers.sequence import ulysses_ring
 from parallel_core.plan import split, token_shares
 from ranks import relative_error
 from studio import TELLS_FILES, TOLERANCE
@@ -36,7 +36,7 @@ def pair(name, **fields):
 
 
 def blocks_of(part):
-    return [block.module for block in part.forward._split.fit.blocks]
+    return [block.module for block in part.forward._split.model_plan.blocks]
 
 
 def tokens_seen(model, call, block):
@@ -149,9 +149,11 @@ def check_activations(name, fields):
     with pytest.MonkeyPatch.context() as patch:
         # The CPU's default holds the scores, which would flatter any split.
         patch.setattr(home, "optimized_attention", attention_pytorch)
-        patch.setattr(sequence, "QUERIES_OF_ONE_STAGE", 6400)  # as many stages as a real video has
+        patch.setattr(
+            ulysses_ring, "QUERIES_OF_ONE_STAGE", 6400
+        )  # as many stages as a real video has
         inputs, split = call(dict), part.forward  # below the broadcast: inputs are no activations
-        run = partial(split._split.run, lambda i: split._forward(**i), inputs, Way())
+        run = partial(split._split.run, lambda i: split._forward(**i), inputs, ExecutionMode())
         own = min(peak_bytes(run) for _ in range(4))  # gloo's thread may let go of a buffer late
         return own / peak_bytes(lambda: whole(**inputs))
 
@@ -174,7 +176,7 @@ def check_override():
     whole, part, call = pair("comfy flux, everything")
     options = {"transformer_options": {OVERRIDE: override}}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sequence, "QUERIES_OF_ONE_STAGE", 1)
+        patch.setattr(ulysses_ring, "QUERIES_OF_ONE_STAGE", 1)
         two = parallelize(part, Plan(ulysses=2))
         assert relative_error(call(two, **options), call(whole, **options)) < TOLERANCE
     assert lengths == [7 + 6 + 5] * 8  # once a layer, split or not
@@ -294,7 +296,7 @@ def check_stale(name):
         call(part, time=0.95 - 1e-7 * step)
     traffic = traffic_of(part, lambda model: first.append(call(model, time=0.95 - 4e-7)))
     assert relative_error(first[-1], call(whole, time=0.95 - 4e-7)) < TOLERANCE
-    assert traffic.blocking_collectives == len(part.forward._split.fit.policy.stacks)
+    assert traffic.blocking_collectives == len(part.forward._split.model_plan.policy.stacks)
     assert traffic.background_bytes > 0
 
 

@@ -127,7 +127,7 @@ def test_an_idle_controlnet_stays_while_there_is_room(studio, limit):
 def test_a_controlnet_that_comfyui_pages_is_rebuilt_alike(monkeypatch):
     random_models.import_comfy()
     paging = pytest.importorskip("comfy.memory_management")
-    from parallel_core.weights.comfy_control import build, config_of
+    from parallel_core.comfyui.controlnet import build, config_of
 
     config = FAMILIES["sdxl-small"].config | {
         "hint_channels": 3,

@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save_file
 import random_models
 from comfy_server import PromptFailed
 from environment import comfyui_has
-from parallel_core.layers.cuts import Cut
-from parallel_core.weights.quantised import take
-from parallel_core.weights.source import Source
+from parallel_core.comfyui.quantised import take
+from parallel_core.comfyui.source import Source
+from parallel_core.layers.tensor.shard_spec import ShardSpec
 from ranks import relative_error
 from studio import CFG, LARGE, NARROW_FLUX, SHAPES, TOLERANCE, Scene, patch, scene_of, tp
 
@@ -282,7 +282,7 @@ def test_quantised_files_are_mapped_and_not_copied(studio, kind):
     if kind == "mixed fp8" and not comfyui_has("comfy/ops.py", "comfy_quant"):
         pytest.skip("this ComfyUI converts the plain layers as it loads them")
     random_models.import_comfy()
-    from parallel_core.weights.comfy_loader import load
+    from parallel_core.comfyui.loader import load
 
     path = studio.models / quantised(studio, kind).file
     loaded = load(Source("diffusion_models", str(path)))
@@ -297,7 +297,7 @@ def test_quantised_files_are_mapped_and_not_copied(studio, kind):
 )
 def test_a_cut_of_int8_weights_is_exact(options, dim):
     weight = packed(torch.randn(1024, 1024), "TensorWiseINT8Layout", **options)
-    cut = Cut.of_segments(dim, [512, 512], range(1, 2), units=2)
+    cut = ShardSpec.of_segments(dim, [512, 512], range(1, 2), units=2)
     torch.testing.assert_close(take(weight, cut).dequantize(), cut.take(weight.dequantize()))
 
 

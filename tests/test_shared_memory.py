@@ -18,15 +18,16 @@ import torch
 import torch.distributed as dist
 
 from environment import ROOT
-from parallel_core import Plan, shared_memory
+from parallel_core import Plan
 from parallel_core.comm import shm_links
-from parallel_core.comm.backends import group_apart
+from parallel_core.comm.backends import aux_process_group
 from parallel_core.comm.graph_breaks import GraphBreaks
 from parallel_core.comm.group import Group, Route, Traffic
-from parallel_core.comm.meeting import open_store
 from parallel_core.comm.mesh import build_mesh
+from parallel_core.comm.rendezvous import open_store
 from parallel_core.comm.shm_buffer import CHUNK_BYTES, SLOTS, buffer_bytes
 from parallel_core.comm.transport import SHM_BACKEND
+from parallel_core.hardware import shared_memory
 
 pytestmark = pytest.mark.windows
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -66,7 +67,7 @@ def _check_long_messages():
     group, rank, peers = mesh.tokens, mesh.tokens.rank, range(3)
     to, due = dict(enumerate(AMOUNTS[rank])), {peer: AMOUNTS[peer][rank] for peer in peers}
     sent = torch.cat([message(rank, peer) for peer in peers])
-    first, second = group.trade(sent, to, due), mesh.background.trade(sent + 1, to, due)
+    first, second = group.all_to_all(sent, to, due), mesh.background.all_to_all(sent + 1, to, due)
 
     values = torch.arange(LONGER_THAN_THE_BUFFER // 4, dtype=torch.int32)
     assert group.all_reduce(values + rank).equal(3 * values + 3)
@@ -86,7 +87,7 @@ def check_sums(dtype):
         parts = torch.randn(size, length, generator=torch.Generator().manual_seed(0)).to(dtype)
         total = Group.of(None).all_reduce(parts[dist.get_rank()].clone())
         assert total.equal(sum(part.float() for part in parts).to(dtype))
-    assert Group.of(None).least(dist.get_rank() + 0.5) == 0.5
+    assert Group.of(None).all_reduce_min(dist.get_rank() + 0.5) == 0.5
     names = [None] * size
     dist.all_gather_object(names, "x" * dist.get_rank())
     assert names == ["x" * peer for peer in range(size)]
@@ -137,7 +138,7 @@ def check_slow_copies():
         group = build_mesh(Plan(ulysses=3)).tokens
     SlowCopies.copied.clear()
     sizes = dict.fromkeys(range(3), 1000)
-    group.trade(torch.zeros(3000, dtype=torch.uint8), sizes, sizes).wait()
+    group.all_to_all(torch.zeros(3000, dtype=torch.uint8), sizes, sizes).wait()
     traded = sum(SlowCopies.copied)
     group.gather(torch.zeros(1000, dtype=torch.uint8), 0, [1000] * 3)
     return traded, sum(SlowCopies.copied) - traded
@@ -153,13 +154,15 @@ def check_nothing_is_kept_for_the_replay():
     breaks.between_graphs = lambda action: (actions.append(action), action())
     group = breaks.group(dist.group.WORLD, Traffic(), None)
     sent, summed, sizes = torch.ones(4), torch.ones(3), {0: 2, 1: 2}
-    parcel = group.parcel(Route.ALL, 8, CPU)
-    received = group.trade(sent, sizes, sizes).wait()
+    comm_buffer = group.comm_buffer(Route.ALL, 8, CPU)
+    received = group.all_to_all(sent, sizes, sizes).wait()
     group.all_reduce(summed)
-    group.post(parcel).wait()
-    storages = [weakref.ref(t.untyped_storage()) for t in (sent, summed, received, parcel.sent)]
+    group.transfer_async(comm_buffer).wait()
+    storages = [
+        weakref.ref(t.untyped_storage()) for t in (sent, summed, received, comm_buffer.sent)
+    ]
     assert all(storage() is not None for storage in storages)
-    del sent, summed, received, parcel
+    del sent, summed, received, comm_buffer
     return len(actions), [storage() for storage in storages]
 
 
@@ -172,8 +175,10 @@ def check_absent_rank(fault):
     rank, folder = dist.get_rank(), [tempfile.mkdtemp() if dist.get_rank() == 0 else None]
     dist.broadcast_object_list(folder)
     third = psutil.Popen([sys.executable, "-c", THIRD_RANK, *folder], cwd=ROOT) if rank == 0 else 0
-    patience = timedelta(seconds=600 if fault == "kill" else 3)
-    group = group_apart(SHM_BACKEND, open_store(folder[0], 3, SHM_BACKEND), rank, 3, patience)
+    hang_timeout = timedelta(seconds=600 if fault == "kill" else 3)
+    group = aux_process_group(
+        SHM_BACKEND, open_store(folder[0], 3, SHM_BACKEND), rank, 3, hang_timeout
+    )
     try:
         assert Group(group).all_reduce(torch.ones(1)) == 3
         if third:

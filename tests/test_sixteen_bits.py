@@ -11,7 +11,7 @@ import random_models
 import unets
 from parallel_core import Plan, Shard, nested, parallelize, shard
 from parallel_core.comm.group import Group
-from parallel_core.layers.decoder import in_bands
+from parallel_core.layers.patch.vae import in_bands
 from tiny_models import TINY
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])

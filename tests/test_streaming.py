@@ -10,12 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from parallel_core import memory as host_memory
-from parallel_core import shared_memory
-from parallel_core.shared_memory import SharedMemory, attach
-from parallel_core.weights.packing import Packing, bind
-from parallel_core.weights.residency import Weights, eviction_order
-from parallel_core.weights.streaming import Streamed, Streamer
+from parallel_core.hardware import memory as host_memory
+from parallel_core.hardware import shared_memory
+from parallel_core.hardware.shared_memory import SharedMemory, attach
+from parallel_core.offload.packing import Packing, bind
+from parallel_core.offload.residency import WeightSizes, eviction_order
+from parallel_core.offload.streaming import Streamed, Streamer
 
 
 class TwoStreams:
@@ -134,7 +134,7 @@ def test_streamed_blocks_lie_evenly_among_the_others(total, data):
 
 @given(st.lists(st.integers(1, 50), min_size=1, max_size=30), st.integers(0, 1500))
 def test_as_many_blocks_stay_as_fit(blocks, room):
-    weights = Weights(sum(blocks) + 7, blocks)
+    weights = WeightSizes(sum(blocks) + 7, blocks)
     count = weights.count_to_fit(room)
     assert all(weights.on_device(fewer) > room for fewer in range(count))
     assert weights.on_device(count) <= max(room, weights.on_device(len(blocks)))

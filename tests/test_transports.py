@@ -14,16 +14,17 @@ import torch
 import torch.distributed as dist
 
 from environment import ROOT
-from parallel_core import Plan, nvml
+from parallel_core import Plan
 from parallel_core.comm import transport
-from parallel_core.comm.backends import group_apart
+from parallel_core.comm.backends import aux_process_group
 from parallel_core.comm.group import Group
-from parallel_core.comm.meeting import open_store
 from parallel_core.comm.mesh import build_mesh, check_links
+from parallel_core.comm.rendezvous import open_store
 from parallel_core.comm.transport import GLOO, SHARED_MEMORY, SHM_BACKEND, transports_for
+from parallel_core.hardware import nvml
+from parallel_core.runtime.heartbeat import Heartbeat, Watchdog
 from parallel_core.runtime.process import Process
-from parallel_core.runtime.pulse import Pulse, Watch
-from parallel_core.runtime.worker import Worker
+from parallel_core.runtime.worker.worker import Worker
 
 CARDS = ["cuda:0", "cuda:1"]
 
@@ -101,7 +102,7 @@ def test_communicators_are_ordered_where_they_still_overlap(
 def check_timeouts():
     day = timedelta(days=1)
     mesh = build_mesh(Plan(ring=2, tp=2), timeout=day)
-    groups = (mesh.tokens, mesh.background, mesh.tp, mesh.control)
+    groups = (mesh.tokens, mesh.background, mesh.tp, mesh.cpu_group)
     return {group._process_group._links._seconds for group in groups}
 
 
@@ -134,7 +135,7 @@ def test_the_test_of_the_links_covers_ranks_that_are_no_neighbours(ranks):
 def check_meeting_and_error(path, backend):
     """The group is apart from the default one, as for a VAE's decode."""
     store = open_store(path, 2, backend)
-    own = group_apart(backend, store, dist.get_rank(), 2, timedelta(minutes=1))
+    own = aux_process_group(backend, store, dist.get_rank(), 2, timedelta(minutes=1))
     assert Group(own).all_reduce(torch.ones(1)) == 2
     failing = mock.Mock(**{"rank.return_value": 0, "size.return_value": 2})
     failing.allreduce.side_effect = RuntimeError("CUDA out of memory")
@@ -161,13 +162,13 @@ def test_a_rank_that_waits_for_its_gpu_is_not_the_one_that_hangs():
     beats, leave = {}, threading.Event()
 
     def synchronize(rank):
-        pulse = Pulse(lambda beat: beats.setdefault(rank, beat))
+        pulse = Heartbeat(lambda beat: beats.setdefault(rank, beat))
         pulse.working.set()
         leave.wait()
         pulse.working.clear()
 
     def compute(rank):
-        pulse = Pulse(lambda beat: beats.setdefault(rank, beat))
+        pulse = Heartbeat(lambda beat: beats.setdefault(rank, beat))
         pulse.working.set()
         leave.wait()
         pulse.working.clear()
@@ -177,7 +178,7 @@ def test_a_rank_that_waits_for_its_gpu_is_not_the_one_that_hangs():
     while len(beats) < 2:
         time.sleep(0.05)
     leave.set()
-    watch = Watch()
+    watch = Watchdog()
     for rank, beat in beats.items():
         watch.note(rank, beat)
     assert list(watch.suspects([0, 1])) == [1]

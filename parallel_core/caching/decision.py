@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ..comm.group import Group
-from ..layers.branches import Branches, Place, Signature
+from ..layers.branch_state import Branches, Signature, StepInfo
 from ..plan import Plan
-from .predictor import Memory
+from .predictor import FeatureCache
 from .signals import Curve
 
 # The first-block cache is ParaAttention's. It compares with the last computed call directly.
@@ -20,7 +20,7 @@ MOST_SKIPS_IN_A_ROW = 4  # a signal can stand still while the output moves on
 _TAYLOR_FIRST_STEPS = 3
 _SHORT_RUN = 8
 
-Probe = Callable[[Memory], Tensor]  # [2, B]: this rank's sums of |change| and of |earlier|
+Probe = Callable[[FeatureCache], Tensor]  # [2, B]: this rank's sums of |change| and of |earlier|
 Agree = Callable[[bool], bool]  # with the other half of the batch, if there is one
 
 log = logging.getLogger("distri")
@@ -31,30 +31,30 @@ class Decider:
         """`team` holds the ranks that share this half of the batch, and takes CPU tensors."""
         self._plan, self._team = plan, team
         order = plan.cache_order if plan.cache == "taylorseer" else 0
-        self._branches = Branches(partial(Memory, order=order))
+        self._branches = Branches(partial(FeatureCache, order=order))
 
     def decide(
-        self, place: Place, signature: Signature, curve: Curve, probe: Probe, agree: Agree
-    ) -> tuple[Memory | None, bool]:
+        self, step_info: StepInfo, signature: Signature, curve: Curve, probe: Probe, agree: Agree
+    ) -> tuple[FeatureCache | None, bool]:
         """The branch's memory, if this call may have one, and whether the call is skipped."""
-        memory, known = self._branches.find(place, signature)
+        memory, known = self._branches.find(step_info, signature)
         if memory is None:
             return None, agree(False)
         if not known:
             memory.restart()
         if self._plan.cache == "taylorseer":
-            calm = place.step >= _TAYLOR_FIRST_STEPS
+            calm = step_info.step >= _TAYLOR_FIRST_STEPS
             calm &= memory.skipped < self._plan.cache_interval - 1
         else:
-            calm = self._is_calm(memory, curve, probe) and place.step >= curve.first_steps
+            calm = self._is_calm(memory, curve, probe) and step_info.step >= curve.first_steps
             calm &= memory.skipped < MOST_SKIPS_IN_A_ROW
-        last = place.steps is not None and place.step >= place.steps - 1
+        last = step_info.steps is not None and step_info.step >= step_info.steps - 1
         # Every call votes, whatever it knows by itself, or the other half would wait for ever.
         skip = agree(calm and bool(memory.computed) and not last)
-        (memory.will_skip if skip else memory.will_compute)(place.step + place.between)
+        (memory.will_skip if skip else memory.will_compute)(step_info.step + step_info.between)
         return memory, skip
 
-    def _is_calm(self, memory: Memory, curve: Curve, probe: Probe) -> bool:
+    def _is_calm(self, memory: FeatureCache, curve: Curve, probe: Probe) -> bool:
         """Each sample has its own account, so it does not matter how a batch is shared out."""
         # Sums, since shares are uneven. TP ranks add the same again, which cancels in the ratio.
         change, size = self._team.all_reduce(probe(memory).to("cpu", torch.float64))

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 
-from ..layers.branches import Kept, Signature
+from ..layers.branch_state import BranchState, Signature
 
 _LEAST_GAP = 0.05  # steps. Calls that are closer would turn their noise into a slope
 
@@ -18,18 +18,22 @@ _LEAST_GAP = 0.05  # steps. Calls that are closer would turn their noise into a 
 def weights(known: Sequence[float], position: float) -> list[float]:
     """How much of the feature at each `known` position, the newest first, goes into `position`."""
     used: dict[int, float] = {}
-    for index, place in enumerate(known):
-        if all(abs(place - other) >= _LEAST_GAP for other in used.values()):
-            used[index] = place
+    for index, step_info in enumerate(known):
+        if all(abs(step_info - other) >= _LEAST_GAP for other in used.values()):
+            used[index] = step_info
     return [
-        math.prod((position - other) / (place - other) for other in used.values() if other != place)
+        math.prod(
+            (position - other) / (step_info - other)
+            for other in used.values()
+            if other != step_info
+        )
         if index in used
         else 0.0
-        for index, place in enumerate(known)
+        for index, step_info in enumerate(known)
     ]
 
 
-class Memory(Kept):
+class FeatureCache(BranchState):
     """What a cache keeps for one branch.
 
     `keep`, `record` and `predict` run inside the model, where a CUDA graph may stand in for them.

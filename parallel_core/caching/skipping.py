@@ -14,12 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from .. import nested
-from ..layers.overrides import Overrides
-from ..layers.shard import Layers, width_of
-from ..layers.stack import Block, Run
-from ..layers.tokens import IMAGE
+from ..layers.sequence.stack import Block, Run
+from ..layers.sequence.tokens import IMAGE
+from ..layers.tensor.sharding import Layers, width_of
 from ..nested import Inputs
-from .predictor import Memory
+from ..overrides import Overrides
+from .predictor import FeatureCache
 from .signals import Signal
 
 
@@ -37,11 +37,11 @@ class Skipping:
     def __init__(self, overrides: Overrides) -> None:
         self._overrides = overrides
         self.predicted_layers: list[nn.Module] = []
-        self._memory: Memory | None = None
+        self._memory: FeatureCache | None = None
         self._phase = Phase.COMPUTE
         self._base: Tensor | None = None  # the image where the predicted blocks begin
 
-    def run(self, forward: Callable[[], Any], memory: Memory | None, phase: Phase) -> Any:
+    def run(self, forward: Callable[[], Any], memory: FeatureCache | None, phase: Phase) -> Any:
         """The model's result, or a probe's sums."""
         self._memory, self._phase = memory, phase
         try:
@@ -110,7 +110,7 @@ class Skipping:
         return output
 
     def _first_block(
-        self, memory: Memory, block: Block, run: Run, arguments: Inputs, image: Tensor
+        self, memory: FeatureCache, block: Block, run: Run, arguments: Inputs, image: Tensor
     ) -> Any:
         """The probe runs it, and leaves its result for the way that follows."""
         streams = enumerate(nested.tensors(block.unchanged(arguments)))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from ..fit import Fit
+from ..engine.model_plan import ModelPlan
 from ..plan import describe, is_exact
 from . import options, timing
 from .launcher import run_on_ranks
@@ -86,7 +86,7 @@ def _in_the_library(
         raise ValueError(f"--size {pixels}: use multiples of 16, and frames only for a video.")
     plans, network = list(map(options.parse_plan, texts)), model.empty(torch.float32)
     for plan in plans:
-        Fit(network, plan)
+        ModelPlan(network, plan)
         if plan.cache != "none":
             raise ValueError(
                 "What a cache skips depends on trained weights. Time it with distri generate."

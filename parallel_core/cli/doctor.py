@@ -17,13 +17,13 @@ from typing import Any
 import torch
 
 from ..comm.transport import nccl_version, transports_for
+from ..env import wants_eager
 from ..extras import require_diffusers
-from ..memory import available_ram, gigabytes, memory_limit, total_bytes
+from ..hardware.memory import available_ram, gigabytes, memory_limit, total_bytes
+from ..hardware.selection import name_of
 from ..planning.machine import Machine
-from ..runtime.devices import name_of
-from ..runtime.session import Session
-from ..runtime.survey import Survey
-from ..settings import wants_eager
+from ..runtime.host.profiler import HardwareProfiler
+from ..runtime.host.session import Session
 from . import options
 from .forecast import forecast, in_words
 from .models import COMMON
@@ -172,7 +172,7 @@ def _workers() -> Iterator[Session]:
 
 def _transports(session: Session, devices: Sequence[str], are_joined: bool) -> None:
     """Those that have failed, and then the one that is in use."""
-    failed = {name for name, _ in session.crew.broken}
+    failed = {name for name, _ in session.worker_group.broken}
     for way in transports_for(devices) if len(devices) > 1 else ():
         works = are_joined and way.name not in failed
         _line("transport", f"{way.name}: {'passed' if works else 'FAILED'}")
@@ -185,11 +185,11 @@ def _verify(devices: Sequence[str], narrow: torch.dtype) -> bool:
     verdicts = []
     try:
         with _workers() as session:
-            for verdict in verify(session.crew, devices, narrow):
+            for verdict in verify(session.worker_group, devices, narrow):
                 verdicts.append(verdict.passed)
                 text = f"{verdict.subject}: {verdict.figures}"
                 _problem("passed" if verdict.passed else "FAILED", text)
-            _transports(session, devices, session.crew.has_joined)
+            _transports(session, devices, session.worker_group.has_joined)
     except Exception as error:  # whatever it is, it belongs in the report
         _problem("failed", error)
         return False
@@ -205,7 +205,9 @@ def _measure(devices: Sequence[str], dtype: torch.dtype) -> tuple[Machine | None
     host: Any = _NoHost()
     try:
         with _workers() as session, tempfile.TemporaryDirectory() as unused:  # nothing is kept
-            machine = Survey(host, session, Path(unused, "speeds")).measure(devices, dtype)
+            machine = HardwareProfiler(host, session, Path(unused, "speeds")).measure(
+                devices, dtype
+            )
             _transports(session, devices, machine.link is not None)
     except Exception as error:  # whatever it is, it belongs in the report
         _problem("failed", error)

@@ -4,13 +4,13 @@ from functools import cache
 
 import torch
 
-from ..fit import Fit, sharding_for
+from ..engine.model_plan import ModelPlan, sharding_for
 from ..plan import Plan
 from ..planning.advice import Advice, choose
 from ..planning.choice import Option, all_options
 from ..planning.machine import Machine
 from ..planning.trace import trace
-from ..planning.work import Demand
+from ..planning.work import Workload
 from .models import Model
 from .options import parse_pixels
 
@@ -23,23 +23,25 @@ def forecast(model: Model, machine: Machine, dtype: torch.dtype, replays: bool) 
     network = model.empty(dtype)
     inputs = model.inputs(network, 1, parse_pixels(model.size), dtype, "cpu")
     shape = next(iter(inputs.values())).shape
-    work = trace(network, Fit(network, Plan(patch=2)), lambda named: network(**named), inputs)
+    work = trace(network, ModelPlan(network, Plan(patch=2)), lambda named: network(**named), inputs)
 
     @cache
     def allows(plan: Plan) -> bool:
         try:
-            Fit(network, plan).check_latent(shape)
+            ModelPlan(network, plan).check_latent(shape)
         except ValueError:
             return False
         return True
 
-    def options_for(demand: Demand, machine: Machine) -> list[Option]:
-        return all_options(demand, machine, allows)
+    def options_for(workload: Workload, machine: Machine) -> list[Option]:
+        return all_options(workload, machine, allows)
 
     weights = sum(weight.nbytes for weight in network.parameters())
-    blocks = [sum(w.nbytes for w in b.parameters()) for b in Fit(network, Plan()).streamable()]
+    blocks = [
+        sum(w.nbytes for w in b.parameters()) for b in ModelPlan(network, Plan()).streamable()
+    ]
     cuts = sharding_for(network, Plan(tp=2), 0).cuts
-    demand = Demand(
+    workload = Workload(
         work,
         model.prompts,
         weights,
@@ -48,7 +50,7 @@ def forecast(model: Model, machine: Machine, dtype: torch.dtype, replays: bool) 
         activations=_LIVE_ACTIVATIONS * max(attention.nbytes for attention in work.attention),
         replays=replays,
     )
-    return choose(demand, machine, options_for)
+    return choose(workload, machine, options_for)
 
 
 def in_words(advice: Advice) -> str:

@@ -6,8 +6,8 @@ import random
 from pathlib import Path
 from typing import Any
 
+from ..engine.model_plan import ModelPlan
 from ..extras import require_diffusers
-from ..fit import Fit
 from ..plan import Plan, check_whole, describe, is_exact
 from . import options, output
 from .launcher import run_on_ranks
@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError(f"{found.kind.__name__} takes no LoRA. Leave --lora out.")
     denoiser = found.empty_denoiser()
     plan = plan or _default_plan(denoiser, len(offered))
-    Fit(denoiser, plan)
+    ModelPlan(denoiser, plan)
     devices = options.devices_for(plan, offered)
     shared = min(map(options.dtype_for, devices), key="bfloat16".__eq__)
     dtype = found.dtype_for(arguments.dtype, shared)
@@ -94,12 +94,16 @@ def _parse_lora(text: str) -> tuple[str, float]:
 
 
 def _default_plan(denoiser: Any, devices: int) -> Plan:
-    fit = Fit(denoiser, Plan())
-    if fit.policy and fit.policy.stacks:
+    model_plan = ModelPlan(denoiser, Plan())
+    if model_plan.policy and model_plan.policy.stacks:
         return Plan(ulysses=devices)
-    if fit.policy and fit.policy.banding:
-        cfg = 2 if devices % 2 == 0 and "Condition" in fit.family else 1
+    if model_plan.policy and model_plan.policy.banding:
+        cfg = 2 if devices % 2 == 0 and "Condition" in model_plan.family else 1
         rows = denoiser.config.sample_size  # of the pictures that it was trained on
-        most = rows >> fit.policy.banding.halvings(denoiser) if isinstance(rows, int) else devices
+        most = (
+            rows >> model_plan.policy.banding.halvings(denoiser)
+            if isinstance(rows, int)
+            else devices
+        )
         return Plan(cfg=cfg, patch=max(min(devices // cfg, most), 1), patch_mode="sync")
     return Plan(cfg=min(devices, 2))

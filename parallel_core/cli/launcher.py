@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from ..comm.transport import Transport, require_distributed, transports_for
-from ..gpus import worker_view
-from ..runtime.crew import LINK_TEST_SECONDS, threads_for
+from ..hardware.gpus import worker_view
+from ..runtime.host.worker_group import LINK_TEST_SECONDS, threads_for
 from ..runtime.process import worker_environment
 
 

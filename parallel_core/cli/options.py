@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
+from ..hardware.selection import MAX_WORKERS, parse_devices
 from ..plan import Plan, describe
-from ..runtime.devices import MAX_WORKERS, parse_devices
 
 
 def parse_plan(text: str) -> Plan:

@@ -60,8 +60,8 @@ def _join(folder: Path, rank: int, task: dict[str, Any]) -> Any:
 
     from parallel_core import Plan
     from parallel_core.comm.backends import init_default_group
-    from parallel_core.comm.meeting import open_store
     from parallel_core.comm.mesh import build_mesh, check_links
+    from parallel_core.comm.rendezvous import open_store
 
     device, size = torch.device(task["own_names"][rank]), len(task["devices"])
     torch.set_num_threads(task["threads"])

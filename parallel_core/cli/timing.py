@@ -42,9 +42,9 @@ def time_plan(
     def median() -> float:
         return statistics.median([seconds() for _ in range(_WARM_CALLS + repeats)][_WARM_CALLS:])
 
-    world.all_agree(True)  # a barrier on the CPU, which keeps no card busy
+    world.all_true(True)  # a barrier on the CPU, which keeps no card busy
     whole = median() if dist.get_rank() == 0 else 0.0
-    world.all_agree(True)
+    world.all_true(True)
     parallelize(network, replace(Plan(**plan), warmup_steps=0))
     return whole, median()
 

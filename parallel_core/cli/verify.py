@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..comfyui.source import Source
+from ..env import wants_eager
 from ..plan import Plan, describe, is_exact, split
-from ..runtime.crew import LINK_TEST_SECONDS, Crew
+from ..runtime.host.pool import WorkerError
+from ..runtime.host.worker_group import LINK_TEST_SECONDS, WorkerGroup
 from ..runtime.job import Job
-from ..runtime.pool import WorkerError
 from ..selftest.calls import BATCH
-from ..settings import wants_eager
-from ..weights.source import Source
 
 _TOLERANCE = 1e-4  # in fp32, relative to the size of the result
 _ROUNDING_FACTOR = 1.5  # in 16 bits, on the distance from fp32 that one device has
@@ -26,7 +26,9 @@ class Verdict:
     figures: str
 
 
-def verify(crew: Crew, devices: Sequence[str], narrow: torch.dtype) -> Iterator[Verdict]:
+def verify(
+    worker_group: WorkerGroup, devices: Sequence[str], narrow: torch.dtype
+) -> Iterator[Verdict]:
     """Each split in fp32 and in the 16-bit dtype `narrow`. A failure does not stop the others."""
     count, dtypes = len(devices), (torch.float32, narrow)
     plans = [
@@ -37,9 +39,9 @@ def verify(crew: Crew, devices: Sequence[str], narrow: torch.dtype) -> Iterator[
         ("UNet", Plan(patch=count, patch_mode="displaced", warmup_steps=0)),
         ("transformer", Plan(tp=count)),
     ]
-    crew.start_early(tuple(devices))
+    worker_group.start_early(tuple(devices))
     whole = {
-        (name, dtype): _run(crew, name, Plan(), devices, dtype)["eager"]
+        (name, dtype): _run(worker_group, name, Plan(), devices, dtype)["eager"]
         for name in dict(plans)
         for dtype in dtypes
     }
@@ -49,12 +51,16 @@ def verify(crew: Crew, devices: Sequence[str], narrow: torch.dtype) -> Iterator[
             exact = whole[name, torch.float32]
             allowed = max(_TOLERANCE, _ROUNDING_FACTOR * _distance(whole[name, dtype], exact))
             try:
-                found = _run(crew, name, plan, devices, dtype)
+                found = _run(worker_group, name, plan, devices, dtype)
             except (WorkerError, ValueError, torch.cuda.OutOfMemoryError) as error:
-                if crew.pool and crew.pool.transport.backend == "nccl" and plan.cfg == 1:
+                if (
+                    worker_group.pool
+                    and worker_group.pool.transport.backend == "nccl"
+                    and plan.cfg == 1
+                ):
                     # It has passed its link test, and the next check shows if another one works.
-                    crew.give_up(crew.pool.transport, tuple(devices))
-                crew.close()
+                    worker_group.give_up(worker_group.pool.transport, tuple(devices))
+                worker_group.close()
                 yield Verdict(subject, False, str(error))
                 continue
             # A stale mode is approximate, so all that it must equal is its own eager result.
@@ -84,13 +90,13 @@ def judge(
 
 
 def _run(
-    crew: Crew, name: str, plan: Plan, devices: Sequence[str], dtype: torch.dtype
+    worker_group: WorkerGroup, name: str, plan: Plan, devices: Sequence[str], dtype: torch.dtype
 ) -> dict[str, Any]:
     """As a run does it, the halves of CFG parallel are joined here."""
     job = Job(None, Source("", ""), None, {}, plan, tuple(devices[: plan.world_size]))
-    if crew.pool:
-        crew.pool.collect()  # the answers to an early start
-    pool, size = crew.arrange(job), job.team.world_size
+    if worker_group.pool:
+        worker_group.pool.collect()  # the answers to an early start
+    pool, size = worker_group.arrange(job), job.team.world_size
     for half, samples in enumerate(split(BATCH, plan.cfg)):
         arguments = {"name": name, "plan": asdict(job.team), "dtype": dtype, "samples": samples}
         pool.send(range(half * size, (half + 1) * size), "self_test", **arguments)

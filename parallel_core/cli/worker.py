@@ -21,10 +21,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..network.agent import Offer, work_for
-    from ..network.channel import Refused
-    from ..network.files import ModelFolders
-    from ..network.identity import parse_address, read_secret
+    from ..runtime.network.agent import Offer, work_for
+    from ..runtime.network.channel import Refused
+    from ..runtime.network.files import ModelFolders
+    from ..runtime.network.identity import parse_address, read_secret
 
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     try:
@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _name(given: str | None) -> str:
-    from ..network.hub import NAME
+    from ..runtime.network.hub import NAME
 
     if given is None:
         return (
@@ -56,8 +56,8 @@ def _name(given: str | None) -> str:
 
 
 def _devices(text: str) -> tuple[str, ...]:
-    from ..comm.places import machine_of
-    from ..runtime.devices import check_visible, parse_devices, visible_gpus
+    from ..hardware.devices import machine_of
+    from ..hardware.selection import check_visible, parse_devices, visible_gpus
 
     listed, gpus = parse_devices(text), visible_gpus()
     if any(map(machine_of, listed)):

@@ -18,7 +18,7 @@ def init_default_group(backend: str, **options: Any) -> None:
     dist.init_process_group(backend, **options)
 
 
-def group_apart(backend: str, store: Any, rank: int, size: int, timeout: timedelta) -> Any:
+def aux_process_group(backend: str, store: Any, rank: int, size: int, timeout: timedelta) -> Any:
     """A process group that torch does not know of. Its owner calls `shutdown` on it."""
     if backend == SHM_BACKEND:
         return _shm_backend().SharedMemoryGroup(store, rank, size, timeout)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .group import Group, Parcel, Stopwatch, Traffic
+from .group import CommBuffer, Group, Stopwatch, Traffic
 
 Action = Callable[[], None]
 
@@ -59,8 +59,10 @@ class _GroupBetweenGraphs(Group):
         start = partial(super()._all_to_all, _alias(received), _alias(sent), incoming, outgoing)
         return WorkBetweenGraphs(self._breaks, start)
 
-    def _transfer(self, parcel: Parcel, background: bool) -> Any:
-        aliases = Parcel(parcel.route, _alias(parcel.sent), _alias(parcel.received))
+    def _transfer(self, comm_buffer: CommBuffer, background: bool) -> Any:
+        aliases = CommBuffer(
+            comm_buffer.route, _alias(comm_buffer.sent), _alias(comm_buffer.received)
+        )
         start = partial(super()._transfer, aliases, background)
         if background:
             return WorkBetweenGraphs(self._breaks, start)

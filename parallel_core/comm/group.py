@@ -21,7 +21,7 @@ class Route(Enum):
 
 
 @dataclass(frozen=True)
-class Parcel:
+class CommBuffer:
     """The two ends of one transfer, each `[lanes, ...]`.
 
     Transfers move bytes, so one parcel can hold several dtypes, and gloo takes them all.
@@ -32,20 +32,20 @@ class Parcel:
     received: Tensor
 
     @property
-    def lane_bytes(self) -> int:
+    def slot_bytes(self) -> int:
         return self.sent[0].nbytes
 
-    def view(self, shape: Sequence[int], dtype: torch.dtype, offset: int = 0) -> "Parcel":
+    def view(self, shape: Sequence[int], dtype: torch.dtype, offset: int = 0) -> "CommBuffer":
         """The bytes from `offset` on, in every lane, as a tensor of `shape`."""
         size = math.prod(shape) * dtype.itemsize
 
-        def typed(lanes: Tensor) -> Tensor:
-            return lanes.narrow(1, offset, size).view(dtype).view(len(lanes), *shape)
+        def typed(slots: Tensor) -> Tensor:
+            return slots.narrow(1, offset, size).view(dtype).view(len(slots), *shape)
 
-        return Parcel(self.route, typed(self.sent), typed(self.received))
+        return CommBuffer(self.route, typed(self.sent), typed(self.received))
 
 
-class Arrival:
+class TransferHandle:
     """A transfer in flight. It keeps both ends alive until then, and no longer."""
 
     def __init__(self, work: Any, sent: Tensor, received: Tensor) -> None:
@@ -137,28 +137,30 @@ class Group:
         only_gpu = self._process_group and "cpu" not in dist.get_backend_config(self._process_group)
         return torch.device("cuda" if only_gpu else "cpu")
 
-    def parcel(self, route: Route, lane_bytes: int, device: torch.device) -> Parcel:
+    def comm_buffer(self, route: Route, slot_bytes: int, device: torch.device) -> CommBuffer:
         if route is Route.ALL:
             # In place: this rank's lane of the result is also what it sends.
-            lanes = torch.empty(self.size, lane_bytes, dtype=torch.uint8, device=device)
-            return Parcel(route, lanes[self.rank : self.rank + 1], lanes)
+            slots = torch.empty(self.size, slot_bytes, dtype=torch.uint8, device=device)
+            return CommBuffer(route, slots[self.rank : self.rank + 1], slots)
         # Zeros, which is what the first and last rank read from the neighbour that they lack.
-        lanes = torch.zeros(4, lane_bytes, dtype=torch.uint8, device=device)
-        return Parcel(route, lanes[:2], lanes[2:])
+        slots = torch.zeros(4, slot_bytes, dtype=torch.uint8, device=device)
+        return CommBuffer(route, slots[:2], slots[2:])
 
-    def deliver(self, parcel: Parcel) -> None:
+    def transfer(self, comm_buffer: CommBuffer) -> None:
         """Transfer a parcel before anything later runs."""
-        self.traffic.blocking_bytes += self._incoming_bytes(parcel)
+        self.traffic.blocking_bytes += self._incoming_bytes(comm_buffer)
         self.traffic.blocking_collectives += 1
-        self._transfer(parcel, background=False)
+        self._transfer(comm_buffer, background=False)
 
-    def post(self, parcel: Parcel) -> Any:
+    def transfer_async(self, comm_buffer: CommBuffer) -> Any:
         """Start a transfer. Call `wait()` on the result before touching the parcel again."""
-        self.traffic.background_bytes += self._incoming_bytes(parcel)
+        self.traffic.background_bytes += self._incoming_bytes(comm_buffer)
         self.traffic.background_collectives += 1
-        return _Open(self._transfer(parcel, background=True), self._unfinished)
+        return _Open(self._transfer(comm_buffer, background=True), self._unfinished)
 
-    def trade(self, sent: Tensor, to: Mapping[int, int], due: Mapping[int, int]) -> Arrival:
+    def all_to_all(
+        self, sent: Tensor, to: Mapping[int, int], due: Mapping[int, int]
+    ) -> TransferHandle:
         """Start an uneven all-to-all. Both ends are flat, with so many values for each rank.
 
         Every rank must call this, whoever its peers are. It counts as blocking: the layer that
@@ -169,10 +171,10 @@ class Group:
         self.traffic.blocking_collectives += 1
         outgoing, incoming = ([sizes.get(r, 0) for r in range(self.size)] for sizes in (to, due))
         work = self._all_to_all(received, sent, incoming, outgoing)
-        return Arrival(_Open(work, self._unfinished), sent, received)
+        return TransferHandle(_Open(work, self._unfinished), sent, received)
 
     def drain(self) -> None:
-        """Wait for all that `post` and `trade` have started, and that no one has waited for."""
+        """Wait for the transfers that were started, and that no one has waited for."""
         while self._unfinished:
             self._unfinished[0].wait()
 
@@ -192,11 +194,13 @@ class Group:
             return piece
         shape = list(piece.shape)
         shape[dim] = max(sizes)
-        parcel = self.parcel(Route.ALL, math.prod(shape) * piece.element_size(), piece.device)
-        typed = parcel.view(shape, piece.dtype)
+        comm_buffer = self.comm_buffer(
+            Route.ALL, math.prod(shape) * piece.element_size(), piece.device
+        )
+        typed = comm_buffer.view(shape, piece.dtype)
         typed.sent[0].narrow(dim, 0, sizes[self.rank]).copy_(piece)
-        self.deliver(parcel)
-        return join_lanes(typed.received, dim, sizes)
+        self.transfer(comm_buffer)
+        return join_slots(typed.received, dim, sizes)
 
     def broadcast(self, tensor: Tensor) -> None:
         """Overwrite a contiguous tensor with the first rank's."""
@@ -213,24 +217,24 @@ class Group:
         self.broadcast(text)
         return json.loads(bytes(text.tolist()))
 
-    def all_agree(self, verdict: bool) -> bool:
+    def all_true(self, verdict: bool) -> bool:
         """Whether `verdict` holds on every rank."""
-        return bool(self.least(verdict))
+        return bool(self.all_reduce_min(verdict))
 
-    def least(self, value: float) -> float:
+    def all_reduce_min(self, value: float) -> float:
         """The smallest of the ranks' values."""
         values = torch.tensor([value], dtype=torch.float64, device=self.device)
         if self.size > 1:
             dist.all_reduce(values, dist.ReduceOp.MIN, self._process_group)
         return float(values)
 
-    def _neighbour_lanes(self) -> slice:
+    def _neighbour_slots(self) -> slice:
         return slice(int(self.rank == 0), 2 - (self.rank == self.size - 1))
 
-    def _incoming_bytes(self, parcel: Parcel) -> int:
-        if parcel.route is Route.ALL:
-            return parcel.lane_bytes * (self.size - 1)
-        return parcel.received[self._neighbour_lanes()].nbytes
+    def _incoming_bytes(self, comm_buffer: CommBuffer) -> int:
+        if comm_buffer.route is Route.ALL:
+            return comm_buffer.slot_bytes * (self.size - 1)
+        return comm_buffer.received[self._neighbour_slots()].nbytes
 
     def _sum(self, part: Tensor) -> None:
         with self.waits.running():
@@ -244,22 +248,24 @@ class Group:
         work = dist.all_to_all_single(received, sent, incoming, outgoing, self._process_group, True)
         return _Timed(work, self.waits)
 
-    def _transfer(self, parcel: Parcel, background: bool) -> Any:
+    def _transfer(self, comm_buffer: CommBuffer, background: bool) -> Any:
         with self.waits.running():
-            work = self._start(parcel, background)
+            work = self._start(comm_buffer, background)
         return _Timed(work, self.waits) if background else None
 
-    def _start(self, parcel: Parcel, background: bool) -> Any:
+    def _start(self, comm_buffer: CommBuffer, background: bool) -> Any:
         group = self._process_group
-        if parcel.route is Route.ALL:
+        if comm_buffer.route is Route.ALL:
             # torch 2.14 renamed it. The tensors are flat, because gloo rejects a stacked output.
             all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-            return all_gather(parcel.received.view(-1), parcel.sent.view(-1), group, background)
+            return all_gather(
+                comm_buffer.received.view(-1), comm_buffer.sent.view(-1), group, background
+            )
         # An all-to-all with empty shares, because gloo cannot send and receive CUDA tensors.
-        lanes = self._neighbour_lanes()
+        slots = self._neighbour_slots()
         shares = [int(abs(peer - self.rank) == 1) for peer in range(self.size)]
         return dist.all_to_all_single(
-            parcel.received[lanes], parcel.sent[lanes], shares, shares, group, background
+            comm_buffer.received[slots], comm_buffer.sent[slots], shares, shares, group, background
         )
 
 
@@ -273,9 +279,9 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
-def join_lanes(lanes: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+def join_slots(slots: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
     """Concatenate `[ranks, ...]` along each lane's `dim`, less the padding of shorter pieces."""
-    pieces = [lane.narrow(dim, 0, size) for lane, size in zip(lanes, sizes, strict=True)]
+    pieces = [slot.narrow(dim, 0, size) for slot, size in zip(slots, sizes, strict=True)]
     return torch.cat(pieces, dim)
 
 

@@ -27,7 +27,7 @@ class Mesh:
     background: Group = field(default_factory=Group)
     tp: Group = field(default_factory=Group)
     # This half of the batch, on the CPU, for decisions that must not depend on the GPU's state.
-    control: Group = field(default_factory=Group)
+    cpu_group: Group = field(default_factory=Group)
     traffic: Traffic = field(default_factory=Traffic)  # of all these groups
     waits: Stopwatch = field(default_factory=Stopwatch)
     breaks: GraphBreaks | None = None  # if no CUDA graph can hold their collectives
@@ -68,14 +68,14 @@ def build_mesh(
         tokens=own_row(ranks.movedim(1, -1)),
         background=own_row(ranks.movedim(1, -1)),
         tp=own_row(ranks),
-        control=own_row(ranks.flatten(1), control_backend or cpu_backend()),
+        cpu_group=own_row(ranks.flatten(1), control_backend or cpu_backend()),
         traffic=traffic,
         waits=waits,
         breaks=breaks,
     )
 
 
-def mesh_apart(process_group: Any, breaks: GraphBreaks | None) -> Mesh:
+def aux_mesh(process_group: Any, breaks: GraphBreaks | None) -> Mesh:
     """Ranks that share tokens outside the default process group, whose graphs so stay valid."""
     group = breaks.group(process_group, Traffic(), None) if breaks else Group(process_group)
     return Mesh(tokens=group, breaks=breaks)
@@ -90,14 +90,14 @@ def check_links(mesh: Mesh, device: torch.device) -> None:
         if not torch.equal(group.all_reduce(ramp.clone()), ramp * group.size):
             raise RuntimeError("A sum over the ranks came out with wrong values.")
         for route in Route:
-            parcel = group.parcel(route, ramp.nbytes, device)
-            typed = parcel.view(ramp.shape, ramp.dtype)
+            comm_buffer = group.comm_buffer(route, ramp.nbytes, device)
+            typed = comm_buffer.view(ramp.shape, ramp.dtype)
             typed.sent.copy_(ramp + group.rank)
-            group.post(parcel).wait()
+            group.transfer_async(comm_buffer).wait()
             senders = range(group.size) if route is Route.ALL else (group.rank - 1, group.rank + 1)
-            for lane, sender in zip(typed.received, senders, strict=True):
+            for slot, sender in zip(typed.received, senders, strict=True):
                 if 0 <= sender < group.size:
-                    _check_values(lane, ramp + sender, sender)
+                    _check_values(slot, ramp + sender, sender)
     if mesh.tokens.size > 1:  # only these ranks trade, and sums and parcels pass between neighbours
         _check_all_pairs(mesh.tokens, device)
 
@@ -106,8 +106,8 @@ def _check_all_pairs(group: Group, device: torch.device) -> None:
     ramp, peers = torch.arange(_TRADED_VALUES, dtype=torch.int32, device=device), range(group.size)
     sizes = dict.fromkeys(peers, len(ramp))
     sent = torch.cat([ramp + group.rank * group.size + reader for reader in peers])
-    for sender, lane in enumerate(group.trade(sent, sizes, sizes).wait().split(len(ramp))):
-        _check_values(lane, ramp + sender * group.size + group.rank, sender)
+    for sender, slot in enumerate(group.all_to_all(sent, sizes, sizes).wait().split(len(ramp))):
+        _check_values(slot, ramp + sender * group.size + group.rank, sender)
 
 
 def _check_values(received: torch.Tensor, expected: torch.Tensor, sender: int) -> None:

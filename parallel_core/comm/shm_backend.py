@@ -61,16 +61,16 @@ class SharedMemoryGroup(_ProcessGroup):
             transfer.wait()
             operator(values, theirs, out=values)
         elif values.nbytes < _TWO_ROUNDS_FROM_BYTES:
-            lanes = values.new_empty(self._size, len(values)).unbind()
-            (transfer := self._gather(lanes, values)).wait()
-            _reduce(operator, lanes, values)
+            slots = values.new_empty(self._size, len(values)).unbind()
+            (transfer := self._gather(slots, values)).wait()
+            _reduce(operator, slots, values)
         else:
             # Each rank adds up one share of the values, and then all gather the shares.
             shares = values.split([len(share) for share in split(len(values), self._size)])
             own = shares[self._rank]
-            lanes = own.new_empty(self._size, len(own)).unbind()
-            self._trade(lanes, shares).wait()
-            _reduce(operator, lanes, own)
+            slots = own.new_empty(self._size, len(own)).unbind()
+            self._trade(slots, shares).wait()
+            _reduce(operator, slots, own)
             (transfer := self._gather(shares, own)).wait()
         return transfer
 
@@ -117,12 +117,12 @@ class SharedMemoryGroup(_ProcessGroup):
         return transfer
 
 
-def _reduce(operator: Operator, lanes: Sequence[Tensor], result: Tensor) -> None:
+def _reduce(operator: Operator, slots: Sequence[Tensor], result: Tensor) -> None:
     """16-bit values are added up in fp32, and so rounded once."""
     is_narrow = result.is_floating_point() and result.itemsize < 4
-    total = lanes[0].float() if is_narrow else lanes[0]
-    for lane in lanes[1:]:
-        operator(total, lane, out=total)
+    total = slots[0].float() if is_narrow else slots[0]
+    for slot in slots[1:]:
+        operator(total, slot, out=total)
     result.copy_(total)
 
 

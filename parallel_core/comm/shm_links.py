@@ -24,8 +24,8 @@ import psutil
 import torch
 from torch import Tensor
 
-from ..copies import Copies, Pins, copies_for
-from ..shared_memory import SharedRam, attach
+from ..hardware.copies import Copies, Pins, copies_for
+from ..hardware.shared_memory import SharedRam, attach
 from .shm_buffer import CHUNK_BYTES, SLOTS, SendBuffer, buffer_bytes
 
 # A rank spins for so long after the last sign of life, since a sleep can last a millisecond.

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .graph_breaks import GraphBreaks, WorkBetweenGraphs
-from .group import Group, Parcel, Route, Stopwatch, Traffic
+from .group import CommBuffer, Group, Route, Stopwatch, Traffic
 
 Start = Callable[[Tensor, Tensor], Any]  # takes what is received and sent, flat and on the host
 
@@ -118,16 +118,16 @@ class _StagedGroup(Group):
         )
         return _Transfer(self._staging, start, targets, sources, background=True)
 
-    def _transfer(self, parcel: Parcel, background: bool) -> Any:
-        lane = parcel.sent[0].numel()
-        if parcel.route is Route.ALL:
-            _, targets = self._own_and_others(parcel.received, [1] * self.size)
-            sources, shares = [parcel.sent], self._less_own([lane] * self.size)
+    def _transfer(self, comm_buffer: CommBuffer, background: bool) -> Any:
+        slot = comm_buffer.sent[0].numel()
+        if comm_buffer.route is Route.ALL:
+            _, targets = self._own_and_others(comm_buffer.received, [1] * self.size)
+            sources, shares = [comm_buffer.sent], self._less_own([slot] * self.size)
         else:
-            lanes = self._neighbour_lanes()
-            targets, sources = [parcel.received[lanes]], [parcel.sent[lanes]]
-            shares = [lane * (abs(peer - self.rank) == 1) for peer in range(self.size)]
-        repeats = self.size - 1 if parcel.route is Route.ALL else 1
+            slots = self._neighbour_slots()
+            targets, sources = [comm_buffer.received[slots]], [comm_buffer.sent[slots]]
+            shares = [slot * (abs(peer - self.rank) == 1) for peer in range(self.size)]
+        repeats = self.size - 1 if comm_buffer.route is Route.ALL else 1
 
         def start(received: Tensor, sent: Tensor) -> Any:
             for_all = sent.expand(repeats, -1).contiguous().view(-1)

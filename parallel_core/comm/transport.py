@@ -8,8 +8,8 @@ import psutil
 import torch.cuda.nccl
 import torch.distributed as dist
 
-from .. import nvml, shared_memory
-from .places import Remote, is_cpu
+from ..hardware import nvml, shared_memory
+from ..hardware.devices import RemoteDevice, is_cpu
 
 LOOPBACK = "127.0.0.1"
 SHM_BACKEND = "distri_shm"
@@ -113,7 +113,7 @@ def transport_named(name: str) -> Transport:
 
 
 def transports_for(devices: Sequence[str]) -> list[Transport]:
-    peers = [device.peer for device in devices if isinstance(device, Remote)]
+    peers = [device.peer for device in devices if isinstance(device, RemoteDevice)]
     ways = []
     version = None if is_cpu(devices[0]) else nccl_version()
     if version and all(peer.nccl == version for peer in peers):

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .overrides import Overrides
+from ..overrides import Overrides
 
 OVERRIDE = "optimized_attention_override"  # ComfyUI's key in `transformer_options`
 

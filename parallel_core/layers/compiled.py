@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .overrides import Overrides
+from ..overrides import Overrides
 
 _SETTINGS = {
     "suppress_errors": True,  # a block that has begun its collectives cannot start again

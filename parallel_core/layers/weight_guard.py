@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import nested
-from .overrides import Overrides
+from ..overrides import Overrides
 
 _FUSED = "linear_input_act"  # ComfyUI's: an activation and a linear, in one kernel where it can
 # What may be asked of a weight, as none of it reads the values.

@@ -7,12 +7,12 @@ from torch import nn
 
 from ..caching.decision import warn_of_unused
 from ..comm.group import Group
-from ..fit import Fit
-from ..layers.overrides import Overrides
-from ..layers.shard import Shard, Sharding
+from ..engine.model_plan import ModelPlan
+from ..layers.tensor.sharding import Shard, Sharding
 from ..layers.weight_guard import WeightGuard
+from ..overrides import Overrides
 from ..plan import Plan, check_whole
-from . import hooks, offload
+from . import foreign_hooks, offload
 from .forward import SplitForward
 from .world import join_world, share_generators
 
@@ -35,10 +35,10 @@ def parallelize(model: Model, plan: Plan, *, resident_percent: int = 100) -> Mod
     check_whole("resident_percent", resident_percent, 0, 100)
     if earlier := SplitForward.of(model):
         earlier.check_removable()
-    fit = Fit(model, plan)
-    hooks.check_order(model, replaces_layers=plan.tp > 1 or fit.banding is not None)
+    model_plan = ModelPlan(model, plan)
+    foreign_hooks.check_order(model, replaces_layers=plan.tp > 1 or model_plan.banding is not None)
     if resident_percent < 100:
-        offload.check(model, fit)
+        offload.check(model, model_plan)
     warn_of_unused(plan)
     if plan.world_size > 1:
         join_world(model, plan)

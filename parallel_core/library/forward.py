@@ -14,14 +14,14 @@ from .. import nested
 from ..caching.decision import Agree
 from ..caching.skipping import Phase
 from ..comm.mesh import build_mesh
-from ..compose import Forward, SplitModel, Way
-from ..fit import Fit, sharding_for
-from ..layers.branches import Signature
-from ..layers.overrides import Overrides
-from ..memory import free_bytes
+from ..engine.model_plan import ModelPlan, sharding_for
+from ..engine.split_model import ExecutionMode, Forward, SplitModel
+from ..hardware.memory import free_bytes
+from ..layers.branch_state import Signature
 from ..nested import Inputs
+from ..overrides import Overrides
 from ..plan import Plan, describe, split
-from . import hooks, offload
+from . import foreign_hooks, offload
 from .runs import Runs
 from .second_call import SecondCall, both_results
 from .world import device_of, first_ranks_inputs
@@ -35,7 +35,7 @@ class SplitForward:
     """Making one installs it."""
 
     def __init__(self, model: nn.Module, plan: Plan, resident_percent: int) -> None:
-        self._forward: Callable[..., Any] = getattr(model, hooks.forward_name(model))
+        self._forward: Callable[..., Any] = getattr(model, foreign_hooks.forward_name(model))
         update_wrapper(self, self._forward, updated=())  # pipelines inspect the signature
         self._model, self._plan = model, plan
         self._signature = inspect.signature(self._forward)
@@ -44,7 +44,7 @@ class SplitForward:
         self._offload = offload.Offload(model, resident_percent) if resident_percent < 100 else None
         self._runs, self._second = Runs(plan, mesh.world.rank == 0), SecondCall(model, mesh)
         self._fitting: set[Signature] = set()
-        self._beneath = hooks.layer_offload(model.modules())
+        self._beneath = foreign_hooks.layer_offload(model.modules())
         self._was_called = False
         with _current(device_of(model)):
             self._wrap_layers()
@@ -57,7 +57,7 @@ class SplitForward:
                 overrides.set(model, name, partial(_only_for_others, getattr(model, name)))
         if self._beneath:  # it drops whatever wraps it when it hooks the model anew
             model.register_forward_hook(self._check_was_called)
-        setattr(model, hooks.forward_name(model), self)
+        setattr(model, foreign_hooks.forward_name(model), self)
 
     @staticmethod
     def of(model: nn.Module) -> "SplitForward | None":
@@ -66,22 +66,24 @@ class SplitForward:
     def check_removable(self) -> None:
         if self._plan.tp > 1:
             _refuse_cut()
-        if name := self._beneath or hooks.layer_offload(self._model.modules()):
-            raise hooks.disturbed(name)
+        if name := self._beneath or foreign_hooks.layer_offload(self._model.modules()):
+            raise foreign_hooks.disturbed(name)
 
     def remove(self) -> None:
         self._split.remove()
         if self._offload:
             self._offload.close()
         self._overrides.undo()
-        setattr(self._model, hooks.forward_name(self._model), self._forward)
+        setattr(self._model, foreign_hooks.forward_name(self._model), self._forward)
 
     @torch.no_grad()
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self._was_called = True
         inputs = nested.name_arguments(self._signature, args, kwargs)
         modules = list(self._model.modules())
-        theirs = hooks.layer_offload(modules)  # it keeps the weights elsewhere between calls
+        theirs = foreign_hooks.layer_offload(
+            modules
+        )  # it keeps the weights elsewhere between calls
         device = nested.tensors(inputs)[0].device if theirs else device_of(self._model)
         with _current(device):
             if self._mesh.world.size > 1:
@@ -93,7 +95,7 @@ class SplitForward:
 
     def _share(self, forward: Forward, inputs: Inputs) -> Any:
         halves, batch = self._mesh.cfg, len(nested.tensors(inputs)[0])
-        run = partial(self._run, forward, halves.all_agree)
+        run = partial(self._run, forward, halves.all_true)
         if halves.size == 1:
             return run(inputs)
         if batch > 1:
@@ -104,29 +106,29 @@ class SplitForward:
 
         def on_both(inputs: Inputs) -> Any:
             own = run(inputs)  # what the halves have kept may differ, and their results must not
-            return both_results(own, halves)[0] if self._split.fit.keeps_state else own
+            return both_results(own, halves)[0] if self._split.model_plan.keeps_state else own
 
         # Two calls decide about their caches apart, as they would on one device.
         return self._second.run(inputs, on_both, partial(self._run, forward, bool))
 
     def _wrap_layers(self) -> None:
         if self._offload:
-            self._offload.start(Fit(self._model, self._plan))
+            self._offload.start(ModelPlan(self._model, self._plan))
         self._split = SplitModel(self._model, self._plan, self._mesh)
         self._modules = list(self._model.modules())
 
     def _follow_the_model(self, modules: list[nn.Module], theirs: str | None) -> None:
         """A LoRA brings convolutions that need halos, and weights that must stream."""
         if self._offload and theirs:
-            offload.check(self._model, self._split.fit)
+            offload.check(self._model, self._split.model_plan)
         if modules == self._modules and (not self._offload or self._offload.is_current()):
             return
         if self._plan.tp > 1 and not set(modules) <= set(self._modules):
             _refuse_cut()
         if name := self._beneath or theirs:
-            raise hooks.disturbed(name)
+            raise foreign_hooks.disturbed(name)
         if self._offload:
-            offload.check(self._model, self._split.fit)
+            offload.check(self._model, self._split.model_plan)
         self._split.remove()
         if self._offload:
             self._offload.stop()
@@ -135,50 +137,55 @@ class SplitForward:
         self._wrap_layers()
 
     def _check(self, inputs: Inputs) -> None:
-        fit = self._split.fit
+        model_plan = self._split.model_plan
         if self._plan.world_size == 1 and self._plan.cache == "none":
             return  # offload alone changes the effect of nothing
-        if found := fit.obstacles(inputs):
+        if found := model_plan.obstacles(inputs):
             raise ValueError(
                 f"The plan ({describe(self._plan)}) would change the effect of "
                 f"{', '.join(found)}. Leave that out, or run this model unsplit."
             )
-        fit.check_latent(nested.tensors(inputs)[0].shape)
+        model_plan.check_latent(nested.tensors(inputs)[0].shape)
 
     def _check_memory(self, inputs: Inputs) -> None:
         """Once for each size, before the batch is cut, so that all ranks refuse alike."""
-        fit = self._split.fit
-        if not fit.keeps_state or (signature := self._split.signature(inputs)) in self._fitting:
+        model_plan = self._split.model_plan
+        if (
+            not model_plan.keeps_state
+            or (signature := self._split.signature(inputs)) in self._fitting
+        ):
             return
         latent = nested.tensors(inputs)[0]
         shape = (math.ceil(len(latent) / self._plan.cfg), *latent.shape[1:])
-        stale, cached = (values * latent.itemsize for values in fit.kept_values(shape))
-        fit.check_kept(stale, cached, self._mesh.world.least(free_bytes(latent.device)))
+        stale, cached = (values * latent.itemsize for values in model_plan.kept_values(shape))
+        model_plan.check_kept(
+            stale, cached, self._mesh.world.all_reduce_min(free_bytes(latent.device))
+        )
         self._fitting.add(signature)
 
     def _run(self, forward: Forward, agree: Agree, inputs: Inputs) -> Any:
         if self._offload and self._offload.streamer:
             self._offload.streamer.refresh()  # fusing a LoRA writes to the weights, with no sign
         run = partial(self._run_way, forward, self._split.with_own_residuals(inputs))
-        policy = self._split.fit.policy
-        if not (policy and self._split.fit.keeps_state):
-            return run(Way())
+        policy = self._split.model_plan.policy
+        if not (policy and self._split.model_plan.keeps_state):
+            return run(ExecutionMode())
         try:
-            way = self._split.decide(
+            mode = self._split.decide(
                 self._runs.locate(inputs, policy.residuals), inputs, run, agree
             )
             if self._plan.cache != "none":
-                self._runs.count(self._split.describe_cache(inputs), way.phase is Phase.SKIP)
-            return run(way)
+                self._runs.count(self._split.describe_cache(inputs), mode.phase is Phase.SKIP)
+            return run(mode)
         except BaseException:
             self._split.forget()  # a history is half written
             raise
 
-    def _run_way(self, forward: Forward, inputs: Inputs, way: Way) -> Any:
+    def _run_way(self, forward: Forward, inputs: Inputs, mode: ExecutionMode) -> Any:
         # A probe leaves the forward early, before an older diffusers has undone a LoRA's scale.
-        layers: list[Any] = self._modules if way.phase is Phase.PROBE else []
+        layers: list[Any] = self._modules if mode.phase is Phase.PROBE else []
         scales = [(m.scaling, dict(m.scaling)) for m in layers if "lora_A" in m._modules]
-        result = self._split.run(forward, inputs, way)
+        result = self._split.run(forward, inputs, mode)
         for scaling, before in scales:
             scaling.update(before)
         return result
@@ -192,7 +199,7 @@ class SplitForward:
     def _check_was_called(self, *_: Any) -> None:
         was_called, self._was_called = self._was_called, False
         if self._beneath and not was_called:
-            raise hooks.disturbed(self._beneath)
+            raise foreign_hooks.disturbed(self._beneath)
 
 
 def _current(device: torch.device) -> AbstractContextManager[Any]:

@@ -9,22 +9,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..copies import Pins, copies_for
-from ..fit import Fit
-from ..layers.overrides import Overrides
+from ..engine.model_plan import ModelPlan
+from ..hardware.copies import Pins, copies_for
+from ..offload.packing import Packing, WeightRef
+from ..offload.residency import WeightSizes, eviction_order
+from ..offload.streaming import Streamed, Streamer, pin_blocks
+from ..overrides import Overrides
 from ..policies.diffusers_parts import diffusers_hooks
-from ..weights.packing import Packing, Slot
-from ..weights.residency import Weights, eviction_order
-from ..weights.streaming import Streamed, Streamer, pin_blocks
-from . import hooks
+from . import foreign_hooks
 from .world import device_of
 
 
-def check(model: nn.Module, fit: Fit) -> None:
-    blocks = _candidates(model, fit)
+def check(model: nn.Module, model_plan: ModelPlan) -> None:
+    blocks = _candidates(model, model_plan)
     kinds = {type(weight) for block in blocks for weight in block.parameters()} - {nn.Parameter}
     hooked = [name for block in blocks for name in diffusers_hooks(block.modules())]
-    if other := hooks.layer_offload(model.modules()):
+    if other := foreign_hooks.layer_offload(model.modules()):
         reason = f"diffusers' {other} does so already"
     elif hooked:
         reason = f"they have diffusers' hook {hooked[0]}"
@@ -35,7 +35,8 @@ def check(model: nn.Module, fit: Fit) -> None:
     else:
         return
     raise ValueError(
-        f"Offload cannot stream the blocks of {fit.family}: {reason}. Leave resident_percent out."
+        f"Offload cannot stream the blocks of {model_plan.family}: {reason}. "
+        "Leave resident_percent out."
     )
 
 
@@ -55,10 +56,10 @@ class Offload:
         return self._device == device_of(self._model) and all(map(_is_home, self._blocks.values()))
 
     @torch.inference_mode(False)  # the script may write to the weights later, outside that mode
-    def start(self, fit: Fit) -> None:
+    def start(self, model_plan: ModelPlan) -> None:
         """Before any other wrapper, so that a block which is skipped is not copied."""
         self._device = device = device_of(self._model)
-        chosen = self._choose(_candidates(self._model, fit))
+        chosen = self._choose(_candidates(self._model, model_plan))
         self._pins.clear()
         earlier, self._blocks = self._blocks, {}
         for module in chosen:
@@ -89,7 +90,7 @@ class Offload:
     def _choose(self, blocks: Sequence[nn.Module]) -> list[nn.Module]:
         order = eviction_order(len(blocks))
         sizes = [sum(weight.nbytes for weight in blocks[index].parameters()) for index in order]
-        count = Weights(sum(sizes), sizes).count_for(self._percent)
+        count = WeightSizes(sum(sizes), sizes).count_for(self._percent)
         return [blocks[index] for index in sorted(order[:count])]
 
     def _bring_back(self) -> None:
@@ -97,13 +98,13 @@ class Offload:
         nn.Module.to(self._model, device_of(self._model))
 
 
-def _candidates(model: nn.Module, fit: Fit) -> list[nn.Module]:
+def _candidates(model: nn.Module, model_plan: ModelPlan) -> list[nn.Module]:
     """The first parameter stays, as a pipeline takes its device for the model's."""
     first = next(model.parameters(), None)
-    return [b for b in fit.streamable() if next(b.parameters(), first) is not first]
+    return [b for b in model_plan.streamable() if next(b.parameters(), first) is not first]
 
 
-def _weights(block: nn.Module) -> dict[Slot, Tensor]:
+def _weights(block: nn.Module) -> dict[WeightRef, Tensor]:
     return {
         (part, name): weight
         for part in block.modules()

@@ -9,7 +9,7 @@ import torch
 from .. import nested
 from ..caching.decision import Tally, warn_if_short
 from ..comm.group import as_bytes
-from ..layers.branches import Place
+from ..layers.branch_state import StepInfo
 from ..nested import Inputs
 from ..plan import Plan
 
@@ -21,10 +21,10 @@ log = logging.getLogger("distri")
 class Runs:
     def __init__(self, plan: Plan, reports: bool) -> None:
         self._plan, self._reports = plan, reports
-        self._place = Place(run=0, step=-1, time=math.inf, branch=None)
+        self._place = StepInfo(run=0, step=-1, time=math.inf, branch=None)
         self._tally: Tally | None = None  # of the run, until it has been logged
 
-    def locate(self, inputs: Inputs, residuals: Collection[str]) -> Place:
+    def locate(self, inputs: Inputs, residuals: Collection[str]) -> StepInfo:
         """Timesteps fall within a run, and a branch keeps its conditioning."""
         timestep = next(name for name in TIMESTEPS if name in inputs)
         time, earlier = float(torch.as_tensor(inputs[timestep]).max()), self._place
@@ -33,13 +33,15 @@ class Runs:
         # Summed on the device: fetching a prompt would cost more than a skipped step does.
         branch = tuple(int(as_bytes(tensor).sum()) for tensor in nested.tensors(conditioning))
         if time > earlier.time:
-            self._place = Place(earlier.run + 1, 0, time, branch)
+            self._place = StepInfo(earlier.run + 1, 0, time, branch)
         elif time == earlier.time:
             self._place = earlier._replace(branch=branch)
         else:  # take it for the last step if two more like it would pass zero
             step = earlier.step + 1
             last = step > 0 and time < 2 * (earlier.time - time)
-            self._place = Place(earlier.run, step, time, branch, steps=step + 1 if last else None)
+            self._place = StepInfo(
+                earlier.run, step, time, branch, steps=step + 1 if last else None
+            )
         return self._place
 
     def count(self, cache: str, skipped: bool) -> None:
@@ -53,7 +55,7 @@ class Runs:
     def end(self) -> None:
         """The next call begins a run, whatever its timestep."""
         self._report()
-        self._place = Place(self._place.run + 1, -1, math.inf, None)
+        self._place = StepInfo(self._place.run + 1, -1, math.inf, None)
 
     def _report(self) -> None:
         if self._tally is not None and self._reports:

@@ -38,7 +38,7 @@ class _Call(NamedTuple):
 class SecondCall:
     def __init__(self, model: nn.Module, mesh: Mesh) -> None:
         self._model, self._halves, self._warns = model, mesh.cfg, mesh.world.rank == 0
-        self._all_agree = mesh.world.all_agree  # a script may hook the model on one rank only
+        self._all_true = mesh.world.all_true  # a script may hook the model on one rank only
         self.forget()
 
     def forget(self) -> None:
@@ -50,14 +50,14 @@ class SecondCall:
         first, ahead, self._first, self._ahead = self._first, self._ahead, None, None
         kept, switches = _copy(inputs), _switches(self._model)  # the caller may write to its own
         if ahead:
-            if _same(ahead.inputs, inputs) and self._all_agree(ahead.switches == switches):
+            if _same(ahead.inputs, inputs) and self._all_true(ahead.switches == switches):
                 return ahead.result
             self._pair = None
         if first and _is_second(first.inputs, inputs):
             result = on_both(inputs)
             alike = _outline(first.result) == _outline(result) and first.switches == switches
             alike &= self._can_run_ahead(result)
-            self._pair = (first.inputs, kept) if self._all_agree(alike) else None
+            self._pair = (first.inputs, kept) if self._all_true(alike) else None
             return result
         if (guess := self._guess(kept)) and self._can_run_ahead(None):
             own = on_own_half(_copy(guess) if self._halves.rank else inputs)

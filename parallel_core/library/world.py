@@ -56,12 +56,12 @@ def share_generators(model: nn.Module) -> None:
         return state
 
     torch.set_rng_state(first_ranks(torch.get_rng_state()))
-    if world.all_agree(torch.cuda.is_available()):
+    if world.all_true(torch.cuda.is_available()):
         card = device_of(model)
         state = first_ranks(torch.cuda.get_rng_state(card if card.type == "cuda" else "cuda"))
         for index in range(torch.cuda.device_count()):  # wherever the script moves the model
             torch.cuda.set_rng_state(state, index)
-    world.all_agree(True)  # so that no rank leaves the group while another still reads
+    world.all_true(True)  # so that no rank leaves the group while another still reads
     dist.destroy_process_group(own)
 
 

@@ -3,16 +3,16 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from ..memory import gigabytes
+from ..hardware.memory import gigabytes
 from ..plan import Plan, is_exact
 from .choice import Option, assess, fastest, on_one_card, steadied
 from .machine import Link, Machine
-from .work import Demand
+from .work import Workload
 
 _PCIE = Link(12e9, 30e-6)  # supposed, for cards that the machine does not have
 _MOST_CARDS = 8
 
-Options = Callable[[Demand, Machine], Sequence[Option]]
+Options = Callable[[Workload, Machine], Sequence[Option]]
 
 
 @dataclass(frozen=True)
@@ -24,14 +24,14 @@ class Advice:
 
 
 def choose(
-    demand: Demand, machine: Machine, options_for: Options, last: Option | None = None
+    workload: Workload, machine: Machine, options_for: Options, last: Option | None = None
 ) -> Advice:
     """Raises if nothing fits. `last` is what the workers have loaded."""
-    options = options_for(demand, machine)
+    options = options_for(workload, machine)
     best = fastest(options)
     if best is None:
-        raise ValueError(_shortfall(demand, machine, options, options_for))
-    ideal, best = best, steadied(demand, best, options, last)
+        raise ValueError(_shortfall(workload, machine, options, options_for))
+    ideal, best = best, steadied(workload, best, options, last)
     single = fastest([option for option in options if option.plan.world_size == 1])
     speedup = single.prediction.seconds / best.prediction.seconds if single else None
     sentences = [f"A step should take {_seconds(best)}{_against(best, single)}."]
@@ -39,19 +39,19 @@ def choose(
         sentences.append(f"Changing to {ideal} would cost more in loading than it gains.")
     elif rival := _rival(best, options):
         sentences.append(f"The next best, {rival}, would take {_seconds(rival)}{_why(rival)}.")
-    if demand.prompts == 1 and len(machine.cards) > 1:
+    if workload.prompts == 1 and len(machine.cards) > 1:
         sentences.append("This run has no CFG to split.")
     if len(machine.cards) == 1:
-        sentences.append(_gains(demand, machine, best, options_for))
+        sentences.append(_gains(workload, machine, best, options_for))
     elif machine.link is None:
         sentences.append("No transport joins these devices, which leaves only CFG parallel.")
     return Advice(best, speedup, " ".join(sentences))
 
 
-def review(demand: Demand, plan: Plan, machine: Machine, last: Option | None = None) -> Advice:
+def review(workload: Workload, plan: Plan, machine: Machine, last: Option | None = None) -> Advice:
     """For a hand-made plan, on all of these cards."""
-    option, single = assess(demand, plan, machine), on_one_card(demand, machine)
-    option = steadied(demand, option, [option], last)
+    option, single = assess(workload, plan, machine), on_one_card(workload, machine)
+    option = steadied(workload, option, [option], last)
     if single is None:
         return Advice(option, None)
     speedup, warning = single.prediction.seconds / option.prediction.seconds, None
@@ -99,32 +99,32 @@ def _with_cards(machine: Machine, count: int) -> Machine:
     return Machine(machine.cards + added, machine.link or _PCIE)
 
 
-def _gains(demand: Demand, machine: Machine, best: Option, options_for: Options) -> str:
-    pair = fastest(options_for(demand, _with_cards(machine, 2))) or best
+def _gains(workload: Workload, machine: Machine, best: Option, options_for: Options) -> str:
+    pair = fastest(options_for(workload, _with_cards(machine, 2))) or best
     ratio = best.prediction.seconds / pair.prediction.seconds
     gain = (
         f"make it {ratio:.2f} times as fast, by {pair}" if pair.plan.world_size > 1 else "not help"
     )
     text = f"There is one device. A second like it, at {_PCIE.rate / 1e9:g} GB/s, would {gain}."
-    if not demand.work.rows and demand.work.attention and is_exact(best.plan):
+    if not workload.work.rows and workload.work.attention and is_exact(best.plan):
         text += " Set Feature Cache can skip steps on one card, which is approximate."
     return text
 
 
 def _shortfall(
-    demand: Demand, machine: Machine, options: Sequence[Option], options_for: Options
+    workload: Workload, machine: Machine, options: Sequence[Option], options_for: Options
 ) -> str:
     closest = min(options, key=lambda option: max(option.prediction.lacking))
     lacking = max(closest.prediction.lacking)
     card = closest.machine.cards[closest.prediction.lacking.index(lacking)]
     remedies = [f"{gigabytes(lacking)} more on that device"]
     changes = {
-        "bypassing Set Offload": replace(demand, resident_percent=None),
-        "half the pixels or frames": replace(demand, activations=demand.activations / 2),
+        "bypassing Set Offload": replace(workload, resident_percent=None),
+        "half the pixels or frames": replace(workload, activations=workload.activations / 2),
     }
     remedies += [name for name, other in changes.items() if fastest(options_for(other, machine))]
     for count in range(len(machine.cards) + 1, _MOST_CARDS + 1):
-        if fastest(options_for(demand, _with_cards(machine, count))):
+        if fastest(options_for(workload, _with_cards(machine, count))):
             remedies.append(f"{count} such devices")
             break
     return (

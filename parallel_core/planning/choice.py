@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from ..comm.places import chatty_size, machine_of, need_other_workers, spans_machines
-from ..plan import Plan, describe, tp_weights
+from ..hardware.devices import intra_node_size, machine_of, need_other_workers, spans_machines
+from ..plan import Plan, describe, tp_ratios
 from .cost import Prediction, Rank, predict
 from .machine import Machine
-from .work import Demand
+from .work import Workload
 
 # Predictions are rough, so more cards or a less exact plan must be this much faster.
 _MARGIN = 1.05
@@ -30,15 +30,15 @@ class Option:
         return describe(self.plan) + streams
 
 
-def assess(demand: Demand, plan: Plan, machine: Machine) -> Option:
+def assess(workload: Workload, plan: Plan, machine: Machine) -> Option:
     """`plan` on all of these cards, with the best shares unless it has its own."""
-    plans = [plan] if plan.shares else [plan, *_weighted(demand, plan, machine)]
-    options = [Option(p, machine, predict(demand, p, machine)) for p in plans]
+    plans = [plan] if plan.shares else [plan, *_weighted(workload, plan, machine)]
+    options = [Option(p, machine, predict(workload, p, machine)) for p in plans]
     return fastest(options) or min(options, key=lambda option: max(option.prediction.lacking))
 
 
 def all_options(
-    demand: Demand,
+    workload: Workload,
     machine: Machine,
     allows: Allows,
     *,
@@ -48,13 +48,17 @@ def all_options(
 ) -> list[Option]:
     """Those with few cards first. `base` holds the cache, and `shares` are the user's, by card."""
     options, shares = [], [*shares, *[*shares[-1:]] * len(machine.cards)]  # for supposed cards too
-    for indices in _subsets(demand, machine):
-        for plan in _plans(base, len(indices), demand.prompts, approximate):
+    for indices in _subsets(workload, machine):
+        for plan in _plans(base, len(indices), workload.prompts, approximate):
             chosen = machine.only(indices)
             is_linked = chosen.link_for(plan) or plan.world_size == plan.cfg
-            if is_linked and not spans_machines(chosen.devices, chatty_size(plan)) and allows(plan):
+            if (
+                is_linked
+                and not spans_machines(chosen.devices, intra_node_size(plan))
+                and allows(plan)
+            ):
                 plan = replace(plan, shares=[shares[index] for index in indices if shares])
-                options.append(assess(demand, plan, chosen))
+                options.append(assess(workload, plan, chosen))
     return options
 
 
@@ -66,29 +70,31 @@ def fastest(options: Sequence[Option]) -> Option | None:
 
 
 def steadied(
-    demand: Demand, best: Option, options: Sequence[Option], last: Option | None
+    workload: Workload, best: Option, options: Sequence[Option], last: Option | None
 ) -> Option:
     """The last run's option, unless `best` gains more in this run than changing over costs."""
     if last is None:
         return best
     before, after = last.machine.devices, best.machine.devices
     change = 0.0
-    if (before, tp_weights(last.plan)) != (after, tp_weights(best.plan)):
-        change = demand.weights / _LOADING_RATE + _START_SECONDS * need_other_workers(before, after)
+    if (before, tp_ratios(last.plan)) != (after, tp_ratios(best.plan)):
+        change = workload.weights / _LOADING_RATE + _START_SECONDS * need_other_workers(
+            before, after
+        )
     for option in options:
         if (option.machine.devices, replace(option.plan, shares=())) == (
             before,
             replace(last.plan, shares=()),
         ):
-            same = Option(last.plan, option.machine, predict(demand, last.plan, option.machine))
-            allowed = _MARGIN * best.prediction.seconds + change / demand.steps
+            same = Option(last.plan, option.machine, predict(workload, last.plan, option.machine))
+            allowed = _MARGIN * best.prediction.seconds + change / workload.steps
             if same.prediction.fits and same.prediction.seconds <= allowed:
                 return same
     return best
 
 
-def on_one_card(demand: Demand, machine: Machine) -> Option | None:
-    return fastest(all_options(demand, machine, lambda plan: plan.world_size == 1))
+def on_one_card(workload: Workload, machine: Machine) -> Option | None:
+    return fastest(all_options(workload, machine, lambda plan: plan.world_size == 1))
 
 
 def _plans(base: Plan, ranks: int, prompts: int, approximate: bool) -> Iterator[Plan]:
@@ -107,9 +113,9 @@ def _divisors(number: int) -> list[int]:
     return [n for n in range(1, number + 1) if number % n == 0]
 
 
-def _subsets(demand: Demand, machine: Machine) -> Iterator[list[int]]:
+def _subsets(workload: Workload, machine: Machine) -> Iterator[list[int]]:
     """For each number of cards: the fastest ones, and those with the most room."""
-    speeds, cards = _speeds(demand, machine), machine.cards
+    speeds, cards = _speeds(workload, machine), machine.cards
     by_speed = sorted(range(len(cards)), key=lambda index: -speeds[index])
     # In whole GB, or the free memory of equal cards would reorder them from run to run.
     by_room = sorted(by_speed, key=lambda index: -round(cards[index].room / 1e9, 0))
@@ -121,24 +127,24 @@ def _subsets(demand: Demand, machine: Machine) -> Iterator[list[int]]:
             yield list(chosen)
 
 
-def _speeds(demand: Demand, machine: Machine) -> list[float]:
+def _speeds(workload: Workload, machine: Machine) -> list[float]:
     """At this work, as percentages of the fastest card's."""
-    ranks = [Rank(demand, Plan(), 0, card) for card in machine.cards]
+    ranks = [Rank(workload, Plan(), 0, card) for card in machine.cards]
     seconds = [rank.attention_seconds() + rank.other_seconds() for rank in ranks]
     return [max(round(100 * min(seconds) / own), 1) for own in seconds]
 
 
-def _weighted(demand: Demand, plan: Plan, machine: Machine) -> Iterator[Plan]:
+def _weighted(workload: Workload, plan: Plan, machine: Machine) -> Iterator[Plan]:
     """Shares by speed; and then with less for each card that is short of memory."""
     if plan.world_size == plan.cfg:
         return
-    shares = _speeds(demand, machine)
+    shares = _speeds(workload, machine)
     if len(set(shares)) > 1:
         yield replace(plan, shares=shares)
     for shrinkings in range(_SHRINKINGS + 1):
         weighted = replace(plan, shares=shares)
         cards = enumerate(machine.cards)
-        short = [Rank(demand, weighted, rank, card).excess > 0 for rank, card in cards]
+        short = [Rank(workload, weighted, rank, card).excess > 0 for rank, card in cards]
         if len(set(short)) == 1 or shrinkings == _SHRINKINGS:
             if shrinkings:
                 yield weighted

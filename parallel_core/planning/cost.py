@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..comm.group import Traffic
-from ..comm.places import machine_of
-from ..layers.bands import band_rows
-from ..layers.sequence import head_shares
-from ..plan import Plan, position, split, token_shares, token_weights, tp_weights
-from .machine import Card, Link, Machine
-from .work import By, Demand, SelfAttention
+from ..hardware.devices import machine_of
+from ..layers.patch.bands import band_rows
+from ..layers.sequence.ulysses_ring import head_shares
+from ..plan import Plan, position, split, token_ratios, token_shares, tp_ratios
+from .machine import Device, Link, Machine
+from .work import By, SelfAttention, Workload
 
 _HOST_SECONDS = 0.001  # for each worker's messages
 _OPERATORS_PER_COLLECTIVE = 6  # that pack and unpack it
@@ -37,9 +37,9 @@ class Prediction:
         return not any(self.lacking)
 
 
-def predict(demand: Demand, plan: Plan, machine: Machine) -> Prediction:
+def predict(workload: Workload, plan: Plan, machine: Machine) -> Prediction:
     """`machine` has a card for each rank."""
-    ranks = [Rank(demand, plan, index, card) for index, card in enumerate(machine.cards)]
+    ranks = [Rank(workload, plan, index, card) for index, card in enumerate(machine.cards)]
     streamed = max(rank.streamed for rank in ranks)
     # Ranks meet before and after each attention, so the slowest in either part sets its time.
     compute = max(r.attention_seconds() for r in ranks) + max(r.other_seconds() for r in ranks)
@@ -50,7 +50,7 @@ def predict(demand: Demand, plan: Plan, machine: Machine) -> Prediction:
         assert link
         seconds = max(over_link(compute, rank.traffic, link) for rank in ranks)
     if machine.link and (far := sum(bool(machine_of(device)) for device in machine.devices)):
-        nbytes = (far + 1) * demand.latent * math.ceil(demand.prompts / plan.cfg)
+        nbytes = (far + 1) * workload.latent * math.ceil(workload.prompts / plan.cfg)
         seconds += nbytes / machine.link.rate + machine.link.latency
     lacking = tuple(rank.lacking for rank in ranks)
     return Prediction(seconds + _HOST_SECONDS * len(ranks), seconds - compute, streamed, lacking)
@@ -59,11 +59,11 @@ def predict(demand: Demand, plan: Plan, machine: Machine) -> Prediction:
 class Rank:
     """One rank's part of a step."""
 
-    def __init__(self, demand: Demand, plan: Plan, rank: int, card: Card) -> None:
-        self._demand, self._work, self._plan, self._card = demand, demand.work, plan, card
+    def __init__(self, workload: Workload, plan: Plan, rank: int, card: Device) -> None:
+        self._workload, self._work, self._plan, self._card = workload, workload.work, plan, card
         _, self._band, self._shard = position(plan, rank)
-        self._prompts = math.ceil(demand.prompts / plan.cfg)
-        self._bands, self._shards = token_weights(plan), tp_weights(plan)
+        self._prompts = math.ceil(workload.prompts / plan.cfg)
+        self._bands, self._shards = token_ratios(plan), tp_ratios(plan)
         if self._work.rows and plan.patch > 1:
             rows = band_rows(self._work.rows, self._work.halvings, self._bands)
             self._bands = tuple(map(len, rows))
@@ -101,7 +101,7 @@ class Rank:
     def floor_seconds(self, eager: bool) -> float:
         """Launches and uploads run beside the compute."""
         speed = self._card.speed
-        launches = self._operators() * speed.launch if eager or not self._demand.replays else 0
+        launches = self._operators() * speed.launch if eager or not self._workload.replays else 0
         return max(launches, self.streamed / speed.upload)
 
     def _operators(self) -> int:
@@ -153,19 +153,19 @@ class Rank:
 
     def _memory(self) -> tuple[float, float, float]:
         """Bytes too many with all weights resident; those that stream; those still too many."""
-        demand, plan = self._demand, self._plan
-        share = 1 - demand.cuttable / demand.weights * (1 - self._channels)
-        weights, least = demand.weights * share, demand.least_weights * share
-        beside = max(demand.activations * self._tokens, demand.least_activations)
-        beside += self._prompts * demand.cached * self._tokens
+        workload, plan = self._workload, self._plan
+        share = 1 - workload.cuttable / workload.weights * (1 - self._channels)
+        weights, least = workload.weights * share, workload.least_weights * share
+        beside = max(workload.activations * self._tokens, workload.least_activations)
+        beside += self._prompts * workload.cached * self._tokens
         if plan.patch > 1 and plan.patch_mode != "sync":
             keys = sum(count * layer.nbytes for layer, count in self._work.attention.items())
             beside += 2 * self._prompts * keys * self._channels
         excess = max(weights + beside - self._card.room, 0)
-        if demand.resident_percent is None:
+        if workload.resident_percent is None:
             streamed = min(excess, weights - least)
         else:
-            streamed = (weights - least) * (1 - demand.resident_percent / 100)
+            streamed = (weights - least) * (1 - workload.resident_percent / 100)
         return excess, streamed, max(excess - streamed, 0)
 
 

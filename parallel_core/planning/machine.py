@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ..comm.places import spans_machines
+from ..hardware.devices import spans_machines
 from ..plan import Plan
 
 
@@ -21,7 +21,7 @@ class Speed:
 
 
 @dataclass(frozen=True)
-class Card:
+class Device:
     device: str
     speed: Speed
     room: float = float("inf")  # bytes that a worker may have there
@@ -35,7 +35,7 @@ class Link:
 
 @dataclass(frozen=True)
 class Machine:
-    cards: tuple[Card, ...]
+    cards: tuple[Device, ...]
     link: Link | None = None  # None if there is one card, or if no transport works
     alone: Speed | None = None  # of a single worker, where several share a device
     inner: Link | None = None  # within a machine, where the cards are in several

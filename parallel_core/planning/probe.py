@@ -70,7 +70,7 @@ def measure_link(device: torch.device, group: Group) -> Link:
     sizes = dict.fromkeys(range(group.size), each)
     large = torch.zeros(each * group.size, dtype=torch.uint8, device=device)
     latency = seconds(lambda: group.all_reduce(small), 8)
-    transfer = seconds(lambda: group.trade(large, sizes, sizes).wait(), 2)
+    transfer = seconds(lambda: group.all_to_all(large, sizes, sizes).wait(), 2)
     return Link(each * (group.size - 1) / max(transfer - latency, transfer / 2), latency)
 
 

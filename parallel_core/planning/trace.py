@@ -14,30 +14,36 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .. import nested
-from ..fit import Fit
-from ..layers.overrides import Overrides
-from ..layers.shard import Layers, split_layers
-from ..layers.stack import Block, Run
-from ..layers.tokens import IMAGE
+from ..engine.model_plan import ModelPlan
+from ..layers.sequence.stack import Block, Run
+from ..layers.sequence.tokens import IMAGE
+from ..layers.tensor.sharding import Layers, split_layers
 from ..nested import Inputs
+from ..overrides import Overrides
 from .work import By, SelfAttention, Work
 
 _META = torch.device("meta")
 
 
-def trace(network: nn.Module, fit: Fit, forward: Callable[[Inputs], Any], inputs: Inputs) -> Work:
-    """`fit` is for a plan that splits tokens, if the model has one. No weight is read."""
+def trace(
+    network: nn.Module, model_plan: ModelPlan, forward: Callable[[Inputs], Any], inputs: Inputs
+) -> Work:
+    """`model_plan` is for a plan that splits tokens, if the model has one. No weight is read."""
     # Small tensors stay real, as models read lengths and times from them.
     inputs = nested.map_tensors(
         lambda t: t.to(_META) if t.ndim > 2 else t.to("cpu", copy=True), inputs
     )
     latent = nested.tensors(inputs)[0]
     tracer = _Tracer(latent.dtype)
-    layers = split_layers([network], fit.policy.shards) if fit.policy else Layers([], [], [], [])
+    layers = (
+        split_layers([network], model_plan.policy.shards)
+        if model_plan.policy
+        else Layers([], [], [], [])
+    )
     roles = {layer: role for role, found in layers._asdict().items() for layer in found}
-    if fit.banding:
-        tracer.work.rows, tracer.work.halvings = latent.shape[-2], fit.halvings
-        tracer.work.paired = len(fit.banding.pairs(network))
+    if model_plan.banding:
+        tracer.work.rows, tracer.work.halvings = latent.shape[-2], model_plan.halvings
+        tracer.work.paired = len(model_plan.banding.pairs(network))
         tracer.mark(latent, By.TOKENS)
     with Overrides() as overrides:
         for layer in network.modules():
@@ -45,11 +51,11 @@ def trace(network: nn.Module, fit: Fit, forward: Callable[[Inputs], Any], inputs
                 forward_of = partial(_linear, layer) if _is_linear(layer) else layer.forward
                 role = roles.get(layer, "")
                 overrides.set(layer, "forward", partial(tracer.layer, role, forward_of))
-        for block in fit.blocks:
+        for block in model_plan.blocks:
             block.wrap(overrides, tracer.block)
         with torch.inference_mode(), tracer:
             output = forward(inputs)
-    if fit.banding:
+    if model_plan.banding:
         tracer.work.gathered = nested.tensors(output)[0].nbytes
     return tracer.work
 
@@ -131,7 +137,7 @@ class _Tracer(TorchDispatchMode):
     def _run(self, func: Any, args: Any, kwargs: Any, given: list[Tensor]) -> tuple[Any, bool]:
         """The result, and whether it is no view. Meta kernels are slow, and blocks repeat."""
         layouts = [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in given]
-        key = (func, repr(nested.hollow([args, kwargs])), *layouts)
+        key = (func, repr(nested.tree_spec([args, kwargs])), *layouts)
         if key in self._results:
             size, stride, dtype = self._results[key]
             return torch.empty_strided(size, stride, dtype=dtype, device=_META), True

@@ -51,7 +51,7 @@ class Work:
 
 
 @dataclass(frozen=True)
-class Demand:
+class Workload:
     """A whole step, and the bytes that it needs on one device."""
 
     work: Work

@@ -3,9 +3,9 @@
 from typing import Any
 
 from ..caching.signals import Signal, flux_curve
-from ..layers.shard import Shard
-from ..layers.stack import Stack, along, boundaries, boundaries_past_text
-from ..layers.tokens import IMAGE, JOINT, TEXT
+from ..layers.sequence.stack import Stack, along, boundaries, boundaries_past_text
+from ..layers.sequence.tokens import IMAGE, JOINT, TEXT
+from ..layers.tensor.sharding import Shard
 from .policy import Policy
 
 

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from ..caching.signals import Signal, hunyuan_curve
-from ..layers.stack import boundaries
-from ..layers.tokens import JOINT, TEXT
+from ..layers.sequence.stack import boundaries
+from ..layers.sequence.tokens import JOINT, TEXT
 from .comfy_flux import POLICY, STACK
 
 _RANGES = {"modulation_dims": boundaries(JOINT), "modulation_dims_txt": boundaries(TEXT)}

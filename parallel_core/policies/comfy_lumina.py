@@ -3,9 +3,9 @@
 from typing import Any
 
 from ..caching.signals import Signal
-from ..layers.shard import Shard
-from ..layers.stack import Stack, along, boundaries
-from ..layers.tokens import IMAGE
+from ..layers.sequence.stack import Stack, along, boundaries
+from ..layers.sequence.tokens import IMAGE
+from ..layers.tensor.sharding import Shard
 from .policy import Policy
 
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from ..caching.signals import Signal
 from ..layers.attention import comfy_import_seam
-from ..layers.shard import Shard
-from ..layers.stack import Stack
-from ..layers.tokens import IMAGE
+from ..layers.sequence.stack import Stack
+from ..layers.sequence.tokens import IMAGE
+from ..layers.tensor.sharding import Shard
 from .policy import Policy
 
 

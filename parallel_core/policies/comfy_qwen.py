@@ -1,9 +1,9 @@
 """ComfyUI's Qwen-Image."""
 
 from ..caching.signals import Signal
-from ..layers.shard import Shard
-from ..layers.stack import Stack, along, boundaries
-from ..layers.tokens import IMAGE, JOINT, TEXT
+from ..layers.sequence.stack import Stack, along, boundaries
+from ..layers.sequence.tokens import IMAGE, JOINT, TEXT
+from ..layers.tensor.sharding import Shard
 from .policy import Policy
 
 POLICIES = (

@@ -1,9 +1,9 @@
 """ComfyUI's SD3 and SD3.5."""
 
 from ..caching.signals import Signal
-from ..layers.shard import Shard
-from ..layers.stack import Stack
-from ..layers.tokens import IMAGE, TEXT
+from ..layers.sequence.stack import Stack
+from ..layers.sequence.tokens import IMAGE, TEXT
+from ..layers.tensor.sharding import Shard
 from .policy import Policy
 
 POLICIES = (

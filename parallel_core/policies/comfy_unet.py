@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from ..layers.attention import comfy_seam
-from ..layers.shard import Shard
-from ..layers.sites import Site
+from ..layers.model_patches import Site
+from ..layers.tensor.sharding import Shard
 from .policy import Banding, Policy, of_class
 
 _MODULE = "comfy.ldm.modules.diffusionmodules.openaimodel"

@@ -1,9 +1,9 @@
 """ComfyUI's Wan 2.1 and 2.2, text- and image-to-video."""
 
 from ..caching.signals import Signal, wan_curve
-from ..layers.shard import Shard
-from ..layers.stack import Stack, along, per_frame
-from ..layers.tokens import IMAGE
+from ..layers.sequence.stack import Stack, along, per_frame
+from ..layers.sequence.tokens import IMAGE
+from ..layers.tensor.sharding import Shard
 from .policy import Policy
 
 POLICIES = (

@@ -2,9 +2,9 @@
 
 from ..caching.signals import FLUX, Signal
 from ..layers.attention import dispatch_seam
-from ..layers.shard import Shard
-from ..layers.stack import Stack, along
-from ..layers.tokens import IMAGE, JOINT, TEXT
+from ..layers.sequence.stack import Stack, along
+from ..layers.sequence.tokens import IMAGE, JOINT, TEXT
+from ..layers.tensor.sharding import Shard
 from .diffusers_parts import ATTENTION, FEED_FORWARD, own_speedups, processors
 from .policy import Policy
 

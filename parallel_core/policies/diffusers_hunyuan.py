@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from ..caching.signals import HUNYUAN, Signal
 from ..layers.attention import dispatch_seam
-from ..layers.shard import Shard
-from ..layers.stack import Stack, along, boundaries
-from ..layers.tokens import IMAGE, TEXT
+from ..layers.sequence.stack import Stack, along, boundaries
+from ..layers.sequence.tokens import IMAGE, TEXT
+from ..layers.tensor.sharding import Shard
 from .diffusers_flux import SINGLE
 from .diffusers_parts import ATTENTION, FEED_FORWARD, own_speedups, processors
 from .policy import Policy, patches

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from ..layers.shard import Shard
+from ..layers.tensor.sharding import Shard
 from ..nested import Inputs
 from .policy import Policy
 

@@ -2,8 +2,8 @@
 
 from ..caching.signals import Signal
 from ..layers.attention import sdpa_seam
-from ..layers.stack import Stack
-from ..layers.tokens import IMAGE
+from ..layers.sequence.stack import Stack
+from ..layers.sequence.tokens import IMAGE
 from .diffusers_parts import ATTENTION, FEED_FORWARD, own_speedups, processors
 from .policy import Policy, patches
 

@@ -9,9 +9,9 @@ from torch import nn
 
 from ..caching.signals import Signal
 from ..layers.attention import Seam
-from ..layers.shard import Shard
-from ..layers.sites import BLOCKS, Site, patches_in
-from ..layers.stack import Stack
+from ..layers.model_patches import BLOCKS, Site, patches_in
+from ..layers.sequence.stack import Stack
+from ..layers.tensor.sharding import Shard
 from ..nested import Inputs
 
 Obstacles = Callable[[nn.Module, Inputs], list[str]]  # names what in a call a split would change

@@ -1,9 +1,9 @@
 """The two small models of `distri doctor --verify`."""
 
 from ..layers.attention import sdpa_seam
-from ..layers.shard import Shard
-from ..layers.stack import Stack
-from ..layers.tokens import IMAGE
+from ..layers.sequence.stack import Stack
+from ..layers.sequence.tokens import IMAGE
+from ..layers.tensor.sharding import Shard
 from .policy import Banding, Policy, of_class
 
 _HOME = "parallel_core.selftest.models"

@@ -6,13 +6,13 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from ..layers.bands import Bands
-from ..layers.branches import Place
+from ..comfyui.lora import Patches
+from ..comfyui.source import Source
+from ..layers.branch_state import StepInfo
+from ..layers.patch.bands import Bands
 from ..nested import Inputs
-from ..plan import Plan, position, team_of, token_weights, tp_weights
-from ..weights.patches import Patches
-from ..weights.source import Source
-from .functions import Packed
+from ..plan import Plan, cfg_group_plan, position, token_ratios, tp_ratios
+from .patch_serializer import SerializedPatches
 
 
 class Host(Protocol):
@@ -39,7 +39,7 @@ class Host(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
-class Control:
+class ControlNetSpec:
     """A ControlNet that the workers run."""
 
     number: int
@@ -49,7 +49,7 @@ class Control:
 
     def share_of(self, plan: Plan) -> float:
         """The bytes on the rank that has the most."""
-        heads = tp_weights(plan)
+        heads = tp_ratios(plan)
         return self.nbytes * max(heads) / sum(heads)
 
 
@@ -62,11 +62,11 @@ class Job:
     plan: Plan
     devices: tuple[str, ...]
     resident_percent: int | None = None  # None keeps as many blocks on the device as fit
-    controls: tuple[Control, ...] = ()
+    controls: tuple[ControlNetSpec, ...] = ()
 
     @property
     def team(self) -> Plan:
-        return team_of(self.plan)
+        return cfg_group_plan(self.plan)
 
 
 @dataclass(frozen=True)
@@ -75,8 +75,8 @@ class Call:
 
     job: Job
     inputs: Inputs
-    place: Place
-    functions: Packed | None = None  # entries for `transformer_options`
+    step_info: StepInfo
+    functions: SerializedPatches | None = None  # entries for `transformer_options`
     patches: Sequence[Any] = ()  # those among them, for messages
     bands: Callable[[int], Bands] | None = None  # as each band's ranks see them, in a UNet
     last_block: int | None = None  # in a transformer: its residual is added to all tokens
@@ -85,15 +85,15 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Need:
+class MemoryNeed:
     """Bytes that a run takes beside the weights, on the device with the most tokens."""
 
     least: float = 0  # for which weights give way
     wanted: float = 0  # for which the host's other models do
     fixed: float = 0  # the part of both that does not shrink with a rank's tokens
 
-    def of(self, plan: Plan, rank: int) -> "Need":
-        weights = token_weights(plan)
+    def of(self, plan: Plan, rank: int) -> "MemoryNeed":
+        weights = token_ratios(plan)
         part = weights[position(plan, rank)[1]] / max(weights)
         least, wanted = (n - max(n - self.fixed, 0) * (1 - part) for n in (self.least, self.wanted))
-        return Need(least, wanted, self.fixed)
+        return MemoryNeed(least, wanted, self.fixed)

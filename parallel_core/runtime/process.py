@@ -11,8 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..gpus import worker_view
-from ..memory import MORE_MEMORY
+from ..hardware.gpus import worker_view
+from ..hardware.memory import MORE_MEMORY
 from . import messages
 
 _PIPE_BYTES = 1 << 20  # a latent fits, so it leaves in one piece
@@ -28,7 +28,7 @@ class Process:
     def __init__(
         self, device: str, variables: Mapping[str, str], on_message: Callable[[str, Any], None]
     ) -> None:
-        script = Path(__file__).with_name("launch.py")
+        script = Path(__file__).parent / "worker" / "main.py"
         self._process = subprocess.Popen(
             [sys.executable, *["-s"] * sys.flags.no_user_site, script],
             stdin=subprocess.PIPE,
@@ -56,7 +56,7 @@ class Process:
             return "by SIGKILL, which usually means that the machine ran out of RAM"
         return f"by signal {-code} ({signal.strsignal(-code)})"
 
-    def obituary(self) -> str:
+    def exit_message(self) -> str:
         return f"died {self.cause_of_death()}. ComfyUI's console has its last words"
 
     def encode(self, method: str, arguments: dict[str, Any]) -> list[Any]:

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from ..comm.mesh import Mesh
-from ..fit import sharding_for
-from ..layers.branches import Place
+from ..engine.engine import Engine
+from ..engine.model_plan import sharding_for
+from ..layers.branch_state import StepInfo
 from ..nested import Inputs
 from ..plan import Plan
-from ..runtime.engine import Engine
 from .models import CHANNELS, seeded
 
 BATCH = 2
@@ -38,7 +38,7 @@ def run_steps(
     latents = latents[:, samples.start : samples.stop].to(device, dtype)
 
     def results(engine: Engine) -> Tensor:
-        calls = (({"x": x}, Place(0, step, -step, None)) for step, x in enumerate(latents))
+        calls = (({"x": x}, StepInfo(0, step, -step, None)) for step, x in enumerate(latents))
         return torch.stack(
             [engine.call(*call).to("cpu", torch.float32, copy=True) for call in calls]
         )
@@ -46,10 +46,10 @@ def run_steps(
     found: dict[str, Any] = {}
     # TF32, which convolutions use by default, is further from fp32 than a split may be.
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        for way in ("eager", "with graphs"):
+        for mode in ("eager", "with graphs"):
             engine = Engine(_Denoiser(network), plan, mesh, device)
-            if way == "eager":
+            if mode == "eager":
                 engine.run_eagerly("this is the reference")
-            found |= {way: results(engine), "report": engine.report()}
+            found |= {mode: results(engine), "report": engine.report()}
             engine.close()
     return found

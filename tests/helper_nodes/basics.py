@@ -15,7 +15,9 @@ import torch
 
 
 def pack_session():
-    return next(m for name, m in list(sys.modules.items()) if name.endswith(".nodes.host")).SESSION
+    return next(
+        m for name, m in list(sys.modules.items()) if name.endswith(".nodes.remote_model.host")
+    ).SESSION
 
 
 def node(returns, output=False, **inputs):
@@ -115,12 +117,12 @@ def WorkerState(nonce):
     with session._lock:
         session._settle()
         held = []
-        if pool := session.crew.pool:
-            pool.send(session.crew.ranks, "memory", model=None)
+        if pool := session.worker_group.pool:
+            pool.send(session.worker_group.ranks, "memory", model=None)
             held = [used["held"] + used["others"] for _, used in sorted(pool.collect().items())]
             if pool.devices[0] != "cpu":  # there graphs and buffers count too
                 room = {"name": "room", "arguments": {}, "joined": False, "threads": 1}
-                pool.send(session.crew.ranks, "errand", **room)
+                pool.send(session.worker_group.ranks, "errand", **room)
                 held = [reserved for _, (_, reserved) in sorted(pool.collect().items())]
     state = {
         "pids": session.pids,

@@ -38,8 +38,11 @@ def ImagePrompt(model):
     layers = nn.ModuleDict({str(width): nn.Linear(16, 2 * width) for width in (320, 640)})
     image = torch.randn(2, 4, 16, generator=torch.Generator().manual_seed(0))
     model = model.clone()
-    for place in [("middle", 0), *((side, i) for side in ("input", "output") for i in range(9))]:
-        model.set_model_attn2_replace(_ImageKeys(seeded(layers, 0), image), *place)
+    for step_info in [
+        ("middle", 0),
+        *((side, i) for side in ("input", "output") for i in range(9)),
+    ]:
+        model.set_model_attn2_replace(_ImageKeys(seeded(layers, 0), image), *step_info)
     return (model,)
 
 

@@ -1,0 +1,61 @@
+"""Starts the workers as a prompt begins, so that they are up by the time its text is encoded.
+
+No model is loaded yet, so the devices are read off the prompt. A wrong guess costs a second start.
+"""
+
+from contextlib import suppress
+from typing import Any
+
+import comfy.model_management
+
+from ..parallel_core.hardware.selection import parse_devices
+from ..parallel_core.plan import Plan
+from .remote_model.host import SESSION
+from .remote_model.settings import Settings
+
+Prompt = dict[str, dict[str, Any]]  # nodes by id
+
+_DEGREES = {  # each node's widgets, by the plan's names for them
+    "DistriSetTPDegree": {"tp": "degree"},
+    "DistriSetPatchParallel": {"patch": "degree"},
+    "DistriSetSequenceParallel": {"ulysses": "ulysses_degree", "ring": "ring_degree"},
+}
+
+
+def start_workers(prompt: Prompt, node_id: str) -> None:
+    """For the chain of nodes that ends in `node_id`. What is wrong in it, those nodes report."""
+    chains = (_chain(prompt, key)[1:] for key in prompt if _is_ours(prompt[key]))
+    if node_id not in prompt or any(node_id in chain for chain in chains):
+        return  # a later node may choose other devices
+    with suppress(ValueError):
+        settings = _settings([prompt[key] for key in reversed(_chain(prompt, node_id))])
+        SESSION.start_early(settings.devices_from(comfy.model_management.get_torch_device()))
+
+
+def _chain(prompt: Prompt, key: Any) -> list[str]:
+    """A node, and those that its model has come through."""
+    chain = []
+    while key in prompt and key not in chain:
+        chain.append(key)
+        link = prompt[key].get("inputs", {}).get("model")
+        key = str(link[0]) if isinstance(link, list) and link else None
+    return chain
+
+
+def _is_ours(node: dict[str, Any]) -> bool:
+    return str(node.get("class_type")).startswith("Distri")
+
+
+def _settings(chain: list[dict[str, Any]]) -> Settings:
+    degrees: dict[str, Any] = {}
+    devices: tuple[str, ...] = ()
+    for node in filter(_is_ours, chain):
+        kind, inputs = node["class_type"], node["inputs"]
+        if any(isinstance(value, list) for name, value in inputs.items() if name != "model"):
+            raise ValueError("A linked input has no value yet.")
+        degrees |= {name: inputs[widget] for name, widget in _DEGREES.get(kind, {}).items()}
+        if kind == "DistriSetCFGParallel":
+            degrees["cfg"] = 2 if inputs["enabled"] else 1
+        elif kind == "DistriDevices":
+            devices = parse_devices(inputs["devices"])
+    return Settings(Plan(**degrees), devices)

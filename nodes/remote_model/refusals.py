@@ -1,0 +1,122 @@
+"""Refuses, by its node's name, whatever the workers could not do as ComfyUI would."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+from torch import nn
+
+from ...parallel_core.plan import Plan
+
+_REMEDY = "Remove or bypass that node, or run this workflow without Distri's nodes."
+# ComfyUI's own injections belong to one patcher, and come and go with it.
+_KNOWN_CODE = ("comfy.", "torch.nn.", f"{__package__}.")
+OUR_HOOK = "distri"
+TRAINING = "weight wrappers, which TrainLoraNode adds"
+_BYPASS = "bypass LoRAs (LoraLoaderBypass, LoraLoaderBypassModelOnly, LoraModelLoader's bypass)"
+
+
+def check_denoiser(denoiser: Any) -> None:
+    if hasattr(denoiser, "preprocess_text_embeds") or hasattr(denoiser, "init_kv_caches"):
+        raise ValueError(
+            f"{type(denoiser).__name__} does some of its work outside its forward, where the "
+            "workers cannot follow. Use this model without Distri's nodes."
+        )
+
+
+def check_patcher(patcher: Any, wants_patched_weights: bool) -> None:
+    """These act on the host's model, which computes nothing."""
+    if patcher.force_cast_weights:
+        refuse("ModelComputeDtype, or a SelectModelDevice that changes the dtype")
+    if inside := [key for key in patcher.object_patches if key.startswith("diffusion_model")]:
+        if inside[0].endswith("default_ref_method"):
+            refuse("FluxKVCache")
+        refuse(f"the model patch on {inside[0]} ({node_of(patcher.object_patches[inside[0]])})")
+    for key in patcher.injections:
+        refuse(_BYPASS if key == "bypass_lora" else f"the injection {key}")
+    if patcher.weight_wrapper_patches:
+        refuse(TRAINING)
+    if patcher.additional_models.get("multigpu"):
+        refuse("MultiGPU_WorkUnits, whose work Set CFG Parallel does")
+    if wants_patched_weights and patcher.patches:
+        refuse("saving a model with its LoRAs or merges")
+
+
+def alterations(denoiser: nn.Module) -> set[str]:
+    """What has been set on its layers directly, and not through ComfyUI's patcher."""
+    found = set()
+    for name, layer in denoiser.named_modules(prefix="diffusion_model"):
+        own = vars(layer)
+        if not type(layer).__module__.startswith(_KNOWN_CODE):
+            found.add(f"{name}'s class to {type(layer).__name__}")
+        if own.get("padding_mode", "zeros") != "zeros":
+            found.add(f"{name}.padding_mode")
+        if own["_forward_hooks"] or own["_forward_pre_hooks"].keys() - {OUR_HOOK}:
+            found.add(f"{name}'s hooks")
+        for method in own.keys() & {"forward", "_forward", "forward_orig", "_conv_forward"}:
+            if not str(getattr(own[method], "__module__", "")).startswith(_KNOWN_CODE):
+                found.add(f"{name}.{method}")
+    return found
+
+
+def check_unaltered(model: Any, pristine: set[str], object_patches: Iterable[str] = ()) -> None:
+    """`object_patches` are those that some clone of a stock patcher has in force."""
+    by_patcher = tuple(key for key in object_patches if key.startswith("diffusion_model"))
+    for change in sorted(alterations(model.diffusion_model) - pristine):
+        if not change.startswith(by_patcher):
+            raise ValueError(
+                f"A node has changed {change} in the loaded model itself, as seamless-tiling nodes "
+                "do, and the workers' model would not have that. Remove that node and load the "
+                "model anew, or run this workflow without Distri's nodes."
+            )
+
+
+def check_override(override: Any, plan: Plan) -> None:
+    if plan.patch > 1 or plan.ring > 1:
+        raise ValueError(
+            f"The attention override of {node_of(override)} would see only some of the tokens "
+            "under patch or ring parallel. Use Ulysses, tensor or CFG parallel, or bypass it."
+        )
+
+
+def refuse_patches(patches: Iterable[Any], reason: str) -> NoReturn:
+    refuse(f"the model patch of {nodes_of(patches)}: it {reason}")
+
+
+def refuse_across_machines(patches: Iterable[Any]) -> NoReturn:
+    raise ValueError(
+        f"The model patch of {nodes_of(patches)} is code, and only data travels between machines. "
+        "Bypass that node, or keep to this machine's devices with Set Devices."
+    )
+
+
+def refuse(subject: str) -> NoReturn:
+    raise ValueError(f"Distri does not support {subject}. {_REMEDY}")
+
+
+def nodes_of(patches: Iterable[Any]) -> str:
+    return " or ".join(dict.fromkeys(map(_nodes_with, origins(patches))))
+
+
+def node_of(patch: Any) -> str:
+    return nodes_of([patch])
+
+
+def origins(patches: Iterable[Any]) -> tuple[str, ...]:
+    """The classes and functions that define them, each once."""
+    inner = (p[-1] if isinstance(p, tuple) else getattr(p, "func", p) for p in patches)
+    names = (getattr(patch, "__qualname__", type(patch).__qualname__) for patch in inner)
+    return tuple(dict.fromkeys(name.partition(".")[0] for name in names))
+
+
+def _nodes_with(name: str) -> str:
+    """The node of that class, or else those whose code names it. It searches all nodes."""
+    nodes = getattr(sys.modules.get("nodes"), "NODE_CLASS_MAPPINGS", {})
+    found = [key for key, node in nodes.items() if getattr(node, "__name__", None) == name]
+    found = found or [key for key, node in nodes.items() if name in _names_in(node)]
+    return " or ".join(found) if 0 < len(found) < 4 else name
+
+
+def _names_in(node: Any) -> tuple[str, ...]:
+    function = getattr(node, "execute", None) or getattr(node, getattr(node, "FUNCTION", ""), None)
+    return getattr(getattr(function, "__code__", None), "co_names", ())

@@ -1,0 +1,285 @@
+"""The Set nodes. Each returns a clone of its model with one part of the plan changed."""
+
+import logging
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from ..parallel_core.caching.decision import warn_of_unused
+from ..parallel_core.hardware.selection import (
+    check_visible,
+    parse_devices,
+    parse_shares,
+    visible_gpus,
+)
+from ..parallel_core.plan import (
+    CACHE_METHODS,
+    MAX_INTERVAL,
+    MAX_ORDER,
+    MAX_THRESHOLD,
+    PATCH_MODES,
+    check_whole,
+)
+from .prestart import start_workers
+from .remote_model.adopt import as_remote
+from .remote_model.host import SESSION
+from .remote_model.machines import joined_devices
+
+MAX_DEGREE = 16
+NODE_ID = {"hidden": {"node_id": "UNIQUE_ID"}}  # for the line that shows the plan
+
+log = logging.getLogger("distri")
+
+
+def _whole(default: int, least: int, most: int, tooltip: str) -> tuple[str, dict[str, Any]]:
+    return "INT", {"default": default, "min": least, "max": most, "tooltip": tooltip}
+
+
+def _switch(default: bool, tooltip: str) -> tuple[str, dict[str, Any]]:
+    return "BOOLEAN", {"default": default, "tooltip": tooltip}
+
+
+def _text(tooltip: str) -> tuple[str, dict[str, Any]]:
+    return "STRING", {"default": "auto", "tooltip": tooltip}
+
+
+def degree_input(tooltip: str, default: int = 2) -> tuple[str, dict[str, Any]]:
+    return _whole(default, 1, MAX_DEGREE, tooltip)
+
+
+MODEL_INPUT = {
+    "model": (
+        "MODEL",
+        {"tooltip": "From Load Checkpoint, Load Diffusion Model or Distri Load Model."},
+    )
+}
+PATCH_INPUTS = {
+    "degree": degree_input("Bands that the image is cut into, each with its own worker."),
+    "mode": (
+        list(PATCH_MODES),
+        {
+            "default": "displaced",
+            "tooltip": "sync is exact. displaced is approximate: attention sees the other bands "
+            "one step late. distrifusion waits for nothing, and strays the most.",
+        },
+    ),
+    "warmup_steps": _whole(
+        4, 0, 10000, "Exact steps after the first one. More keeps the picture closer to sync."
+    ),
+}
+
+
+_EIGHT_BIT = {
+    "eight_bit": _switch(
+        False,
+        "Approximate: attention's data travels between the workers in 8 bits, which halves it. "
+        "For slow links.",
+    )
+}
+
+
+def _eight_bit(degree: int, eight_bit: bool) -> dict[str, bool]:
+    """A node that splits nothing leaves the other one's choice."""
+    if eight_bit and degree == 1:
+        log.warning("Distri: at degree 1 nothing travels, so eight_bit has no effect")
+    return {"eight_bit": eight_bit} if degree > 1 else {}
+
+
+def check_degree(degree: int, name: str = "degree") -> int:
+    # ComfyUI checks the range of a widget, but not of a linked input.
+    return check_whole(name, degree, 1, MAX_DEGREE)
+
+
+class _SetNode:
+    CATEGORY = "Distri"
+    RETURN_TYPES = ("MODEL",)
+    OUTPUT_TOOLTIPS = ("Works with the stock samplers, LoRA loaders and other Set nodes.",)
+    FUNCTION = "execute"
+    REQUIRED: ClassVar[dict[str, Any]]  # beside the model
+    OPTIONAL: ClassVar[dict[str, Any]] = {}
+    apply: Callable[..., tuple[Any]]
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        optional = {"optional": dict(cls.OPTIONAL)} if cls.OPTIONAL else {}
+        kind, options = MODEL_INPUT["model"]
+        required = {"model": (kind, {**options, "lazy": True}), **cls.REQUIRED}
+        return {
+            "required": required,
+            **optional,
+            "hidden": {**NODE_ID["hidden"], "prompt": "PROMPT"},
+        }
+
+    # A coroutine whose model is lazy: ComfyUI turns to it first, ahead of loaders and encoders.
+    async def execute(self, prompt: Any = None, **inputs: Any) -> tuple[Any]:
+        return self.run(**inputs)
+
+    def check_lazy_status(self, prompt: Any = None, node_id: Any = None, **_: Any) -> list[str]:
+        start_workers(prompt or {}, node_id)
+        return ["model"]
+
+    def run(self, node_id: str | None = None, **inputs: Any) -> tuple[Any]:
+        with SESSION.status.noting_errors():
+            (model,) = self.apply(**inputs)
+        return (model.with_settings(nodes=(*model.settings.nodes, node_id)),)
+
+
+class DistriAutoParallel(_SetNode):
+    DESCRIPTION = (
+        "Measures your cards and their links once, and then picks the fastest split that fits, "
+        "for each model, size and CFG. It uses fewer cards when that is faster. The Distri panel "
+        "and the log give its choice and the reason."
+    )
+    REQUIRED: ClassVar = {
+        "allow_approximate": _switch(
+            False, "Also consider patch parallel's approximate modes. Off gives the stock picture."
+        )
+    }
+
+    def apply(self, model: Any, allow_approximate: bool) -> tuple[Any]:
+        return (as_remote(model).with_settings(auto=True, approximate=allow_approximate),)
+
+
+class DistriSetTPDegree(_SetNode):
+    DESCRIPTION = (
+        "Cuts the weights into shares, so that several cards hold a model that one cannot. Exact. "
+        "It moves many bytes, and over PCIe can be slower than one card: if the model fits on "
+        "each card, prefer CFG, sequence or patch parallel."
+    )
+    REQUIRED: ClassVar = {
+        "degree": degree_input("Shares that the weights are cut into, each with its own worker.")
+    }
+
+    def apply(self, model: Any, degree: int) -> tuple[Any]:
+        return (as_remote(model).configured(tp=check_degree(degree)),)
+
+
+class DistriSetPatchParallel(_SetNode):
+    DESCRIPTION = "Cuts the image into horizontal bands, one for each worker (DistriFusion)."
+    REQUIRED = PATCH_INPUTS
+    OPTIONAL = _EIGHT_BIT
+
+    def apply(
+        self, model: Any, degree: int, mode: str, warmup_steps: int, eight_bit: bool = False
+    ) -> tuple[Any]:
+        plan = {"patch": check_degree(degree), "patch_mode": mode, "warmup_steps": warmup_steps}
+        return (as_remote(model).configured(**plan, **_eight_bit(degree, eight_bit)),)
+
+
+class DistriSetSequenceParallel(_SetNode):
+    DESCRIPTION = (
+        "Shares a transformer's tokens among the workers. Exact, and the best split for video. "
+        "Every worker holds all the weights."
+    )
+    REQUIRED: ClassVar = {
+        "ulysses_degree": degree_input(
+            "Workers that trade tokens for heads in attention. It uses your attention backend, "
+            "and from three workers on moves fewer bytes than ring."
+        ),
+        "ring_degree": degree_input(
+            "Workers that pass keys and values around while they attend, which hides a slow link "
+            "better. The two degrees multiply.",
+            default=1,
+        ),
+    }
+    OPTIONAL = _EIGHT_BIT
+
+    def apply(
+        self, model: Any, ulysses_degree: int, ring_degree: int, eight_bit: bool = False
+    ) -> tuple[Any]:
+        ulysses = check_degree(ulysses_degree, "ulysses_degree")
+        ring = check_degree(ring_degree, "ring_degree")
+        transport = _eight_bit(ulysses * ring, eight_bit)
+        return (as_remote(model).configured(ulysses=ulysses, ring=ring, **transport),)
+
+
+class DistriSetCFGParallel(_SetNode):
+    DESCRIPTION = (
+        "Runs the positive and the negative prompt on different workers, which doubles their "
+        "number. Exact, with almost no traffic. It gains nothing at CFG 1."
+    )
+    REQUIRED: ClassVar = {"enabled": _switch(True, "Off keeps both prompts together.")}
+
+    def apply(self, model: Any, enabled: bool) -> tuple[Any]:
+        return (as_remote(model).configured(cfg=2 if enabled else 1),)
+
+
+class DistriDevices(_SetNode):
+    DESCRIPTION = "Chooses the workers' devices and shares. Without it, ComfyUI's GPU is first."
+    REQUIRED: ClassVar = {
+        "devices": _text("auto, or one device for each worker, such as: cuda:1, cuda:2")
+    }
+    OPTIONAL: ClassVar = {
+        "shares": _text(
+            "auto shares the work out by measured speed and free memory. Or one number for each "
+            "device: 2, 1 gives the first twice as much."
+        )
+    }
+
+    def apply(self, model: Any, devices: str, shares: str = "auto") -> tuple[Any]:
+        listed = parse_devices(devices)
+        check_visible(listed, visible_gpus(), joined_devices())
+        return (
+            as_remote(model).with_settings(devices=listed, shares=parse_shares(shares, listed)),
+        )
+
+
+class DistriFeatureCache(_SetNode):
+    DESCRIPTION = (
+        "Skips the blocks of a transformer at some steps, and predicts what they would give. "
+        "Approximate: it trades detail for speed, and harms runs of few steps."
+    )
+    REQUIRED: ClassVar = {
+        "method": (
+            list(CACHE_METHODS),
+            {
+                "default": "teacache",
+                "tooltip": "teacache and first_block skip while the model changes little. "
+                "taylorseer skips on a fixed schedule, and extrapolates.",
+            },
+        ),
+        "threshold": (
+            "FLOAT",
+            {
+                **{"default": -1, "min": -1, "max": MAX_THRESHOLD, "step": 0.01},
+                "tooltip": "For teacache and first_block: higher skips more. -1 is the method's "
+                "own for this model, and 0 never skips.",
+            },
+        ),
+        "interval": _whole(3, 1, MAX_INTERVAL, "taylorseer computes one step in so many."),
+        "order": _whole(1, 0, MAX_ORDER, "For taylorseer: 0 reuses, 1 follows a line."),
+    }
+    OPTIONAL: ClassVar = {
+        "per_block": _switch(
+            False,
+            "For taylorseer: predict every attention and MLP, as its paper does. That takes about "
+            "a hundred times the memory, and skipped steps cost more.",
+        )
+    }
+
+    def apply(self, model: Any, method: str, per_block: bool = False, **numbers: Any) -> tuple[Any]:
+        fields = {f"cache_{name}": value for name, value in numbers.items()}
+        model = as_remote(model).configured(cache=method, cache_per_block=per_block, **fields)
+        warn_of_unused(model.settings.plan)
+        return (model,)
+
+
+class DistriOffload(_SetNode):
+    DESCRIPTION = (
+        "Fixes how much of the model stays on each card; the rest streams from RAM at every step. "
+        "Exact. Without this node, as much stays as fits."
+    )
+    REQUIRED: ClassVar = {
+        "resident_percent": _whole(
+            50, 0, 100, "The share of the blocks that stays. 100 never streams."
+        )
+    }
+
+    def apply(self, model: Any, resident_percent: int) -> tuple[Any]:
+        check_whole("resident_percent", resident_percent, 0, 100)
+        model = as_remote(model)
+        model_plan = model.remote.model_plan(model.settings.plan)
+        if resident_percent < 100 and not model_plan.streamable():
+            raise ValueError(
+                f"{model_plan.family} has no blocks that could stream. Bypass Set Offload."
+            )
+        return (model.with_settings(resident_percent=resident_percent),)

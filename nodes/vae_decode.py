@@ -1,0 +1,168 @@
+"""Parallel VAE Decode."""
+
+import itertools
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import comfy.model_management
+import comfy.sd
+import comfy.utils
+import torch
+from nodes import VAEDecode  # ComfyUI's own nodes.py
+
+from ..parallel_core.hardware.devices import RemoteDevice, is_cpu, need_other_workers
+from ..parallel_core.hardware.gpus import describing_hidden
+from ..parallel_core.hardware.memory import gigabytes
+from ..parallel_core.hardware.selection import choose_devices, name_of, parse_devices, visible_gpus
+from ..parallel_core.plan import Plan, split
+from ..parallel_core.policies.comfy_vae import unknown_part
+from .remote_model import refusals
+from .remote_model.host import PROFILER, SESSION, show_line
+from .remote_model.machines import joined_devices
+from .set_nodes import NODE_ID, check_degree, degree_input
+
+_USE_STOCK = "Use the stock VAE Decode, or VAE Decode (Tiled)."
+_serials = itertools.count()
+_numbers: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # by which workers know a VAE
+
+log = logging.getLogger("distri")
+
+
+class DistriVAEDecode:
+    CATEGORY = "Distri"
+    DESCRIPTION = (
+        "Decodes a band of the picture on each card, in a share of the memory. Exact, with no "
+        "seams. For the VAEs of SD, SDXL, SD3, Flux, HunyuanVideo 1 and Wan."
+    )
+    RETURN_TYPES = ("IMAGE",)
+    OUTPUT_TOOLTIPS = ("The same as VAE Decode gives.",)
+    FUNCTION = "decode"
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        devices = "auto takes the sampler's workers first. Or a list, such as: cuda:1, cuda:2"
+        return {
+            "required": {
+                "samples": ("LATENT", {"tooltip": "The latent of an image or a video."}),
+                "vae": ("VAE", {"tooltip": "From any of ComfyUI's loaders."}),
+                "degree": degree_input("Bands that the picture is cut into, each with its worker."),
+            },
+            "optional": {"devices": ("STRING", {"default": "auto", "tooltip": devices})},
+            **NODE_ID,
+        }
+
+    def decode(
+        self, samples: Any, vae: Any, degree: int, devices: str = "auto", node_id: str | None = None
+    ) -> Any:
+        with SESSION.status.noting_errors():
+            _check(vae)
+            chosen = _devices(parse_devices(devices), check_degree(degree), vae.device)
+            show_line([node_id], f"{degree} band{'s' * (degree > 1)} on {', '.join(chosen)}")
+            in_bands = SimpleNamespace(decode=lambda latent: _decode(vae, latent, chosen))
+            return VAEDecode().decode(in_bands, samples)
+
+
+def _check(vae: Any) -> None:
+    if not isinstance(vae, comfy.sd.VAE) or type(vae).decode is not comfy.sd.VAE.decode:
+        raise ValueError(f"This VAE is another pack's {type(vae).__name__}. {_USE_STOCK}")
+    vae.throw_exception_if_invalid()
+    model = vae.first_stage_model
+    if part := unknown_part(model):
+        raise ValueError(f"Parallel VAE Decode has no policy for {part}. {_USE_STOCK}")
+    replaced = "decode" in vars(vae) or "decode" in vars(model)
+    patched = vae.patcher.patches or vae.patcher.object_patches
+    # The convolutions' padding is checked above. Some layers around them have a mode of their own.
+    altered = any("padding_mode" not in change for change in refusals.alterations(model.decoder))
+    if replaced or patched or altered:
+        raise ValueError(f"A node has changed this VAE, as the workers' would not be. {_USE_STOCK}")
+
+
+def _devices(listed: tuple[str, ...], degree: int, host: torch.device) -> tuple[str, ...]:
+    gpus, running = visible_gpus(), SESSION.devices
+    if not listed and host.type == "cuda" and running and not is_cpu(running[0]):
+        others = [f"cuda:{index}" for index in range(len(gpus)) if f"cuda:{index}" not in running]
+        if len(running) + len(others) >= degree:
+            listed = (*running, *others)
+    chosen = choose_devices(
+        listed, Plan(patch=degree, patch_mode="sync"), host, gpus, joined_devices()
+    )
+    chosen = tuple(sorted(chosen, key=(*running, *chosen).index))
+    if need_other_workers(running, chosen):
+        log.warning(
+            "Distri: decoding on other devices than the sampler's starts both anew each time"
+        )
+    return chosen
+
+
+def _decode(vae: Any, latent: torch.Tensor, devices: tuple[str, ...]) -> torch.Tensor:
+    if vae.latent_dim == 2 and latent.ndim == 5:
+        latent = latent[:, :, 0]
+    _check_latent(vae, latent.shape, len(devices))
+    model, dtype = vae.first_stage_model, _common_dtype(vae, devices)
+    heights = _heights(latent.shape[-2], devices)
+    whole = vae.memory_used_decode(latent.shape, dtype)
+    needs = [
+        whole * own / sum(heights) + comfy.model_management.module_size(model) for own in heights
+    ]
+    name = (_numbers.setdefault(model, next(_serials)), dtype)
+    pixels_dtype = getattr(vae, "vae_output_dtype", lambda: torch.float32)()
+    bar, pictures = comfy.utils.ProgressBar(len(latent)), None
+    with _explaining(max(needs)), SESSION.apart(devices, "decoding", needs=needs) as ask:
+        if not all(ask("has_decoder", name=name)):
+            weights, outline = dict(model.state_dict()), str(model.decoder)
+            ask("open_decoder", name=name, weights=weights, dtype=dtype, outline=outline)
+        for index, sample in enumerate(latent.split(1)):
+            bands = ask("decode", latent=sample, heights=heights)
+            if pictures is None:
+                rows = sum(band.shape[-2] for band in bands)
+                shape = (len(latent), *bands[0].shape[1:-2], rows, bands[0].shape[-1])
+                pictures = torch.empty(shape, dtype=pixels_dtype)
+            torch.cat(bands, -2, out=pictures[index : index + 1])
+            bar.update(1)
+    return vae.process_output(pictures).to(vae.output_device).movedim(1, -1)
+
+
+@contextmanager
+def _explaining(needed: float) -> Iterator[None]:
+    try:
+        yield
+    except torch.cuda.OutOfMemoryError as error:
+        raise torch.cuda.OutOfMemoryError(
+            f"The largest band needs about {gigabytes(needed)}, by ComfyUI's estimate. Raise the "
+            f"degree, or use VAE Decode (Tiled); the latent is kept. {error}"
+        ) from error
+
+
+def _check_latent(vae: Any, shape: Sequence[int], degree: int) -> None:
+    if len(shape) != vae.latent_dim + 2 or shape[1] != vae.latent_channels or 0 in shape:
+        raise ValueError(
+            f"This VAE takes {vae.latent_channels} channels of {vae.latent_dim} dimensions, and "
+            f"the latent's shape is {tuple(shape)}. Use the VAE of the model that made it."
+        )
+    if shape[-2] < degree:
+        raise ValueError(
+            f"The latent has {shape[-2]} rows, too few for {degree} bands. Lower the degree."
+        )
+
+
+def _common_dtype(vae: Any, devices: Sequence[str]) -> torch.dtype:
+    """fp32 if one of the devices would not use what ComfyUI chose for its own."""
+    remote = [device for device in devices if isinstance(device, RemoteDevice)]
+    if vae.vae_dtype == torch.bfloat16 and not all(device.has_bf16 for device in remote):
+        return torch.float32
+    others = map(torch.device, set(devices) - {str(vae.device), *remote})
+    with describing_hidden():
+        chosen = {comfy.model_management.vae_dtype(d, vae.working_dtypes) for d in others}
+    return vae.vae_dtype if chosen <= {vae.vae_dtype} else torch.float32
+
+
+def _heights(rows: int, devices: Sequence[str]) -> list[int]:
+    """Unequal cards go by their memory, as that is what a decode is short of."""
+    weights = [1.0] * len(devices)
+    if len(set(map(name_of, devices))) > 1:
+        weights = [max(room, 1) for room in map(PROFILER.rooms(devices).__getitem__, devices)]
+    return [len(band) for band in split(rows, weights)]

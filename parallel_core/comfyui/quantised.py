@@ -1,0 +1,99 @@
+"""Loads, cuts and moves ComfyUI's quantised weights without dequantising them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..layers.tensor.shard_spec import ShardSpec
+
+_E4M3 = torch.float8_e4m3fn
+# One scale for the tensor or for each output, so that data can be cut anywhere.
+_PLAIN_SCALES = {
+    *("TensorCoreFP8Layout", "TensorCoreFP8E4M3Layout", "TensorCoreFP8E5M2Layout"),
+    "TensorWiseINT8Layout",
+}
+
+
+def _is_early(weight: Any) -> bool:
+    """ComfyUI's first `QuantizedTensor`: always fp8 with one scale, which a dict holds."""
+    return hasattr(weight, "_layout_type")
+
+
+def check_cut(name: str, weight: Any, cut: ShardSpec) -> None:
+    if not hasattr(weight, "_qdata") or _is_early(weight):
+        return
+    if weight._layout_cls not in _PLAIN_SCALES:
+        kind = weight._layout_cls.removeprefix("TensorCore").removesuffix("Layout")
+        raise ValueError(
+            f"Tensor parallel cannot split {name}, which is stored as {kind}. "
+            "Use an fp8, int8 or 16-bit file of this model, or another split."
+        )
+    block = weight._params.convrot_groupsize if getattr(weight._params, "convrot", False) else 1
+    if cut.dim == 1 and any(span.start % block or span.stop % block for span in cut.spans):
+        raise ValueError(
+            f"Tensor parallel cannot split {name} at this degree: it is stored as ConvRot int8, "
+            f"which rotates inputs in blocks of {block}, and a share would end inside one. "
+            "Use another degree, or an fp8 file."
+        )
+
+
+def take(weight: Any, cut: ShardSpec) -> Tensor:
+    """`cut.take`, also for a `QuantizedTensor`, which would come out of indexing dequantised."""
+    if not hasattr(weight, "_qdata"):
+        return cut.take(weight)
+    if _is_early(weight):
+        return type(weight)(cut.take(weight._qdata), weight._layout_type, {**weight._layout_params})
+    data, scale = cut.take(weight._qdata), weight._params.scale
+    if cut.dim == 0 and scale is not None and scale.numel() > 1:
+        scale = cut.take(scale)
+    params = replace(weight._params, scale=scale, orig_shape=tuple(data.shape))
+    return type(weight)(data, weight._layout_cls, params)
+
+
+def stored(weight: Any) -> Tensor:
+    """The tensor that takes up the memory."""
+    return getattr(weight, "_qdata", weight)
+
+
+def placed_bytes(weight: Any, dtype: torch.dtype) -> int:
+    """What it takes once it has been `moved` to `dtype`."""
+    data = stored(weight)
+    return weight.numel() * dtype.itemsize if data is weight else data.nbytes
+
+
+def moved(weight: Any, device: torch.device, dtype: torch.dtype) -> Tensor:
+    if _is_early(weight):
+        return weight.to(device)
+    # In two steps: given both at once, a QuantizedTensor dequantises itself.
+    weight = weight.to(device).to(dtype)
+    if "E4M3" in getattr(weight, "_layout_cls", "") and weight._qdata.dtype != _E4M3:
+        return type(weight)(weight._qdata.to(_E4M3), weight._layout_cls, weight._params)
+    return weight
+
+
+@contextmanager
+def unconverted(
+    model: nn.Module, weights: dict[str, Tensor], dtypes: dict[str, torch.dtype]
+) -> Iterator[None]:
+    """Keeps the linears of a quantised file from copying their weights as they load them.
+
+    They would convert plain weights to the compute dtype, which goes into `dtypes` instead, and
+    scaled e5m2 to e4m3. `moved` does both later, for a rank's share alone.
+    """
+    relabelled: dict[Any, Tensor] = {}
+    for name, layer in model.named_modules():
+        key, settings = f"{name}.weight", getattr(layer, "factory_kwargs", None)
+        if settings is None or key not in weights:
+            continue
+        description = weights.get(f"{name}.comfy_quant")
+        if description is None:
+            dtypes[key], settings["dtype"] = settings["dtype"], weights[key].dtype
+        elif weights[key].dtype == torch.float8_e5m2 and b"e4m3" in bytes(description.tolist()):
+            relabelled[layer], weights[key] = weights[key], weights[key].view(_E4M3)
+    yield
+    for layer, data in relabelled.items():
+        layer.weight._qdata = data

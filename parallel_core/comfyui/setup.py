@@ -1,0 +1,92 @@
+"""Makes ComfyUI in a worker compute as it does in the host."""
+
+import sys
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..overrides import Overrides
+
+_PLAIN_ATTENTION = ("use_split_cross_attention", "use_quad_cross_attention")
+# Those that decide precision, kernels and how files are read. The rest concern the server.
+# They are patterns, since ComfyUI adds a flag for each new kernel and dtype.
+_FLAGS = (
+    *("use_*_attention", "*_upcast_attention", "disable_xformers", "*able_*_backend"),
+    *("force_fp32", "force_fp16", "fp*_unet", "bf16_unet", "supports_fp8_compute"),
+    *("force_channels_last", "deterministic", "disable_cuda_graphs"),
+    *("disable_mmap", "mmap_torch_files", "disable_pinned_memory"),
+)
+
+
+def describe_host() -> dict[str, Any]:
+    """The arguments of `imitate_host`, as plain data."""
+    import comfy.cli_args
+
+    args = comfy.cli_args.args
+    return {
+        "root": str(Path(comfy.cli_args.__file__).parents[1]),
+        "flags": _for_workers(vars(args)),
+        "fast": sorted(feature.value for feature in args.fast),
+    }
+
+
+def imitate_host(device: torch.device, root: str, flags: dict[str, Any], fast: list[str]) -> None:
+    """Call this before anything else imports `comfy`, which reads its flags at import."""
+    sys.path.insert(0, root)
+    import comfy.cli_args
+
+    vars(comfy.cli_args.args).update(
+        _for_workers(flags),
+        fast=set(map(comfy.cli_args.PerformanceFeature, fast)),
+        cpu=device.type == "cpu",
+    )
+    import comfy.sd  # slow, so it belongs to the start-up that the progress bar shows
+
+    # ComfyUI's main.py, which workers never run, applies --fast autotune by this.
+    if set_cudnn_benchmark := getattr(comfy.model_management, "set_cudnn_benchmark", None):
+        set_cudnn_benchmark()
+
+
+def _for_workers(flags: dict[str, Any]) -> dict[str, Any]:
+    names = (name for name in flags if any(fnmatchcase(name, pattern) for pattern in _FLAGS))
+    return {name: flags[name] for name in names}
+
+
+def compute_dtype(base_model: Any) -> torch.dtype:
+    return base_model.manual_cast_dtype or base_model.get_dtype()
+
+
+def for_the_cpu(flags: dict[str, Any]) -> dict[str, Any]:
+    """There ComfyUI defaults to its own attention, which takes over twice as long as torch's."""
+    is_chosen = any(flags.get(name) for name in _PLAIN_ATTENTION)
+    return flags if is_chosen else flags | {"use_pytorch_cross_attention": True}
+
+
+def obstacle_to_graphs() -> str | None:
+    import comfy.cli_args
+
+    # It launches on CUDA's default stream, so a graph would hold all but the attention.
+    if comfy.cli_args.args.use_sage_attention:
+        return "SageAttention's kernels cannot be captured"
+    if getattr(comfy.cli_args.args, "disable_cuda_graphs", False):
+        return "ComfyUI was started with --disable-cuda-graphs"
+    return None
+
+
+def route_attention(choose: Callable[..., torch.Tensor]) -> Overrides:
+    """Send ComfyUI's calls of torch's attention to `choose(stock, ...)`.
+
+    Sage, flash, xformers and the split kernels do not pass here, so a user's choice stands.
+    """
+    import comfy.cli_args
+    import comfy.ops
+
+    overrides = Overrides()
+    if not comfy.cli_args.args.deterministic:  # a choice by timing can differ between starts
+        routed = partial(choose, comfy.ops.scaled_dot_product_attention)
+        overrides.set(comfy.ops, "scaled_dot_product_attention", routed)
+    return overrides

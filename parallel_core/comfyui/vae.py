@@ -1,0 +1,48 @@
+"""A worker's copy of a VAE, built by ComfyUI from the host's weights."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import comfy.sd
+import torch
+from torch import Tensor
+
+from ..comm.group import Group
+from ..layers.patch.vae import in_bands
+
+
+class Decoder:
+    """Its weights wait in RAM, so between decodes it holds nothing on a GPU."""
+
+    def __init__(
+        self,
+        weights: dict[str, Tensor],
+        dtype: torch.dtype,
+        outline: str,
+        advance: Callable[..., None],
+    ) -> None:
+        """`outline` is the host's decoder, printed."""
+        vae = comfy.sd.VAE(sd=weights, device=torch.device("cpu"), dtype=dtype)
+        self._model: Any = vae.first_stage_model
+        self._dtype = dtype
+        if str(getattr(self._model, "decoder", None)) != outline:
+            raise ValueError(
+                "ComfyUI builds another decoder from this VAE's weights than its loader did. "
+                "Load it with Load VAE, or use the stock VAE Decode."
+            )
+        self._model.encoder = None
+        for layer in self._model.modules():
+            if "Block" in type(layer).__name__:
+                layer.register_forward_pre_hook(advance)
+
+    def decode(
+        self, latent: Tensor, heights: Sequence[int], group: Group, device: torch.device
+    ) -> Tensor:
+        """This rank's band of the picture."""
+        band = latent.split(list(heights), -2)[group.rank].to(device, self._dtype)
+        self._model.to(device)
+        try:
+            with in_bands(self._model.decoder, group, heights, device):
+                return self._model.decode(band).cpu()
+        finally:
+            self._model.cpu()

@@ -1,0 +1,1 @@
+"""Devices and their memory: which there are, what is free, and copies to and from them."""

@@ -1,0 +1,1 @@
+"""Patch parallelism (DistriFusion): each rank holds one horizontal band of the image."""

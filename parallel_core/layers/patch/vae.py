@@ -1,0 +1,95 @@
+"""A VAE's decoder on one band of rows. Exact.
+
+It is patch parallelism with fresh data, as in DistVAE. Feature maps are `[B, C, rows, W]` or
+`[B, C, frames, rows, W]`. Every rank has all frames, so causal caches need nothing.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...comm.group import Group
+from ...overrides import Overrides
+from ..attention import Attention
+from ..weight_guard import WeightGuard
+from .ops import band_group_norm, halo_rows, with_all_keys
+from .stale import Exchange, StaleMode
+
+_QUERIES_AT_ONCE = 2048  # which bounds the scores where no fused kernel takes so wide a head
+
+Positions = Callable[[int], list[int]]
+
+
+@contextmanager
+def in_bands(
+    decoder: nn.Module, group: Group, heights: Sequence[int], device: torch.device
+) -> Iterator[None]:
+    """Within this, `decoder` turns a band of `heights[rank]` latent rows into its pixels."""
+    exchange = Exchange(group, group, StaleMode(), device)
+
+    def positions(own: int) -> list[int]:  # bands keep their proportions as they grow
+        return [own * height // heights[group.rank] for height in heights]
+
+    with Overrides() as overrides:
+        layer: Any
+        replaced: list[nn.Module] = []
+        for layer in decoder.modules() if group.size > 1 else ():
+            if isinstance(layer, nn.Conv2d | nn.Conv3d) and layer.kernel_size[-2] > 1:
+                convolve = _with_mended_edges if layer.padding[-2] else _with_true_margins
+                whole = layer._conv_forward  # below `forward`, where the weights are cast
+                overrides.set(layer, "_conv_forward", partial(convolve, exchange, group, whole))
+                replaced.append(layer)
+            elif isinstance(layer, nn.GroupNorm):
+                overrides.set(
+                    layer, "forward", partial(band_group_norm, exchange, positions, layer)
+                )
+                replaced.append(layer)
+            elif hasattr(layer, "optimized_attention"):
+                overrides.set(layer, "optimized_attention", partial(_attend, exchange, positions))
+        with WeightGuard(decoder, replaced, overrides).watching():
+            yield
+
+
+def _with_mended_edges(
+    exchange: Exchange, _: Group, convolve: Callable[..., Tensor], x: Tensor, *a: Any, **k: Any
+) -> Tensor:
+    """Only the two edge rows are done again. To join the halo on would copy the largest map."""
+    above, below = halo_rows(exchange, x, 1)
+    if x.shape[-2] == 1:
+        return convolve(torch.cat([above, x, below], -2), *a, **k)[..., 1:2, :]
+    output = convolve(x, *a, **k)
+    edges = convolve(torch.cat([above, x[..., :2, :], x[..., -2:, :], below], -2), *a, **k)
+    output[..., 0, :], output[..., -1, :] = edges[..., 1, :], edges[..., 4, :]
+    return output
+
+
+def _with_true_margins(
+    exchange: Exchange, group: Group, convolve: Callable[..., Tensor], x: Tensor, *a: Any, **k: Any
+) -> Tensor:
+    """The model has padded a copy of the band by a row each way, as if it were the picture."""
+    above, below = halo_rows(exchange, x[..., 1:-1, :], 1)
+    if group.rank > 0:
+        x[..., :1, :] = above
+    if group.rank < group.size - 1:
+        x[..., -1:, :] = below
+    return convolve(x, *a, **k)
+
+
+def _attend(exchange: Exchange, positions: Positions, *qkv: Tensor) -> Tensor:
+    """One head, as wide as the channels."""
+    query, key, value = (tensor.flatten(2).transpose(1, 2)[:, :, None] for tensor in qkv)
+    attention = Attention(query, key, value, None, None, _in_pieces)
+    output = with_all_keys(exchange, attention, positions(key.shape[1]), None)
+    return output[:, :, 0].transpose(1, 2).reshape(qkv[0].shape)
+
+
+def _in_pieces(query: Tensor, key: Tensor, value: Tensor, _: Tensor | None) -> Tensor:
+    query, key, value = (tensor.transpose(1, 2).contiguous() for tensor in (query, key, value))
+    pieces = query.split(_QUERIES_AT_ONCE, 2)
+    outputs = [F.scaled_dot_product_attention(piece, key, value) for piece in pieces]
+    return torch.cat(outputs, 2).transpose(1, 2)

@@ -1,0 +1,1 @@
+"""Sequence parallelism: each rank holds some tokens, and attends by Ulysses or ring."""

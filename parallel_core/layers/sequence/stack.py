@@ -1,0 +1,150 @@
+"""The vocabulary for a transformer's stack of blocks: which arguments hold or follow tokens."""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ... import nested
+from ...nested import Inputs
+from ...overrides import Overrides
+from ..attention import Seam, comfy_seam
+from .tokens import IMAGE, JOINT, TEXT, Kind, Tokens
+
+Follow = Callable[[Tokens, Any], Any]  # from a whole argument to this rank's
+
+
+def along(kind: Kind, dim: int) -> Follow:
+    """Tensors with an entry for each token, such as RoPE's tables."""
+    return lambda tokens, value: nested.map_tensors(lambda t: tokens.cut(t, kind, dim), value)
+
+
+def boundaries(kind: Kind) -> Follow:
+    """A position in the stream, or a list of `(start, end, ...)` in which `end` may be None."""
+    return lambda tokens, value: _moved(value, partial(tokens.position, kind))
+
+
+def boundaries_past_text(tokens: Tokens, value: Any) -> Any:
+    """Positions in the image, to which the model has added the length of this rank's text."""
+    (text,) = map(len, tokens.held(TEXT))
+    return _moved(value, lambda edge: text + tokens.position(IMAGE, edge - text))
+
+
+def _moved(value: Any, position: Callable[[int], int]) -> Any:
+    if isinstance(value, int):
+        return position(value)
+    return [(*(edge and position(edge) for edge in span[:2]), *span[2:]) for span in value]
+
+
+def per_frame(tokens: Tokens, value: Tensor) -> Tensor:
+    """`[B, frames, ...]`, which a block stretches evenly over however many tokens it has."""
+    if value.ndim < 4 or value.shape[1] == 1:
+        return value
+    own, frame = tokens.image, math.ceil(sum(tokens.image_counts) / value.shape[1])
+    # The longest runs that no frame or share ends in. An entry for each token is six activations.
+    run = math.gcd(frame, own.start, own.stop)
+    return value[:, torch.arange(own.start, own.stop, run, device=value.device) // frame]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stack:
+    """Blocks that run one after another on the same tokens.
+
+    Attributes:
+        blocks: For each list of blocks, in the order in which they run: the arguments that carry
+            tokens from block to block, in the order in which a block returns them. An argument
+            that has no name goes by its position.
+        follow: Arguments that are indexed by token, each with how to cut it.
+        whole: Arguments that every rank takes as they are. That includes masks which reach the
+            kernel untouched. Any argument that is in none of these lists is refused.
+        key_masks: Arguments `[B, ..., tokens]` that a block builds its mask from.
+        attention: The part of a block in which every attention is self-attention.
+        seam: The way to its kernel.
+        text_first: Given the model, the order of a joint sequence.
+        obstacle: Given a block, names what keeps it from splitting, or returns None.
+    """
+
+    blocks: Mapping[str, Mapping[str, Kind]]
+    follow: Mapping[str, Follow] = field(default_factory=dict)
+    whole: tuple[str, ...] = ()
+    key_masks: Mapping[str, Kind] = field(default_factory=dict)
+    attention: str = ""
+    seam: Seam = comfy_seam
+    text_first: Callable[[Any], bool] = lambda model: True
+    obstacle: Callable[[Any], str | None] = lambda block: None
+
+    def blocks_of(self, model: nn.Module) -> list["Block"]:
+        """Raises LookupError, with the reason, if the model does not match."""
+        found: list[tuple[nn.Module, Mapping[str, Kind]]] = []
+        for name, streams in self.blocks.items():
+            modules = getattr(model, name, None)
+            if modules is None or not (found or modules):
+                raise LookupError(f"it has no {name}, which its policy names")
+            found += [(module, streams) for module in modules]
+        for module, streams in found:
+            names = inspect.signature(type(module).forward).parameters
+            missing = [name for name in streams if name not in names and not name.isdigit()]
+            missing += {self.attention} - dict(module.named_modules()).keys()
+            if missing:
+                raise LookupError(f"its blocks have no {missing[0]}, which its policy names")
+            if obstacle := self.obstacle(module):
+                raise LookupError(obstacle)
+        text_first, end = self.text_first(model), len(found) - 1
+        return [
+            Block(module, self, streams, text_first, first=index == 0, last=index == end)
+            for index, (module, streams) in enumerate(found)
+        ]
+
+
+Run = Callable[[Inputs], Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    module: nn.Module
+    stack: Stack
+    streams: Mapping[str, Kind]
+    text_first: bool
+    first: bool
+    last: bool
+
+    def wrap(self, overrides: Overrides, around: Callable[["Block", Run, Inputs], Any]) -> None:
+        """Have `around(block, run, arguments)` stand in for the forward, which `run` calls."""
+        inner = self.module.forward
+        signature = inspect.signature(partial(type(self.module).forward, None))
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            run = partial(nested.call_named, inner, len(args))
+            return around(self, run, nested.name_arguments(signature, args, kwargs))
+
+        overrides.set(self.module, "forward", forward)
+
+    def stream(self, arguments: Inputs, kind: Kind) -> Tensor | None:
+        return next((arguments[name] for name, own in self.streams.items() if own is kind), None)
+
+    def unchanged(self, arguments: Inputs) -> Any:
+        """What the block would return if it did nothing."""
+        streams = tuple(arguments[name] for name in self.streams)
+        return streams if len(streams) > 1 else streams[0]
+
+    def image_of(self, output: Any, count: int) -> Tensor:
+        """The `count` image tokens in a result."""
+        stream = self._image_stream(output)
+        return stream[:, -count:] if self.text_first else stream[:, :count]
+
+    def with_image(self, output: Any, count: int, image: Tensor) -> Any:
+        """A result with `image`, of any length, in place of its `count` image tokens."""
+        stream = self._image_stream(output)
+        if JOINT in self.streams.values():
+            parts = (stream[:, :-count], image) if self.text_first else (image, stream[:, count:])
+            image = torch.cat(parts, 1)
+        return nested.map_leaves(lambda part: image if part is stream else part, output)
+
+    def _image_stream(self, output: Any) -> Tensor:
+        pairs = zip(nested.leaves(output), self.streams.values(), strict=True)
+        return next(stream for stream, kind in pairs if kind is not TEXT)

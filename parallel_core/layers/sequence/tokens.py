@@ -1,0 +1,125 @@
+"""Which tokens of a transformer each rank holds.
+
+Image and text are both shared out, so each token has one owner and enters the softmax once.
+"""
+
+from collections.abc import Iterable, Sequence
+from enum import Enum, auto
+
+import torch
+from torch import Tensor
+
+from ...plan import Parts, split
+from ..attention import Kernel
+
+
+class Kind(Enum):
+    IMAGE = auto()  # with reference images, and whatever else is in the same stream
+    TEXT = auto()
+    JOINT = auto()  # the two in one sequence
+
+
+IMAGE, TEXT, JOINT = Kind
+
+
+def check_token_count(family: str, tokens: int, degree: int) -> None:
+    if tokens < degree:
+        raise ValueError(
+            f"{family} makes {tokens} tokens of this latent, too few for {degree} ranks. "
+            f"Use a degree of at most {tokens}, a larger latent, or tensor parallel."
+        )
+
+
+class Tokens:
+    """The tokens of one call, as one rank sees them.
+
+    Few forwards accept an empty stream. So a rank that is left without text holds a stand-in,
+    a copy of the first word, which takes no part in attention.
+    """
+
+    def __init__(self, image: int, text: int, text_first: bool, parts: Parts, rank: int) -> None:
+        self.lengths = {IMAGE: image, TEXT: text, JOINT: image + text}
+        self.text_first = text_first
+        self._images, self._texts = split(image, parts), split(text, parts)
+        self.image = self._images[rank]
+        self.image_counts = [len(share) for share in self._images]
+        self.stand_ins = int(text > 0 and not self._texts[rank])
+        self._text = range(1) if self.stand_ins else self._texts[rank]
+
+    def owned(self, kind: Kind) -> list[list[range]]:
+        """By rank, the positions of its tokens in the whole stream."""
+        return [self._spans(kind, *pair) for pair in zip(self._images, self._texts, strict=True)]
+
+    def held(self, kind: Kind) -> list[range]:
+        """This rank's positions, a stand-in's among them."""
+        return self._spans(kind, self.image, self._text)
+
+    def cut(self, whole: Tensor, kind: Kind, dim: int) -> Tensor:
+        if whole.shape[dim] != self.lengths[kind]:
+            raise ValueError(
+                f"A block got a tensor of shape {tuple(whole.shape)}, where its policy expects "
+                f"{self.lengths[kind]} tokens along axis {dim}. Use CFG or tensor parallel."
+            )
+        return select(whole, dim, self.held(kind))
+
+    def position(self, kind: Kind, whole: int) -> int:
+        """Where a boundary in the whole stream falls in this rank's part."""
+        return sum(min(max(whole - span.start, 0), len(span)) for span in self.held(kind))
+
+    def _spans(self, kind: Kind, image: range, text: range) -> list[range]:
+        if kind is not JOINT:
+            return [image if kind is IMAGE else text]
+        first, second, offset = (text, image, TEXT) if self.text_first else (image, text, IMAGE)
+        start = self.lengths[offset]
+        return [span for span in (first, range(start + second.start, start + second.stop)) if span]
+
+
+def select(tensor: Tensor, dim: int, spans: Iterable[range]) -> Tensor:
+    """A copy, which lets the whole go. Not by index, which would take an upload."""
+    return torch.cat([tensor.narrow(dim, span.start, len(span)) for span in spans], dim)
+
+
+class Layout:
+    """The tokens of one attention. Whatever several ranks hold lies in the order of the ranks."""
+
+    def __init__(self, spans: Sequence[Sequence[range]], mask: Tensor | None) -> None:
+        self.counts = [sum(map(len, own)) for own in spans]
+        self._spans, self._whole_mask = spans, mask
+        self._masks: dict[tuple[range, range], Tensor] = {}  # every layer asks for the same
+        if mask is not None and mask.shape[3] != sum(self.counts):
+            raise ValueError(
+                f"An attention mask of shape {tuple(mask.shape)} does not cover the "
+                f"{sum(self.counts)} tokens of this call. Leave it out, or use CFG parallel."
+            )
+
+    def count(self, ranks: range) -> int:
+        return sum(self.counts[ranks.start : ranks.stop])
+
+    def mask(self, queries: range, keys: range, heads: range | None = None) -> Tensor | None:
+        """The mask between the tokens of two runs of ranks."""
+        if self._whole_mask is None:
+            return None
+        if (queries, keys) not in self._masks:
+            mask = self._whole_mask
+            mask = self.by_rank(mask, 2, queries) if mask.shape[2] > 1 else mask
+            self._masks[queries, keys] = self.by_rank(mask, 3, keys)
+        mask = self._masks[queries, keys]
+        return mask[:, heads.start : heads.stop] if heads and mask.shape[1] > 1 else mask
+
+    def with_keys_in_order(self, kernel: Kernel) -> Kernel:
+        """A kernel that takes all ranks' keys, and passes them on as the unsplit model would."""
+
+        def ordered(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+            mask = None if mask is None else self.in_order(mask, 3)
+            return kernel(query, self.in_order(key, 1), self.in_order(value, 1), mask)
+
+        return ordered
+
+    def by_rank(self, in_order: Tensor, dim: int, ranks: range) -> Tensor:
+        return select(in_order, dim, (span for rank in ranks for span in self._spans[rank]))
+
+    def in_order(self, by_rank: Tensor, dim: int) -> Tensor:
+        """All ranks' tokens, as the unsplit model has them."""
+        spans = [span for own in self._spans for span in own]
+        pieces = zip(spans, by_rank.split([len(span) for span in spans], dim), strict=True)
+        return torch.cat([piece for _, piece in sorted(pieces, key=lambda p: p[0].start)], dim)

@@ -1,0 +1,1 @@
+"""Tensor parallelism: each rank holds a shard of a layer's weights."""

@@ -1,0 +1,304 @@
+"""Tensor parallelism for existing modules, after Megatron-LM (Shoeybi et al., 2019). Exact.
+
+A module keeps its class and its forward. It gets narrower weights, smaller head counts, and an
+all-reduce after each layer whose inputs are split.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ...comm.group import Group
+from ...overrides import Overrides
+from ...plan import Parts, ratios_of, split
+from .shard_spec import ShardSpec
+
+Segments = int | Sequence[int]  # a number of equal segments, or their sizes
+
+# The attribute that holds a layer's size along its weight's dimensions 0 and 1.
+_SIZES = (("out_features", "out_channels", "num_channels"), ("in_features", "in_channels"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shard:
+    """Says how every module of some class splits. Names are paths within that module.
+
+    A name that ends in `?` may be absent. Any other that matches nothing is an error.
+
+    Attributes:
+        of: The class's name, or several.
+        units: The attribute that counts what must stay whole: heads, or norm groups. Each rank's
+            copy of it is lowered. Without it the module is an MLP and splits by hidden channel;
+            a column twice as wide as the row's input is then taken as value and gate.
+        columns: Linears, convolutions and GroupNorms that split by output channel.
+        rows: Linears and convolutions that split by input channel, and are summed over the ranks.
+        segments: For fused layers: the number of equal segments, or a function of the module that
+            gives that number or the sizes.
+        counts: More attributes that shrink with the share.
+        norms: RMS or layer norms of the columns' output. Those that span heads share their sums.
+        gathered: Linears that split by output and are joined at once, as for modulation.
+        narrowed: For a forward that takes its inner width from its first argument: the column
+            that reads this argument. Only that column gets to see all of it.
+        obstacle: Given the module, names what keeps it from splitting, or returns None.
+    """
+
+    of: str | tuple[str, ...]
+    units: str | None = None
+    columns: tuple[str, ...] = ()
+    rows: tuple[str, ...] = ()
+    segments: Mapping[str, int | Callable[[Any], Segments]] = field(default_factory=dict)
+    counts: tuple[str, ...] = ()
+    norms: tuple[str, ...] = ()
+    gathered: tuple[str, ...] = ()
+    narrowed: str | None = None
+    obstacle: Callable[[Any], str | None] = lambda _: None
+
+
+class Sharding:
+    """What some rules do to one rank's copy of a model. Working that out changes nothing."""
+
+    def __init__(self, model: nn.Module, rules: Sequence[Shard], rank: int, parts: Parts) -> None:
+        self.cuts: dict[tuple[nn.Module, str], ShardSpec] = {}  # by owner and parameter name
+        self._rank, self._weights = rank, ratios_of(parts)
+        self._attributes: list[tuple[Any, str, Any]] = []
+        # Each takes (group, the original forward, *args, **kwargs).
+        self._wrappers: list[tuple[nn.Module, Callable[..., Any]]] = []
+        for rule in rules:
+            for path, module in _matches(model, rule):
+                try:
+                    self._add(rule, module)
+                except _Unsplittable as reason:
+                    raise ValueError(
+                        f"Tensor parallel cannot split {path or 'the root'} of "
+                        f"{type(model).__name__}: {reason}. Use another split for this model."
+                    ) from None
+
+    @property
+    def wrapped_layers(self) -> list[nn.Module]:
+        """Those with a weight that is of no use without what `install` puts around them."""
+        return [layer for layer, _ in self._wrappers if hasattr(layer, "weight")]
+
+    def install(self, group: Group, overrides: Overrides) -> None:
+        """Everything but the cutting of weights, which the owner of the weights does."""
+        for owner, name, value in self._attributes:
+            overrides.set(owner, name, value)
+        for layer, wrapper in self._wrappers:
+            overrides.set(layer, "forward", partial(wrapper, group, layer.forward))
+
+    def cut_weights(self) -> None:
+        """Cut in place, for good."""
+        for owner, name in self.cuts:
+            if type(weight := getattr(owner, name)) is not nn.Parameter:
+                raise ValueError(
+                    f"Tensor parallel cannot split weights of type {type(weight).__name__}. "
+                    "Load the model unquantised, or use another split."
+                )
+        for (owner, name), cut in self.cuts.items():
+            weight = getattr(owner, name)
+            setattr(owner, name, nn.Parameter(cut.take(weight.detach()), weight.requires_grad))
+
+    def _add(self, rule: Shard, module: Any) -> None:
+        if obstacle := rule.obstacle(module):
+            raise _Unsplittable(obstacle)
+        for layer in _find(module, rule.gathered).values():
+            self._add_gathered(layer)
+        columns, rows = _find(module, rule.columns), _find(module, rule.rows)
+        if not columns and not rows:
+            return
+        hidden = 0 if rule.units else width_of(next(iter(rows.values())), 1)
+        counted = [rule.units] if rule.units else []
+        units = next(iter(_find(module, counted).values())) if counted else self._blocks(hidden)
+        share = split(units, self._weights)[self._rank]
+        # With fewer heads than ranks, a rank left over repeats one and adds zeros to each sum.
+        silent, share = not share, share or range(1)
+
+        inner = 0  # the width of the first column's first segment: all heads of the queries
+        for dim, layers in enumerate((columns, rows)):
+            for name, layer in layers.items():
+                width = width_of(layer, dim)
+                given = rule.segments.get(name, width // hidden if hidden else 1)
+                sizes = given if isinstance(given, int) else given(module)
+                sizes = [width // sizes] * sizes if isinstance(sizes, int) else sizes
+                if sum(sizes) != width or any(size % units for size in sizes):
+                    raise _Unsplittable(f"{name}, of width {width}, is not {units} equal parts")
+                self._cut_layer(layer, ShardSpec.of_segments(dim, sizes, share, units))
+                inner = inner or sizes[0]
+        self._wrappers += [(layer, partial(_summed, silent)) for layer in rows.values()]
+        for path, count in _find(module, [*counted, *rule.counts]).items():
+            owner, _, name = path.rpartition(".")
+            shrunk = count * len(share) // units
+            self._attributes.append((module.get_submodule(owner), name, shrunk))
+        for norm in _find(module, rule.norms).values():
+            self._add_norm(norm, inner // units, share, units, silent)
+        if rule.narrowed:
+            view = _Narrowed(inner * len(share) // units)
+            self._wrappers += [(module, view.hide), (columns[rule.narrowed], view.reveal)]
+
+    def _blocks(self, channels: int) -> int:
+        """Channels go in the largest blocks that share out evenly enough: kernels like those."""
+        fitting = (2**power for power in range(8, 0, -1) if channels % 2**power == 0)
+        fewest = 4 * sum(self._weights) / min(self._weights)
+        return next((channels // b for b in fitting if channels // b >= fewest), channels)
+
+    def _add_gathered(self, layer: nn.Module) -> None:
+        width = width_of(layer, 0)
+        units = self._blocks(width)
+        if units >= len(self._weights):
+            shares = split(units, self._weights)
+            self._cut_layer(layer, ShardSpec.of_segments(0, [width], shares[self._rank], units))
+            sizes = [len(share) * width // units for share in shares]
+            self._wrappers.append((layer, partial(_joined, sizes)))
+
+    def _add_norm(self, norm: Any, per_head: int, share: range, units: int, silent: bool) -> None:
+        shape = getattr(norm, "normalized_shape", None) or getattr(norm, "dim", None)
+        if shape is None or shape[-1] <= per_head:
+            return  # an identity, or a norm of each head, which needs nothing
+        cut = ShardSpec.of_segments(0, [shape[-1]], share, units)
+        self.cuts |= {(norm, name): cut for name, _ in norm.named_parameters(recurse=False)}
+        _has_wide_epsilon()  # now, since a call must not read a value
+        self._wrappers.append((norm, partial(_spanning_norm, norm, shape[-1], silent)))
+
+    def _cut_layer(self, layer: Any, cut: ShardSpec) -> None:
+        leaves = [layer]
+        if hasattr(layer, "base_layer"):  # PEFT
+            if not hasattr(layer, "lora_A") or len(layer.lora_magnitude_vector):
+                raise _Unsplittable("its adapter is no plain LoRA, so fuse that into the weights")
+            # B·A splits as the weight does: B by its outputs, or A by its inputs.
+            leaves = [layer.base_layer, *(layer.lora_A if cut.dim else layer.lora_B).values()]
+            if cut.dim:
+                for up in layer.lora_B.values():
+                    self._add_bias_once(up)
+        for leaf in leaves:
+            if getattr(leaf, "groups", 1) != 1:
+                raise _Unsplittable("it has a grouped convolution")
+            self._attributes.append((leaf, _size_attribute(leaf, cut.dim), cut.length))
+            for name in ("weight",) if cut.dim else ("weight", "bias"):
+                if getattr(leaf, name, None) is not None:
+                    self.cuts[leaf, name] = cut
+            if cut.dim:
+                self._add_bias_once(leaf)
+
+    def _add_bias_once(self, layer: Any) -> None:
+        if layer.bias is not None and self._rank > 0:
+            width = len(layer.bias)
+            self.cuts[layer, "bias"] = ShardSpec(0, (range(width),), width, zeroed=True)
+
+
+class Layers(NamedTuple):
+    columns: list[Any]
+    rows: list[Any]
+    norms: list[Any]
+    gathered: list[Any]
+
+
+def split_layers(blocks: Iterable[nn.Module], rules: Sequence[Shard]) -> Layers:
+    """Those that `rules` name within some blocks, which do nearly all of their work."""
+    found = Layers([], [], [], [])
+    for module in (module for block in blocks for module in block.modules()):
+        for rule in rules:
+            if type(module).__name__ in (name.rstrip("?") for name in _classes(rule)):
+                for role, layers in found._asdict().items():
+                    layers += _find(module, [f"{name}?" for name in getattr(rule, role)]).values()
+    return found
+
+
+def _classes(rule: Shard) -> Sequence[str]:
+    return [rule.of] if isinstance(rule.of, str) else rule.of
+
+
+class _Unsplittable(Exception):
+    pass
+
+
+def _matches(model: nn.Module, rule: Shard) -> Iterator[tuple[str, nn.Module]]:
+    for name in _classes(rule):
+        found = [(p, m) for p, m in model.named_modules() if type(m).__name__ == name.rstrip("?")]
+        if not found and not name.endswith("?"):
+            raise ValueError(
+                f"Tensor parallel expects {type(model).__name__} to have a {name}, and it has "
+                "none. Use another split for this model."
+            )
+        yield from found
+
+
+def _find(module: nn.Module, names: Sequence[str]) -> dict[str, Any]:
+    found = {}
+    for name in names:
+        value: Any = module
+        for step in name.rstrip("?").split("."):
+            value = getattr(value, step, None)
+        if value is not None:
+            found[name.rstrip("?")] = value
+        elif not name.endswith("?"):
+            raise _Unsplittable(f"it has no {name}, which its policy names")
+    return found
+
+
+def _size_attribute(layer: nn.Module, dim: int) -> str:
+    for name in _SIZES[dim]:
+        if hasattr(layer, name):
+            return name
+    raise _Unsplittable(f"a {type(layer).__name__} stands where a linear or convolution should")
+
+
+def width_of(layer: nn.Module, dim: int) -> int:
+    layer = getattr(layer, "base_layer", layer)
+    return getattr(layer, _size_attribute(layer, dim))
+
+
+def _summed(
+    silent: bool, group: Group, forward: Callable[..., Tensor], *a: Any, **k: Any
+) -> Tensor:
+    part = forward(*a, **k)
+    return group.all_reduce(part.zero_() if silent else part)
+
+
+def _joined(sizes: list[int], group: Group, forward: Callable[..., Tensor], x: Tensor) -> Tensor:
+    return group.gather(forward(x), -1, sizes)
+
+
+def _spanning_norm(norm: Any, width: int, silent: bool, group: Group, _: Any, x: Tensor) -> Tensor:
+    """A norm over the last axis of all ranks together. Per token, one or two fp32 sums travel."""
+    wide = torch.promote_types(x.dtype, torch.float32)
+    centred = isinstance(norm, nn.LayerNorm)
+    sums = [torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=wide).square()]
+    if centred:
+        sums.append(x.sum(-1, keepdim=True, dtype=wide))
+    moments = group.all_reduce(torch.stack(sums) * (0 if silent else 1 / width))
+    variance = (moments[0] - moments[1].square()).clamp_(min=0) if centred else moments[0]
+    epsilon = norm.eps
+    if epsilon is None:
+        epsilon = torch.finfo(wide if _has_wide_epsilon() else x.dtype).eps
+    scale = (variance + epsilon).rsqrt_()
+    y = torch.mul(x - moments[1] if centred else x, scale, out=torch.empty_like(x))
+    if norm.weight is not None:
+        y *= norm.weight.to(x.dtype)
+    if getattr(norm, "bias", None) is not None:
+        y += norm.bias.to(x.dtype)
+    return y
+
+
+@cache
+def _has_wide_epsilon() -> bool:
+    """Whether an RMS norm of 16-bit values defaults to fp32's epsilon. It depends on the torch."""
+    small = torch.full((1,), 2.0**-8, dtype=torch.bfloat16, device="cpu")
+    return bool(torch.nn.functional.rms_norm(small, (1,)) > 0.5)
+
+
+class _Narrowed:
+    """Shows a module an argument of its rank's width, and the layer that reads it the real one."""
+
+    def __init__(self, width: int) -> None:
+        self._width = width
+        self._whole: list[Tensor] = []
+
+    def hide(self, _: Group, forward: Callable[..., Any], x: Tensor, *a: Any, **k: Any) -> Any:
+        self._whole[:] = [x]
+        return forward(x[..., : self._width], *a, **k)
+
+    def reveal(self, _: Group, forward: Callable[..., Any], narrow: Tensor) -> Any:
+        return forward(self._whole.pop())

@@ -1,0 +1,37 @@
+"""Which of a model's blocks stream, and which stay on the device."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+_GOLDEN = (5**0.5 - 1) / 2
+
+
+def eviction_order(count: int) -> list[int]:
+    """However many of these go, they lie evenly among those that stay, which hide their copies."""
+    return sorted(range(count), key=lambda index: (index + 1) * _GOLDEN % 1)
+
+
+@dataclass(frozen=True)
+class WeightSizes:
+    """One rank's weights, in bytes. The blocks that may stream are in `eviction_order`."""
+
+    total: int
+    blocks: Sequence[int]
+
+    def streamed(self, count: int) -> int:
+        return sum(self.blocks[:count])
+
+    def on_device(self, count: int) -> int:
+        """With the first `count` streamed, through their slots."""
+        slots = min(count, 2) * max(self.blocks[:count], default=0)
+        return max(self.total - self.streamed(count), 0) + slots
+
+    def count_to_fit(self, room: float) -> int:
+        """The fewest that must stream. If none will do, the number that comes closest."""
+        counts = range(len(self.blocks) + 1)
+        fitting = (count for count in counts if self.on_device(count) <= room)
+        return next(fitting, min(counts, key=self.on_device))
+
+    def count_for(self, resident_percent: float) -> int:
+        wanted = sum(self.blocks) * (100 - resident_percent) / 100
+        return next(n for n in range(len(self.blocks) + 1) if self.streamed(n) >= wanted)

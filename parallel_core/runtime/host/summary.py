@@ -1,0 +1,33 @@
+"""The log's account of a run, from the workers' reports."""
+
+import logging
+from typing import Any
+
+from ...plan import describe
+from ..job import Job
+
+log = logging.getLogger("distri")
+
+
+def log_run(job: Job, reports: list[dict[str, Any]]) -> None:
+    first = reports[0]
+    if "exact" not in first:
+        return
+    path = f"{first['replayed']} replayed as CUDA graphs"
+    if first["eager_because"]:
+        path = f"eager, because {first['eager_because']}"
+    idle = sum(not any(map(report.get, ("exact", "stale", "unsplit"))) for report in reports)
+    log.info(
+        "Distri: %s on %s: %d exact and %d stale calls%s; %s%s",
+        describe(job.plan),
+        ", ".join(job.devices),
+        first["exact"],
+        first["stale"],
+        f", and {first['unsplit']} unsplit" if first["unsplit"] else "",
+        path,
+        f"; {idle} of the workers idled, as no two prompts could run side by side" if idle else "",
+    )
+    if job.plan.compile and not first["compiled"]:
+        log.warning("Distri: no block ran compiled, for a patch, offload or the compiler")
+    if first["cache"]:
+        log.info("Distri: %s", first["cache"])

@@ -1,0 +1,60 @@
+"""What two machines must have in common: a secret, this code, ComfyUI, and each model file."""
+
+import hashlib
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+_SHORTEST_SECRET = 16
+_digests: dict[tuple[Path, int, int], bytes] = {}  # by file, size and time
+
+
+def read_secret() -> bytes:
+    """From the environment, as a command line is there for all users to see."""
+    secret = os.environ.get("DISTRI_SECRET", "").strip()
+    if len(secret) < _SHORTEST_SECRET:
+        raise ValueError(
+            f"DISTRI_SECRET must hold at least {_SHORTEST_SECRET} characters, the same on all "
+            'machines. Make one with: python -c "import secrets; print(secrets.token_hex())"'
+        )
+    return secret.encode()
+
+
+def parse_address(text: str) -> tuple[str, int]:
+    found = re.fullmatch(r"([\w.-]+):([0-9]{1,5})", text.strip())
+    if not found or not 0 < int(found[2]) < 65536:
+        raise ValueError(f"{text!r} is no address. Write HOST:PORT, such as 192.168.1.10:29600.")
+    return found[1], int(found[2])
+
+
+def versions(comfyui: Path) -> dict[str, str]:
+    """The pack's is a digest of its source, as two clones may differ under one number."""
+    root, digest = Path(__file__).parents[2], hashlib.sha256()
+    for name in sorted(file.relative_to(root).as_posix() for file in root.rglob("*.py")):
+        digest.update((root / name).read_bytes().replace(b"\r\n", b"\n"))
+    stamp = comfyui / "comfyui_version.py"
+    found = stamp.is_file() and re.search(r'"(.+)"', stamp.read_text(encoding="utf-8"))
+    return {"Distri": digest.hexdigest()[:12], "ComfyUI": found[1] if found else "unknown"}
+
+
+def model_digest(path: Path, on_progress: Callable[[], None]) -> str:
+    """Of every byte. A diffusers folder counts by its UNet and its settings."""
+    files = [path]
+    if path.is_dir():
+        patterns = ("*.json", "*.safetensors", "*.bin", "unet/*", "scheduler/*")
+        found = {file for pattern in patterns for file in path.glob(pattern) if file.is_file()}
+        files = sorted(found, key=Path.as_posix)
+    return hashlib.sha256(b"".join(_file_digest(file, on_progress) for file in files)).hexdigest()
+
+
+def _file_digest(file: Path, on_progress: Callable[[], None]) -> bytes:
+    key = (file, file.stat().st_size, file.stat().st_mtime_ns)
+    if key not in _digests:
+        digest = hashlib.sha256()
+        with file.open("rb") as stream:
+            while piece := stream.read(16 << 20):
+                digest.update(piece)
+                on_progress()
+        _digests[key] = digest.digest()
+    return _digests[key]

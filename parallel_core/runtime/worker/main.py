@@ -1,0 +1,29 @@
+"""A worker process starts here, as a script. Its standard input and output are the channel."""
+
+import importlib
+import importlib.util
+import os
+import signal
+import sys
+from pathlib import Path
+
+
+def main() -> None:
+    # Take the pipes for ourselves before any library can read from or print to them.
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl+C is for the host; we follow it out
+
+    # By location: the pack's root must stay off sys.path, and an installed copy may differ.
+    here = Path(__file__).resolve().parent
+    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != here]
+    spec = importlib.util.spec_from_file_location("parallel_core", here.parents[1] / "__init__.py")
+    assert spec and spec.loader
+    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[spec.name])
+    importlib.import_module("parallel_core.runtime.worker.serve").serve(requests, replies)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,1 +1,0 @@
-"""ComfyUI models in a worker and in the host."""
