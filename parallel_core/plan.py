@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
+from .layout import Axis, RankLayout
+
 PATCH_MODES = ("displaced", "sync", "distrifusion")
 CACHE_METHODS = ("teacache", "taylorseer", "first_block", "none")
 MAX_THRESHOLD, MAX_INTERVAL, MAX_ORDER = 10, 100, 4
@@ -99,7 +101,7 @@ class Plan:
     @property
     def world_size(self) -> int:
         """The number of ranks that this plan takes."""
-        return self.tp * token_shares(self) * self.cfg
+        return layout_of(self).world_size
 
 
 def check_whole(name: str, value: int, least: int, most: int) -> int:
@@ -129,29 +131,33 @@ def sends_eight_bits(plan: Plan) -> bool:
     return plan.eight_bit and token_shares(plan) > 1
 
 
+def layout_of(plan: Plan) -> RankLayout:
+    return RankLayout(cfg=plan.cfg, tokens=token_shares(plan), tp=plan.tp)
+
+
 def cfg_group_plan(plan: Plan) -> Plan:
-    """The plan of the ranks that share a half of the batch. Both halves are cut alike."""
-    size = plan.world_size // plan.cfg
-    return replace(
-        plan, cfg=1, shares=[min(plan.shares[i::size]) for i in range(size) if plan.shares]
-    )
+    """The plan of one CFG group. The groups are cut alike, each place by its slowest rank."""
+    if not plan.shares:
+        return replace(plan, cfg=1)
+    counterparts = layout_of(plan).groups("cfg")
+    shares = [min(plan.shares[rank] for rank in ranks) for ranks in counterparts]
+    return replace(plan, cfg=1, shares=shares)
 
 
 def token_ratios(plan: Plan) -> tuple[float, ...]:
-    """Ranks are laid out as `[cfg, tokens, tp]`."""
-    shares = cfg_group_plan(plan).shares or [1] * (plan.world_size // plan.cfg)
-    return tuple(sum(shares[i : i + plan.tp]) for i in range(0, len(shares), plan.tp))
+    """The proportions in which tokens or bands are divided."""
+    return _sums_of_shares(plan, over="tp")
 
 
 def tp_ratios(plan: Plan) -> tuple[float, ...]:
-    shares = cfg_group_plan(plan).shares or [1] * plan.tp
-    return tuple(sum(shares[i :: plan.tp]) for i in range(plan.tp))
+    """The proportions in which heads and channels are divided."""
+    return _sums_of_shares(plan, over="tokens") if plan.shares else (1,) * plan.tp
 
 
-def position(plan: Plan, rank: int) -> tuple[int, int, int]:
-    """A rank's half of the batch, its share of the tokens and its share of the weights."""
-    half, within = divmod(rank, plan.world_size // plan.cfg)
-    return half, *divmod(within, plan.tp)
+def _sums_of_shares(plan: Plan, over: Axis) -> tuple[float, ...]:
+    group = cfg_group_plan(plan)
+    shares = group.shares or [1] * group.world_size
+    return tuple(sum(shares[rank] for rank in ranks) for ranks in layout_of(group).groups(over))
 
 
 def token_shares(plan: Plan) -> int:

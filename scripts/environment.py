@@ -45,6 +45,7 @@ TORCHAUDIO = "torchaudio==2.11.1"  # installed without dependencies: it pins an 
 TOOLS = [
     "diffusers==0.43.*",
     "hypothesis==6.*",
+    "import-linter==2.*",
     "peft==0.22.*",
     "mypy==2.5.*",
     "playwright==1.66.*",

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -55,12 +56,20 @@ def check_types() -> bool:
     return run("mypy", "--config-file", ROOT / "pyproject.toml", "pack", "tools", cwd=stage)
 
 
+def check_imports() -> bool:
+    """Hold the order of imports that pyproject.toml lists. import-linter has no `-m` form."""
+    command = Path(sysconfig.get_path("scripts"), "lint-imports")
+    print("$ lint-imports", flush=True)
+    return subprocess.call([command, "--no-cache"], cwd=ROOT) == 0
+
+
 def check_all(markers: str, older_markers: str, *arguments: str) -> bool:
     """Run ruff, mypy and the tests on each ComfyUI. Empty `markers` select every test."""
     passed = [
         run("ruff", "check"),
         run("ruff", "format", "--check"),
         check_types(),
+        check_imports(),
         run("pytest", "-m", markers, *arguments),
     ]
     if not os.environ.get("COMFYUI_DIR"):

@@ -26,7 +26,7 @@ from ...parallel_core.planning.advice import Advice, choose, review
 from ...parallel_core.planning.choice import Option, all_options
 from ...parallel_core.planning.machine import Machine
 from ...parallel_core.planning.work import Work, Workload
-from ...parallel_core.runtime.host.worker_group import layout_of
+from ...parallel_core.runtime.host.worker_group import groups_key
 from ...parallel_core.runtime.job import Job
 from .budget import Budget
 from .host import PROFILER, SESSION
@@ -134,8 +134,10 @@ class AutoPlanner:
             if step.has_code or step.is_guided:
                 found = [o for o in found if not any(map(machine_of, o.machine.devices))] or found
             if other := SESSION.job:  # a guider's other model, whose workers this one must share
-                layout = layout_of(other.plan, other.devices)
-                return [o for o in found if layout_of(o.plan, o.machine.devices) == layout] or found
+                key = groups_key(other.plan, other.devices)
+                return [
+                    o for o in found if groups_key(o.plan, o.machine.devices) == layout
+                ] or found
             return found
 
         try:

@@ -17,8 +17,9 @@ import comfy.controlnet
 import comfy.model_management
 
 from ...parallel_core.comfyui.controlnet import Config, config_of
+from ...parallel_core.env import memory_limit
 from ...parallel_core.hardware.devices import machine_of
-from ...parallel_core.hardware.memory import memory_limit, total_bytes
+from ...parallel_core.hardware.memory import total_bytes
 from ...parallel_core.overrides import Overrides
 from ...parallel_core.runtime.job import ControlNetSpec, Job
 from . import refusals

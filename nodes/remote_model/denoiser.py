@@ -12,7 +12,8 @@ from ...parallel_core.caching.decision import warn_if_short
 from ...parallel_core.comfyui.loader import Loaded, network_of, seam_of
 from ...parallel_core.comfyui.source import Source
 from ...parallel_core.engine.model_plan import ModelPlan
-from ...parallel_core.hardware.memory import memory_limit, total_bytes
+from ...parallel_core.env import memory_limit
+from ...parallel_core.hardware.memory import total_bytes
 from ...parallel_core.layers.branch_state import StepInfo
 from ...parallel_core.overrides import Overrides
 from ...parallel_core.plan import Plan, describe

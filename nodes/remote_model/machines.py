@@ -1,19 +1,19 @@
 """Other machines, if the operator has turned that on. No workflow can."""
 
 import logging
-import os
 from pathlib import Path
 
+from ...parallel_core.env import listen_address, read_secret
 from ...parallel_core.hardware.devices import RemoteDevice
 from ...parallel_core.runtime.network.hub import Hub
-from ...parallel_core.runtime.network.identity import parse_address, read_secret, versions
+from ...parallel_core.runtime.network.identity import parse_address, versions
 from .host import HOST, SESSION
 
 log = logging.getLogger("distri")
 
 
 def _listen() -> Hub | None:
-    if not (setting := os.environ.get("DISTRI_LISTEN", "").strip()):
+    if not (setting := listen_address()):
         return None
     try:
         address, ours = parse_address(setting), versions(Path(HOST.describe()["root"]))

@@ -17,9 +17,9 @@ from typing import Any
 import torch
 
 from ..comm.transport import nccl_version, transports_for
-from ..env import wants_eager
+from ..env import memory_limit, wants_eager
 from ..extras import require_diffusers
-from ..hardware.memory import available_ram, gigabytes, memory_limit, total_bytes
+from ..hardware.memory import available_ram, gigabytes, total_bytes
 from ..hardware.selection import name_of
 from ..planning.machine import Machine
 from ..runtime.host.profiler import HardwareProfiler

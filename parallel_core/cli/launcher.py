@@ -17,8 +17,8 @@ from typing import Any
 
 from ..comm.transport import Transport, require_distributed, transports_for
 from ..hardware.gpus import worker_view
-from ..runtime.host.worker_group import LINK_TEST_SECONDS, threads_for
-from ..runtime.process import worker_environment
+from ..runtime.host.worker_group import LINK_TEST_SECONDS
+from ..runtime.process import threads_for, worker_environment
 
 
 class RankError(RuntimeError):

@@ -21,10 +21,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from ..env import read_secret
     from ..runtime.network.agent import Offer, work_for
     from ..runtime.network.channel import Refused
     from ..runtime.network.files import ModelFolders
-    from ..runtime.network.identity import parse_address, read_secret
+    from ..runtime.network.identity import parse_address
 
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     try:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..plan import Plan, token_shares
+from ..layout import Axis
+from ..plan import Plan, layout_of
 from .backends import cpu_backend
 from .graph_breaks import GraphBreaks
 from .group import Group, Route, Stopwatch, Traffic
@@ -50,13 +51,12 @@ def build_mesh(
     """
     if plan.world_size == 1:
         return Mesh()
-    ranks = torch.arange(plan.world_size).view(plan.cfg, token_shares(plan), plan.tp)
-    traffic, waits = Traffic(), Stopwatch()
+    layout, traffic, waits = layout_of(plan), Traffic(), Stopwatch()
 
-    def own_row(rows: torch.Tensor, backend: str | None = None) -> Group:
-        if rows.shape[-1] == 1:
+    def group_along(*axes: Axis, backend: str | None = None) -> Group:
+        members = layout.groups(*axes)
+        if len(members[0]) == 1:
             return Group(None, traffic)
-        members = rows.flatten(0, -2).tolist()
         own = dist.new_subgroups_by_enumeration(members, timeout, backend)[0]
         if breaks and not backend:
             return breaks.group(own, traffic, waits)
@@ -64,11 +64,11 @@ def build_mesh(
 
     return Mesh(
         world=Group(dist.group.WORLD, traffic),
-        cfg=own_row(ranks.movedim(0, -1)),
-        tokens=own_row(ranks.movedim(1, -1)),
-        background=own_row(ranks.movedim(1, -1)),
-        tp=own_row(ranks),
-        cpu_group=own_row(ranks.flatten(1), control_backend or cpu_backend()),
+        cfg=group_along("cfg"),
+        tokens=group_along("tokens"),
+        background=group_along("tokens"),
+        tp=group_along("tp"),
+        cpu_group=group_along("tokens", "tp", backend=control_backend or cpu_backend()),
         traffic=traffic,
         waits=waits,
         breaks=breaks,

@@ -8,6 +8,7 @@ import psutil
 import torch.cuda.nccl
 import torch.distributed as dist
 
+from ..env import chosen_transport
 from ..hardware import nvml, shared_memory
 from ..hardware.devices import RemoteDevice, is_cpu
 
@@ -122,7 +123,8 @@ def transports_for(devices: Sequence[str]) -> list[Transport]:
     if shared_memory.IS_AVAILABLE and not peers:
         ways.append(SHARED_MEMORY)
     ways.append(GLOO)
-    if chosen := _chosen_transport():
+    if name := chosen_transport():
+        chosen = GLOO if name == "gloo" else SHARED_MEMORY
         if chosen not in ways:
             raise ValueError(
                 "DISTRI_TRANSPORT is shm, and shared memory joins only the workers of one machine "
@@ -132,12 +134,3 @@ def transports_for(devices: Sequence[str]) -> list[Transport]:
     if peers:
         return [replace(way, address=peers[0].address, cpu_backend="gloo") for way in ways]
     return ways
-
-
-def _chosen_transport() -> Transport | None:
-    text = os.environ.get("DISTRI_TRANSPORT", "").strip().lower()
-    names = {"": None, "gloo": GLOO, "shm": SHARED_MEMORY, "sharedmemory": SHARED_MEMORY}
-    word = "".join(filter(str.isalnum, text))  # cmd.exe keeps the quotes of: set NAME="value"
-    if word not in names:
-        raise ValueError(f"DISTRI_TRANSPORT is {text!r}. Use shm or gloo, or unset it.")
-    return names[word]

@@ -9,8 +9,8 @@ from typing import Any, Protocol
 import torch
 
 from .. import nested
+from ..env import memory_limit
 from ..hardware.gpus import free_on_card
-from ..hardware.memory import memory_limit
 from ..nested import Inputs
 from .sdpa_autotune import sync_warnings
 from .split_model import ExecutionMode

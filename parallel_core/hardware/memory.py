@@ -12,7 +12,6 @@ from pathlib import Path
 import psutil
 import torch
 
-from ..env import positive_number
 from .devices import RemoteDevice
 from .gpus import free_on_card, gpu_named
 
@@ -79,11 +78,6 @@ def total_bytes(device: str) -> float:
     if device == "cpu":
         return available_ram()
     return gpu_named(device).total_memory
-
-
-def memory_limit() -> float:
-    """The most that the user lets each worker hold on its device."""
-    return positive_number("DISTRI_MEMORY_GB", math.inf, example="11.5") * 1e9
 
 
 def gigabytes(nbytes: float) -> str:

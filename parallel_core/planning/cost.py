@@ -8,7 +8,7 @@ from ..comm.group import Traffic
 from ..hardware.devices import machine_of
 from ..layers.patch.bands import band_rows
 from ..layers.sequence.ulysses_ring import head_shares
-from ..plan import Plan, position, split, token_ratios, token_shares, tp_ratios
+from ..plan import Plan, layout_of, split, token_ratios, token_shares, tp_ratios
 from .machine import Device, Link, Machine
 from .work import By, SelfAttention, Workload
 
@@ -61,7 +61,7 @@ class Rank:
 
     def __init__(self, workload: Workload, plan: Plan, rank: int, card: Device) -> None:
         self._workload, self._work, self._plan, self._card = workload, workload.work, plan, card
-        _, self._band, self._shard = position(plan, rank)
+        _, self._band, self._shard = layout_of(plan).position(rank)
         self._prompts = math.ceil(workload.prompts / plan.cfg)
         self._bands, self._shards = token_ratios(plan), tp_ratios(plan)
         if self._work.rows and plan.patch > 1:

@@ -7,20 +7,12 @@ import traceback
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from ..env import positive_number
-
 _INTERVAL = 0.25
 _SILENCE = 8 * _INTERVAL
-_DEFAULT_PATIENCE = 300
 # Under NCCL only the GPU waits for other ranks, and the CPU stands where it waits for the GPU.
 _WAITING = ("vote", "finish", "synchronize")
 
 Beat = tuple[int, str, bool]  # progress, where the worker is, and whether it waits for others
-
-
-def hang_timeout() -> float:
-    """The seconds without progress after which workers count as hung."""
-    return positive_number("DISTRI_HANG_SECONDS", _DEFAULT_PATIENCE, example="900")
 
 
 class Heartbeat:

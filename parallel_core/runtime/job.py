@@ -11,7 +11,7 @@ from ..comfyui.source import Source
 from ..layers.branch_state import StepInfo
 from ..layers.patch.bands import Bands
 from ..nested import Inputs
-from ..plan import Plan, cfg_group_plan, position, token_ratios, tp_ratios
+from ..plan import Plan, cfg_group_plan, layout_of, token_ratios, tp_ratios
 from .patch_serializer import SerializedPatches
 
 
@@ -94,6 +94,6 @@ class MemoryNeed:
 
     def of(self, plan: Plan, rank: int) -> "MemoryNeed":
         weights = token_ratios(plan)
-        part = weights[position(plan, rank)[1]] / max(weights)
+        part = weights[layout_of(plan).position(rank).tokens] / max(weights)
         least, wanted = (n - max(n - self.fixed, 0) * (1 - part) for n in (self.least, self.wanted))
         return MemoryNeed(least, wanted, self.fixed)

@@ -11,6 +11,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from ..env import SECRET
 from ..hardware.gpus import worker_view
 from ..hardware.memory import MORE_MEMORY
 from . import messages
@@ -104,9 +107,14 @@ class Process:
                     fcntl.fcntl(pipe, _F_SETPIPE_SZ, _PIPE_BYTES)
 
 
+def threads_for(workers: int) -> int:
+    """Each worker's part of this machine's CPU threads."""
+    return max(torch.get_num_threads() // max(workers, 1), 1)
+
+
 def worker_environment(host: Mapping[str, str], device: str) -> dict[str, str]:
     """The host's variables, less its `cudaMallocAsync` allocator, which NCCL and graphs dislike."""
-    variables = {name: value for name, value in host.items() if name != "DISTRI_SECRET"}
+    variables = {name: value for name, value in host.items() if name != SECRET}
     for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
         options = variables.pop(name, "").split(",")
         if kept := [option for option in options if option and "cudaMallocAsync" not in option]:

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 
 from ...comfyui.lora import in_batches, portable
+from ...env import memory_limit
 from ...hardware.devices import is_cpu, machine_of
-from ...hardware.memory import available_ram, gigabytes, memory_limit
+from ...hardware.memory import available_ram, gigabytes
 from ...hardware.shared_memory import fits_in_ram
 from ...offload.residency import WeightSizes
 from ...plan import tp_ratios

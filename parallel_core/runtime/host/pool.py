@@ -22,8 +22,9 @@ import torch
 
 from ...comm.rendezvous import Rendezvous, check_rendezvous, serve_rendezvous
 from ...comm.transport import Transport, require_distributed
+from ...env import hang_timeout
 from ...hardware.devices import RemoteDevice
-from ..heartbeat import Watchdog, hang_timeout
+from ..heartbeat import Watchdog
 from ..network.hub import RemoteProcess
 from ..process import Process
 

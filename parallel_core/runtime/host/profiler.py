@@ -16,8 +16,8 @@ from typing import Any
 import torch
 
 from ...comm.transport import SHARED_MEMORY, transports_for
+from ...env import memory_limit, transport_setting
 from ...hardware.devices import is_cpu, machine_of
-from ...hardware.memory import memory_limit
 from ...hardware.selection import name_of
 from ...planning.machine import Device, Link, Machine, Speed
 from ..job import Host
@@ -147,7 +147,7 @@ def _key(devices: Sequence[str], dtype: torch.dtype) -> str:
     names = [f"{device} {name_of(device)}" for device in devices]
     if is_cpu(devices[0]):
         names.append(f"{torch.get_num_threads()} threads")
-    transport = os.environ.get("DISTRI_TRANSPORT") or "any transport"
+    transport = transport_setting() or "any transport"
     if len(devices) > 1 and transports_for(devices)[0] == SHARED_MEMORY:
         transport = SHARED_MEMORY.name  # without NCCL, a figure for "any transport" is gloo's
     facts = [platform.node(), *names, dtype, transport, torch.__version__, f"method {_METHOD}"]

@@ -11,17 +11,18 @@ from typing import Any
 
 import torch
 
+from ...env import hang_timeout
 from ...hardware.devices import is_cpu
 from ...hardware.memory import available_ram
 from ...layers.model_patches import PatchRejected
-from ..heartbeat import hang_timeout
 from ..input_cache import InputCache, residual_key
 from ..job import Call, Host, Job, MemoryNeed
+from ..process import threads_for
 from .placement import WeightPlacement
 from .pool import CaptureError, Pool, WorkerError
 from .status import Status
 from .summary import log_run
-from .worker_group import WorkerGroup, local_count, threads_for
+from .worker_group import WorkerGroup, local_count
 
 log = logging.getLogger("distri")
 

@@ -14,7 +14,7 @@ import torch
 from ...comm.group import Traffic
 from ...hardware.memory import total_bytes
 from ...hardware.selection import name_of
-from ...plan import describe, is_exact, position, token_ratios, tp_ratios
+from ...plan import describe, is_exact, layout_of, token_ratios, tp_ratios
 from ...planning.advice import Advice
 from ...planning.cost import waiting_seconds
 from ...planning.machine import Link
@@ -124,7 +124,7 @@ def _part_of(job: Job, rank: int) -> dict[str, Any]:
     def span(weights: Sequence[float], index: int) -> list[float]:
         return [e / sum(weights) for e in accumulate(weights, initial=0)][index : index + 2]
 
-    half, band, shard = position(job.plan, rank)
+    half, band, shard = layout_of(job.plan).position(rank)
     return {
         "rank": rank,
         "device": job.devices[rank],

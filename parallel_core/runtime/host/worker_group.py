@@ -5,13 +5,12 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import asdict
 from functools import partial
 
-import torch
-
 from ...comm.transport import SHARED_MEMORY, Transport, transports_for
 from ...hardware.devices import RemoteDevice, machine_of, need_other_workers
 from ...hardware.gpus import worker_view
 from ...plan import Plan, token_shares
 from ..job import Host, Job
+from ..process import threads_for
 from .pool import Pool, WorkerError
 from .status import Status
 
@@ -34,7 +33,7 @@ class WorkerGroup:
         self.broken: set[tuple[str, frozenset[str]]] = set()
 
     def has_met_for(self, job: Job) -> bool:
-        return self._layout == layout_of(job.plan, job.devices)
+        return self._layout == groups_key(job.plan, job.devices)
 
     def arrange(self, job: Job) -> Pool:
         """The pool is another one than before if its devices or its transport had to change."""
@@ -44,7 +43,7 @@ class WorkerGroup:
             return self.pool
         pool = self._meet(job.devices, partial(self._join, job))
         self.has_joined |= job.team.world_size > 1
-        self._layout = layout_of(job.plan, job.devices)
+        self._layout = groups_key(job.plan, job.devices)
         return pool
 
     def arrange_apart(self, devices: tuple[str, ...], joined: bool) -> Pool:
@@ -164,10 +163,6 @@ def local_count(devices: Sequence[str]) -> int:
     return sum(not machine_of(device) for device in devices)
 
 
-def threads_for(workers: int) -> int:
-    return max(torch.get_num_threads() // max(workers, 1), 1)
-
-
-def layout_of(plan: Plan, devices: tuple[str, ...]) -> Hashable:
+def groups_key(plan: Plan, devices: tuple[str, ...]) -> Hashable:
     """Plans with the same one share their process groups."""
     return (devices, token_shares(plan), plan.tp)

@@ -19,8 +19,7 @@ from ...hardware.gpus import worker_view
 from ...hardware.memory import is_out_of_memory, total_bytes
 from ...hardware.selection import name_of
 from ...hardware.shared_memory import SharedMemory, fits_in_ram
-from ..host.worker_group import threads_for
-from ..process import Process
+from ..process import Process, threads_for
 from .channel import GREETING_SECONDS, Channel, Refused
 from .files import ModelFolders
 from .identity import model_digest, versions

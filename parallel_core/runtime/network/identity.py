@@ -1,24 +1,11 @@
 """What two machines must have in common: a secret, this code, ComfyUI, and each model file."""
 
 import hashlib
-import os
 import re
 from collections.abc import Callable
 from pathlib import Path
 
-_SHORTEST_SECRET = 16
 _digests: dict[tuple[Path, int, int], bytes] = {}  # by file, size and time
-
-
-def read_secret() -> bytes:
-    """From the environment, as a command line is there for all users to see."""
-    secret = os.environ.get("DISTRI_SECRET", "").strip()
-    if len(secret) < _SHORTEST_SECRET:
-        raise ValueError(
-            f"DISTRI_SECRET must hold at least {_SHORTEST_SECRET} characters, the same on all "
-            'machines. Make one with: python -c "import secrets; print(secrets.token_hex())"'
-        )
-    return secret.encode()
 
 
 def parse_address(text: str) -> tuple[str, int]:
