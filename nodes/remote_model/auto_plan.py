@@ -135,9 +135,7 @@ class AutoPlanner:
                 found = [o for o in found if not any(map(machine_of, o.machine.devices))] or found
             if other := SESSION.job:  # a guider's other model, whose workers this one must share
                 key = groups_key(other.plan, other.devices)
-                return [
-                    o for o in found if groups_key(o.plan, o.machine.devices) == layout
-                ] or found
+                return [o for o in found if groups_key(o.plan, o.machine.devices) == key] or found
             return found
 
         try:
