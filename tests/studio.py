@@ -158,7 +158,7 @@ class Studio:
         sizes = {"tokens": tokens, "width": family.context_width, "pooled": family.pooled_width}
         return graph.add("SeededConditioning", seed=seed, **sizes)
 
-    def graph(self, scene, split=None):
+    def graph(self, scene, split=None, reports=True):
         """With stock nodes only if `split` is None, else with our loader and those Set nodes."""
         graph, name = Graph(), scene.file or self.file(scene.family)
         kind, _, file = name.partition("/")
@@ -193,7 +193,8 @@ class Studio:
             samples = scene.custom(graph, inputs)
         else:
             samples = graph.add(sampler, **inputs, **sampler_inputs)
-        samples = graph.add("ReportsAfter", latent=samples)
+        if reports:
+            samples = graph.add("ReportsAfter", latent=samples)
         graph.add("SaveLatent", samples=samples, filename_prefix="latent")
         return graph
 
@@ -201,14 +202,14 @@ class Studio:
         return self.saved(self.server.run(graph, timeout=600))
 
     def saved(self, outputs):
-        (entry,), self._reports = outputs["latents"], outputs.get("reports")
+        (entry,), self._reports = outputs["latents"], outputs.get("reports", self._reports)
         latent = load_file(self.server.output_path(entry))["latent_tensor"]
         assert torch.isfinite(latent).all()
         return latent
 
     def stock(self, scene):
         if scene not in self._stock:
-            self._stock[scene] = self.latent(self.graph(scene))
+            self._stock[scene] = self.latent(self.graph(scene, reports=False))
         return self._stock[scene]
 
     def sample(self, scene, *split):

@@ -16,18 +16,18 @@ from comfy_server import PromptFailed
 from environment import ROOT
 from ranks import relative_error
 from studio import TOLERANCE, Scene, patch
+from templates import ids_of
 
 
 @pytest.fixture(scope="module")
 def trained(studio):
     demo.install_trained_model(studio.server)
-    made = {}
 
-    def pictures(degree, mode, steps=50):
-        if (degree, mode, steps) not in made:
-            result = studio.server.run(demo.trained_workflow(degree, mode, steps, seed=0))
-            made[degree, mode, steps] = demo.pictures(studio.server, result)
-        return made[degree, mode, steps]
+    def pictures(degree, mode, steps=50, count=4):
+        graph = demo.trained_workflow(degree, mode, steps, seed=0)
+        (inputs,) = ids_of(graph.nodes, "DistriDemoInputs")
+        graph.nodes[inputs]["inputs"]["count"] = count
+        return demo.pictures(studio.server, studio.server.run(graph))
 
     return pictures
 
@@ -41,6 +41,15 @@ def test_picture_quality_on_two_bands(studio, trained, mode, least):
     assert studio.calls() == [(5, 45)] * 2
     assert quality.mean() >= least
     assert whole.std() > 30  # pictures, and not a flat grey that any split would match
+
+
+def test_the_default_mode_keeps_one_short_picture_close(studio, trained):
+    """This picture gets 46 dB. The `distrifusion` mode, whose norms are stale too, gets 28 dB."""
+    whole = trained(1, "sync", steps=25, count=1)
+    quality = demo.psnr(whole, trained(2, "displaced", steps=25, count=1))
+    assert studio.calls() == [(5, 20)] * 2
+    assert quality.mean() >= 42
+    assert whole.std() > 30
 
 
 def test_trained_model_gives_what_diffusers_gives(studio, trained):

@@ -164,10 +164,14 @@ def test_with_too_little_shared_memory_and_no_gloo_the_error_has_both_remedies(b
     check_split(bare, sequence(2))
 
 
-def test_nothing_outlives_comfyui(bare):
-    """It ends the server, so it comes last."""
+def test_nothing_outlives_comfyui(bare, tmp_path):
+    """One worker is in the middle of a run as ComfyUI is killed, and the other is idle."""
     check_split(bare, tp(2))
     workers = workers_of(bare)
+    endless = with_node("TouchAtEachCall", path=str(tmp_path / "called"))
+    bare.server.submit(bare.graph(SCENE.but(model=endless, sampler=(("steps", 9000),)), []))
+    eventually((tmp_path / "called").exists, 300)
+    assert workers_of(bare) == workers
     assert list(bare.temporary.glob("distri-*"))
     bare.server.process.kill()
     eventually(lambda: all(map(gone, workers)) and not list(bare.temporary.glob("distri-*")))

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import random_models
+from comfy_server import PromptFailed
 from ranks import relative_error
 from studio import CFG, TOLERANCE, Scene, devices, patch, patch_sampler
 
@@ -43,7 +44,6 @@ def test_split_equals_stock(studio, name, scene, lora):
         assert relative_error(studio.stock(scene.but(lora=lora)), studio.stock(scene)) > 0.01
 
 
-@full
 def test_changes_keep_the_processes_and_leave_no_trace(studio):
     studio.sample(SD15, patch(2))
     pids = studio.state()["pids"]
@@ -156,6 +156,17 @@ def test_diffusion_model_in_each_weight_dtype(studio):
 
 def test_listed_devices(studio):
     assert studio.error(SD15, devices("CPU; cpu,"), patch(2)) < TOLERANCE
+    # Two CPU workers are also what `auto` gives. Only the list can forbid a third.
+    with pytest.raises(PromptFailed, match="Set Devices lists 2"):
+        studio.sample(SD15, devices("CPU; cpu,"), patch(3))
+
+
+def test_a_prompt_that_reaches_no_worker_shows_no_reports(studio):
+    """Otherwise the previous run's reports could pass for evidence that a run was split."""
+    studio.sample(SD15, patch(2))
+    assert len(studio.last_reports()) == 2
+    studio.latent(studio.graph(SD15))
+    assert studio.last_reports() == studio.state()["reports"] == []
 
 
 LONGER = SD15.but(sampler=(("steps", 5),), shape=(1, 4, 25, 3))

@@ -20,7 +20,7 @@ FAULTS = {
     "hangs": ("import time; time.sleep(1e6)", r"worker 1 \(cpu\) hangs: it is in <module>"),
     "freezes": ("sum(range(10**18))", r"worker 1 \(cpu\) hangs: it gives no sign"),
 }
-SUBSET = [("collective", "killed")]
+SUBSET = [("collective", "raises"), ("collective", "killed"), ("collective", "hangs")]
 
 
 @pytest.fixture
