@@ -24,6 +24,7 @@ from ..nested import Inputs
 from ..overrides import Overrides
 from ..plan import Plan
 from .cuda_graphs import Capture, CudaCapture, GraphRunner
+from .reports import CallStats, EngineReport
 from .split_model import ExecutionMode, SplitModel
 
 
@@ -126,7 +127,7 @@ class Engine:
             )
         return output
 
-    def last_call(self) -> dict[str, Any]:
+    def last_call(self) -> CallStats:
         return {
             "skipped": self._last.phase is Phase.SKIP,
             "image_tokens": self._image_tokens,
@@ -134,11 +135,15 @@ class Engine:
             "eager_because": self._graphs.eager_because,
         }
 
-    def report(self) -> dict[str, Any]:
+    def report(self) -> EngineReport:
         """What happened since the last report."""
         counts, tally, self._counts, self._tally = self._counts, self._tally, Counter(), Tally()
         return {
-            **{name: counts[name] for name in ("exact", "stale", "skipped", "unsplit", "replayed")},
+            "exact": counts["exact"],
+            "stale": counts["stale"],
+            "skipped": counts["skipped"],
+            "unsplit": counts["unsplit"],
+            "replayed": counts["replayed"],
             "skipped_steps": tally.skipped,
             "compiled": COMPILER.graphs if self.plan.compile and not COMPILER.failure else 0,
             "cache": tally.summary(),

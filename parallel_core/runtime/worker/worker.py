@@ -220,13 +220,17 @@ class Worker:
             "seconds": time.perf_counter() - started,
             "waited": self._mesh.waits.seconds - waited,
         }
-        return output if self._mesh.world.rank == 0 else None, objection, times | engine.last_call()
+        return (
+            output if self._mesh.world.rank == 0 else None,
+            objection,
+            {**times, **engine.last_call()},
+        )
 
     def finish(self, model: Hashable) -> dict[str, Any]:
         """End a run, and say what it did."""
         self._inputs.clear()
         self._deserializer = PatchDeserializer(self._device)
-        report = self._engines[model].report() if model in self._engines else {}
+        report: dict[str, Any] = {**self._engines[model].report()} if model in self._engines else {}
         if model in self._models and (streamer := self._models[model].streamer):
             report["streamed_bytes"], streamer.copied_bytes = streamer.copied_bytes, 0
         if model in self._models:
