@@ -130,9 +130,9 @@ def test_shares_follow_speed_within_memory():
 
 def test_a_card_that_is_far_slower_is_left_out_and_a_larger_one_is_preferred():
     pair = Machine((Device("cuda:0", RTX_3060, 40e9), Device("cuda:1", RTX_4090, 40e9)), SLOW)
-    assert advice(workload("sdxl", IMAGE, 2), pair).option.machine.devices == ("cuda:1",)
+    assert advice(workload("sdxl", IMAGE, 2), pair).option.machine.names == ("cuda:1",)
     pair = Machine((Device("cuda:0", RTX_4090, 8e9), Device("cuda:1", RTX_4090, 40e9)), SLOW)
-    assert advice(workload("flux", SMALL), pair).option.machine.devices == ("cuda:1",)
+    assert advice(workload("flux", SMALL), pair).option.machine.names == ("cuda:1",)
 
 
 def test_one_card_is_told_what_it_could_gain():
@@ -234,7 +234,7 @@ def test_a_figure_for_gloo_is_kept_but_not_taken_for_shared_memorys(tmp_path, mo
     )
     faster = Machine((Device("cpu", speed),) * 2, Link(3e9, 1e-4))
     monkeypatch.setattr(survey, "measure", lambda devices, _: {2: faster}[len(devices)])
-    assert survey.machine(["cpu"], torch.float32).cards[0].speed == speed
+    assert survey.machine(["cpu"], torch.float32).devices[0].speed == speed
     assert survey.machine(["cpu", "cpu"], torch.float32).link == faster.link
     kept = json.loads(file.read_text())
     assert len(kept) == 3 and {key: kept[key] for key in stored} == stored

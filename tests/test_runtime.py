@@ -17,12 +17,13 @@ from parallel_core.comm import transport
 from parallel_core.hardware.selection import choose_devices, parse_devices
 from parallel_core.layers.branch_state import StepInfo
 from parallel_core.layers.patch.bands import Bands
+from parallel_core.planning.memory import MemoryNeed
 from parallel_core.runtime import messages
 from parallel_core.runtime.host import profiler, worker_group
 from parallel_core.runtime.host.pool import CaptureError, Pool
 from parallel_core.runtime.host.session import Session
 from parallel_core.runtime.input_cache import InputCache
-from parallel_core.runtime.job import Call, Job, MemoryNeed
+from parallel_core.runtime.job import Call, Job
 from parallel_core.runtime.process import worker_environment
 from parallel_core.runtime.worker.worker import Worker
 from workload import pack_module
@@ -180,11 +181,11 @@ def test_session_falls_back_makes_room_and_sends_only_what_changed(small_sd15, m
     host = RecordingHost()
     session = Session(host)
     try:
-        session.prepare(job, MemoryNeed(wanted=1000))
+        session.prepare(job, MemoryNeed(preferred_bytes=1000))
         assert "broken failed, so trying the next" in caplog.text
         assert host.bars == [[2, 2], [2, 2], [4, 4]]
         weights = session.held_bytes("model", "cpu") // 2
-        session.prepare(replace(job, plan=Plan(patch=2)), MemoryNeed(wanted=500))
+        session.prepare(replace(job, plan=Plan(patch=2)), MemoryNeed(preferred_bytes=500))
         assert host.room[2:] == [weights + 1000, 500]  # after room for the two starts
 
         session.prepare(job, MemoryNeed())
@@ -240,7 +241,7 @@ def test_auto_leaves_out_a_card_whose_worker_fails(tmp_path, caplog):
             )
     finally:
         session.close()
-    assert found.devices == ("cpu",)
+    assert found.names == ("cpu",)
     assert "Auto leaves out cuda:99" in caplog.text
 
 
@@ -250,7 +251,7 @@ def test_running_out_of_memory_costs_only_runs_as_large_their_graphs(small_sd15)
     job = Job("model", source, "none", {}, Plan(), ("cpu",))
 
     def eager_because(wanted, fails=None):
-        session.prepare(job, MemoryNeed(wanted=wanted))
+        session.prepare(job, MemoryNeed(preferred_bytes=wanted))
         inputs = {"x": torch.zeros(1, 4, 8, 2), "timesteps": torch.ones(1)}
         inputs["context"] = torch.zeros(1, 77, 768)
         if fails:

@@ -92,7 +92,7 @@ class AutoPlanner:
         if auto is None and not (work and (machine.link or job.team.world_size == 1)):
             return None
         shares = auto.shares if auto else job.plan.shares
-        equal = (1,) * len(machine.cards)
+        equal = (1,) * len(machine.devices)
         if auto is None and machine.is_even:
             shares = shares or equal  # that run has begun
         decide = partial(self._choose, auto, step) if auto else self._review
@@ -106,7 +106,7 @@ class AutoPlanner:
             advice = decide(job.plan, workload, machine, equal)  # a quantised block would be cut
         self._last = advice.option
         if auto:
-            plan, devices = advice.option.plan, ", ".join(advice.option.machine.devices)
+            plan, devices = advice.option.plan, ", ".join(advice.option.machine.names)
             log.info("Distri: Auto chose %s on %s. %s", describe(plan), devices, advice.reason)
         elif advice.warning:
             log.warning("Distri: %s", advice.warning)
@@ -132,10 +132,10 @@ class AutoPlanner:
                 workload, machine, allows, approximate=auto.approximate, base=base, shares=shares
             )
             if step.has_code or step.is_guided:
-                found = [o for o in found if not any(map(machine_of, o.machine.devices))] or found
+                found = [o for o in found if not any(map(machine_of, o.machine.names))] or found
             if other := SESSION.job:  # a guider's other model, whose workers this one must share
                 key = groups_key(other.plan, other.devices)
-                return [o for o in found if groups_key(o.plan, o.machine.devices) == key] or found
+                return [o for o in found if groups_key(o.plan, o.machine.names) == key] or found
             return found
 
         try:
@@ -146,7 +146,7 @@ class AutoPlanner:
 
     def _loaded(self, given_shares: Sequence[float]) -> Option | None:
         last, running = self._last, SESSION.devices
-        is_there = last and last.machine.devices == running[: len(last.machine.cards)]
+        is_there = last and last.machine.names == running[: len(last.machine.devices)]
         return last if is_there and not given_shares else None
 
     def _workload(self, job: Job, budget: Budget, step: Step, work: Work | None) -> Workload:

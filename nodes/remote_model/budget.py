@@ -11,7 +11,8 @@ from ...parallel_core.engine.model_plan import ModelPlan
 from ...parallel_core.hardware.devices import is_cpu
 from ...parallel_core.layers.branch_state import StepInfo
 from ...parallel_core.plan import token_ratios
-from ...parallel_core.runtime.job import Job, MemoryNeed
+from ...parallel_core.planning.memory import MemoryNeed
+from ...parallel_core.runtime.job import Job
 
 _LEAST_ON_A_GPU = 0.8 * 2**30  # for activations, as stock ComfyUI allows
 
@@ -88,9 +89,9 @@ class Budget:
         kept += sum(control.share_of(plan) for control in self._controls)
         floor = _LEAST_ON_A_GPU * self._on_gpu
         return MemoryNeed(
-            least=max(self._one_prompt, floor) + kept,
-            wanted=2 * all_prompts + kept,  # twice, as graphs and eager calls share no memory
-            fixed=floor + kept,
+            min_bytes=max(self._one_prompt, floor) + kept,
+            preferred_bytes=2 * all_prompts + kept,  # Graphs and eager calls share no memory.
+            fixed_bytes=floor + kept,
         )
 
     def _extra_shapes(self, conds: dict[str, Any]) -> dict[str, list[Any]]:

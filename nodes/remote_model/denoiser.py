@@ -155,7 +155,7 @@ class RemoteDenoiser:
         assert machine
         advice = self._planner.advise(job, self._auto, machine, run.budget, step)
         if advice and not run.is_started:
-            run.chosen |= {"plan": advice.option.plan, "devices": advice.option.machine.devices}
+            run.chosen |= {"plan": advice.option.plan, "devices": advice.option.machine.names}
             job = self._active()
             run.budget, run.calls = self._accounts(job, run.latent_shape, run.conds)
         if not run.is_started:

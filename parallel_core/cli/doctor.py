@@ -215,11 +215,11 @@ def _measure(devices: Sequence[str], dtype: torch.dtype) -> tuple[Machine | None
     if link := machine.link:
         rate, latency = link.rate / 1e9, link.latency * 1e6
         _line("slowest link", f"{rate:.3g} GB/s, {latency:.0f} us for a collective")
-    for card in machine.cards:
+    for card in machine.devices:
         speed = card.speed
         flops = f"matmul {speed.matmul / 1e12:.3g}, attention {speed.attention / 1e12:.3g} TFLOP/s"
         rates = f"memory {speed.memory / 1e9:.3g}, upload {speed.upload / 1e9:.3g} GB/s"
-        _line(card.device, f"{flops}; {rates}")
+        _line(card.name, f"{flops}; {rates}")
     return machine, len(devices) == 1 or machine.link is not None
 
 
@@ -230,11 +230,11 @@ def _forecasts(names: Sequence[str], machine: Machine, dtype: torch.dtype) -> No
     except ValueError as error:
         return _problem("not made", error)
     hosts = {"": False}
-    if machine.devices[0] != "cpu":
+    if machine.names[0] != "cpu":
         hosts = {"ComfyUI: ": True, "library: ": False}
-        share = {d: 0.9 * total_bytes(d) / machine.devices.count(d) for d in machine.devices}
-        cards = (replace(c, room=min(share[c.device], memory_limit())) for c in machine.cards)
-        machine = replace(machine, cards=tuple(cards))
+        share = {d: 0.9 * total_bytes(d) / machine.names.count(d) for d in machine.names}
+        cards = (replace(c, free_bytes=min(share[c.name], memory_limit())) for c in machine.devices)
+        machine = replace(machine, devices=tuple(cards))
     for model in (COMMON[name] for name in names):
         for host, replays in hosts.items():
             try:

@@ -39,9 +39,9 @@ def choose(
         sentences.append(f"Changing to {ideal} would cost more in loading than it gains.")
     elif rival := _rival(best, options):
         sentences.append(f"The next best, {rival}, would take {_seconds(rival)}{_why(rival)}.")
-    if workload.prompts == 1 and len(machine.cards) > 1:
+    if workload.prompts == 1 and len(machine.devices) > 1:
         sentences.append("This run has no CFG to split.")
-    if len(machine.cards) == 1:
+    if len(machine.devices) == 1:
         sentences.append(_gains(workload, machine, best, options_for))
     elif machine.link is None:
         sentences.append("No transport joins these devices, which leaves only CFG parallel.")
@@ -94,9 +94,9 @@ def _rival(best: Option, options: Sequence[Option]) -> Option | None:
 
 
 def _with_cards(machine: Machine, count: int) -> Machine:
-    roomiest = max(machine.cards, key=lambda card: card.room)
-    added = (roomiest,) * (count - len(machine.cards))
-    return Machine(machine.cards + added, machine.link or _PCIE)
+    roomiest = max(machine.devices, key=lambda card: card.free_bytes)
+    added = (roomiest,) * (count - len(machine.devices))
+    return Machine(machine.devices + added, machine.link or _PCIE)
 
 
 def _gains(workload: Workload, machine: Machine, best: Option, options_for: Options) -> str:
@@ -116,19 +116,20 @@ def _shortfall(
 ) -> str:
     closest = min(options, key=lambda option: max(option.prediction.lacking))
     lacking = max(closest.prediction.lacking)
-    card = closest.machine.cards[closest.prediction.lacking.index(lacking)]
+    card = closest.machine.devices[closest.prediction.lacking.index(lacking)]
     remedies = [f"{gigabytes(lacking)} more on that device"]
     changes = {
         "bypassing Set Offload": replace(workload, resident_percent=None),
         "half the pixels or frames": replace(workload, activations=workload.activations / 2),
     }
     remedies += [name for name, other in changes.items() if fastest(options_for(other, machine))]
-    for count in range(len(machine.cards) + 1, _MOST_CARDS + 1):
+    for count in range(len(machine.devices) + 1, _MOST_CARDS + 1):
         if fastest(options_for(workload, _with_cards(machine, count))):
             remedies.append(f"{count} such devices")
             break
     return (
-        f"No plan fits. The closest, {closest}, lacks {gigabytes(lacking)} on {card.device}, which "
-        f"has {gigabytes(max(card.room, 0))}. It would fit with {', or with '.join(remedies)}. "
+        f"No plan fits. The closest, {closest}, lacks {gigabytes(lacking)} on {card.name}, which "
+        f"has {gigabytes(max(card.free_bytes, 0))}. "
+        f"It would fit with {', or with '.join(remedies)}. "
         "The activations are ComfyUI's estimate, so a plan made with the Set nodes may still run."
     )

@@ -47,14 +47,17 @@ def all_options(
     shares: Sequence[float] = (),
 ) -> list[Option]:
     """Those with few cards first. `base` holds the cache, and `shares` are the user's, by card."""
-    options, shares = [], [*shares, *[*shares[-1:]] * len(machine.cards)]  # for supposed cards too
+    options, shares = (
+        [],
+        [*shares, *[*shares[-1:]] * len(machine.devices)],
+    )  # for supposed cards too
     for indices in _subsets(workload, machine):
         for plan in _plans(base, len(indices), workload.prompts, approximate):
             chosen = machine.only(indices)
             is_linked = chosen.link_for(plan) or plan.world_size == plan.cfg
             if (
                 is_linked
-                and not spans_machines(chosen.devices, intra_node_size(plan))
+                and not spans_machines(chosen.names, intra_node_size(plan))
                 and allows(plan)
             ):
                 plan = replace(plan, shares=[shares[index] for index in indices if shares])
@@ -75,14 +78,14 @@ def steadied(
     """The last run's option, unless `best` gains more in this run than changing over costs."""
     if last is None:
         return best
-    before, after = last.machine.devices, best.machine.devices
+    before, after = last.machine.names, best.machine.names
     change = 0.0
     if (before, tp_ratios(last.plan)) != (after, tp_ratios(best.plan)):
         change = workload.weights / _LOADING_RATE + _START_SECONDS * need_other_workers(
             before, after
         )
     for option in options:
-        if (option.machine.devices, replace(option.plan, shares=())) == (
+        if (option.machine.names, replace(option.plan, shares=())) == (
             before,
             replace(last.plan, shares=()),
         ):
@@ -115,13 +118,13 @@ def _divisors(number: int) -> list[int]:
 
 def _subsets(workload: Workload, machine: Machine) -> Iterator[list[int]]:
     """For each number of cards: the fastest ones, and those with the most room."""
-    speeds, cards = _speeds(workload, machine), machine.cards
+    speeds, cards = _speeds(workload, machine), machine.devices
     by_speed = sorted(range(len(cards)), key=lambda index: -speeds[index])
     # In whole GB, or the free memory of equal cards would reorder them from run to run.
-    by_room = sorted(by_speed, key=lambda index: -round(cards[index].room / 1e9, 0))
+    by_room = sorted(by_speed, key=lambda index: -round(cards[index].free_bytes / 1e9, 0))
     orders = [by_speed, by_room]
-    if any(machine_of(card.device) for card in cards):  # and this machine's own, first
-        orders.insert(0, sorted(by_speed, key=lambda index: machine_of(cards[index].device)))
+    if any(machine_of(card.name) for card in cards):  # and this machine's own, first
+        orders.insert(0, sorted(by_speed, key=lambda index: machine_of(cards[index].name)))
     for count in range(1, len(cards) + 1):
         for chosen in dict.fromkeys(tuple(sorted(order[:count])) for order in orders):
             yield list(chosen)
@@ -129,7 +132,7 @@ def _subsets(workload: Workload, machine: Machine) -> Iterator[list[int]]:
 
 def _speeds(workload: Workload, machine: Machine) -> list[float]:
     """At this work, as percentages of the fastest card's."""
-    ranks = [Rank(workload, Plan(), 0, card) for card in machine.cards]
+    ranks = [Rank(workload, Plan(), 0, card) for card in machine.devices]
     seconds = [rank.attention_seconds() + rank.other_seconds() for rank in ranks]
     return [max(round(100 * min(seconds) / own), 1) for own in seconds]
 
@@ -143,7 +146,7 @@ def _weighted(workload: Workload, plan: Plan, machine: Machine) -> Iterator[Plan
         yield replace(plan, shares=shares)
     for shrinkings in range(_SHRINKINGS + 1):
         weighted = replace(plan, shares=shares)
-        cards = enumerate(machine.cards)
+        cards = enumerate(machine.devices)
         short = [Rank(workload, weighted, rank, card).excess > 0 for rank, card in cards]
         if len(set(short)) == 1 or shrinkings == _SHRINKINGS:
             if shrinkings:

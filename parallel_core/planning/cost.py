@@ -39,7 +39,7 @@ class Prediction:
 
 def predict(workload: Workload, plan: Plan, machine: Machine) -> Prediction:
     """`machine` has a card for each rank."""
-    ranks = [Rank(workload, plan, index, card) for index, card in enumerate(machine.cards)]
+    ranks = [Rank(workload, plan, index, card) for index, card in enumerate(machine.devices)]
     streamed = max(rank.streamed for rank in ranks)
     # Ranks meet before and after each attention, so the slowest in either part sets its time.
     compute = max(r.attention_seconds() for r in ranks) + max(r.other_seconds() for r in ranks)
@@ -49,7 +49,7 @@ def predict(workload: Workload, plan: Plan, machine: Machine) -> Prediction:
         link = machine.link_for(plan)
         assert link
         seconds = max(over_link(compute, rank.traffic, link) for rank in ranks)
-    if machine.link and (far := sum(bool(machine_of(device)) for device in machine.devices)):
+    if machine.link and (far := sum(bool(machine_of(device)) for device in machine.names)):
         nbytes = (far + 1) * workload.latent * math.ceil(workload.prompts / plan.cfg)
         seconds += nbytes / machine.link.rate + machine.link.latency
     lacking = tuple(rank.lacking for rank in ranks)
@@ -161,7 +161,7 @@ class Rank:
         if plan.patch > 1 and plan.patch_mode != "sync":
             keys = sum(count * layer.nbytes for layer, count in self._work.attention.items())
             beside += 2 * self._prompts * keys * self._channels
-        excess = max(weights + beside - self._card.room, 0)
+        excess = max(weights + beside - self._card.free_bytes, 0)
         if workload.resident_percent is None:
             streamed = min(excess, weights - least)
         else:

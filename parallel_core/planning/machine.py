@@ -9,54 +9,67 @@ from ..plan import Plan
 
 @dataclass(frozen=True)
 class Speed:
-    """One worker's, in one dtype."""
+    """How fast one worker computes in one dtype. `measured.json` stores these field names."""
 
-    matmul: float  # these three in FLOP/s
-    convolution: float
-    attention: float
-    memory: float  # bytes/s that norms, activations and sums read and write
-    upload: float  # bytes/s from RAM, for streamed weights
-    kernel: float  # seconds that even the smallest operator takes
-    launch: float  # seconds for which it holds up the CPU, outside a CUDA graph
+    matmul: float  # FLOP/s
+    convolution: float  # FLOP/s
+    attention: float  # FLOP/s
+    memory: float  # Norms, activation functions and sums read and write this many bytes/s.
+    upload: float  # Offloaded weights come from RAM at this many bytes/s.
+    kernel: float  # Even the smallest operator takes this many seconds on the device.
+    launch: float  # Outside a CUDA graph, each operator holds up the CPU for this many seconds.
 
 
 @dataclass(frozen=True)
 class Device:
-    device: str
+    """The device of one worker. Several workers may have the same `name`."""
+
+    name: str
     speed: Speed
-    room: float = float("inf")  # bytes that a worker may have there
+    free_bytes: float = float("inf")  # The worker may allocate this much.
 
 
 @dataclass(frozen=True)
 class Link:
-    rate: float  # bytes/s that a rank receives, while all ranks send
-    latency: float  # seconds for a collective of no size
+    """How fast ranks communicate. `measured.json` stores these field names."""
+
+    rate: float  # A rank receives this many bytes/s while all ranks send.
+    latency: float  # An empty collective takes this many seconds.
 
 
 @dataclass(frozen=True)
 class Machine:
-    cards: tuple[Device, ...]
-    link: Link | None = None  # None if there is one card, or if no transport works
-    alone: Speed | None = None  # of a single worker, where several share a device
-    inner: Link | None = None  # within a machine, where the cards are in several
+    """The devices that a plan may use, in the order of its ranks, and the links between them.
+
+    `link` is None if there is one device, or if no transport works. Where several workers share
+    the first device, `alone` is the speed of one that has it to itself. Where the devices are in
+    several computers, `inner` is the link within a computer.
+    """
+
+    devices: tuple[Device, ...]
+    link: Link | None = None
+    alone: Speed | None = None
+    inner: Link | None = None
 
     def only(self, indices: Sequence[int]) -> "Machine":
-        cards = [self.cards[index] for index in indices]
-        if len(cards) == 1 and self.alone and cards[0].device == self.cards[0].device:
-            cards = [replace(cards[0], speed=self.alone)]
-        return Machine(tuple(cards), self.link, inner=self.inner)
+        """Return the machine that has just these devices, in this order."""
+        devices = [self.devices[index] for index in indices]
+        if len(devices) == 1 and self.alone and devices[0].name == self.devices[0].name:
+            devices = [replace(devices[0], speed=self.alone)]
+        return Machine(tuple(devices), self.link, inner=self.inner)
 
     def link_for(self, plan: Plan) -> Link | None:
-        """The halves of a batch never talk to each other."""
-        spans = spans_machines(self.devices, plan.world_size // plan.cfg)
+        """Return the slowest link within a CFG group. The groups send each other nothing."""
+        spans = spans_machines(self.names, plan.world_size // plan.cfg)
         return self.link if spans else self.inner or self.link
 
     @property
-    def devices(self) -> tuple[str, ...]:
-        return tuple(card.device for card in self.cards)
+    def names(self) -> tuple[str, ...]:
+        return tuple(device.name for device in self.devices)
 
     @property
     def is_even(self) -> bool:
-        """Whether the cards are equally fast, and have about as much room."""
-        rooms = [card.room for card in self.cards]
-        return len({card.speed for card in self.cards}) == 1 and min(rooms) >= 0.8 * max(rooms)
+        """Whether the devices are equally fast, and have about as much memory free."""
+        free = [device.free_bytes for device in self.devices]
+        is_one_speed = len({device.speed for device in self.devices}) == 1
+        return is_one_speed and min(free) >= 0.8 * max(free)

@@ -11,7 +11,7 @@ from ..comfyui.source import Source
 from ..layers.branch_state import StepInfo
 from ..layers.patch.bands import Bands
 from ..nested import Inputs
-from ..plan import Plan, cfg_group_plan, layout_of, token_ratios, tp_ratios
+from ..plan import Plan, cfg_group_plan, tp_ratios
 from .patch_serializer import SerializedPatches
 
 
@@ -82,18 +82,3 @@ class Call:
     last_block: int | None = None  # in a transformer: its residual is added to all tokens
     unsplit: bool = False  # every rank takes all bands or tokens
     half: tuple[range, int, list[int], bool] | None = None  # the arguments of `HalfBatch`
-
-
-@dataclass(frozen=True)
-class MemoryNeed:
-    """Bytes that a run takes beside the weights, on the device with the most tokens."""
-
-    least: float = 0  # for which weights give way
-    wanted: float = 0  # for which the host's other models do
-    fixed: float = 0  # the part of both that does not shrink with a rank's tokens
-
-    def of(self, plan: Plan, rank: int) -> "MemoryNeed":
-        weights = token_ratios(plan)
-        part = weights[layout_of(plan).position(rank).tokens] / max(weights)
-        least, wanted = (n - max(n - self.fixed, 0) * (1 - part) for n in (self.least, self.wanted))
-        return MemoryNeed(least, wanted, self.fixed)

@@ -17,7 +17,8 @@ from ...hardware.memory import available_ram, gigabytes
 from ...hardware.shared_memory import fits_in_ram
 from ...offload.residency import WeightSizes
 from ...plan import tp_ratios
-from ..job import ControlNetSpec, Host, Job, MemoryNeed
+from ...planning.memory import MemoryNeed
+from ..job import ControlNetSpec, Host, Job
 from ..network.identity import model_digest
 from .offload_buffers import OffloadBuffers
 from .pool import Pool
@@ -85,7 +86,7 @@ class WeightPlacement:
         self._make_room(job, need, rivals)
         if self._idle_controls_must_go(job, need):
             self._keep_controls(job, [c for c in job.controls if c.number in self._controls])
-        counts = [self._count(job, rank, need.of(job.plan, rank)) for rank in self._ranks]
+        counts = [self._count(job, rank, need.for_rank(job.plan, rank)) for rank in self._ranks]
         contents = (job.patches_id, len(self._weights[0].blocks) if any(counts) else 0)
         if self._placed != contents or counts != self._counts:
             # Stale state and caches can stay while only resident weights change.
@@ -177,10 +178,10 @@ class WeightPlacement:
     def _make_room(self, job: Job, need: MemoryNeed, rivals: Sequence["WeightPlacement"]) -> None:
         percent, wanted, lacking = job.resident_percent, [], defaultdict(list)
         changed, self._last = self._last != (job.plan, need), (job.plan, need)
-        needs = [need.of(job.plan, rank) for rank in self._ranks]
+        needs = [need.for_rank(job.plan, rank) for rank in self._ranks]
         for rank, weights in enumerate(self._weights):
             count = 0 if percent is None else weights.count_for(percent)
-            wanted.append(weights.on_device(count) + needs[rank].wanted)
+            wanted.append(weights.on_device(count) + needs[rank].preferred_bytes)
             usable = weights.on_device(self._counts[rank]) if self._placed else 0
             # What a rank holds beyond its weights serves only runs like the one that it came from.
             if self._placed and (not changed or rank in self._evicted):
@@ -197,7 +198,7 @@ class WeightPlacement:
             rival.release()
             memory = self._measure(job)
         # Graphs and buffers count as room, but another kind of run cannot use their memory.
-        short = (self._rooms[r] - used["held"] < needs[r].least for r, used in memory.items())
+        short = (self._rooms[r] - used["held"] < needs[r].min_bytes for r, used in memory.items())
         if changed and any(short):
             self._ask("trim")
 
@@ -217,7 +218,7 @@ class WeightPlacement:
         if percent is not None:
             count, remedy = weights.count_for(percent), "Lower resident_percent, or use"
         else:
-            count, remedy = weights.count_to_fit(room - need.least), "Use"
+            count, remedy = weights.count_to_fit(room - need.min_bytes), "Use"
             now, most = self._counts[rank], len(weights.blocks)
             if count:  # one to spare, and then a block either way is no reason to place again
                 count = now if count <= now <= min(count + 2, most) else min(count + 1, most)
@@ -293,7 +294,9 @@ class WeightPlacement:
         used = {control.number for control in job.controls}
         idle = sum(c.share_of(job.plan) for n, c in self._controls.items() if n not in used)
         pairs = zip(self._rooms, self._weights, strict=True)
-        is_tight = any(room - weights.total - need.wanted < idle for room, weights in pairs)
+        is_tight = any(
+            room - weights.total - need.preferred_bytes < idle for room, weights in pairs
+        )
         return self._half_sent or (idle > 0 and (is_tight or not used <= self._controls.keys()))
 
     def _keep_controls(self, job: Job, controls: Sequence[ControlNetSpec]) -> None:

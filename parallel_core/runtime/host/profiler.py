@@ -74,7 +74,7 @@ class HardwareProfiler:
             self._write(kept, key, works=is_linked and not self._session.worker_group.broken)
         machine, rooms = _parsed(kept[key], devices), self.rooms(devices)
         return replace(
-            machine, cards=tuple(replace(c, room=rooms[c.device]) for c in machine.cards)
+            machine, devices=tuple(replace(c, free_bytes=rooms[c.name]) for c in machine.devices)
         )
 
     def measure(self, devices: Sequence[str], dtype: torch.dtype) -> Machine:
@@ -94,7 +94,7 @@ class HardwareProfiler:
         cards = (Device(d, Speed(*speed)) for d, (speed, _) in zip(devices, found, strict=True))
         links = [Link(*link) for _, link in found if link]
         shared = len(set(devices)) < len(devices)
-        alone = self.measure(devices[:1], dtype).cards[0].speed if shared else None
+        alone = self.measure(devices[:1], dtype).devices[0].speed if shared else None
         own = tuple(takewhile(lambda device: not machine_of(device), devices))
         inner = self.measure(own, dtype).link if 1 < len(own) < len(devices) else None
         return Machine(
@@ -159,18 +159,18 @@ def _evened(machine: Machine) -> Machine:
 
     def alike(a: Device, b: Device) -> bool:
         close = 1 / _ALIKE < a.speed.matmul / b.speed.matmul < _ALIKE
-        return a.device == b.device or (name_of(a.device) == name_of(b.device) and close)
+        return a.name == b.name or (name_of(a.name) == name_of(b.name) and close)
 
     cards = []
-    for card in machine.cards:
-        figures = (astuple(other.speed) for other in machine.cards if alike(card, other))
-        cards.append(Device(card.device, Speed(*map(statistics.mean, zip(*figures, strict=True)))))
-    return replace(machine, cards=tuple(cards))
+    for card in machine.devices:
+        figures = (astuple(other.speed) for other in machine.devices if alike(card, other))
+        cards.append(Device(card.name, Speed(*map(statistics.mean, zip(*figures, strict=True)))))
+    return replace(machine, devices=tuple(cards))
 
 
 def _plain(machine: Machine) -> dict[str, Any]:
     return {
-        "speeds": [vars(card.speed) for card in machine.cards],
+        "speeds": [vars(card.speed) for card in machine.devices],
         "link": machine.link and vars(machine.link),
         "alone": machine.alone and vars(machine.alone),
         "inner": machine.inner and vars(machine.inner),
@@ -192,7 +192,7 @@ def _is_whole(entry: Any, count: int) -> bool:
         machine = _parsed(entry, [""] * count)
         parts = filter(
             None,
-            (machine.link, machine.inner, machine.alone, *(card.speed for card in machine.cards)),
+            (machine.link, machine.inner, machine.alone, *(card.speed for card in machine.devices)),
         )
         return all(1e-12 < figure < math.inf for part in parts for figure in vars(part).values())
     except (AttributeError, KeyError, TypeError, ValueError):

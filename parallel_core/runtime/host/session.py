@@ -15,8 +15,9 @@ from ...env import hang_timeout
 from ...hardware.devices import is_cpu
 from ...hardware.memory import available_ram
 from ...layers.model_patches import PatchRejected
+from ...planning.memory import MemoryNeed
 from ..input_cache import InputCache, residual_key
-from ..job import Call, Host, Job, MemoryNeed
+from ..job import Call, Host, Job
 from ..process import threads_for
 from .placement import WeightPlacement
 from .pool import CaptureError, Pool, WorkerError
@@ -101,9 +102,9 @@ class Session:
     def prepare(self, job: Job, need: MemoryNeed) -> None:
         """Begin a run: start, join and load as far as needed."""
         hang_timeout()  # a bad setting is refused before any worker is asked
-        self._wanted[job.model_id, job.plan] = need.wanted
+        self._wanted[job.model_id, job.plan] = need.preferred_bytes
         if self._is_short_of_memory(job):
-            need = replace(need, least=2 * need.least)  # the estimate was too low
+            need = replace(need, min_bytes=2 * need.min_bytes)  # the estimate was too low
         with self._asking(), self.status.doing("loading", len(job.devices)):
             self.was_stopped = False
             self._bring_up(job, need)
