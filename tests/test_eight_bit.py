@@ -10,10 +10,15 @@ from hypothesis import strategies as st
 import tiny_models
 import unets
 from parallel_core import Plan, parallelize
-from parallel_core.comm.codecs import packed, unpacked
+from parallel_core.comm.codecs import EightBitCodec
 from parallel_core.plan import describe, is_exact
 from ranks import relative_error
 from studio import TOLERANCE
+
+
+def round_trip(heads):
+    codec = EightBitCodec()
+    return codec.decode(codec.encode(heads), heads.shape[-1], heads.dtype)
 
 
 @given(
@@ -25,14 +30,14 @@ def test_a_value_returns_within_half_a_step_of_its_own_head(shape, exponent, dty
     values = torch.randn(shape, generator=torch.Generator().manual_seed(0)) * 10.0**exponent
     values = values.to(dtype).transpose(0, 1)
     values[0] = 0
-    back = unpacked(packed(values), dtype)
+    back = round_trip(values)
     step = values.float().abs().amax(-1, keepdim=True) * (1 / 254 + torch.finfo(dtype).eps)
     assert back.dtype == dtype and ((back.float() - values.float()).abs() <= step + 1e-7).all()
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_an_overflow_is_not_hidden(value):
-    assert not unpacked(packed(torch.tensor([[1.0, value]])), torch.float32).isfinite().any()
+    assert not round_trip(torch.tensor([[1.0, value]])).isfinite().any()
 
 
 @torch.no_grad()

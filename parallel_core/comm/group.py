@@ -4,7 +4,7 @@ import json
 import math
 import operator
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass, replace
 from enum import Enum, auto
@@ -50,13 +50,12 @@ class TransferHandle:
 
     def __init__(self, work: Any, sent: Tensor, received: Tensor) -> None:
         self._in_flight = [(work, sent, received)]
-        self.decode: Callable[[Tensor], Tensor] = lambda message: message
 
     def wait(self) -> Tensor:
         """Once. With NCCL it is the stream that waits, and not the CPU."""
         work, _, received = self._in_flight.pop()
         work.wait()
-        return self.decode(received)
+        return received
 
 
 @dataclass

@@ -13,6 +13,7 @@ from ..caching.decision import FIRST_BLOCK, Agree, Decider, threshold_of
 from ..caching.predictor import FeatureCache
 from ..caching.signals import Curve
 from ..caching.skipping import Phase, Skipping
+from ..comm.codecs import codec_for
 from ..comm.mesh import Mesh
 from ..layers import model_patches
 from ..layers.branch_state import Signature, StepInfo
@@ -81,7 +82,8 @@ class SplitModel:
             sharding.install(mesh.tp, overrides)
             wrapped += sharding.wrapped_layers
         weights, self._heads = token_ratios(plan), tp_ratios(plan)
-        self._sequence = SequenceAttention(mesh.tokens, plan.ulysses, weights, plan.eight_bit)
+        self._codec = codec_for(plan)
+        self._sequence = SequenceAttention(mesh.tokens, plan.ulysses, weights, self._codec)
         # Layers are predicted around an attention that is idle, even on one rank.
         self._splits_stacks = bool(model_plan.blocks) and (
             mesh.tokens.size > 1 or model_plan.predicts_layers
@@ -196,9 +198,7 @@ class SplitModel:
         if self._plan.patch == 1:
             return self._run_tokens(forward, inputs, self._sequence)
         group, device = self._mesh.tokens, nested.tensors(inputs)[0].device
-        exchange = Exchange(
-            group, self._mesh.background, mode.stale_mode, device, self._plan.eight_bit
-        )
+        exchange = Exchange(group, self._mesh.background, mode.stale_mode, device, self._codec)
         try:
             if self._banded:
                 output = self._run_bands(forward, inputs, self._banded, exchange)

@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...comm.codecs import packed, unpacked
 from ...comm.group import Route, as_bytes, join_slots
 from ..attention import Attention
 from ..sequence.tokens import Layout
@@ -168,21 +167,20 @@ def with_all_keys(
     exchange: Exchange, attention: Attention, tokens: Sequence[int], mask: Tensor | None
 ) -> Tensor:
     """This band's queries against the keys and values of every band, of `tokens[rank]` each."""
-    key, value = attention.key, attention.value
-    if exchange.eight_bit:
-        key, value = packed(key), packed(value)
+    codec, head_size = exchange.codec, attention.key.shape[-1]
+    key, value = codec.encode(attention.key), codec.encode(attention.value)
     batch, own, *heads = key.shape
     with exchange.message(Route.ALL, (2, batch, max(tokens), *heads), key.dtype, True) as pair:
         pair.sent[0, 0, :, :own].copy_(key)
         pair.sent[0, 1, :, :own].copy_(value)
     keys, values = (join_slots(slots, 1, tokens) for slots in pair.received.unbind(1))
-    if exchange.eight_bit:
-        keys, values = unpacked(keys, attention.key.dtype), unpacked(values, attention.value.dtype)
-        start = sum(tokens[: exchange.rank])  # this band's own have not travelled
-        keys[:, start : start + own], values[:, start : start + own] = (
-            attention.key,
-            attention.value,
-        )
+    keys = codec.decode(keys, head_size, attention.key.dtype)
+    values = codec.decode(values, head_size, attention.value.dtype)
+    if not codec.is_lossless:
+        # This band's own keys and values have not travelled, so they need not lose anything.
+        start = sum(tokens[: exchange.rank])
+        keys[:, start : start + own] = attention.key
+        values[:, start : start + own] = attention.value
     return attention.kernel(attention.query, keys, values, mask)
 
 

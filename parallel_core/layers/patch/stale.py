@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ...comm.codecs import IDENTITY, Codec
 from ...comm.group import CommBuffer, Group, Route, rounded_up
 from ..branch_state import Branches, BranchState, Signature, StepInfo
 
@@ -114,9 +115,9 @@ class Exchange:
         background: Group,
         stale_mode: StaleMode,
         device: torch.device,
-        eight_bit: bool = False,
+        codec: Codec = IDENTITY,
     ) -> None:
-        self.stale, self.eight_bit = stale_mode.stale, eight_bit
+        self.stale, self.codec = stale_mode.stale, codec
         self.rank, self.size = group.rank, group.size
         self._group, self._background, self._device = group, background, device
         self._history = stale_mode.history

@@ -16,8 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...comm.codecs import trade_packed
-from ...comm.group import Group, TransferHandle
+from ...comm.codecs import IDENTITY, Codec, Incoming
+from ...comm.group import Group
 from ...plan import split
 from ..attention import Attention
 from .partial_attention import attend_to_part, merge
@@ -30,7 +30,7 @@ QUERIES_OF_ONE_STAGE = 12 * 1024
 _CPU_FACTOR = 16  # far less keeps a CPU busy
 
 Heads = Callable[[Tensor, Tensor, Tensor, range], Tensor]  # query, key, value, which heads
-Trade = Callable[[Tensor, Mapping[int, int], Mapping[int, int]], TransferHandle]
+Trade = Callable[[Tensor, Mapping[int, int], Mapping[int, int]], Incoming]
 
 log = logging.getLogger("distri")
 
@@ -43,9 +43,9 @@ def head_shares(heads: int, ulysses: int, weights: Sequence[float]) -> list[rang
 
 class SequenceAttention:
     def __init__(
-        self, group: Group, ulysses: int, weights: Sequence[float] = (), eight_bit: bool = False
+        self, group: Group, ulysses: int, weights: Sequence[float] = (), codec: Codec = IDENTITY
     ) -> None:
-        self._eight_bit = eight_bit
+        self._codec = codec
         self._group, self._ulysses, self._weights = group, ulysses, weights or [1] * group.size
         self._said: set[str] = set()
 
@@ -56,7 +56,7 @@ class SequenceAttention:
         shares = head_shares(heads, self._ulysses, self._weights)
         width, fewest = len(shares), min(map(len, shares))
         rows = split(group.size, group.size // width)
-        all_to_all = partial(trade_packed, group, size) if self._eight_bit else group.all_to_all
+        all_to_all = partial(self._codec.all_to_all, group, size)
         if len(rows) == 1:
             attend: Heads = partial(_all_at_once, attention, layout)
         else:
@@ -205,7 +205,7 @@ class _Ulysses:
                 part.copy_(slots[:, :, 0])
         return result
 
-    def _scatter(self, stage: int) -> TransferHandle:
+    def _scatter(self, stage: int) -> Incoming:
         qkv = [self._attention.query, self._attention.key, self._attention.value]
         by_heads, by_tokens = self._sizes(stage, 3)
         sent = qkv[0].new_empty(sum(by_heads.values()))
@@ -214,7 +214,7 @@ class _Ulysses:
                 slots[:, :, index].copy_(part)
         return self._trade(sent, by_heads, by_tokens)
 
-    def _attend(self, attend: Heads, received: Tensor, stage: int) -> TransferHandle:
+    def _attend(self, attend: Heads, received: Tensor, stage: int) -> Incoming:
         heads = self._heads(self._rank, stage)
         query, key, value = received.view(-1, 3, self._batch, len(heads), self._size).movedim(0, 2)
         output = attend(query, key, value, heads).to(received.dtype).transpose(0, 1).contiguous()
