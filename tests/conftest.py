@@ -1,5 +1,4 @@
 import os
-from pathlib import Path
 
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # before torch: ranks share the cores
 
@@ -8,22 +7,18 @@ import torch
 from hypothesis import settings
 
 import random_models
-from comfy_server import ComfyServer
-from demo import HELPER_NODES
-from ranks import Ranks
-from studio import TELLS_FILES, Studio
+from support.ranks import Ranks
+from support.server import TELLS_FILES, Server
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-
-HELPERS = [Path(__file__).with_name("helper_nodes"), HELPER_NODES]
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Mark the tests that use a server. This runs first, so that `-m` sees the marker."""
     for item in items:
-        if "studio" in item.fixturenames or item.path.name.startswith("test_server_"):
+        if item.path.parent.name == "server":
             item.add_marker("server")
 
 
@@ -55,21 +50,21 @@ def small_sd15(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def studio(tmp_path_factory):
+def server(tmp_path_factory):
     """One real ComfyUI on the CPU, with the pack under an awkward name."""
     base = tmp_path_factory.mktemp("comfy") / "base dir"
     # An older ComfyUI would drop a model as soon as a prompt that only looks at the workers runs.
     lasting = [] if TELLS_FILES else ["--cache-lru", "12"]
-    with ComfyServer(base, ["--cpu", *lasting], HELPERS, pack_name="my-distri.v2") as server:
-        yield Studio(server)
+    with Server(base, ["--cpu", *lasting], pack_name="my-distri.v2") as server:
+        yield server
 
 
 @pytest.fixture
-def limit(studio):
-    """`limit(nbytes)` caps what each of the studio's workers may hold, until the test ends."""
+def limit(server):
+    """`limit(nbytes)` caps what each of the server's workers may hold, until the test ends."""
 
     def set_to(text):
-        studio.probe("SetVariable", name="DISTRI_MEMORY_GB", text=text)
+        server.probe("SetVariable", name="DISTRI_MEMORY_GB", text=text)
 
     yield lambda nbytes: set_to(str(nbytes / 1e9))
     set_to("")

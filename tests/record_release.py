@@ -43,11 +43,11 @@ def workflows_of(checkout):
     }
 
 
-def measurements_of(studio):
+def measurements_of(server):
     """Return the server's `measured.json`, with placeholders for what names this machine."""
-    facts = studio.server.request("/testing/server")["machine"]
+    facts = server.request("/testing/server")["machine"]
     placeholders = {value: f"{{{name}}}" for name, value in facts.items()}
-    file = studio.server.base / "user" / "distri" / "measured.json"
+    file = server.base / "user" / "distri" / "measured.json"
     return {
         ", ".join(placeholders.get(fact, fact) for fact in key.split(", ")): entry
         for key, entry in json.loads(file.read_text(encoding="utf-8")).items()
@@ -77,20 +77,19 @@ def main():
     os.environ.update(COMFYUI_DIR=str(environment.comfyui_dir()), DISTRI_CURRENT_ENV="1")
     sys.path.append(str(environment.ROOT))
 
-    from comfy_server import ComfyServer, link
-    from conftest import HELPERS
-    from studio import Studio, auto, devices
+    from comfy_server import link
     from support import releases
+    from support.server import Server
+    from support.workflows import auto, devices
 
     with tempfile.TemporaryDirectory() as base:
         # The server links this checkout only where no pack of that name is installed yet.
         link(checkout, Path(base, "custom_nodes", "released"))
-        with ComfyServer(Path(base), ["--cpu"], HELPERS, pack_name="released") as comfyui:
-            studio = Studio(comfyui)
-            interface = {"nodes": releases.nodes_of(studio), "routes": releases.routes_of(studio)}
+        with Server(Path(base), pack_name="released") as server:
+            interface = {"nodes": releases.nodes_of(server), "routes": releases.routes_of(server)}
             one_device = [devices("cpu", shares="1"), auto()]
-            studio.server.run(studio.graph(releases.WAN, one_device, reports=False))
-            measured = measurements_of(studio)
+            server.run(server.graph(releases.WAN, one_device, reports=False))
+            measured = measurements_of(server)
     files = {
         "interface": interface | releases.python_interface(checkout),
         "workflows": workflows_of(checkout),

@@ -9,13 +9,13 @@ import pytest
 
 from comfy_server import PromptFailed
 from environment import ROOT
-from studio import auto, devices, scene_of, sequence
+from support.workflows import auto, devices, sequence, workflow_of
 
 FOLDER = ROOT / "tests" / "releases"
 RELEASES = sorted(path.name for path in FOLDER.iterdir())
 # Saved workflows and calls give these by position, so new entries may come only at the end.
 _ORDERED = ("inputs", "outputs", "parameters")
-WAN = scene_of("wan-small")
+WAN = workflow_of("wan-small")
 
 
 def recorded(release, name):
@@ -29,13 +29,13 @@ def python_interface(checkout):
     return json.loads(printed.splitlines()[-1])
 
 
-def nodes_of(studio):
+def nodes_of(server):
     """Describe the pack's nodes as the server offers them to the page."""
     return {
         name: {
             "display name": node["display_name"],
             "inputs": {
-                key: _input(studio, key, kind == "required", *node["input"][kind][key])
+                key: _input(server, key, kind == "required", *node["input"][kind][key])
                 for kind in ("required", "optional")
                 for key in node["input_order"].get(kind, [])
             },
@@ -44,18 +44,18 @@ def nodes_of(studio):
                 for title, kind in zip(node["output_name"], node["output"], strict=True)
             },
         }
-        for name, node in studio.nodes.items()
+        for name, node in server.nodes.items()
         if node["category"] == "Distri"
     }
 
 
-def _input(studio, name, required, kind, options):
+def _input(server, name, required, kind, options):
     described = {"type": kind, "required": required}
     if isinstance(kind, list) or kind == "COMBO":
         choices = options.get("options", kind)
         if name == "model_name":
             described["type"] = "a choice among the model files"
-        elif name in studio.inputs_of("KSampler") and choices == _stock_choices(studio, name):
+        elif name in server.inputs_of("KSampler") and choices == _stock_choices(server, name):
             described["type"] = "a choice as in KSampler"
         else:
             described |= {"type": "COMBO", "choices": choices, "default": choices[0]}
@@ -63,20 +63,20 @@ def _input(studio, name, required, kind, options):
     return described | {key: options[key] for key in kept if key in options}
 
 
-def _stock_choices(studio, name):
-    kind, options = studio.inputs_of("KSampler")[name]
+def _stock_choices(server, name):
+    kind, options = server.inputs_of("KSampler")[name]
     return options.get("options", kind)
 
 
-def routes_of(studio):
+def routes_of(server):
     """Describe the pack's routes, and the status's keys once it has an error and a run to show."""
     with pytest.raises(PromptFailed, match="lists 2"):
-        studio.server.run(studio.graph(WAN, [devices("cpu, cpu"), sequence(3)], reports=False))
-    studio.server.run(studio.graph(WAN, [auto()], reports=False))
-    studio.server.run(studio.graph(WAN, [sequence(2)], reports=False))
-    routes = studio.server.request("/testing/server")["routes"]
+        server.run(server.graph(WAN, [devices("cpu, cpu"), sequence(3)], reports=False))
+    server.run(server.graph(WAN, [auto()], reports=False))
+    server.run(server.graph(WAN, [sequence(2)], reports=False))
+    routes = server.request("/testing/server")["routes"]
     described = {route: {} for route in routes if " /distri" in route}
-    return described | {"GET /distri/status": _keys(studio.status())}
+    return described | {"GET /distri/status": _keys(server.status())}
 
 
 def _keys(value):

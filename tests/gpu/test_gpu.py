@@ -1,0 +1,299 @@
+"""The real GPU path: `python scripts/test.py --gpu`. With one card, NCCL ranks share it."""
+
+import os
+
+import pytest
+import torch
+
+from parallel_core import Plan, parallelize
+from parallel_core.cli.main import main
+from parallel_core.comm.transport import SHM_BACKEND
+from parallel_core.engine.sdpa_autotune import FastestAttention
+from parallel_core.layers.sequence.partial_attention import attend_to_part, merge
+from support import features
+from support.attention import random_mask, sdpa
+from support.conditioning import WORKFLOWS
+from support.feature_caches import FLUX, METHODS
+from support.long_messages import check_long_messages
+from support.server import Server
+from support.tiny_models import TINY
+from support.tolerance import TOLERANCE, relative_error
+from support.workflows import (
+    CFG,
+    LARGE,
+    SHAPES,
+    STOCK,
+    Workflow,
+    devices,
+    offload,
+    patch,
+    sequence,
+    tp,
+    workflow_of,
+)
+
+pytestmark = pytest.mark.gpu
+
+FP32 = ("--fp32-unet", "--force-fp32")  # without the second, LoRAs are merged in fp16
+WORKFLOW = Workflow("sdxl-small", shape=(1, 4, 35, 24), sampler=(("steps", 6),))
+
+
+def on_gpus(count):
+    return devices(",".join(str(rank % torch.cuda.device_count()) for rank in range(count)))
+
+
+class GpuServer(Server):
+    """Each of its runs must be on the transport that it was started for, and no fallback."""
+
+    def __init__(self, base, flags, transport, **options):
+        super().__init__(base, flags, **options)
+        self._transport = transport
+
+    def sample(self, workflow, *split):
+        latent, status = super().sample(workflow, *split), self.status()
+        cards = [part["device"] for part in status["run"]["split"]]
+        if len(cards) > 1:
+            on_nccl = "NCCL" if len(set(cards)) == len(cards) else "NCCL on a shared card"
+            best = on_nccl if torch.distributed.is_nccl_available() else "shared memory"
+            assert status["transport"] == (self._transport or best)
+        return latent
+
+
+def gpu_server(tmp_path_factory, *flags, transport=None, **variables):
+    # Without TF32, which alone is further from fp32 than the tolerance.
+    environment = os.environ | {"NVIDIA_TF32_OVERRIDE": "0"} | variables
+    environment["DISTRI_TRANSPORT"] = transport or ""
+    base = tmp_path_factory.mktemp("gpu")
+    flags = (*flags, "--cache-lru", "12")  # or ComfyUI drops a model at any prompt without it
+    with GpuServer(base, flags, transport, environment=environment) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def fast(tmp_path_factory):
+    yield from gpu_server(tmp_path_factory, *FP32)
+
+
+@pytest.fixture(scope="module")
+def eager(tmp_path_factory):
+    yield from gpu_server(tmp_path_factory, *FP32, DISTRI_EAGER="1")
+
+
+@pytest.fixture(scope="module")
+def half(tmp_path_factory):
+    yield from gpu_server(tmp_path_factory)
+
+
+@pytest.fixture(scope="module", params=["shared memory", "gloo"])
+def without_nccl(tmp_path_factory, request):
+    yield from gpu_server(tmp_path_factory, *FP32, transport=request.param)
+
+
+def replays(server):
+    reports = server.state()["reports"]
+    assert [report["eager_because"] for report in reports] == [None] * len(reports)
+    return {report["replayed"] for report in reports}
+
+
+@pytest.mark.parametrize(
+    ("count", "split"),
+    [
+        (1, []),
+        (2, [CFG]),
+        (2, [patch(2)]),
+        (3, [patch(3)]),
+        (4, [CFG, patch(2)]),
+        (2, [tp(2)]),
+        (4, [tp(2), patch(2)]),
+    ],
+)
+def test_replayed_splits_equal_stock(fast, count, split):
+    for lora in (None, 0.8):  # new weights must not meet old graphs
+        assert fast.error(WORKFLOW.but(lora=lora), on_gpus(count), *split) < TOLERANCE
+        assert replays(fast) <= {5, 6}
+
+
+@pytest.mark.parametrize("mode", ["sync", "displaced", "distrifusion"])
+def test_replay_equals_eager_on_two_ranks(fast, eager, mode):
+    split = (on_gpus(2), patch(2, mode, warmup=1))
+    for seed in range(3):
+        workflow = WORKFLOW.but(sampler=(("steps", 6), ("seed", seed)))
+        assert (
+            relative_error(fast.sample(workflow, *split), eager.sample(workflow, *split))
+            < TOLERANCE
+        )
+    assert replays(fast) == {6}
+    assert "DISTRI_EAGER" in eager.state()["reports"][0]["eager_because"]
+
+
+@pytest.mark.parametrize("family", [name for name in SHAPES if name not in LARGE])
+def test_tensor_parallel_replays_and_equals_stock(fast, family):
+    workflow = Workflow(family, shape=SHAPES[family], lora=0.8, sampler=(("steps", 4),))
+    assert fast.error(workflow, on_gpus(2), tp(2)) < TOLERANCE
+    assert min(replays(fast)) > 2
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in WORKFLOWS if WORKFLOWS[name].family not in LARGE]
+)
+@pytest.mark.parametrize(
+    "split", [sequence(3), sequence(ring=3), patch(3)], ids=["ulysses", "ring", "patch"]
+)
+def test_split_tokens_replay_and_equal_stock(fast, split, name):
+    assert fast.error(WORKFLOWS[name].but(sampler=(("steps", 4),)), on_gpus(3), split) < TOLERANCE
+    assert min(replays(fast)) > 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("kind", [None, "keys", "pairs", "additive"])
+@pytest.mark.parametrize("size", [128, 72, 20])  # the last one takes plain maths
+def test_ring_kernels(dtype, kind, size):
+    query, key, value = torch.randn(3, 2, 203, 3, size, device="cuda").to(dtype)
+    mask = random_mask(kind, 2, 3, 203)
+    mask, total = None if mask is None else mask.cuda(), None
+    for part in (slice(0, 2), slice(2, 5), slice(5, 203)):  # the second is shut to some queries
+        cut = None if mask is None else mask[..., part]
+        total = merge(total, attend_to_part(query, key[:, part], value[:, part], cut, None))
+    exact = sdpa(query.float(), key.float(), value.float(), mask)
+    assert relative_error(total.output, exact) < max(2 * torch.finfo(dtype).eps, 1e-5)
+
+
+def check_library_on_a_gpu(fields, backend):
+    assert torch.distributed.get_backend() == backend
+    whole, call = TINY["diffusers flux"]()
+    expected = call(whole)
+    part = parallelize(whole.cuda(), Plan(**fields))  # it moves the inputs
+    assert relative_error(call(part).cpu(), expected) < TOLERANCE
+
+
+@pytest.mark.parametrize("fields", [{"ring": 3}, {"ulysses": 3}], ids=str)
+@pytest.mark.parametrize("backend", [SHM_BACKEND, "gloo"])
+def test_the_library_hands_cuda_tensors_to_a_backend_without_nccl(ranks, fields, backend):
+    ranks(3, check_library_on_a_gpu, fields, backend, backend=backend)
+
+
+def test_long_messages_go_through_pinned_shared_memory(ranks):
+    ranks(3, check_long_messages, "cuda")
+
+
+@pytest.mark.parametrize("transport", ["", "shm"])
+def test_the_doctor_verifies_each_split_as_replayed(capsys, monkeypatch, transport):
+    monkeypatch.setenv("DISTRI_TRANSPORT", transport)
+    assert main(["doctor", "--verify"]) == 0
+    printed = capsys.readouterr().out
+    assert printed.count(" replayed ") == 12 and "FAILED" not in printed
+    assert "shared memory: passed" in printed or not transport
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_replayed_caches_equal_eager_ones(fast, eager, method):
+    split = (METHODS[method], on_gpus(4), CFG, sequence(2))
+    for _ in range(2):
+        assert relative_error(fast.sample(FLUX, *split), eager.sample(FLUX, *split)) < TOLERANCE
+    assert all(report["skipped"] and report["replayed"] for report in fast.state()["reports"])
+
+
+@pytest.mark.parametrize("percent", [0, 50])
+@pytest.mark.parametrize("workflow", [workflow_of("flux-deep"), WORKFLOW], ids=["flux", "sdxl"])
+def test_streaming_on_a_copy_stream_equals_stock(fast, workflow, percent):
+    for lora, split in [(None, []), (0.8, [CFG]), (0.8, [tp(2)])]:
+        assert fast.error(workflow.but(lora=lora), offload(percent), on_gpus(2), *split) < TOLERANCE
+        for report in fast.state()["reports"]:
+            assert report["streamed_bytes"] and report["eager_because"] == "weights are streamed"
+    assert "pins no more memory" not in fast.log()
+
+
+@pytest.mark.parametrize(
+    ("workflow", "split"),
+    [(WORKFLOW, patch(3)), (WORKFLOW, tp(3)), (FLUX, sequence(3)), (FLUX, sequence(ring=3))],
+    ids=["patch", "tp", "ulysses", "ring"],
+)
+def test_without_nccl_the_stretches_replay(without_nccl, workflow, split):
+    assert without_nccl.error(workflow, on_gpus(3), split) < TOLERANCE
+    assert min(replays(without_nccl)) > 3
+
+
+def test_stale_transfers_without_nccl(without_nccl, eager):
+    split = (on_gpus(2), patch(2, "distrifusion", warmup=1))
+    for _ in range(3):
+        ours = without_nccl.sample(WORKFLOW, *split)
+        assert relative_error(ours, eager.sample(WORKFLOW, *split)) < TOLERANCE
+    assert replays(without_nccl) == {6}
+
+
+@pytest.mark.parametrize("split", [patch(2), tp(2), CFG], ids=["patch", "tp", "cfg"])
+@pytest.mark.parametrize(
+    "name", ["controlnets in turn", "control-lora", "gligen", "hook lora", "freeu 2 and pag"]
+)
+def test_features_on_a_stock_model(fast, name, split):
+    features.provide_files(fast)
+    assert fast.error(features.UNET[name], STOCK, on_gpus(2), split) < TOLERANCE
+    reasons = {report.get("eager_because") for report in fast.state()["reports"]}
+    assert reasons <= {None, "a node's function is part of the call"}
+
+
+@pytest.mark.parametrize("kind", ["unet", "union, depth"])
+def test_a_controlnet_replays_within_the_unets_graph(fast, kind):
+    workflow = features.controlled(WORKFLOW, (kind, 0, 1), steps=6)
+    assert fast.error(workflow, on_gpus(2), patch(2)) < TOLERANCE
+    assert min(replays(fast)) > 3
+    assert all(report["control_bytes"] for report in fast.state()["reports"])
+
+
+@pytest.mark.parametrize(
+    ("workflow", "split"), [(WORKFLOW, patch(2)), (FLUX, sequence(2))], ids=["sdxl", "flux"]
+)
+def test_compiled_blocks_replay_within_the_graph(fast, workflow, split):
+    compiled = workflow.but(model=features.with_node("TorchCompileModel", backend="inductor"))
+    assert (
+        relative_error(fast.sample(compiled, on_gpus(2), split), fast.stock(workflow)) < TOLERANCE
+    )
+    assert min(replays(fast)) > 2
+    assert all(report["compiled"] for report in fast.state()["reports"])
+
+
+def test_the_eight_bit_transport_replays(fast, eager):
+    name, inputs = sequence(2, ring=2)
+    split = (on_gpus(4), (name, inputs | {"eight_bit": True}))
+    assert relative_error(fast.sample(FLUX, *split), eager.sample(FLUX, *split)) < TOLERANCE
+    assert min(replays(fast)) > 2
+
+
+def test_cpu_workers_of_a_host_in_half_precision(fast, half):
+    exact = fast.stock(WORKFLOW)
+    ours = half.sample(WORKFLOW, devices("cpu"))
+    assert "compute in torch.float32" in half.log()
+    assert relative_error(ours, exact) < 2 * relative_error(half.stock(WORKFLOW), exact)
+
+
+def test_half_precision_strays_no_further_than_stock(fast, half):
+    exact = fast.stock(WORKFLOW)
+    ours = half.sample(WORKFLOW, on_gpus(2), patch(2))
+    assert min(replays(half)) > 3
+    assert relative_error(ours, exact) < 2 * relative_error(half.stock(WORKFLOW), exact)
+    for mode in ("displaced", "distrifusion"):
+        thin = WORKFLOW.but(shape=(1, 4, 8, 1))
+        assert half.sample(thin, on_gpus(2), patch(2, mode, warmup=0)).isfinite().all()
+
+
+def test_host_gets_its_memory_back(fast):
+    fast.probe("AskForRoom", nbytes=1e30)  # earlier tests' models
+    fast.sample(WORKFLOW, on_gpus(2), patch(2, "displaced", warmup=1))
+    held = fast.state()["workers_hold"]
+    fast.probe("AskOursForRoom", nbytes=1e6)
+    trimmed = fast.state()["workers_hold"]
+    fast.probe("AskOursForRoom", nbytes=100e6)
+    evicted = fast.state()["workers_hold"]
+    assert held[0] > trimmed[0] > 400e6
+    assert 100e6 <= trimmed[0] - evicted[0] < 200e6 and evicted[1] == trimmed[1]
+    assert fast.error(WORKFLOW, on_gpus(2), patch(2)) < TOLERANCE
+    fast.probe("AskForRoom", nbytes=1e30)
+    assert max(fast.state()["workers_hold"]) < 100e6
+    assert fast.error(WORKFLOW, on_gpus(2), patch(2)) < TOLERANCE
+
+
+def test_timed_attention_kernel_is_right():
+    qkv = torch.randn(3, 2, 10, 1024, 64, device="cuda", dtype=torch.float16)
+    stock, attention = torch.nn.functional.scaled_dot_product_attention, FastestAttention()
+    assert relative_error(attention(stock, *qkv), stock(*qkv.float())) < 5e-3
+    assert len(attention.choices) == 1

@@ -1,0 +1,88 @@
+"""A workflow for each transformer, with the masks, references and images that it can be given."""
+
+import json
+
+from support.workflows import workflow_of
+
+
+def extras(**values):
+    text = json.dumps(values)
+    return lambda graph, prompt: graph.add("WithExtras", conditioning=prompt, extras=text)
+
+
+def random(*shape):
+    return {"random": shape}
+
+
+def on_both(**values):
+    return dict.fromkeys(["positive", "negative"], extras(**values))
+
+
+def first_frame_kept(graph, latent):
+    return graph.add("KeepFirstFrame", latent=latent)
+
+
+def frames(count, channels=16):
+    return (1, channels, count, 10, 14)  # of 35 tokens, which no degree here divides
+
+
+IMAGE = {"shape": (1, 16, 13, 9)}  # also 35 tokens, once it is padded
+ONCE = {"sampler": (("steps", 1), ("cfg", 1.0))}  # for those with large files
+UNBATCHED = {"negative_tokens": 5}  # stock HunyuanVideo takes no batch with a mask or a reference
+PADDED = {"ones": [40, 77]}
+AT_ZERO = {"reference_latents_method": "index_timestep_zero"}
+WORKFLOWS = {
+    "pixart alpha": workflow_of("pixart-alpha-small", shape=(1, 4, 70, 2)),
+    "pixart sigma": workflow_of("pixart-sigma-small", shape=(1, 4, 70, 2)),
+    "sd3": workflow_of("sd3-small", **IMAGE),
+    "sd3.5": workflow_of("sd35-small", **IMAGE),
+    "flux, reference": workflow_of(
+        "flux-small", lora=0.8, **IMAGE, **on_both(reference_latents=[random(1, 16, 4, 6)])
+    ),
+    "flux, mask": workflow_of(
+        "flux-small",
+        **IMAGE,
+        **on_both(attention_mask=random(1, 77 + 35, 77 + 35), attention_mask_img_shape=[7, 5]),
+    ),
+    "flux 2, references": workflow_of(
+        "flux2-small",
+        shape=(1, 128, 7, 5),
+        **on_both(reference_latents=[random(1, 128, 3, 3), random(1, 128, 1, 3)], **AT_ZERO),
+    ),
+    "hunyuan, mask": workflow_of(
+        "hunyuan-small", shape=frames(1), positive=extras(attention_mask=PADDED), **UNBATCHED
+    ),
+    "hunyuan, concatenated image": workflow_of(
+        "hunyuan-i2v-small", shape=frames(5), **on_both(concat_latent_image=random(*frames(5)))
+    ),
+    "hunyuan, replaced tokens": workflow_of(
+        "hunyuan-small", shape=frames(5), positive=extras(guiding_frame_index=0), **UNBATCHED
+    ),
+    "hunyuan 1.5": workflow_of(
+        "hunyuan15-small",
+        shape=(1, 32, 5, 7, 1),
+        **on_both(
+            conditioning_byt5small=random(1, 3, 1472), clip_vision_output={"vision": [1, 9, 1152]}
+        ),
+    ),
+    "wan": workflow_of("wan-small", shape=frames(5)),
+    "wan, image": workflow_of(
+        "wan-i2v-small",
+        shape=frames(5),
+        **on_both(
+            concat_latent_image=random(*frames(5)), clip_vision_output={"vision": [1, 257, 1280]}
+        ),
+    ),
+    "wan 2.2, time by frame": workflow_of(
+        "wan22-small", shape=frames(5, 48), latent=first_frame_kept
+    ),
+    "qwen, mask and reference": workflow_of(
+        "qwen-small",
+        **IMAGE | ONCE,
+        positive=extras(
+            attention_mask=PADDED, reference_latents=[random(1, 16, 1, 4, 6)], **AT_ZERO
+        ),
+    ),
+    "lumina": workflow_of("lumina-small", **IMAGE | ONCE),
+    "z-image": workflow_of("zimage-small", **IMAGE | ONCE),
+}

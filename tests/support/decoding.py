@@ -1,0 +1,36 @@
+"""Decodes random latents with small VAEs, through a server."""
+
+import uuid
+
+from safetensors.torch import load_file
+
+import random_models
+from comfy_server import Graph
+
+SHAPES = {
+    "sd": (2, 4, 7, 3),
+    "flux": (1, 16, 5, 4),
+    "flux2": (1, 16, 3, 2),
+    "hunyuan": (1, 16, 3, 4, 1),
+    "wan": (2, 16, 4, 5, 3),
+    "wan22": (1, 48, 3, 3, 1),
+}
+
+
+def vae_of(server, graph, kind):
+    path = server.models / "vae" / f"{kind}.safetensors"
+    if not path.exists():
+        random_models.write_vae(path, kind)
+    return graph.add("VAELoader", vae_name=path.name)
+
+
+def decoded(server, kind, shape, node, change=None, **inputs):
+    graph = Graph()
+    vae = vae_of(server, graph, kind) if kind in SHAPES else graph.add("VAELoader", vae_name=kind)
+    vae = graph.add(change, vae=vae) if change else vae
+    samples = graph.add("RandomLatent", shape=" ".join(map(str, shape)))
+    image = graph.add(node, samples=samples, vae=vae, **inputs)
+    name = uuid.uuid4().hex  # or ComfyUI would answer a repeat from its cache, with no file
+    graph.add("SaveLatent", samples=graph.add("AsLatent", image=image), filename_prefix=name)
+    (entry,) = server.run(graph)["latents"]
+    return load_file(server.output_path(entry))["latent_tensor"]

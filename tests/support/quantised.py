@@ -1,0 +1,80 @@
+"""Writes a small transformer in each of ComfyUI's quantised formats."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import random_models
+from environment import comfyui_has
+from support.server import NARROW_FLUX
+from support.workflows import workflow_of
+
+FLUX = workflow_of("flux-small")
+BLOCKS = FLUX if NARROW_FLUX else workflow_of("hunyuan-small")  # which has the same ones
+
+
+def described(**settings):
+    return torch.tensor(list(json.dumps(settings).encode()), dtype=torch.uint8)
+
+
+def scaled_fp8(weight, dtype=torch.float8_e4m3fn):
+    scale = weight.abs().max() / 448
+    return {"weight": (weight / scale).to(dtype), "scale_weight": scale}
+
+
+def mixed_fp8(weight):
+    data, scale = scaled_fp8(weight).values()
+    return {"weight": data, "weight_scale": scale, "comfy_quant": described(format="float8_e4m3fn")}
+
+
+def packed(weight, layout, **options):
+    random_models.import_comfy()
+    if not comfyui_has("comfy/quant_ops.py", layout):
+        pytest.skip(f"this ComfyUI has no {layout}")
+    from comfy.quant_ops import QuantizedTensor
+
+    return QuantizedTensor.from_float(weight, layout, **options)
+
+
+def int8(weight, **settings):
+    tensor = packed(weight, "TensorWiseINT8Layout", per_channel=True, **settings)
+    description = described(format="int8_tensorwise", **settings)
+    return {**tensor.state_dict("weight"), "comfy_quant": description}
+
+
+def nvfp4(weight):
+    tensor = packed(weight, "TensorCoreNVFP4Layout")
+    return {**tensor.state_dict("weight"), "comfy_quant": described(format="nvfp4")}
+
+
+FORMATS = {
+    "scaled fp8": scaled_fp8,
+    "scaled e5m2": lambda weight: scaled_fp8(weight, torch.float8_e5m2),
+    "mixed fp8": mixed_fp8,
+    "int8": int8,
+    "convrot": lambda weight: int8(weight, convrot=True),
+    "nvfp4": nvfp4,
+}
+
+
+def quantised(server, kind):
+    """Flux with its blocks' matrices in that format."""
+    name = f"diffusion_models/{kind}.safetensors"
+    if not (server.models / name).exists():
+        weights = load_file(server.models / server.file(BLOCKS.family))
+        for key in [k for k, w in weights.items() if "blocks" in k and w.ndim == 2]:
+            if kind != "mixed fp8" or "txt_mlp" not in key:
+                parts = FORMATS[kind](weights.pop(key).float())
+                weights |= {key.removesuffix("weight") + part: t for part, t in parts.items()}
+        if kind.startswith("scaled"):
+            weights["scaled_fp8"] = torch.zeros(0, dtype=torch.float8_e4m3fn)
+        metadata = {}
+        if kind == "mixed fp8" and not comfyui_has("comfy/ops.py", "comfy_quant"):  # an older one
+            layers = [key.rpartition(".")[0] for key in weights if key.endswith("comfy_quant")]
+            formats = {layer: {"format": "float8_e4m3fn"} for layer in layers}
+            metadata["_quantization_metadata"] = json.dumps({"layers": formats})
+            weights = {key: value for key, value in weights.items() if "comfy_quant" not in key}
+        save_file(weights, server.models / name, metadata)
+    return BLOCKS.but(file=name)

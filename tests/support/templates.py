@@ -1,0 +1,109 @@
+"""The templates in workflows/, and the same on small models."""
+
+import json
+from dataclasses import dataclass, field
+
+import numpy
+from PIL import Image
+
+import random_models
+from comfy_server import Graph
+from environment import ROOT
+from families import FAMILIES
+
+FOLDER = ROOT / "workflows"
+NAMES = sorted(path.stem for path in FOLDER.glob("*.json"))
+
+
+@dataclass(frozen=True)
+class Small:
+    """What a template runs on in the tests, and how it must be split."""
+
+    family: str
+    vae: str
+    degrees: dict = field(default_factory=dict)
+    exact: bool = True
+    width: int = 32
+    height: int = 64
+    length: int = 1
+    steps: int = 2
+
+
+SMALL = {
+    "auto_parallel": Small("sdxl-small", "sd"),
+    "flux_tensor_parallel": Small("flux-small", "flux", {"tp": 2}),
+    "hunyuan_image_to_video_offload": Small("hunyuan-small", "hunyuan", {"ulysses": 2}, length=5),
+    "hunyuan_text_to_video_cache": Small(
+        "hunyuan-small", "hunyuan", {"ulysses": 2}, exact=False, length=5, steps=10
+    ),
+    # Stock PixArt needs the latent's height and width to add up to more than 65.
+    "pixart_sequence_parallel": Small(
+        "pixart-sigma-small", "sd", {"ulysses": 2}, width=16, height=512
+    ),
+    "sdxl_lora_controlnet": Small("sdxl-small", "sd", {"cfg": 2}),
+    "sdxl_patch_parallel": Small("sdxl-small", "sd", {"patch": 2}, exact=False, steps=6),
+    "wan_cfg_parallel": Small("wan-small", "wan", {"cfg": 2}, length=5),
+}
+
+
+def template(name):
+    return json.loads((FOLDER / f"{name}.json").read_text(encoding="utf-8"))
+
+
+def api_workflow(name):
+    return json.loads((FOLDER / "api" / f"{name}.json").read_text(encoding="utf-8"))
+
+
+def ids_of(nodes, *words):
+    """Of the nodes whose class has one of these words in its name."""
+    return [key for key, node in nodes.items() if any(word in node["class_type"] for word in words)]
+
+
+def _vae(server, kind):
+    path = server.models / "vae" / f"{kind}.safetensors"
+    if not path.exists():
+        random_models.write_vae(path, kind)
+    return path.name
+
+
+def _picture(server):
+    path = server.base / "input" / "noise.png"
+    Image.fromarray(numpy.random.default_rng(0).integers(0, 256, (64, 64, 3), "uint8")).save(path)
+    return path.name
+
+
+def shrunk(server, name):
+    """The API workflow with other files, encoders and sizes. Its nodes keep their ids."""
+    small, graph = SMALL[name], Graph()
+    family, graph.nodes = FAMILIES[small.family], api_workflow(name)
+    (loader,) = ids_of(graph.nodes, "DistriLoadModel")
+    text = ("StandInTextEncoder", {"width": family.context_width, "pooled": family.pooled_width})
+    classes = {
+        "CLIPLoader": text,
+        "DualCLIPLoader": text,
+        "CLIPVisionLoader": ("StandInVisionEncoder", {}),
+        "ControlNetLoader": ("RandomControl", {"model": [loader, 0], "kind": "plain", "seed": 1}),
+    }
+    files = {
+        "model_name": lambda: server.file(small.family),
+        "lora_name": lambda: server.lora(small.family),
+        "vae_name": lambda: _vae(server, small.vae),
+        "image": lambda: _picture(server),
+    }
+    # A small checkpoint holds neither a text encoder nor a VAE.
+    companions = {
+        1: lambda: graph.add(text[0], **text[1]),
+        2: lambda: graph.add("VAELoader", vae_name=files["vae_name"]()),
+    }
+    for node in list(graph.nodes.values()):
+        for key, value in node["inputs"].items():
+            if isinstance(value, list):
+                if value[0] == loader and value[1] in companions:
+                    node["inputs"][key] = companions[value[1]]()
+            elif key in files:
+                node["inputs"][key] = files[key]()
+            elif key in ("width", "height", "length", "steps"):
+                node["inputs"][key] = getattr(small, key)
+        if node["class_type"] in classes:
+            node["class_type"], node["inputs"] = classes[node["class_type"]]
+    return graph

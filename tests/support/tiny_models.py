@@ -1,0 +1,262 @@
+"""A tiny model, and a call of it, for every policy. Most have five heads, which nothing divides."""
+
+import inspect
+from dataclasses import replace
+
+import torch
+
+import random_models
+from environment import comfyui_has
+from families import FAMILIES
+from support import unets
+
+
+def _random(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(len(shape)))
+
+
+def _filled(model):
+    weights = random_models.random_weights(model.state_dict(), dtype=torch.float32)
+    model.load_state_dict(weights, assign=True)
+    return model.eval().requires_grad_(False)
+
+
+def _caller(named, time_argument, unwrap=lambda output: output):
+    def call(model, time=None, shift=0, without=None, **changes):
+        """`time` scales the timesteps, `shift` moves the latent, `without` omits an argument."""
+        arguments = {name: value for name, value in named.items() if name != without} | changes
+        latent = next(iter(arguments))
+        arguments[latent] = arguments[latent] + shift
+        if time is not None:
+            arguments[time_argument] = arguments[time_argument] * time
+        return unwrap(model(**arguments))
+
+    return call
+
+
+def _comfy(name, size=(6, 4), batch=2, arguments=None, tokens=7, frames=3, **config):
+    def make():
+        family = replace(FAMILIES[name].sized(**config), tokens=tokens)
+        (x, timestep), named = random_models.random_inputs(
+            family, batch, (frames, *size) if family.video else size, torch.float32
+        )
+        model = _filled(random_models.build(family))
+        time = list(inspect.signature(model.forward).parameters)[1]
+        named = {"x": x, time: timestep, **named, "transformer_options": {}} | (arguments or {})
+        return model, _caller(named, time)
+
+    return make
+
+
+def _diffusers(name, inputs, **config):
+    def make():
+        import diffusers
+
+        model = _filled(getattr(diffusers, name)(**config))
+        return model, _caller(inputs | {"return_dict": False}, "timestep", lambda out: out[0])
+
+    return make
+
+
+def _unet(kind, **changes):
+    return lambda: (unets.build(kind, **changes), unets.prompt(2, 12, 4))
+
+
+def _block(build, *shapes):
+    return lambda: (_filled(build()), lambda model: model(*(_random(*shape) for shape in shapes)))
+
+
+def resnet(**options):
+    from diffusers.models.resnet import ResnetBlock2D
+
+    return ResnetBlock2D(in_channels=10, out_channels=20, temb_channels=6, groups=5, **options)
+
+
+def _comfy_resnet(**options):
+    random_models.import_comfy()
+    from comfy.ldm.modules.diffusionmodules.openaimodel import ResBlock
+
+    return ResBlock(32, 6, 0, 64, **options)
+
+
+def _controlnet():
+    random_models.import_comfy()
+    from comfy.cldm.cldm import ControlNet
+
+    config = FAMILIES["sd15-small"].config | unets.SMALL_COMFY
+    del config["out_channels"]
+
+    def call(model):
+        prompt, hint = unets.prompt(2, 12, 4), _random(2, 3, 96, 32)
+        residuals = model(prompt.x, hint, torch.full((2,), 500.0), prompt.context)
+        return torch.cat([r.flatten() for stack in residuals.values() for r in stack])
+
+    return _filled(ControlNet(hint_channels=3, **config)), call
+
+
+def _transformer_block():
+    from diffusers.models.attention import BasicTransformerBlock
+    from diffusers.models.attention_processor import FusedAttnProcessor2_0
+
+    block = BasicTransformerBlock(40, 5, 8, activation_fn="swiglu")
+    attention = type(block.attn1)
+    block.attn1 = attention(40, heads=5, dim_head=8, qk_norm="rms_norm")
+    block.attn1.fuse_projections()
+    block.attn1.set_processor(FusedAttnProcessor2_0())
+    return block
+
+
+_FLUX = {"hidden_size": 80, "num_heads": 5, "axes_dim": [4, 6, 6]}
+_WAN = {"dim": 80, "ffn_dim": 88, "num_heads": 5, "num_layers": 2}
+_LUMINA = {"dim": 96, "n_heads": 6, "axes_dims": [4, 6, 6], "multiple_of": 8}
+_MASK = torch.tensor([[1] * 7, [1] * 4 + [0] * 3])
+_HEADS = {"num_attention_heads": 5, "attention_head_dim": 8}
+_TEXT = {"encoder_hidden_states": _random(2, 7, 12), "timestep": torch.tensor([0.5, 0.7])}
+_POOLED = {"pooled_projections": _random(2, 6), "guidance": torch.ones(2), **_TEXT}
+_DEPTHS = {"num_layers": 2, "num_single_layers": 2, "pooled_projection_dim": 6, **_HEADS}
+
+
+def _hunyuan(**config):
+    inputs = {"hidden_states": _random(2, 16, 3, 6, 4), "encoder_attention_mask": _MASK, **_POOLED}
+    sizes = {"text_embed_dim": 12, "rope_axes_dim": (2, 2, 4), **_DEPTHS}
+    return _diffusers("HunyuanVideoTransformer3DModel", inputs, **sizes, **config)
+
+
+def _pixart(**more):
+    inputs = {"hidden_states": _random(2, 4, 6, 4), "encoder_attention_mask": _MASK, **_TEXT}
+    inputs["added_cond_kwargs"] = {"resolution": None, "aspect_ratio": None}
+    sizes = {"num_layers": 2, "sample_size": 8, "caption_channels": 12, "cross_attention_dim": 40}
+    return _diffusers("PixArtTransformer2DModel", inputs | more, **sizes, **_HEADS)
+
+
+def _flux(**more):
+    inputs = {
+        "hidden_states": _random(2, 9, 64),
+        "img_ids": _random(9, 3),
+        "txt_ids": _random(7, 3),
+    }
+    sizes = {"joint_attention_dim": 12, "axes_dims_rope": (2, 2, 4), "guidance_embeds": True}
+    return _diffusers("FluxTransformer2DModel", inputs | _POOLED | more, **sizes, **_DEPTHS)
+
+
+def _control(tokens, width, batch=2):
+    """It has a residual for each stack's last block, and a gap."""
+    first, second = _random(2, batch, tokens, width)
+    return {"input": [first, second], "output": [second, first, None, first]}
+
+
+def _regions(length):
+    """Some tokens see only the first few, so whole chunks of keys are shut to them."""
+    mask = _random(2, length, length)
+    mask[:, 5::2, 2:] = -torch.inf
+    return mask
+
+
+_QWEN = {"num_layers": 2, "axes_dims_rope": (2, 2, 4), **_HEADS}
+_QWEN_TAKES_FRAMES = comfyui_has("comfy/ldm/qwen_image/model.py", "t_len")
+_Z_IMAGE = _LUMINA | {"dim": 320, "n_heads": 5, "n_kv_heads": 5, "axes_dims": [16, 24, 24]}
+_ZERO_TIME = {"ref_latents_method": "index_timestep_zero"}
+_REFERENCES = {"ref_latents": [_random(2, 16, 4, 4), _random(2, 16, 2, 2)]}
+# All that must follow its tokens, by case.
+EXTRAS = {
+    "comfy flux, everything": {"control": _control(6, 80), "attention_mask": _regions(7 + 6 + 5)},
+    "comfy flux 2, references at time zero": {"ref_latents": [_random(2, 128, 5, 3)]} | _ZERO_TIME,
+    "comfy hunyuan, everything": {
+        "attention_mask": _MASK[1:],
+        "guiding_frame_index": torch.zeros(1),
+        "ref_latent": _random(1, 16, 1, 2, 2),
+        "control": _control(1 + 18, 80, batch=1),
+    },
+    "comfy hunyuan 1.5": {"txt_byt5": _random(2, 3, 1472), "clip_fea": _random(2, 4, 1152)},
+    "comfy sd3.5, one word": {"control": _control(6, 256)},
+    "comfy qwen, everything": {
+        "attention_mask": torch.tensor([[1, 1], [1, 0]]),
+        "ref_latents": [_random(2, 16, 1, 4, 4)],
+        "control": _control(6, 40),
+        **_ZERO_TIME,
+    },
+    "comfy z-image, references": {**_REFERENCES, "ref_contexts": [_random(2, 3, 2560)]},
+    "diffusers pixart, mask": {"attention_mask": torch.tensor([[1, 0, 1, 1, 0, 0]] * 2)},
+    "diffusers flux, everything": {
+        "controlnet_block_samples": (_random(2, 9, 40),),
+        "controlnet_single_block_samples": [_random(2, 9, 40)],
+        "joint_attention_kwargs": {"attention_mask": _regions(7 + 9)[:1, None]},
+    },
+}
+if not comfyui_has("comfy/ldm/flux/model.py", "timestep_zero"):  # an older one
+    # It adds these by the whole image's length. No ControlNet gives HunyuanVideo any.
+    EXTRAS["comfy hunyuan, everything"]["control"]["output"] = []
+
+# Each makes (model, call). `call(model)` returns one tensor.
+TINY = {
+    "comfy unet, two heads": _unet("comfy"),
+    "comfy unet's controlnet": _controlnet,
+    "comfy resblock": _block(_comfy_resnet, (2, 32, 5, 3), (2, 6)),
+    "comfy resblock, scale and shift, down": _block(
+        lambda: _comfy_resnet(use_scale_shift_norm=True, down=True), (2, 32, 6, 4), (2, 6)
+    ),
+    "comfy pixart": _comfy("pixart-sigma-small", (64, 2), hidden_size=80, num_heads=5),
+    "comfy pixart, norms": _comfy(
+        "pixart-alpha-small", (64, 2), hidden_size=24, num_heads=2, qk_norm=True
+    ),
+    "comfy sd3.5": _comfy("sd35-small"),
+    "comfy flux": _comfy("flux-small", arguments={"ref_latents": [_random(2, 16, 4, 2)]}, **_FLUX),
+    "comfy flux 2": _comfy("flux2-small", **_FLUX | {"axes_dim": [4] * 4}),
+    "comfy hunyuan": _comfy("hunyuan-small", **_FLUX),
+    "comfy hunyuan, token replacement": _comfy(
+        "hunyuan-small", batch=1, arguments={"guiding_frame_index": torch.zeros(1)}, **_FLUX
+    ),
+    "comfy wan": _comfy("wan-small", **_WAN),
+    "comfy wan i2v, two heads": _comfy("wan-i2v-small", **_WAN | {"dim": 32, "num_heads": 2}),
+    "comfy qwen": _comfy("qwen-small", frames=3 if _QWEN_TAKES_FRAMES else 1, **_QWEN),
+    "comfy lumina, two key heads": _comfy("lumina-small", n_kv_heads=2, **_LUMINA),
+    "comfy z-image": _comfy("zimage-small", **_Z_IMAGE),
+    "diffusers conditional unet": _unet("conditional"),
+    "diffusers unet, one head": _unet("unconditional", attention_head_dim=None),
+    "diffusers resnet": _block(lambda: resnet(output_scale_factor=2.0), (2, 10, 5, 3), (2, 6)),
+    "diffusers resnet, scale and shift, up": _block(
+        lambda: resnet(time_embedding_norm="scale_shift", up=True), (2, 10, 5, 3), (2, 6)
+    ),
+    "diffusers resnet, down": _block(lambda: resnet(down=True), (2, 10, 6, 4), (2, 6)),
+    "diffusers block, fused": _block(_transformer_block, (2, 9, 40)),
+    "diffusers pixart": _pixart(),
+    "diffusers flux": _flux(),
+    "diffusers hunyuan": _hunyuan(),
+    "diffusers hunyuan, token replacement": _hunyuan(image_condition_type="token_replace"),
+}
+for _name, _make in {
+    "comfy flux, everything": lambda a: _comfy("flux-small", arguments=a | _REFERENCES, **_FLUX),
+    "comfy flux 2, references at time zero": lambda a: _comfy(
+        "flux2-small", arguments=a, **_FLUX | {"axes_dim": [4] * 4}
+    ),
+    "comfy hunyuan, everything": lambda a: _comfy("hunyuan-small", batch=1, arguments=a, **_FLUX),
+    "comfy hunyuan 1.5": lambda a: _comfy("hunyuan15-small", (5, 1), arguments=a, **_FLUX),
+    "comfy sd3.5, one word": lambda a: _comfy("sd35-small", arguments=a, tokens=1),
+    "comfy qwen, everything": lambda a: _comfy(
+        "qwen-small", arguments=a, tokens=2, frames=1, **_QWEN
+    ),
+    "comfy z-image, references": lambda a: _comfy("zimage-small", arguments=a, **_Z_IMAGE),
+    "diffusers pixart, mask": lambda a: _pixart(**a),
+    "diffusers flux, everything": lambda a: _flux(**a),
+}.items():
+    TINY[_name] = _make(EXTRAS[_name])
+TINY["comfy wan, time by frame"] = _comfy(
+    "wan22-small", frames=5, arguments={"timestep": 500 + 300 * _random(2, 5)}, **_WAN
+)
+
+_PARTS = ("unet", "resblock", "resnet", "diffusers block")
+TRANSFORMERS = [name for name in TINY if not any(part in name for part in _PARTS)]
+# Tokens and heads that 3 and 4 divide, for counting.
+EVEN = {
+    "flux": _comfy(
+        "flux-small", (12, 8), tokens=12, **_FLUX | {"hidden_size": 192, "num_heads": 12}
+    ),
+    "wan": _comfy("wan-small", (8, 4), **_WAN | {"dim": 192, "num_heads": 12}),
+}
+# As many heads as the real ones, and their ratio of widths.
+LONG = {
+    "flux": _comfy(
+        "flux-small", (80, 80), 1, **_FLUX | {"hidden_size": 384, "num_heads": 24, "depth": 1}
+    ),
+    "wan": _comfy("wan-small", (32, 42), 1, dim=640, ffn_dim=1728, num_heads=40, num_layers=2),
+}

@@ -1,0 +1,84 @@
+"""Describes workflows on small models, and the nodes that split them."""
+
+from dataclasses import dataclass, field, replace
+
+_IMAGE, _VIDEO = (1, 16, 10, 6), (1, 16, 3, 6, 4)
+SHAPES = {
+    "sd15-small": (1, 4, 35, 5),
+    "sdxl-small": (1, 4, 19, 5),
+    # Stock PixArt needs height and width to add up to more than 65.
+    **dict.fromkeys(["pixart-alpha-small", "pixart-sigma-small"], (1, 4, 64, 2)),
+    **dict.fromkeys(["sd3-small", "sd35-small", "flux-small", "flux2-small"], _IMAGE),
+    **dict.fromkeys(["hunyuan-small", "hunyuan-i2v-small", "wan-small", "wan-i2v-small"], _VIDEO),
+    **dict.fromkeys(["wan22-small", "hunyuan15-small"], _VIDEO),
+    **dict.fromkeys(["qwen-small", "lumina-small", "zimage-small"], _IMAGE),
+}
+LARGE = ("qwen-small", "lumina-small", "zimage-small")  # files of 0.8 to 1.8 GB
+
+
+def unchanged(graph, value):
+    return value
+
+
+@dataclass(frozen=True)
+class Workflow:
+    """A workflow, less its loader and its split."""
+
+    family: str = "sd15-small"
+    file: str = ""  # another file of that family
+    weight_dtype: str = "default"
+    shape: tuple = (1, 4, 35, 5)  # odd at every level, and uneven on any number of ranks
+    lora: float | None = None
+    negative_tokens: int = 77
+    sampler: tuple = ()  # (name, value) pairs that replace KSampler's inputs
+    model: object = unchanged  # these four take the graph and a link, and add nodes
+    positive: object = unchanged
+    negative: object = unchanged
+    latent: object = unchanged
+    custom: object = field(default=None)  # builds the sampler in place of KSampler
+
+    def but(self, **changes):
+        return replace(self, **changes)
+
+
+def workflow_of(family, **changes):
+    return Workflow(family, **{"shape": SHAPES.get(family, _IMAGE)} | changes)
+
+
+def patch(degree, mode="sync", warmup=4):
+    return ("DistriSetPatchParallel", {"degree": degree, "mode": mode, "warmup_steps": warmup})
+
+
+def tp(degree):
+    return ("DistriSetTPDegree", {"degree": degree})
+
+
+def sequence(ulysses=1, ring=1):
+    return ("DistriSetSequenceParallel", {"ulysses_degree": ulysses, "ring_degree": ring})
+
+
+def patch_sampler(degree, mode="sync", warmup=4):
+    return ("DistriPatchParallelSampler", patch(degree, mode, warmup)[1])
+
+
+def cache(method, threshold=-1, interval=3, order=1, **optional):
+    numbers = {"threshold": threshold, "interval": interval, "order": order}
+    return ("DistriFeatureCache", {"method": method, **numbers, **optional})
+
+
+def offload(percent):
+    return ("DistriOffload", {"resident_percent": percent})
+
+
+def devices(text, **optional):
+    return ("DistriDevices", {"devices": text, **optional})
+
+
+def auto(approximate=False):
+    return ("DistriAutoParallel", {"allow_approximate": approximate})
+
+
+CFG = ("DistriSetCFGParallel", {"enabled": True})
+# These two go among a split's nodes.
+STOCK = ("the stock loader, where ComfyUI tells its file", {})
+LAST = ("our nodes come after the workflow's", {})
