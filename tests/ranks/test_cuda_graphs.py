@@ -87,7 +87,7 @@ def holds_collectives(capture):
 
 
 @pytest.mark.parametrize(
-    ("way", "fields"),
+    ("mode", "fields"),
     [
         ("shared memory", {"patch": 3, "patch_mode": "distrifusion"}),
         pytest.param("staged gloo", {"patch": 3, "patch_mode": "distrifusion"}, marks=full),
@@ -190,7 +190,7 @@ def check_transformer_replay(mode, plan, steps):
 @pytest.mark.parametrize(
     "fields", [{"ulysses": 3}, {"ring": 3}, {"patch": 3}, {"ulysses": 2, "tp": 2}], ids=str
 )
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("mode", WAYS)
 def test_split_tokens_replay_too(ranks, fields, mode):
     plan = Plan(**fields, warmup_steps=0)
     assert set(run_as(mode, ranks, plan.world_size, check_transformer_replay, plan, 4)) == {

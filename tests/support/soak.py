@@ -3,7 +3,6 @@
 import os
 import random
 import sys
-from support.server import Server
 import tempfile
 import time
 from collections import Counter, defaultdict
@@ -15,6 +14,7 @@ import pytest
 from comfy_server import PromptFailed
 from support.features import with_node
 from support.processes import eventually, gone
+from support.server import Server
 from support.tolerance import TOLERANCE, relative_error
 from support.workflows import CFG, STOCK, Workflow, cache, offload, patch, sequence, tp
 
