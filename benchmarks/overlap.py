@@ -81,7 +81,7 @@ def prepared(plan: Plan, user: argparse.Namespace, stack: ExitStack) -> tuple[st
         random_models.write_model_quickly(path, name)
     dist.barrier()
     mesh, source = build_mesh(plan), Source("diffusion_models", str(path))
-    model = WorkerModel(source, cpu, lambda net: sharding_for(net, plan, mesh.tp.rank).cuts)
+    model = WorkerModel(source, cpu, lambda net: sharding_for(net, plan, mesh.tp.rank).specs)
     model.place()
     inputs = Case(family, parse_size(size, family)).inputs(model.network, torch.float32, cpu)
     call, _ = stack.enter_context(as_one_rank(model, plan, mesh, inputs))

@@ -97,7 +97,7 @@ class Timing:
     def _rank_share(self, plan: Plan) -> None:
         base, device = self._stock.model, self._stock.load_device
         inputs = self._workload.inputs(base.diffusion_model, compute_dtype(base), device)
-        model = WorkerModel(self._source, device, lambda net: sharding_for(net, plan, 0).cuts)
+        model = WorkerModel(self._source, device, lambda net: sharding_for(net, plan, 0).specs)
         mesh, peak = busiest_rank(model.network, plan, self._workload.size[-2]), ""
         model.place()
         with as_one_rank(model, plan, mesh, inputs) as (call, engine):

@@ -19,7 +19,7 @@ from ...parallel_core.env import wants_eager
 from ...parallel_core.hardware.devices import is_cpu, machine_of
 from ...parallel_core.hardware.selection import describe_visible, name_of, visible_gpus
 from ...parallel_core.layers.attention import OVERRIDE
-from ...parallel_core.layers.model_patches import patches_in
+from ...parallel_core.layers.model_patches import model_patches_in
 from ...parallel_core.nested import Inputs
 from ...parallel_core.plan import Plan, describe, token_shares, tp_ratios
 from ...parallel_core.planning.advice import Advice, choose, review
@@ -54,7 +54,10 @@ class Step:
 
     @property
     def has_code(self) -> bool:
-        return bool(patches_in({"transformer_options": self.options})) or OVERRIDE in self.options
+        return (
+            bool(model_patches_in({"transformer_options": self.options}))
+            or OVERRIDE in self.options
+        )
 
 
 class AutoPlanner:
@@ -186,7 +189,7 @@ class AutoPlanner:
         work = self._work(step.inputs)
         if not (work and model_plan and self._model_plan(Plan(tp=plan.tp))):
             return False
-        patches = patches_in({"transformer_options": step.options})
+        patches = model_patches_in({"transformer_options": step.options})
         if any(site not in model_plan.sites for site, *_ in patches):
             return False
         if OVERRIDE in step.options and token_shares(plan) > 1:
@@ -202,7 +205,7 @@ class AutoPlanner:
             try:
                 self._model_plans[plan] = ModelPlan(network, plan)
                 for rank in range(plan.tp) if is_quantised else ():
-                    for (layer, name), cut in sharding_for(network, plan, rank).cuts.items():
+                    for (layer, name), cut in sharding_for(network, plan, rank).specs.items():
                         quantised.check_cut(name, getattr(layer, name), cut)
             except ValueError:
                 self._model_plans[plan] = None

@@ -14,7 +14,7 @@ from ...parallel_core.engine.model_plan import ModelPlan
 from ...parallel_core.hardware.devices import machine_of
 from ...parallel_core.layers.attention import OVERRIDE
 from ...parallel_core.layers.branch_state import StepInfo
-from ...parallel_core.layers.model_patches import PatchRejected, patches_in
+from ...parallel_core.layers.model_patches import PatchRejected, model_patches_in
 from ...parallel_core.nested import Inputs
 from ...parallel_core.plan import token_shares
 from ...parallel_core.runtime.job import Call, Job
@@ -62,7 +62,7 @@ class Calls:
     def describe(self, job: Job, inputs: Inputs) -> Call:
         """Raises if something in `inputs` cannot be honoured."""
         model_plan, options = self._model_plan, inputs.get("transformer_options") or {}
-        patches = patches_in(inputs)
+        patches = model_patches_in(inputs)
         unknown = [patch for site, _, patch in patches if site not in model_plan.sites]
         plain, entries = self._sorted(job, inputs)
         if entries and any(map(machine_of, job.devices)):
@@ -110,7 +110,7 @@ class Calls:
         if override := plain.pop(OVERRIDE, None):
             refusals.check_override(override, job.plan)
             entries["override"] = {OVERRIDE: override}
-        if patches_in(inputs):  # other objects in the options are there for them to read
+        if model_patches_in(inputs):  # other objects in the options are there for them to read
             names = [name for name in plain if name != "uuids" and _strange(plain[name])]
             entries["patches"] = {name: plain.pop(name) for name in names}
             return plain, entries
@@ -138,12 +138,12 @@ class Calls:
             return {team: self._send({team: call})[team] for team, call in parts.items()}
         answers = SESSION.call(parts)
         objections = {team: str(a) for team, a in answers.items() if isinstance(a, PatchRejected)}
-        if PatchRejected.MIXES in objections.values():
-            raise PatchRejected(PatchRejected.MIXES)
+        if PatchRejected.MIXES_SAMPLES in objections.values():
+            raise PatchRejected(PatchRejected.MIXES_SAMPLES)
         again = {}
         for team, reason in objections.items():
             call = parts[team]
-            if reason != PatchRejected.RESIZES:
+            if reason != PatchRejected.CHANGES_SIZE:
                 refusals.refuse_patches(call.patches, reason)
             again[team] = self._unsplit(call, f"{refusals.nodes_of(call.patches)} {reason}")
         return answers | self._send(again) if again else answers

@@ -40,7 +40,7 @@ def forecast(model: Model, machine: Machine, dtype: torch.dtype, replays: bool) 
     blocks = [
         sum(w.nbytes for w in b.parameters()) for b in ModelPlan(network, Plan()).streamable()
     ]
-    cuts = sharding_for(network, Plan(tp=2), 0).cuts
+    cuts = sharding_for(network, Plan(tp=2), 0).specs
     workload = Workload(
         work,
         model.prompts,

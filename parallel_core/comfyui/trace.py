@@ -57,7 +57,7 @@ def weight_bytes(
     }
     plan, unsplit = Plan(tp=2), fit_for(Plan())
     assert unsplit
-    cuts = sharding_for(network_of(denoiser), plan, 0).cuts if fit_for(plan) else {}
+    cuts = sharding_for(network_of(denoiser), plan, 0).specs if fit_for(plan) else {}
     blocks = [sum(sizes[id(w)] for w in block.parameters()) for block in unsplit.streamable()]
     total = sum(sizes.values())
     least = total - sum(blocks) + 2 * max(blocks, default=0)  # two slots

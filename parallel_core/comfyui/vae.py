@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..comm.group import Group
 from ..layers.patch.vae import in_bands
+from ..policies.policy import is_block
 
 
 class Decoder:
@@ -32,7 +33,7 @@ class Decoder:
             )
         self._model.encoder = None
         for layer in self._model.modules():
-            if "Block" in type(layer).__name__:
+            if is_block(layer):
                 layer.register_forward_pre_hook(advance)
 
     def decode(

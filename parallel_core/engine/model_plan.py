@@ -17,6 +17,7 @@ from ..layers.tensor.sharding import Sharding, split_layers
 from ..nested import Inputs
 from ..plan import Plan, token_ratios, token_shares, tp_ratios
 from ..policies import policy_for
+from ..policies.policy import is_block
 
 
 def sharding_for(model: nn.Module, plan: Plan, rank: int) -> Sharding:
@@ -215,11 +216,5 @@ def _outermost_blocks(module: Any) -> list[nn.Module]:
     return [
         block
         for child in module.children()
-        for block in ([child] if _is_block(child) else _outermost_blocks(child))
+        for block in ([child] if is_block(child) else _outermost_blocks(child))
     ]
-
-
-def _is_block(module: nn.Module) -> bool:
-    """diffusers also calls a UNet's whole level a block. Two of those would fill the device."""
-    kind = type(module)
-    return "Block" in kind.__name__ and not kind.__module__.endswith("unet_2d_blocks")

@@ -21,7 +21,7 @@ from ..layers.compiled import CompiledBlocks
 from ..layers.patch.ops import BandCall, band_attention
 from ..layers.patch.stale import Exchange, Histories, StaleMode
 from ..layers.patch.unet import BandedLayers
-from ..layers.sequence.split_stack import SplitStacks, Spread
+from ..layers.sequence.split_stack import SplitAttention, SplitStacks
 from ..layers.sequence.ulysses_ring import SequenceAttention
 from ..layers.tensor.sharding import split_layers
 from ..layers.weight_guard import WeightGuard
@@ -72,7 +72,9 @@ class SplitModel:
         # From the inside out. Bands replace what a layer computes, and shards add a sum to that.
         fits = {model: model_plan} | {control: ModelPlan(control, plan) for control in controls}
         compiled = [block for own in fits.values() if plan.compile for block in own.compilable()]
-        self._compiled = CompiledBlocks(compiled, overrides, known=model_plan.policy is not None)
+        self._compiled = CompiledBlocks(
+            compiled, overrides, has_policy=model_plan.policy is not None
+        )
         self._banded = BandedLayers(overrides) if model_plan.banding else None
         wrapped: list[nn.Module] = []
         for network, own in fits.items():
@@ -91,9 +93,9 @@ class SplitModel:
         self._stacks = SplitStacks(
             model_plan.family, model_plan.blocks * self._splits_stacks, mesh.tokens, weights
         )
-        self._stacks.spread_attention(overrides)
+        self._stacks.wrap_attention(overrides)
         self._skipping = self._install_cache(model)
-        self._stacks.cut_and_gather(overrides)
+        self._stacks.wrap_blocks(overrides)
         wrapped += self._skipping.predicted_layers
         self._guards = [WeightGuard(network, wrapped, overrides) for network in fits]
         self._compiled.shield_replacements()
@@ -113,7 +115,7 @@ class SplitModel:
         tensors = nested.tensors({k: v for k, v in inputs.items() if k not in self._residuals})
         sizes = [(t.shape, t.dtype) for t in (tensors[:1] if self._banded else tensors)]
         # A patch may take a layer's place, and that layer then keeps nothing.
-        others = [(site, key) for site, key, _ in model_patches.patches_in(inputs)]
+        others = [(site, key) for site, key, _ in model_patches.model_patches_in(inputs)]
         others += [(CONTROLS, control["number"]) for control in inputs.get(CONTROLS, ())]
         return (*sizes, *((Size(), other) for other in others))
 
@@ -211,7 +213,7 @@ class SplitModel:
         exchange.finish()
         return output
 
-    def _run_tokens(self, forward: Forward, inputs: Inputs, spread: Spread) -> Any:
+    def _run_tokens(self, forward: Forward, inputs: Inputs, spread: SplitAttention) -> Any:
         residuals: list[list[Any]] = []
 
         def own_lists(value: Any) -> Any:
@@ -224,7 +226,9 @@ class SplitModel:
         inputs = inputs | {name: own_lists(inputs[name]) for name in given}
         with self._stacks.serving(spread, residuals):
             return forward(
-                model_patches.on_all_tokens(inputs, self._stacks, self.model_plan.blocks)
+                model_patches.on_all_tokens(
+                    inputs, self.model_plan.sites, self._stacks, self.model_plan.blocks
+                )
             )
 
     def _run_bands(
@@ -267,7 +271,7 @@ class SplitModel:
 
 def _replaces_blocks(inputs: Inputs) -> bool:
     """A patch in a block's place may run it or not, so nothing that is kept would line up."""
-    return any(site == model_patches.BLOCKS for site, *_ in model_patches.patches_in(inputs))
+    return any(site == model_patches.BLOCKS for site, *_ in model_patches.model_patches_in(inputs))
 
 
 def _install_bands(banded: BandedLayers, model: nn.Module, banding: Banding) -> list[nn.Module]:

@@ -63,13 +63,15 @@ def uncompiled(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
 
 
 class CompiledBlocks:
-    def __init__(self, modules: Sequence[nn.Module], overrides: Overrides, known: bool) -> None:
+    def __init__(
+        self, modules: Sequence[nn.Module], overrides: Overrides, has_policy: bool
+    ) -> None:
         """Make it before anything of the split wraps `modules`, so that all that stays outside.
 
-        A `known` family has a policy. Any other may read its whereabouts itself.
+        A family with no policy may read its whereabouts itself.
         """
         self.is_paused = False
-        self._dropped = _WHEREABOUTS if known else ()
+        self._dropped = _WHEREABOUTS if has_policy else ()
         # One that is wrapped already streams, and the compiler must not see its weights move.
         modules = [module for module in modules if "forward" not in vars(module)]
         self._modules, self._overrides = modules, overrides

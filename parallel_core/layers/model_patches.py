@@ -41,13 +41,13 @@ class Site:
 class PatchRejected(Exception):
     """A call cannot go on as it was sent. Its one argument is one of these."""
 
-    RESIZES = "changes the size of a feature map"
-    MIXES = "mixes the prompts of a batch"
-    REMEMBERS = "keeps state from call to call, which ComfyUI would not get back"
-    DRAWS = "draws random numbers, which would differ from ComfyUI's"
+    CHANGES_SIZE = "changes the size of a feature map"
+    MIXES_SAMPLES = "mixes the prompts of a batch"
+    KEEPS_STATE = "keeps state from call to call, which ComfyUI would not get back"
+    USES_RANDOMNESS = "draws random numbers, which would differ from ComfyUI's"
 
 
-def patches_in(inputs: Inputs) -> list[tuple[str, Hashable, Patch]]:
+def model_patches_in(inputs: Inputs) -> list[tuple[str, Hashable, Patch]]:
     """A call's patches, each with its site and its place there."""
     options = inputs.get("transformer_options") or {}
     added = ((site, dict(enumerate(row))) for site, row in options.get("patches", {}).items())
@@ -57,7 +57,7 @@ def patches_in(inputs: Inputs) -> list[tuple[str, Hashable, Patch]]:
 
 def adapted(inputs: Inputs, adapt: Callable[[str, Any, Patch], Patch]) -> Inputs:
     """The call with `adapt(site, place, patch)` for each of its patches."""
-    if not patches_in(inputs):
+    if not model_patches_in(inputs):
         return inputs
     options = dict(inputs["transformer_options"])
     options["patches"] = {
@@ -105,7 +105,7 @@ def on_all_bands(inputs: Inputs, sites: Mapping[str, Site], group: Group, bands:
     def cut(result: Tensor, band: Tensor) -> Tensor:
         dim, sizes = extent(band)
         if result.shape[dim] != sum(sizes) or result.shape[3:] != band.shape[3:]:
-            raise PatchRejected(PatchRejected.RESIZES)
+            raise PatchRejected(PatchRejected.CHANGES_SIZE)
         return result.narrow(dim, sum(sizes[: group.rank]), sizes[group.rank])
 
     def whole_shape(shape: Sequence[int]) -> list[int]:
@@ -130,7 +130,9 @@ def on_all_bands(inputs: Inputs, sites: Mapping[str, Site], group: Group, bands:
     )
 
 
-def on_all_tokens(inputs: Inputs, stacks: SplitStacks, blocks: Sequence[Block]) -> Inputs:
+def on_all_tokens(
+    inputs: Inputs, sites: Mapping[str, Site], stacks: SplitStacks, blocks: Sequence[Block]
+) -> Inputs:
     """For patches in a block's place. The block itself, if they call it, is split as ever."""
 
     def run(block: Block, patch: Patch, args: Inputs, extra: Inputs) -> Inputs:
@@ -142,7 +144,7 @@ def on_all_tokens(inputs: Inputs, stacks: SplitStacks, blocks: Sequence[Block]) 
 
         def cut(whole: Tensor, kind: Any) -> Tensor:
             if whole.shape[1] != tokens.lengths[kind]:
-                raise PatchRejected(PatchRejected.RESIZES)
+                raise PatchRejected(PatchRejected.CHANGES_SIZE)
             return tokens.cut(whole, kind, 1)
 
         def original_block(whole: Inputs) -> Inputs:

@@ -18,7 +18,7 @@ from ..nested import Inputs
 from .model_patches import Options, Patch, PatchRejected, adapted, showing
 
 
-class HalfBatch:
+class BatchPadding:
     """For one call, which has `samples` of a batch of `size` that holds the prompts `chunks`."""
 
     def __init__(self, samples: range, size: int, chunks: Sequence[int], first: bool) -> None:
@@ -33,7 +33,7 @@ class HalfBatch:
     def check(self) -> None:
         """After the call, so that the CPU does not wait for the GPU at each patch."""
         if any(map(bool, self._tainted)):
-            raise PatchRejected(PatchRejected.MIXES)
+            raise PatchRejected(PatchRejected.MIXES_SAMPLES)
 
     def _run(self, patch: Patch, *args: Any, **kwargs: Any) -> Any:
         output, written = self._beside(torch.nan, patch, args, kwargs)
@@ -71,7 +71,7 @@ class HalfBatch:
             if value.shape[:1] == (self._size,):
                 value = value[self._own]
             elif value.ndim and len(value) != 1:
-                raise PatchRejected(PatchRejected.MIXES)
+                raise PatchRejected(PatchRejected.MIXES_SAMPLES)
             self._tainted.append(value.isnan().any())
             return value
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from ..caching.signals import Signal
 from ..layers.attention import Seam
-from ..layers.model_patches import BLOCKS, Site, patches_in
+from ..layers.model_patches import BLOCKS, Site, model_patches_in
 from ..layers.sequence.stack import Stack
 from ..layers.tensor.sharding import Shard
 from ..nested import Inputs
@@ -63,7 +63,9 @@ class Banding:
 
 
 def comfy_patches(model: nn.Module, inputs: Inputs) -> list[str]:
-    return [f"the model patch {site}" for site in {site: 0 for site, *_ in patches_in(inputs)}]
+    return [
+        f"the model patch {site}" for site in {site: 0 for site, *_ in model_patches_in(inputs)}
+    ]
 
 
 def transformer_sites(model: nn.Module) -> Mapping[str, Site]:
@@ -106,3 +108,13 @@ class Policy:
 
 def of_class(model: nn.Module, name: str) -> list[nn.Module]:
     return [module for module in model.modules() if type(module).__name__ == name]
+
+
+def is_block(module: nn.Module) -> bool:
+    """Tell a block by its class's name, as ComfyUI and diffusers name theirs. It needs no policy.
+
+    diffusers also calls a whole level of a UNet a block. Those are left out, because offload keeps
+    two blocks on the device, and two levels would fill it.
+    """
+    kind = type(module)
+    return "Block" in kind.__name__ and not kind.__module__.endswith("unet_2d_blocks")

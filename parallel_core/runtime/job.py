@@ -81,4 +81,4 @@ class Call:
     bands: Callable[[int], Bands] | None = None  # as each band's ranks see them, in a UNet
     last_block: int | None = None  # in a transformer: its residual is added to all tokens
     unsplit: bool = False  # every rank takes all bands or tokens
-    half: tuple[range, int, list[int], bool] | None = None  # the arguments of `HalfBatch`
+    half: tuple[range, int, list[int], bool] | None = None  # the arguments of `BatchPadding`

@@ -149,6 +149,6 @@ def pure(value: Any, device: torch.device) -> Iterator[None]:
     state, dice = _dumps(value, reference), chance()
     yield
     if chance() != dice:
-        raise PatchRejected(PatchRejected.DRAWS)
+        raise PatchRejected(PatchRejected.USES_RANDOMNESS)
     if _dumps(value, reference) != state:
-        raise PatchRejected(PatchRejected.REMEMBERS)
+        raise PatchRejected(PatchRejected.KEEPS_STATE)

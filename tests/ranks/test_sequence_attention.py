@@ -15,7 +15,7 @@ from parallel_core.layers.attention import Attention
 from parallel_core.layers.sequence import partial_attention, ulysses_ring
 from parallel_core.layers.sequence.partial_attention import aligned, attend_to_part, merge
 from parallel_core.layers.sequence.stack import boundaries, per_frame
-from parallel_core.layers.sequence.tokens import JOINT, Layout, Tokens, select
+from parallel_core.layers.sequence.tokens import JOINT, TokenLayout, Tokens, select
 from parallel_core.layers.sequence.ulysses_ring import SequenceAttention
 from support.attention import random_mask, sdpa
 from support.tolerance import relative_error
@@ -24,7 +24,7 @@ from support.tolerance import relative_error
 def spread(group, ulysses, qkv, tokens, mask, kernel=sdpa, scale=None):
     own = tokens.owned(JOINT)[group.rank]
     attention = Attention(*(select(tensor, 1, own) for tensor in qkv), mask, scale, kernel)
-    return SequenceAttention(group, ulysses)(attention, Layout(tokens.owned(JOINT), mask)), own
+    return SequenceAttention(group, ulysses)(attention, TokenLayout(tokens.owned(JOINT), mask)), own
 
 
 def check_any_sizes(size, ulysses):

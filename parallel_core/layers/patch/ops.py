@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ...comm.group import Route, as_bytes, join_slots
 from ..attention import Attention
-from ..sequence.tokens import Layout
+from ..sequence.tokens import TokenLayout
 from .bands import Bands
 from .stale import Exchange
 
@@ -184,7 +184,9 @@ def with_all_keys(
     return attention.kernel(attention.query, keys, values, mask)
 
 
-def band_attention(exchange: Exchange, rank: int, attention: Attention, layout: Layout) -> Tensor:
+def band_attention(
+    exchange: Exchange, rank: int, attention: Attention, layout: TokenLayout
+) -> Tensor:
     """The same for a transformer, whose band is a run of tokens."""
     mask = layout.mask(range(rank, rank + 1), range(len(layout.counts)))
     if attention.prefix_mask:

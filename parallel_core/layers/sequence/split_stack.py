@@ -20,9 +20,11 @@ from ...overrides import Overrides
 from ...plan import Parts
 from ..attention import Attention, through
 from .stack import Block, Run
-from .tokens import IMAGE, JOINT, TEXT, Kind, Layout, Tokens, check_token_count
+from .tokens import IMAGE, JOINT, TEXT, Kind, TokenLayout, Tokens, check_token_count
 
-Spread = Callable[[Attention, Layout], Tensor]  # this rank's queries, against all ranks' keys
+SplitAttention = Callable[
+    [Attention, TokenLayout], Tensor
+]  # this rank's queries, against all ranks' keys
 
 
 @dataclass
@@ -32,31 +34,31 @@ class _Pass:
     tokens: Tokens
     key_mask: Tensor | None = None
     cuts: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # by name: whole, and cut
-    layouts: dict[Hashable, Layout] = field(default_factory=dict)
+    layouts: dict[Hashable, TokenLayout] = field(default_factory=dict)
 
 
 class SplitStacks:
     def __init__(self, family: str, blocks: Sequence[Block], group: Group, parts: Parts) -> None:
         self._family, self._blocks, self._group, self._parts = family, blocks, group, parts
-        self._spread: Spread | None = None
+        self._spread: SplitAttention | None = None
         self.image_tokens: int | None = None  # of the last call
         self._pass: _Pass | None = None
         self._residuals: list[tuple[list[Any], list[Any]]] = []  # the model's list, and its wholes
         self._unsplit = self._midway = False
 
-    def spread_attention(self, overrides: Overrides) -> None:
+    def wrap_attention(self, overrides: Overrides) -> None:
         for block in self._blocks:
             layer = block.module.get_submodule(block.stack.attention)
             seam = partial(through, block.stack.seam, partial(self._attend, block), layer.forward)
             overrides.set(layer, "forward", seam)
 
-    def cut_and_gather(self, overrides: Overrides) -> None:
+    def wrap_blocks(self, overrides: Overrides) -> None:
         """Whatever wraps the blocks before this sees only this rank's tokens."""
         for block in self._blocks:
             block.wrap(overrides, self._run_block)
 
     @contextmanager
-    def serving(self, spread: Spread, residuals: list[list[Any]]) -> Iterator[None]:
+    def serving(self, spread: SplitAttention, residuals: list[list[Any]]) -> Iterator[None]:
         """`residuals` are lists that the model reads between blocks. They are cut in place."""
         self._spread, self._residuals = spread, [(row, row.copy()) for row in residuals]
         try:
@@ -86,7 +88,7 @@ class SplitStacks:
 
     def gathered(self, own: Tensor, kind: Kind) -> Tensor:
         """The inverse of cutting a stream `[B, tokens, ...]`."""
-        layout = Layout(self.tokens.owned(kind), None)
+        layout = TokenLayout(self.tokens.owned(kind), None)
         count = layout.counts[self._group.rank]
         real = own[:, own.shape[1] - count :] if self.tokens.text_first else own[:, :count]
         return layout.in_order(self._group.gather(real, 1, layout.counts), 1)
@@ -174,12 +176,12 @@ class SplitStacks:
         output = self._spread(replace(attention, query=query, key=key, value=value), layout)
         return F.pad(output, (0, 0, 0, 0, *sides))
 
-    def _layout(self, kind: Kind, mask: Tensor | None) -> Layout:
+    def _layout(self, kind: Kind, mask: Tensor | None) -> TokenLayout:
         current = self._current()
         if mask is not None and current.key_mask is not None:
             mask = current.key_mask  # the block built its own for this rank's keys alone
         # By address, as each layer passes a new view. The layout keeps that memory taken.
         key = (kind, None if mask is None else (mask.data_ptr(), mask.shape))
         if key not in current.layouts:
-            current.layouts[key] = Layout(current.tokens.owned(kind), mask)
+            current.layouts[key] = TokenLayout(current.tokens.owned(kind), mask)
         return current.layouts[key]

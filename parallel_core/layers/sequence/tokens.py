@@ -79,7 +79,7 @@ def select(tensor: Tensor, dim: int, spans: Iterable[range]) -> Tensor:
     return torch.cat([tensor.narrow(dim, span.start, len(span)) for span in spans], dim)
 
 
-class Layout:
+class TokenLayout:
     """The tokens of one attention. Whatever several ranks hold lies in the order of the ranks."""
 
     def __init__(self, spans: Sequence[Sequence[range]], mask: Tensor | None) -> None:

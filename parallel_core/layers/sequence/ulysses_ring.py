@@ -21,7 +21,7 @@ from ...comm.group import Group
 from ...plan import split
 from ..attention import Attention
 from .partial_attention import attend_to_part, merge
-from .tokens import Layout
+from .tokens import TokenLayout
 
 # Heads go in stages, so that one travels while another computes, and buffers stay small. More
 # stages expose less of the traffic, but each leaves part of a card idle as its kernel ends. So the
@@ -49,7 +49,7 @@ class SequenceAttention:
         self._group, self._ulysses, self._weights = group, ulysses, weights or [1] * group.size
         self._said: set[str] = set()
 
-    def __call__(self, attention: Attention, layout: Layout) -> Tensor:
+    def __call__(self, attention: Attention, layout: TokenLayout) -> Tensor:
         group, (batch, _, heads, size) = self._group, attention.query.shape
         if group.size == 1:
             return attention.kernel(attention.query, attention.key, attention.value, attention.mask)
@@ -99,7 +99,12 @@ class SequenceAttention:
 
 
 def _all_at_once(
-    attention: Attention, layout: Layout, query: Tensor, key: Tensor, value: Tensor, heads: range
+    attention: Attention,
+    layout: TokenLayout,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    heads: range,
 ) -> Tensor:
     ranks = range(len(layout.counts))
     mask = layout.mask(ranks, ranks, heads)
@@ -116,7 +121,7 @@ def _ring(
     all_to_all: Trade,
     rows: list[range],
     scale: float | None,
-    layout: Layout,
+    layout: TokenLayout,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -181,7 +186,7 @@ class _Ulysses:
         rank: int,
         all_to_all: Trade,
         row: dict[int, range],
-        layout: Layout,
+        layout: TokenLayout,
         attention: Attention,
         stages: int,
     ) -> None:

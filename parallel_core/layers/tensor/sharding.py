@@ -62,7 +62,7 @@ class Sharding:
     """What some rules do to one rank's copy of a model. Working that out changes nothing."""
 
     def __init__(self, model: nn.Module, rules: Sequence[Shard], rank: int, parts: Parts) -> None:
-        self.cuts: dict[tuple[nn.Module, str], ShardSpec] = {}  # by owner and parameter name
+        self.specs: dict[tuple[nn.Module, str], ShardSpec] = {}  # by owner and parameter name
         self._rank, self._weights = rank, ratios_of(parts)
         self._attributes: list[tuple[Any, str, Any]] = []
         # Each takes (group, the original forward, *args, **kwargs).
@@ -91,13 +91,13 @@ class Sharding:
 
     def cut_weights(self) -> None:
         """Cut in place, for good."""
-        for owner, name in self.cuts:
+        for owner, name in self.specs:
             if type(weight := getattr(owner, name)) is not nn.Parameter:
                 raise ValueError(
                     f"Tensor parallel cannot split weights of type {type(weight).__name__}. "
                     "Load the model unquantised, or use another split."
                 )
-        for (owner, name), cut in self.cuts.items():
+        for (owner, name), cut in self.specs.items():
             weight = getattr(owner, name)
             setattr(owner, name, nn.Parameter(cut.take(weight.detach()), weight.requires_grad))
 
@@ -158,7 +158,7 @@ class Sharding:
         if shape is None or shape[-1] <= per_head:
             return  # an identity, or a norm of each head, which needs nothing
         cut = ShardSpec.of_segments(0, [shape[-1]], share, units)
-        self.cuts |= {(norm, name): cut for name, _ in norm.named_parameters(recurse=False)}
+        self.specs |= {(norm, name): cut for name, _ in norm.named_parameters(recurse=False)}
         _has_wide_epsilon()  # now, since a call must not read a value
         self._wrappers.append((norm, partial(_spanning_norm, norm, shape[-1], silent)))
 
@@ -178,14 +178,14 @@ class Sharding:
             self._attributes.append((leaf, _size_attribute(leaf, cut.dim), cut.length))
             for name in ("weight",) if cut.dim else ("weight", "bias"):
                 if getattr(leaf, name, None) is not None:
-                    self.cuts[leaf, name] = cut
+                    self.specs[leaf, name] = cut
             if cut.dim:
                 self._add_bias_once(leaf)
 
     def _add_bias_once(self, layer: Any) -> None:
         if layer.bias is not None and self._rank > 0:
             width = len(layer.bias)
-            self.cuts[layer, "bias"] = ShardSpec(0, (range(width),), width, zeroed=True)
+            self.specs[layer, "bias"] = ShardSpec(0, (range(width),), width, zeroed=True)
 
 
 class Layers(NamedTuple):

@@ -27,8 +27,9 @@ from ...hardware.memory import return_freed_ram
 from ...layers.branch_state import StepInfo
 from ...layers.compiled import uncompiled
 from ...layers.model_patches import PatchRejected
-from ...layers.model_patches_cfg import HalfBatch
+from ...layers.model_patches_cfg import BatchPadding
 from ...plan import Plan
+from ...policies.policy import is_block
 from ...selftest.calls import run_steps
 from ..patch_serializer import PatchDeserializer, pure
 from .tasks import AuxTasks
@@ -147,11 +148,11 @@ class Worker:
         self._models[model] = opened = WorkerModel(
             Source(**source),
             self._device,
-            lambda network: sharding_for(network, team, rank).cuts,
+            lambda network: sharding_for(network, team, rank).specs,
             self._advance,
         )
         for module in opened.network.modules():
-            if "Block" in type(module).__name__:
+            if is_block(module):
                 module.register_forward_pre_hook(partial(uncompiled, self._advance))
 
     def survey(self, model: Hashable, plan: dict[str, Any]) -> tuple[int, list[int]]:
@@ -203,7 +204,7 @@ class Worker:
         engine = self._engine_for(model, Plan(**plan), eager_because)
         inputs, patches = self._unpack(step_info[0], **contents)
         inputs = self._models[model].controls.with_features(inputs)
-        batch, vote = half and HalfBatch(*half), self._vote if one_batch else bool
+        batch, vote = half and BatchPadding(*half), self._vote if one_batch else bool
         output, objection = None, None
         try:
             with pure(patches, self._device) if patches else nullcontext():
