@@ -1,5 +1,6 @@
 """Traffic and shares of the weights. They follow from shapes, so the meta device will do."""
 
+from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,7 +15,7 @@ from parallel_core.engine.model_plan import sharding_for
 from workload import Case, as_one_rank, busiest_rank
 
 
-def steady_traffic(report: dict[str, Any]) -> dict[str, int]:
+def steady_traffic(report: Mapping[str, Any]) -> dict[str, int]:
     return report["traffic"].get("stale") or report["traffic"]["exact"]
 
 
