@@ -10,7 +10,8 @@ NODE_DISPLAY_NAME_MAPPINGS: dict[str, str] = {}
 if "folder_paths" in sys.modules:
     from .nodes import cards, routes
     from .nodes.loader import DistriLoadModel
-    from .nodes.remote_model import host
+    from .nodes.remote_model.comfy_adapter import server
+    from .nodes.remote_model.host import start_host
     from .nodes.sampler import DistriPatchParallelSampler
     from .nodes.set_nodes import (
         DistriAutoParallel,
@@ -39,8 +40,9 @@ if "folder_paths" in sys.modules:
     ):
         NODE_CLASS_MAPPINGS[_node.__name__] = _node
         NODE_DISPLAY_NAME_MAPPINGS[_node.__name__] = _title
+    _host = start_host()
     cards.find_hidden_cards()
-    cards.count_workers_memory()
+    cards.count_workers_memory(_host.session)
     cards.spare_other_cards()
-    if _server := host.server():
-        routes.register(_server.routes)
+    if _server := server():
+        routes.register(_server.routes, _host)

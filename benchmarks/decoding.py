@@ -17,7 +17,7 @@ def main(user: argparse.Namespace) -> None:
 
     import random_models
     from activations import ram_growth
-    from workload import pack_module, seconds
+    from workload import pack_host, pack_module, seconds
 
     on_gpu = torch.cuda.is_available()
     random_models.import_comfy("cuda" if on_gpu else "cpu", use_pytorch_cross_attention=True)
@@ -30,7 +30,7 @@ def main(user: argparse.Namespace) -> None:
     latent = torch.randn(1, vae.latent_channels, *user.latent)
     node, session = (
         pack_module("nodes.vae_decode").DistriVAEDecode(),
-        pack_module("nodes.remote_model.host").SESSION,
+        pack_host().session,
     )
     weights = sum(weight.nbytes for weight in vae.first_stage_model.decoder.parameters())
     pictures: list[Any] = []

@@ -22,8 +22,7 @@ def _timed_sample(node: Any, model: Any, **inputs: Any) -> Any:
         output = forward(*args, **kwargs)
         if hasattr(model, "remote"):
             # Back from the answer, by the worker's own clock. So the way back counts against us.
-            host = sys.modules[type(model).__module__.replace(".patcher", ".host")]
-            began = time.perf_counter() - host.SESSION.worker_seconds
+            began = time.perf_counter() - model.remote.host.session.worker_seconds
         _delays.append(began - started)
         return output
 

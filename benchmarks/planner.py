@@ -32,9 +32,9 @@ from parallel_core.planning.choice import assess
 from parallel_core.planning.cost import predict
 from parallel_core.planning.work import Workload
 from report import parse_plan, parse_size
-from workload import Case, pack_module, seconds, through_workers
+from workload import Case, pack_host, seconds, through_workers
 
-HOST = pack_module("nodes.remote_model.host")
+HOST = pack_host()
 
 WORK = {
     ("flux-small", "768"): ["tp=1", "tp=2", "ulysses=2", "ring=2", "patch=2"],
@@ -61,7 +61,7 @@ class Bench:
     def machine(self, workers: int) -> Any:
         """Measured anew and by rank, as the speed of a shared machine drifts."""
         torch.set_num_threads(workers)  # workers share out the host's threads
-        return replace(HOST.PROFILER.measure(["cpu"] * workers, torch.float32), alone=None)
+        return replace(HOST.profiler.measure(["cpu"] * workers, torch.float32), alone=None)
 
     def seconds(self, plan: Plan) -> float:
         torch.set_num_threads(plan.world_size)
@@ -93,7 +93,7 @@ def shares(folder: Path, repeats: int) -> None:
             for (name, size), text in UNEQUAL.items():
                 bench, plan = Bench(folder, name, size, repeats), parse_plan(text)
                 bench.machine(2)
-                for pid, core in zip(HOST.SESSION.pids, cores, strict=False):
+                for pid, core in zip(HOST.session.pids, cores, strict=False):
                     for thread in os.listdir(f"/proc/{pid}/task"):
                         os.sched_setaffinity(int(thread), [core])
                 weighted = assess(bench.demand, plan, bench.machine(2)).plan
@@ -116,4 +116,4 @@ if __name__ == "__main__":
         try:
             {"predictions": predictions, "shares": shares}[user.part](Path(scratch), user.repeats)
         finally:
-            HOST.SESSION.close()
+            HOST.session.close()

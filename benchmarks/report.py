@@ -19,7 +19,7 @@ from parallel_core.cli import options
 from parallel_core.comfyui.source import Source
 from parallel_core.plan import describe
 from savings import offload_cost, skip_cost
-from workload import Case, pack_module
+from workload import Case, pack_host
 
 
 def parse_plan(text: str) -> Plan:
@@ -106,4 +106,4 @@ def main(user: argparse.Namespace) -> None:
                 else:
                     own_split.compare(stock, source, workload, user.repeats)
         finally:
-            pack_module("nodes.remote_model.host").SESSION.close()
+            pack_host().session.close()

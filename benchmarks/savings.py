@@ -12,7 +12,7 @@ import torch
 from parallel_core import Plan
 from parallel_core.comfyui.source import Source
 from parallel_core.plan import MAX_THRESHOLD
-from workload import Call, Case, pack_module, seconds, through_workers
+from workload import Call, Case, pack_host, seconds, through_workers
 
 _WARM_CALLS = 3
 _WARM_STEPS = 12  # every way through the model has run, and been captured
@@ -20,7 +20,7 @@ _WARM_STEPS = 12  # every way through the model has run, and been captured
 
 def skip_cost(source: Source, workload: Case, plan: Plan, repeats: int) -> None:
     """At the highest threshold. How many steps a real model skips, random weights cannot say."""
-    session = pack_module("nodes.remote_model.host").SESSION
+    session = pack_host().session
     if plan.cache != "taylorseer":
         plan = replace(plan, cache_threshold=MAX_THRESHOLD)
     torch.set_num_threads(plan.world_size)
@@ -43,7 +43,7 @@ def offload_cost(
     source: Source, workload: Case, plan: Plan, repeats: int, percent: int | None, cap: str
 ) -> None:
     """Streamed and then resident, on the same workers. `cap` holds for the first only."""
-    session, before = pack_module("nodes.remote_model.host").SESSION, {}
+    session, before = pack_host().session, {}
     torch.set_num_threads(plan.world_size)
 
     def steady(call: Call) -> float:

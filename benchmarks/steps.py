@@ -11,14 +11,14 @@ import torch
 
 from parallel_core import Plan
 from parallel_core.comfyui.source import Source
-from workload import Case, pack_module
+from workload import Case, pack_host, pack_module
 
 
 def remote_model(source: Source, plan: Plan) -> Any:
     loaded = pack_module("parallel_core.comfyui.loader").load(source)
     return (
         pack_module("nodes.remote_model.patcher")
-        .RemotePatcher.adopt(loaded, source)
+        .RemotePatcher.adopt(loaded, source, pack_host())
         .configured(**vars(plan))
     )
 

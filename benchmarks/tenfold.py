@@ -37,9 +37,9 @@ from parallel_core import Plan
 from parallel_core.comfyui.source import Source
 from parallel_core.hardware.memory import return_freed_ram
 from report import parse_plan, parse_size
-from workload import Call, Case, pack_module, sampler_calls, seconds, through_workers
+from workload import Call, Case, pack_host, sampler_calls, seconds, through_workers
 
-SESSION = pack_module("nodes.remote_model.host").SESSION
+SESSION = pack_host().session
 _MALLOC = {"MALLOC_TRIM_THRESHOLD_": -1, "MALLOC_MMAP_THRESHOLD_": -3}  # numbers from malloc.h
 
 

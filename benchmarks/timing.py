@@ -24,7 +24,7 @@ from workload import (
     Case,
     as_one_rank,
     busiest_rank,
-    pack_module,
+    pack_host,
     sampler_calls,
     seconds,
     through_workers,
@@ -68,7 +68,7 @@ class Timing:
         return statistics.median(p[0] for p in pairs), statistics.median(p[1] for p in pairs)
 
     def _measured(self, plan: Plan) -> None:
-        session, overheads = pack_module("nodes.remote_model.host").SESSION, []
+        session, overheads = pack_host().session, []
         growth: dict[int, int] = {}
         torch.set_num_threads(plan.world_size)  # workers share out the host's threads
         with through_workers(

@@ -87,6 +87,11 @@ def pack_module(name: str) -> Any:
     return importlib.import_module(f"distri_pack.{name}")
 
 
+def pack_host() -> Any:
+    """The pack's `HostServices`, started as the pack does when ComfyUI imports it."""
+    return pack_module("nodes.remote_model.host").start_host()
+
+
 @contextmanager
 def through_workers(
     source: Source,
@@ -97,11 +102,13 @@ def through_workers(
 ) -> Iterator[Call]:
     """The pack's own MODEL. `loading(pids)` is a context around the workers' loading of it."""
     loaded = pack_module("parallel_core.comfyui.loader").load(source)
-    patcher = pack_module("nodes.remote_model.patcher").RemotePatcher.adopt(loaded, source)
+    patcher = pack_module("nodes.remote_model.patcher").RemotePatcher.adopt(
+        loaded, source, pack_host()
+    )
     patcher = patcher.configured(**vars(plan))
     patcher = patcher.with_settings(resident_percent=resident_percent, shares=plan.shares)
     patcher.load(patcher.load_device)
-    session = pack_module("nodes.remote_model.host").SESSION
+    session = pack_host().session
     patcher.remote._planner.machine_for(patcher.remote._job, None)  # not a part of loading
     session.worker_group.arrange(patcher.remote._job)
     with loading(session.pids):

@@ -10,7 +10,7 @@ import comfy.model_management as memory
 import torch
 
 from ..parallel_core.hardware import gpus
-from .remote_model.host import SESSION
+from ..parallel_core.runtime.host.session import Session
 from .remote_model.patcher import RemotePatcher
 
 _ALL_MEMORY = 1e29  # "Unload models" and --disable-smart-memory ask for more than this
@@ -32,7 +32,7 @@ def find_hidden_cards() -> None:
             gpus.include_hidden()
 
 
-def count_workers_memory() -> None:
+def count_workers_memory(session: Session) -> None:
     """On Windows, ComfyUI would take what a worker holds on its card for free memory."""
     stock = memory.get_free_memory
 
@@ -42,11 +42,11 @@ def count_workers_memory() -> None:
         device = torch.device(memory.get_torch_device() if dev is None else dev)
         if device.type == "cuda" and device.index is None:
             device = memory.get_torch_device()
-        if device.type == "cuda" and str(device) in SESSION.devices:
+        if device.type == "cuda" and str(device) in session.devices:
             if gpus.counts_other_processes(device):
                 free = min(free, gpus.free_on_card(device) + cached)
             else:
-                free = max(free - SESSION.held_on(str(device)), cached)
+                free = max(free - session.held_on(str(device)), cached)
         return (free, cached) if torch_free_too else free
 
     if gpus.ON_WINDOWS:

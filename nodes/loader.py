@@ -11,6 +11,7 @@ import torch
 
 from ..parallel_core.comfyui import loader as comfy_loader
 from ..parallel_core.comfyui.source import Source
+from .remote_model.host import current_host
 from .remote_model.patcher import RemotePatcher
 
 _WEIGHT_DTYPES = {
@@ -86,7 +87,7 @@ class DistriLoadModel:
             )
         # An empty VAE explains itself when it is used, as None would not.
         vae = loaded.vae or comfy.sd.VAE(sd={})
-        return RemotePatcher.adopt(loaded, source), loaded.clip, vae
+        return RemotePatcher.adopt(loaded, source, current_host()), loaded.clip, vae
 
 
 def _models() -> dict[str, Path | None]:

@@ -10,7 +10,7 @@ import comfy.model_management
 
 from ..parallel_core.hardware.selection import parse_devices
 from ..parallel_core.plan import Plan
-from .remote_model.host import SESSION
+from .remote_model.host import HostServices
 from .remote_model.settings import Settings
 
 Prompt = dict[str, dict[str, Any]]  # nodes by id
@@ -22,14 +22,15 @@ _DEGREES = {  # each node's widgets, by the plan's names for them
 }
 
 
-def start_workers(prompt: Prompt, node_id: str) -> None:
+def start_workers(host: HostServices, prompt: Prompt, node_id: str) -> None:
     """For the chain of nodes that ends in `node_id`. What is wrong in it, those nodes report."""
     chains = (_chain(prompt, key)[1:] for key in prompt if _is_ours(prompt[key]))
     if node_id not in prompt or any(node_id in chain for chain in chains):
         return  # a later node may choose other devices
     with suppress(ValueError):
         settings = _settings([prompt[key] for key in reversed(_chain(prompt, node_id))])
-        SESSION.start_early(settings.devices_from(comfy.model_management.get_torch_device()))
+        host_device = comfy.model_management.get_torch_device()
+        host.session.start_early(settings.devices_from(host_device, host.joined_devices()))
 
 
 def _chain(prompt: Prompt, key: Any) -> list[str]:

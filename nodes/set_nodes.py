@@ -21,8 +21,8 @@ from ..parallel_core.plan import (
 )
 from .prestart import start_workers
 from .remote_model.adopt import as_remote
-from .remote_model.host import SESSION
-from .remote_model.machines import joined_devices
+from .remote_model.host import current_host
+from .remote_model.patcher import RemotePatcher
 
 MAX_DEGREE = 16
 NODE_ID = {"hidden": {"node_id": "UNIQUE_ID"}}  # for the line that shows the plan
@@ -89,6 +89,10 @@ def check_degree(degree: int, name: str = "degree") -> int:
     return check_whole(name, degree, 1, MAX_DEGREE)
 
 
+def _remote(model: Any) -> RemotePatcher:
+    return as_remote(model, current_host())
+
+
 class _SetNode:
     CATEGORY = "Distri"
     RETURN_TYPES = ("MODEL",)
@@ -114,11 +118,11 @@ class _SetNode:
         return self.run(**inputs)
 
     def check_lazy_status(self, prompt: Any = None, node_id: Any = None, **_: Any) -> list[str]:
-        start_workers(prompt or {}, node_id)
+        start_workers(current_host(), prompt or {}, node_id)
         return ["model"]
 
     def run(self, node_id: str | None = None, **inputs: Any) -> tuple[Any]:
-        with SESSION.status.noting_errors():
+        with current_host().session.status.noting_errors():
             (model,) = self.apply(**inputs)
         return (model.with_settings(nodes=(*model.settings.nodes, node_id)),)
 
@@ -136,7 +140,7 @@ class DistriAutoParallel(_SetNode):
     }
 
     def apply(self, model: Any, allow_approximate: bool) -> tuple[Any]:
-        return (as_remote(model).with_settings(auto=True, approximate=allow_approximate),)
+        return (_remote(model).with_settings(auto=True, approximate=allow_approximate),)
 
 
 class DistriSetTPDegree(_SetNode):
@@ -150,7 +154,7 @@ class DistriSetTPDegree(_SetNode):
     }
 
     def apply(self, model: Any, degree: int) -> tuple[Any]:
-        return (as_remote(model).configured(tp=check_degree(degree)),)
+        return (_remote(model).configured(tp=check_degree(degree)),)
 
 
 class DistriSetPatchParallel(_SetNode):
@@ -162,7 +166,7 @@ class DistriSetPatchParallel(_SetNode):
         self, model: Any, degree: int, mode: str, warmup_steps: int, eight_bit: bool = False
     ) -> tuple[Any]:
         plan = {"patch": check_degree(degree), "patch_mode": mode, "warmup_steps": warmup_steps}
-        return (as_remote(model).configured(**plan, **_eight_bit(degree, eight_bit)),)
+        return (_remote(model).configured(**plan, **_eight_bit(degree, eight_bit)),)
 
 
 class DistriSetSequenceParallel(_SetNode):
@@ -189,7 +193,7 @@ class DistriSetSequenceParallel(_SetNode):
         ulysses = check_degree(ulysses_degree, "ulysses_degree")
         ring = check_degree(ring_degree, "ring_degree")
         transport = _eight_bit(ulysses * ring, eight_bit)
-        return (as_remote(model).configured(ulysses=ulysses, ring=ring, **transport),)
+        return (_remote(model).configured(ulysses=ulysses, ring=ring, **transport),)
 
 
 class DistriSetCFGParallel(_SetNode):
@@ -200,7 +204,7 @@ class DistriSetCFGParallel(_SetNode):
     REQUIRED: ClassVar = {"enabled": _switch(True, "Off keeps both prompts together.")}
 
     def apply(self, model: Any, enabled: bool) -> tuple[Any]:
-        return (as_remote(model).configured(cfg=2 if enabled else 1),)
+        return (_remote(model).configured(cfg=2 if enabled else 1),)
 
 
 class DistriDevices(_SetNode):
@@ -217,10 +221,8 @@ class DistriDevices(_SetNode):
 
     def apply(self, model: Any, devices: str, shares: str = "auto") -> tuple[Any]:
         listed = parse_devices(devices)
-        check_visible(listed, visible_gpus(), joined_devices())
-        return (
-            as_remote(model).with_settings(devices=listed, shares=parse_shares(shares, listed)),
-        )
+        check_visible(listed, visible_gpus(), current_host().joined_devices())
+        return (_remote(model).with_settings(devices=listed, shares=parse_shares(shares, listed)),)
 
 
 class DistriFeatureCache(_SetNode):
@@ -258,7 +260,7 @@ class DistriFeatureCache(_SetNode):
 
     def apply(self, model: Any, method: str, per_block: bool = False, **numbers: Any) -> tuple[Any]:
         fields = {f"cache_{name}": value for name, value in numbers.items()}
-        model = as_remote(model).configured(cache=method, cache_per_block=per_block, **fields)
+        model = _remote(model).configured(cache=method, cache_per_block=per_block, **fields)
         warn_of_unused(model.settings.plan)
         return (model,)
 
@@ -276,7 +278,7 @@ class DistriOffload(_SetNode):
 
     def apply(self, model: Any, resident_percent: int) -> tuple[Any]:
         check_whole("resident_percent", resident_percent, 0, 100)
-        model = as_remote(model)
+        model = _remote(model)
         model_plan = model.remote.model_plan(model.settings.plan)
         if resident_percent < 100 and not model_plan.streamable():
             raise ValueError(

@@ -21,8 +21,8 @@ from ..parallel_core.hardware.selection import choose_devices, name_of, parse_de
 from ..parallel_core.plan import Plan, split
 from ..parallel_core.policies.comfy_vae import unknown_part
 from .remote_model import refusals
-from .remote_model.host import PROFILER, SESSION, show_line
-from .remote_model.machines import joined_devices
+from .remote_model.comfy_adapter import show_line
+from .remote_model.host import HostServices, current_host
 from .set_nodes import NODE_ID, check_degree, degree_input
 
 _USE_STOCK = "Use the stock VAE Decode, or VAE Decode (Tiled)."
@@ -58,11 +58,12 @@ class DistriVAEDecode:
     def decode(
         self, samples: Any, vae: Any, degree: int, devices: str = "auto", node_id: str | None = None
     ) -> Any:
-        with SESSION.status.noting_errors():
+        host = current_host()
+        with host.session.status.noting_errors():
             _check(vae)
-            chosen = _devices(parse_devices(devices), check_degree(degree), vae.device)
+            chosen = _devices(host, parse_devices(devices), check_degree(degree), vae.device)
             show_line([node_id], f"{degree} band{'s' * (degree > 1)} on {', '.join(chosen)}")
-            in_bands = SimpleNamespace(decode=lambda latent: _decode(vae, latent, chosen))
+            in_bands = SimpleNamespace(decode=lambda latent: _decode(host, vae, latent, chosen))
             return VAEDecode().decode(in_bands, samples)
 
 
@@ -81,14 +82,16 @@ def _check(vae: Any) -> None:
         raise ValueError(f"A node has changed this VAE, as the workers' would not be. {_USE_STOCK}")
 
 
-def _devices(listed: tuple[str, ...], degree: int, host: torch.device) -> tuple[str, ...]:
-    gpus, running = visible_gpus(), SESSION.devices
-    if not listed and host.type == "cuda" and running and not is_cpu(running[0]):
+def _devices(
+    host: HostServices, listed: tuple[str, ...], degree: int, vae_device: torch.device
+) -> tuple[str, ...]:
+    gpus, running = visible_gpus(), host.session.devices
+    if not listed and vae_device.type == "cuda" and running and not is_cpu(running[0]):
         others = [f"cuda:{index}" for index in range(len(gpus)) if f"cuda:{index}" not in running]
         if len(running) + len(others) >= degree:
             listed = (*running, *others)
     chosen = choose_devices(
-        listed, Plan(patch=degree, patch_mode="sync"), host, gpus, joined_devices()
+        listed, Plan(patch=degree, patch_mode="sync"), vae_device, gpus, host.joined_devices()
     )
     chosen = tuple(sorted(chosen, key=(*running, *chosen).index))
     if need_other_workers(running, chosen):
@@ -98,12 +101,14 @@ def _devices(listed: tuple[str, ...], degree: int, host: torch.device) -> tuple[
     return chosen
 
 
-def _decode(vae: Any, latent: torch.Tensor, devices: tuple[str, ...]) -> torch.Tensor:
+def _decode(
+    host: HostServices, vae: Any, latent: torch.Tensor, devices: tuple[str, ...]
+) -> torch.Tensor:
     if vae.latent_dim == 2 and latent.ndim == 5:
         latent = latent[:, :, 0]
     _check_latent(vae, latent.shape, len(devices))
     model, dtype = vae.first_stage_model, _common_dtype(vae, devices)
-    heights = _heights(latent.shape[-2], devices)
+    heights = _heights(host, latent.shape[-2], devices)
     whole = vae.memory_used_decode(latent.shape, dtype)
     needs = [
         whole * own / sum(heights) + comfy.model_management.module_size(model) for own in heights
@@ -111,7 +116,7 @@ def _decode(vae: Any, latent: torch.Tensor, devices: tuple[str, ...]) -> torch.T
     name = (_numbers.setdefault(model, next(_serials)), dtype)
     pixels_dtype = getattr(vae, "vae_output_dtype", lambda: torch.float32)()
     bar, pictures = comfy.utils.ProgressBar(len(latent)), None
-    with _explaining(max(needs)), SESSION.apart(devices, "decoding", needs=needs) as ask:
+    with _explaining(max(needs)), host.session.apart(devices, "decoding", needs=needs) as ask:
         if not all(ask("has_decoder", name=name)):
             weights, outline = dict(model.state_dict()), str(model.decoder)
             ask("open_decoder", name=name, weights=weights, dtype=dtype, outline=outline)
@@ -160,9 +165,9 @@ def _common_dtype(vae: Any, devices: Sequence[str]) -> torch.dtype:
     return vae.vae_dtype if chosen <= {vae.vae_dtype} else torch.float32
 
 
-def _heights(rows: int, devices: Sequence[str]) -> list[int]:
+def _heights(host: HostServices, rows: int, devices: Sequence[str]) -> list[int]:
     """Unequal cards go by their memory, as that is what a decode is short of."""
     weights = [1.0] * len(devices)
     if len(set(map(name_of, devices))) > 1:
-        weights = [max(room, 1) for room in map(PROFILER.rooms(devices).__getitem__, devices)]
+        weights = [max(room, 1) for room in map(host.profiler.rooms(devices).__getitem__, devices)]
     return [len(band) for band in split(rows, weights)]

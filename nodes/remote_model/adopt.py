@@ -10,6 +10,7 @@ import comfy.sd
 from ...parallel_core.comfyui import loader as comfy_loader
 from ...parallel_core.comfyui.source import Source
 from . import refusals
+from .host import HostServices
 from .patch_pickling import note_layers
 from .patcher import RemotePatcher
 
@@ -21,13 +22,13 @@ _twins: WeakKeyDictionary[Any, RemotePatcher] = WeakKeyDictionary()
 log = logging.getLogger("distri")
 
 
-def as_remote(model: Any) -> RemotePatcher:
+def as_remote(model: Any, host: HostServices) -> RemotePatcher:
     """`model` is left as it was."""
     if isinstance(model, RemotePatcher):
         return model
     source = _source_of(model)
     if model.model not in _twins:
-        _twins[model.model] = RemotePatcher.adopt(comfy_loader.load(source), source)
+        _twins[model.model] = RemotePatcher.adopt(comfy_loader.load(source), source, host)
         note_layers(model.model)
         if model.offload_device.type != "cpu":
             log.warning("Distri: the stock loader keeps its own copy on the GPU. %s", _USE_OURS)

@@ -29,7 +29,7 @@ from ...parallel_core.planning.work import Work, Workload
 from ...parallel_core.runtime.host.worker_group import groups_key
 from ...parallel_core.runtime.job import Job
 from .budget import Budget
-from .host import PROFILER, SESSION
+from .host import HostServices
 
 _SIZES_KEPT = 16
 
@@ -63,7 +63,8 @@ class Step:
 class AutoPlanner:
     """One for each loaded model. `model` is ComfyUI's `BaseModel`."""
 
-    def __init__(self, model: Any, dtypes: dict[str, torch.dtype]) -> None:
+    def __init__(self, model: Any, dtypes: dict[str, torch.dtype], host: HostServices) -> None:
+        self._session, self._profiler = host.session, host.profiler
         self._model, self._dtypes = weakref.proxy(model), dtypes
         self._model_plans: dict[Plan, ModelPlan | None] = {}
         self._works: dict[Hashable, Work | None] = {}
@@ -80,9 +81,11 @@ class AutoPlanner:
         if auto and not is_cpu(auto.devices[0]) and len(gpus := visible_gpus()) == 1:
             log.info("Distri: Auto finds one card on this machine. %s", describe_visible(gpus))
         if auto:  # given shares are for all of its devices
-            return (PROFILER.machine if auto.shares else PROFILER.of_usable)(auto.devices, dtype)
+            return (self._profiler.machine if auto.shares else self._profiler.of_usable)(
+                auto.devices, dtype
+            )
         try:
-            return PROFILER.machine(job.devices, dtype)
+            return self._profiler.machine(job.devices, dtype)
         except torch.cuda.OutOfMemoryError:
             log.warning("Distri: there is no room to measure the devices, so the shares are equal")
             return None
@@ -136,7 +139,9 @@ class AutoPlanner:
             )
             if step.has_code or step.is_guided:
                 found = [o for o in found if not any(map(machine_of, o.machine.names))] or found
-            if other := SESSION.job:  # a guider's other model, whose workers this one must share
+            if (
+                other := self._session.job
+            ):  # a guider's other model, whose workers this one must share
                 key = groups_key(other.plan, other.devices)
                 return [o for o in found if groups_key(o.plan, o.machine.names) == key] or found
             return found
@@ -144,11 +149,11 @@ class AutoPlanner:
         try:
             return choose(workload, machine, options_for, self._loaded(shares))
         except ValueError:
-            PROFILER.forget_rooms()  # the user may free some before the next try
+            self._profiler.forget_rooms()  # the user may free some before the next try
             raise
 
     def _loaded(self, given_shares: Sequence[float]) -> Option | None:
-        last, running = self._last, SESSION.devices
+        last, running = self._last, self._session.devices
         is_there = last and last.machine.names == running[: len(last.machine.devices)]
         return last if is_there and not given_shares else None
 

@@ -17,11 +17,11 @@ from ...parallel_core.layers.branch_state import StepInfo
 from ...parallel_core.layers.model_patches import PatchRejected, model_patches_in
 from ...parallel_core.nested import Inputs
 from ...parallel_core.plan import token_shares
+from ...parallel_core.runtime.host.session import Session
 from ...parallel_core.runtime.job import Call, Job
 from ...parallel_core.runtime.patch_serializer import PatchSerializer
 from . import refusals
 from .cfg_parallel import CfgParallel
-from .host import SESSION
 from .patch_pickling import packed
 
 _PLAIN = (torch.Tensor, torch.dtype, bool, int, float, str, type(None))
@@ -36,7 +36,8 @@ log = logging.getLogger("distri")
 
 
 class Calls:
-    def __init__(self, model_plan: ModelPlan) -> None:
+    def __init__(self, model_plan: ModelPlan, session: Session) -> None:
+        self._session = session
         self.halves = CfgParallel()
         self._model_plan, self._serial, self._serializer = (
             model_plan,
@@ -136,7 +137,7 @@ class Calls:
     def _send(self, parts: dict[int, Call]) -> dict[int, Any]:
         if len({call.job.patches_id for call in parts.values()}) > 1:  # by hook LoRAs
             return {team: self._send({team: call})[team] for team, call in parts.items()}
-        answers = SESSION.call(parts)
+        answers = self._session.call(parts)
         objections = {team: str(a) for team, a in answers.items() if isinstance(a, PatchRejected)}
         if PatchRejected.MIXES_SAMPLES in objections.values():
             raise PatchRejected(PatchRejected.MIXES_SAMPLES)

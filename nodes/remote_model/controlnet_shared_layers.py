@@ -12,7 +12,6 @@ import torch
 from ...parallel_core.comfyui import quantised
 from ...parallel_core.overrides import Overrides
 from .controlnet import controls_of
-from .host import HOST
 
 _PREFIX = "diffusion_model."
 _BORROWED = {
@@ -32,7 +31,9 @@ def lend(patcher: Any, conds: Mapping[str, Any], lent: Overrides) -> None:
         return
     denoiser, device = patcher.model.diffusion_model, patcher.load_device
     weights = {n: w for n, w in denoiser.named_parameters() if n.startswith(prefixes)}
-    HOST.make_room([str(device)], sum(weight.nbytes for weight in weights.values()))
+    patcher.remote.host.comfy.make_room(
+        [str(device)], sum(weight.nbytes for weight in weights.values())
+    )
     stock = comfy.model_patcher.ModelPatcher(patcher.model, device, device)
     stock.patches, stock.backup = patcher.patches, dict.fromkeys(patcher.patches)  # no backups
     for name, weight in weights.items():

@@ -24,7 +24,8 @@ from .auto_plan import Auto, AutoPlanner, Step
 from .budget import Budget
 from .calls import Calls
 from .capture_inputs import first_call
-from .host import HOST, SESSION, show_line
+from .comfy_adapter import show_line
+from .host import HostServices
 from .patch_pickling import note_layers
 
 _model_ids = itertools.count()
@@ -53,7 +54,8 @@ class RemoteDenoiser:
     It holds the model weakly. A cycle would keep the workers' memory until a full collection.
     """
 
-    def __init__(self, loaded: Loaded, source: Source) -> None:
+    def __init__(self, loaded: Loaded, source: Source, host: HostServices) -> None:
+        self.host = host
         base_model = loaded.patcher.model
         denoiser = base_model.diffusion_model
         self.model_id, self.dtypes = next(_model_ids), loaded.dtypes
@@ -66,7 +68,7 @@ class RemoteDenoiser:
         self._job: Job | None = None
         self._provided: dict[Hashable, float] = {}
         self._run: _Run | None = None
-        self._planner = AutoPlanner(base_model, loaded.dtypes)
+        self._planner = AutoPlanner(base_model, loaded.dtypes, host)
         self._auto: Auto | None = None
         self._nodes: Sequence[str | None] = ()
 
@@ -76,7 +78,7 @@ class RemoteDenoiser:
         self.pristine = refusals.alterations(denoiser)
         note_layers(base_model)
         base_model.memory_required = self._memory_required
-        weakref.finalize(base_model, SESSION.discard, self.model_id).atexit = False
+        weakref.finalize(base_model, self.host.session.discard, self.model_id).atexit = False
 
     @property
     def is_running(self) -> bool:
@@ -111,7 +113,7 @@ class RemoteDenoiser:
         self.model_plan(job.plan).check_latent(latent_shape)
         run = _Run(tuple(latent_shape), conds, *self._accounts(job, latent_shape, conds))
         run.chosen = {"controls": given}
-        HOST.share_with(companions, run.budget.control_bytes)
+        self.host.comfy.share_with(companions, run.budget.control_bytes)
         run.machine = self._planner.machine_for(job, self._auto)
         # Otherwise the plan waits for the first step, which shows the work.
         if not self._auto and (job.plan.shares or not run.machine or run.machine.is_even):
@@ -121,12 +123,12 @@ class RemoteDenoiser:
     def end_run(self) -> None:
         self._run = None
         self.for_the_run.undo()
-        HOST.share_with()
-        SESSION.finish()
+        self.host.comfy.share_with()
+        self.host.session.finish()
 
     def evaluate(self, stock: Callable[..., Any], *args: Any) -> Any:
         """All prompts of a step, which `stock` would evaluate one batch after another."""
-        with SESSION.status.noting_errors():
+        with self.host.session.status.noting_errors():
             if self._run and self._run.machine and (first := first_call(*args[:4])):
                 inputs = nested.name_arguments(self._signature, *first[0])
                 options, conds = args[4].get("transformer_options", {}), self._run.conds.values()
@@ -142,10 +144,12 @@ class RemoteDenoiser:
         self, job: Job, shape: Sequence[int], conds: dict[str, Any]
     ) -> tuple[Budget, Calls]:
         model_plan = self.model_plan(job.plan)
-        return Budget(self._base_model(), model_plan, job, shape, conds), Calls(model_plan)
+        return Budget(self._base_model(), model_plan, job, shape, conds), Calls(
+            model_plan, self.host.session
+        )
 
     def _start(self, run: _Run, job: Job) -> None:
-        SESSION.status.begin(job)
+        self.host.session.status.begin(job)
         show_line(self._nodes, f"{describe(job.plan)} on {', '.join(job.devices)}")
         self._provide(run, job, *run.budget.kept(run.latent_shape))
         run.is_started = True
@@ -160,7 +164,7 @@ class RemoteDenoiser:
             run.budget, run.calls = self._accounts(job, run.latent_shape, run.conds)
         if not run.is_started:
             self._start(run, job)
-        SESSION.status.begin(job, advice)
+        self.host.session.status.begin(job, advice)
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
         inputs = nested.name_arguments(self._signature, args, kwargs)
@@ -176,7 +180,9 @@ class RemoteDenoiser:
         if self._run and not self._run.was_called:  # some packs alter a model only around a call
             refusals.check_unaltered(self._base_model(), self.pristine)
             self._run.was_called = True
-        calls = self._run.calls if self._run else Calls(self.model_plan(job.plan))
+        calls = (
+            self._run.calls if self._run else Calls(self.model_plan(job.plan), self.host.session)
+        )
         call, latent = calls.describe(job, inputs), nested.tensors(inputs)[0]
         if not call.unsplit:
             self._count_branch(latent.shape, call.step_info, chunks)
@@ -204,8 +210,8 @@ class RemoteDenoiser:
         kind = (job.plan, run.latent_shape)
         run.provided = max(stale + cached, self._provided.get(kind, 0))
         self._provided = {kind: run.provided}
-        SESSION.prepare(job, run.budget.need(run.provided))
-        run.room = SESSION.room_to_keep()
+        self.host.session.prepare(job, run.budget.need(run.provided))
+        run.room = self.host.session.room_to_keep()
 
     def _active(self) -> Job:
         if self._job is None:
@@ -226,4 +232,4 @@ class RemoteDenoiser:
         if input_shape[0] <= halves * self._run.latent_shape[0]:
             return 0  # no worker gets more than one prompt, so running them apart saves nothing
         needed = self._run.budget.activations(input_shape, **conds) / halves
-        return 0 if 1.5 * needed < SESSION.spare_bytes() else float("inf")
+        return 0 if 1.5 * needed < self.host.session.spare_bytes() else float("inf")

@@ -23,7 +23,7 @@ from .auto_plan import Auto
 from .controlnet_shared_layers import lend
 from .denoiser import RemoteDenoiser
 from .dtypes import common_cast
-from .host import SESSION
+from .host import HostServices
 from .settings import Settings
 
 _KEY = "distri"
@@ -45,11 +45,11 @@ class RemotePatcher(comfy.model_patcher.ModelPatcher):
     _loaded_to_be_read = False
 
     @classmethod
-    def adopt(cls, loaded: Loaded, source: Source) -> "RemotePatcher":
+    def adopt(cls, loaded: Loaded, source: Source, host: HostServices) -> "RemotePatcher":
         """Take over a freshly loaded model."""
         model = loaded.patcher.model
         refusals.check_denoiser(model.diffusion_model)
-        model.distri_remote = RemoteDenoiser(loaded, source)
+        model.distri_remote = RemoteDenoiser(loaded, source, host)
         return cls(model, loaded.patcher.load_device, torch.device("cpu"))._enlisted()
 
     def clone(self, *args: Any, **kwargs: Any) -> Any:
@@ -97,10 +97,14 @@ class RemotePatcher(comfy.model_patcher.ModelPatcher):
 
     def workers(self) -> tuple[tuple[str, ...], torch.dtype | None]:
         """The devices that they may be on, and the dtype that they compute in."""
-        with SESSION.status.noting_errors():
-            devices = self.settings.devices_from(self.load_device)
+        with self.remote.host.session.status.noting_errors():
+            devices = self.settings.devices_from(
+                self.load_device, self.remote.host.joined_devices()
+            )
         source = self._source_for(devices)
-        if self.settings.auto and (auto := self.settings.resolved(self.load_device)[2]):
+        if self.settings.auto and (
+            auto := self.settings.resolved(self.load_device, self.remote.host.joined_devices())[2]
+        ):
             devices = (*devices, *(device for device in auto.devices if not machine_of(device)))
         return devices, source.cast or source.dtype
 
@@ -154,7 +158,7 @@ class RemotePatcher(comfy.model_patcher.ModelPatcher):
         return self.loaded_size()
 
     def loaded_size(self) -> int:
-        return SESSION.held_bytes(self.remote.model_id, str(self.load_device))
+        return self.remote.host.session.held_bytes(self.remote.model_id, str(self.load_device))
 
     def partially_load(
         self, device_to: Any, extra_memory: float = 0, force_patch_weights: bool = False
@@ -165,15 +169,17 @@ class RemotePatcher(comfy.model_patcher.ModelPatcher):
 
     def load(self, device_to: Any = None, *_: Any, **kwargs: Any) -> None:
         try:
-            with SESSION.status.noting_errors():
+            with self.remote.host.session.status.noting_errors():
                 refusals.check_patcher(self, kwargs.get("force_patch_weights", False))
                 refusals.check_unaltered(self.model, self.remote.pristine)
-                plan, devices, auto = self.settings.resolved(self.load_device)
+                plan, devices, auto = self.settings.resolved(
+                    self.load_device, self.remote.host.joined_devices()
+                )
                 if compiling.wants_compiled(self.model_options):
                     plan = replace(plan, compile=True)
         except ValueError:
             # ComfyUI has struck this model off its list by now, and could never unload it.
-            SESSION.release(self.remote.model_id)
+            self.remote.host.session.release(self.remote.model_id)
             raise
         # Stock applies patches to parameters alone, though a merge lists buffers too.
         weights = dict(self.model.named_parameters()) if self.patches else {}
@@ -223,15 +229,17 @@ class RemotePatcher(comfy.model_patcher.ModelPatcher):
     def partially_unload(self, device_to: Any, memory_to_free: float = 0, **_: Any) -> int:
         """Only the ranks on ComfyUI's card give up weights, and only as many as it asks for."""
         before = self.loaded_size()
-        SESSION.give_way(self.remote.model_id, str(self.load_device), memory_to_free)
+        self.remote.host.session.give_way(
+            self.remote.model_id, str(self.load_device), memory_to_free
+        )
         return before - self.loaded_size()
 
     def lies_on_other_cards(self) -> bool:
-        return SESSION.lies_beyond(self.remote.model_id, str(self.load_device))
+        return self.remote.host.session.lies_beyond(self.remote.model_id, str(self.load_device))
 
     def detach(self, unpatch_all: bool = True) -> Any:
         if unpatch_all:  # False comes before every repeat run, and from each clone's __del__
-            SESSION.release(self.remote.model_id)
+            self.remote.host.session.release(self.remote.model_id)
         return super().detach(unpatch_all)
 
     def cleanup(self) -> None:
@@ -239,7 +247,7 @@ class RemotePatcher(comfy.model_patcher.ModelPatcher):
         self.remote.end_run()
         # ComfyUI may have unloaded it during the run, and does not know that it came back.
         if not any(self.is_clone(other) for other in comfy.model_management.loaded_models()):
-            SESSION.release(self.remote.model_id)
+            self.remote.host.session.release(self.remote.model_id)
 
 
 def _innermost(executor: Any, ours: Any, *args: Any, **kwargs: Any) -> Any:
@@ -269,7 +277,7 @@ def _begin_run(
     try:
         controlnet.load_on_demand(own if given else (), remote.for_the_run)
         lend(patcher, conds, remote.for_the_run)
-        with SESSION.status.noting_errors():
+        with remote.host.session.status.noting_errors():
             remote.begin_run(latent_shape, conds, prepared[2], given)
     except BaseException:
         patcher.remote.end_run()  # ComfyUI cleans up only what has begun

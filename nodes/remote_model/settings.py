@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from ...parallel_core.hardware.devices import RemoteDevice
 from ...parallel_core.hardware.selection import choose_devices, devices_on_offer, visible_gpus
 from ...parallel_core.plan import Plan, cfg_group_plan
 from .auto_plan import Auto
-from .machines import joined_devices
 
 log = logging.getLogger("distri")
 
@@ -25,13 +25,15 @@ class Settings:
     approximate: bool = False  # is allowed to it
     nodes: tuple[str | None, ...] = ()  # the ids of those that have set all this
 
-    def devices_from(self, host: torch.device) -> tuple[str, ...]:
-        return choose_devices(self.devices, self.plan, host, visible_gpus(), joined_devices())
+    def devices_from(self, host: torch.device, joined: list[RemoteDevice]) -> tuple[str, ...]:
+        return choose_devices(self.devices, self.plan, host, visible_gpus(), joined)
 
-    def resolved(self, host: torch.device) -> tuple[Plan, tuple[str, ...], Auto | None]:
+    def resolved(
+        self, host: torch.device, joined: list[RemoteDevice]
+    ) -> tuple[Plan, tuple[str, ...], Auto | None]:
         """Under Auto the plan is that of one worker, until a run has shown its work."""
-        listed, shares, gpus, joined = self.devices, self.shares, visible_gpus(), joined_devices()
-        devices = self.devices_from(host)
+        listed, shares, gpus = self.devices, self.shares, visible_gpus()
+        devices = self.devices_from(host, joined)
         if self.auto:
             offered = devices_on_offer(listed, len(shares), host, gpus, joined)
             return self.plan, devices, Auto(offered, self.approximate, shares)

@@ -12,7 +12,7 @@ import torch
 import random_models
 from environment import ROOT
 from parallel_core import Plan
-from workload import pack_module
+from workload import pack_host, pack_module
 
 GB = 10**9
 FIRST, SECOND = torch.device("cuda:0"), torch.device("cuda:1")
@@ -99,7 +99,9 @@ def driver(monkeypatch):
 
 def two_workers():
     pack_module("nodes.cards").find_hidden_cards()
-    return pack_module("nodes.remote_model.settings").Settings(Plan(ulysses=2)).devices_from(FIRST)
+    return (
+        pack_module("nodes.remote_model.settings").Settings(Plan(ulysses=2)).devices_from(FIRST, [])
+    )
 
 
 def test_the_card_that_comfyui_hides_is_found_and_each_worker_sees_its_own(driver):
@@ -108,7 +110,7 @@ def test_the_card_that_comfyui_hides_is_found_and_each_worker_sees_its_own(drive
     process = pack_module("parallel_core.runtime.process")
     assert devices.visible_gpus() == ["RTX 4090", "GTX 1660"]
     assert pack_module("parallel_core.hardware.memory").total_bytes("cuda:1") == 6 * GB
-    assert pack_module("nodes.remote_model.host").HOST.spare_bytes("cuda:1") == 0
+    assert pack_host().comfy.spare_bytes("cuda:1") == 0
     for device, uuid in (("cuda:0", "GPU-aa"), ("cuda:1", "GPU-bb")):
         assert process.worker_environment(os.environ, device)["CUDA_VISIBLE_DEVICES"] == uuid
 
@@ -172,24 +174,24 @@ def test_free_memory_counts_the_other_side(driver, monkeypatch, has_nvml):
     """ComfyUI has 2 GB, half of it cached, and a worker has 13."""
     import comfy.model_management as memory
 
-    gpus, host = pack_module("parallel_core.hardware.gpus"), pack_module("nodes.remote_model.host")
+    gpus, host = pack_module("parallel_core.hardware.gpus"), pack_host()
     driver.used = 15 * GB
     if not has_nvml:
         monkeypatch.setattr(pack_module("parallel_core.hardware.nvml"), "_library", lambda: None)
-    pack_module("nodes.cards").count_workers_memory()
+    pack_module("nodes.cards").count_workers_memory(host.session)
     assert memory.get_free_memory(FIRST) == 23 * GB  # as in stock, while there is no worker
-    monkeypatch.setattr(type(host.SESSION), "devices", ("cuda:0",))
-    monkeypatch.setattr(host.SESSION, "held_on", lambda _: 13 * GB)
+    monkeypatch.setattr(type(host.session), "devices", ("cuda:0",))
+    monkeypatch.setattr(host.session, "held_on", lambda _: 13 * GB)
     assert memory.get_free_memory() == 10 * GB
     assert memory.get_free_memory(FIRST, torch_free_too=True) == (10 * GB, GB)
 
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (11 * GB, 24 * GB))  # in the worker
-    beside_comfyui = host.HOST.reserved_bytes("cuda:0") - memory.extra_reserved_memory()
+    beside_comfyui = host.comfy.reserved_bytes("cuda:0") - memory.extra_reserved_memory()
     assert gpus.free_on_card(FIRST) - beside_comfyui == 9 * GB
 
 
 def test_room_is_kept_for_a_controlnet_whose_weights_have_yet_to_come(driver, monkeypatch):
-    host, asked = pack_module("nodes.remote_model.host").HOST, []
+    host, asked = pack_host().comfy, []
     monkeypatch.setattr("comfy.model_management.free_memory", lambda n, *_: asked.append(n))
     monkeypatch.setattr("comfy.model_management.soft_empty_cache", lambda: None)
     found = []

@@ -15,9 +15,13 @@ import torch
 
 
 def pack_session():
-    return next(
-        m for name, m in list(sys.modules.items()) if name.endswith(".nodes.remote_model.host")
-    ).SESSION
+    return (
+        next(
+            m for name, m in list(sys.modules.items()) if name.endswith(".nodes.remote_model.host")
+        )
+        .current_host()
+        .session
+    )
 
 
 def node(returns, output=False, **inputs):
