@@ -1,6 +1,11 @@
-import os
+"""The options and fixtures of all tests. The shared server is in `server/conftest.py`."""
 
-os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # before torch: ranks share the cores
+import itertools
+import os
+import random
+
+# Ranks share the cores, so their threads must not spin. OpenMP reads this as torch is imported.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 import pytest
 import torch
@@ -8,23 +13,44 @@ from hypothesis import settings
 
 import random_models
 from support.ranks import Ranks
-from support.server import TELLS_FILES, Server
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--reverse", action="store_true", help="run the tests from last to first")
+    parser.addoption("--shuffle", type=int, metavar="SEED", help="run them in a seeded order")
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Mark the tests that use a server. This runs first, so that `-m` sees the marker."""
+def pytest_collection_modifyitems(config, items):
+    """Mark the server's tests, and reorder. This runs first, so that `-m` sees the marker."""
     for item in items:
         if item.path.parent.name == "server":
             item.add_marker("server")
+    if config.getoption("shuffle") is not None:
+        items[:] = _shuffled(items, random.Random(config.getoption("shuffle")))
+    if config.getoption("reverse"):
+        items.reverse()
+
+
+def _shuffled(items, generator):
+    """Keep the tests of a file together, so that a server of its own starts only once."""
+    files = [list(tests) for _, tests in itertools.groupby(items, lambda item: item.path)]
+    generator.shuffle(files)
+    return [item for tests in files for item in generator.sample(tests, len(tests))]
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """Give each test the same random numbers, whatever ran before it."""
+    torch.manual_seed(0)
 
 
 @pytest.fixture(scope="session")
@@ -36,9 +62,9 @@ def rank_pool():
 
 @pytest.fixture
 def ranks(rank_pool):
-    """`ranks(n, function, *args)` runs the function on n real ranks, over shared memory.
+    """`ranks(n, function, *args)` runs the function on n real ranks, and returns their results.
 
-    `backend="gloo"` joins them by that.
+    The ranks are joined by shared memory, unless `backend="gloo"` is given.
     """
     return rank_pool.run
 
@@ -47,24 +73,3 @@ def ranks(rank_pool):
 def small_sd15(tmp_path_factory):
     path = tmp_path_factory.mktemp("models") / "sd15.safetensors"
     return random_models.write_model(path, "sd15-small")
-
-
-@pytest.fixture(scope="session")
-def server(tmp_path_factory):
-    """One real ComfyUI on the CPU, with the pack under an awkward name."""
-    base = tmp_path_factory.mktemp("comfy") / "base dir"
-    # An older ComfyUI would drop a model as soon as a prompt that only looks at the workers runs.
-    lasting = [] if TELLS_FILES else ["--cache-lru", "12"]
-    with Server(base, ["--cpu", *lasting], pack_name="my-distri.v2") as server:
-        yield server
-
-
-@pytest.fixture
-def limit(server):
-    """`limit(nbytes)` caps what each of the server's workers may hold, until the test ends."""
-
-    def set_to(text):
-        server.probe("SetVariable", name="DISTRI_MEMORY_GB", text=text)
-
-    yield lambda nbytes: set_to(str(nbytes / 1e9))
-    set_to("")

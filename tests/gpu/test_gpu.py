@@ -89,6 +89,12 @@ def without_nccl(tmp_path_factory, request):
     yield from gpu_server(tmp_path_factory, *FP32, transport=request.param)
 
 
+@pytest.fixture(autouse=True)
+def reset_servers(request):
+    for name in {"fast", "eager", "half", "without_nccl"}.intersection(request.fixturenames):
+        request.getfixturevalue(name).reset()
+
+
 def replays(server):
     reports = server.state()["reports"]
     assert [report["eager_because"] for report in reports] == [None] * len(reports)
@@ -277,7 +283,6 @@ def test_half_precision_strays_no_further_than_stock(fast, half):
 
 
 def test_host_gets_its_memory_back(fast):
-    fast.probe("AskForRoom", nbytes=1e30)  # earlier tests' models
     fast.sample(WORKFLOW, on_gpus(2), patch(2, "displaced", warmup=1))
     held = fast.state()["workers_hold"]
     fast.probe("AskOursForRoom", nbytes=1e6)

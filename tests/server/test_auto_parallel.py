@@ -42,7 +42,8 @@ def hardware(server, measured):
     def describe(*speeds, link=1e10):
         def find():
             kept = json.loads(measured.read_text()) if measured.exists() else {}
-            return kept, [key for key in kept if len(kept[key]["speeds"]) == len(speeds)]
+            usual = [key for key in kept if "gloo" not in key]  # One test chooses that transport.
+            return kept, [key for key in usual if len(kept[key]["speeds"]) == len(speeds)]
 
         if not find()[1]:
             server.sample(WAN, sequence(len(speeds)))

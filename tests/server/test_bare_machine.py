@@ -51,9 +51,17 @@ def bare_server(folder, site):
 
 
 @pytest.fixture(scope="module")
-def bare(tmp_path_factory):
+def shared_bare(tmp_path_factory):
     with bare_server(tmp_path_factory.mktemp("bare"), BARE_PYTHON) as server:
         yield server
+
+
+@pytest.fixture
+def bare(shared_bare):
+    if shared_bare.process.poll() is not None:  # One test kills it.
+        shared_bare.__enter__()
+    shared_bare.reset()
+    return shared_bare
 
 
 def workers_of(server):
@@ -91,7 +99,7 @@ def test_the_planner_measures_the_link_and_the_vae_decodes(bare):
     shape = (1, 16, 2, 5, 3)
     ours = decoded(bare, "wan", shape, "DistriVAEDecode", degree=2)
     assert relative_error(ours, decoded(bare, "wan", shape, "VAEDecode")) < TOLERANCE
-    assert "failed, so trying the next" not in bare.log()
+    assert "failed, so trying the next" not in bare.whole_log()
 
 
 def test_a_disk_cleaner_removes_the_workers_folder(bare):
@@ -162,6 +170,7 @@ def test_nothing_outlives_comfyui(bare, tmp_path):
     assert workers_of(bare) == workers
     assert list(bare.temporary.glob("distri-*"))
     bare.process.kill()
+    bare.process.wait()
     eventually(lambda: all(map(gone, workers)) and not list(bare.temporary.glob("distri-*")))
 
 

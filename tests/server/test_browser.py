@@ -22,14 +22,14 @@ MARKUP = "<img src=x onerror=document.title='ran'>"
 
 
 @pytest.fixture(scope="module")
-def frontend(server):
-    shutil.copy(comfyui_dir() / "input/example.png", server.base / "input")
+def frontend(shared_server):
+    shutil.copy(comfyui_dir() / "input/example.png", shared_server.base / "input")
     with chromium() as browser:
-        yield Frontend(browser, server)
+        yield Frontend(browser, shared_server)
 
 
 @pytest.fixture
-def front(frontend):
+def front(frontend, server):
     frontend.errors.clear()  # a bare ComfyUI starts with some, about its own files
     yield frontend
     frontend.page.unroute("**/distri/*")

@@ -25,15 +25,6 @@ FAULTS = {
 SUBSET = [("collective", "raises"), ("collective", "killed"), ("collective", "hangs")]
 
 
-@pytest.fixture
-def variable(server):
-    """Sets a variable in the server, until the test ends."""
-    names = []
-    yield lambda name, text: names.append(name) or server.probe("SetVariable", name=name, text=text)
-    for name in names:
-        server.probe("SetVariable", name=name, text=os.environ.get(name, ""))
-
-
 def on_rank_1(code):
     return f"import torch.distributed as d\nif d.get_rank() == 1: {code}"
 
@@ -54,7 +45,7 @@ def gated(folder):
         if fault != "freezes" or stage == "collective"
     ],
 )
-def test_fault(server, variable, tmp_path, stage, fault):
+def test_fault(server, tmp_path, stage, fault):
     code, message = FAULTS[fault]
     server.sample(SD15, patch(2))
     workflow, workers = SD15, [psutil.Process(pid) for pid in server.state()["pids"]]
@@ -68,25 +59,25 @@ def test_fault(server, variable, tmp_path, stage, fault):
             + "\n"
             f"sys.path.remove({str(tmp_path)!r}); del sys.modules['einops']; import einops"
         )
-        variable("PYTHONPATH", str(tmp_path))
+        server.set_variable("PYTHONPATH", str(tmp_path))
     else:
         node = "RunInEachBlock" if stage == "collective" else "RunWhileLoading"
         workflow = SD15.but(model=with_node(node, code=on_rank_1(code)))
     if fault in ("hangs", "freezes"):
-        variable("DISTRI_HANG_SECONDS", "30" if stage == "start-up" else "5")
+        server.set_variable("DISTRI_HANG_SECONDS", "30" if stage == "start-up" else "5")
     with pytest.raises(PromptFailed, match=message):
         server.sample(workflow, patch(2))
     assert all(map(gone, workers))
-    variable("PYTHONPATH", "")
-    variable("DISTRI_HANG_SECONDS", "")
+    server.set_variable("PYTHONPATH", "")
+    server.set_variable("DISTRI_HANG_SECONDS", "")
     assert server.error(SD15, patch(2)) < TOLERANCE
 
 
 @full
-def test_a_stopped_worker_does_not_stop_the_host(server, variable):
+def test_a_stopped_worker_does_not_stop_the_host(server):
     server.sample(SD15, patch(2))
     worker = psutil.Process(server.state()["pids"][1])
-    variable("DISTRI_HANG_SECONDS", "5")
+    server.set_variable("DISTRI_HANG_SECONDS", "5")
     # The next message is the hook's LoRA, which is more than a pipe holds.
     server.lora("sd15-small")
     workflow = hooked(SD15.but(model=with_node("SignalAfterACall", pid=worker.pid, name="SIGSTOP")))
@@ -104,9 +95,9 @@ def test_a_worker_that_dies_between_two_calls(server):
 
 
 @full
-def test_a_slow_call_is_no_hang(server, variable):
+def test_a_slow_call_is_no_hang(server):
     server.sample(SD15, patch(2))
-    variable("DISTRI_HANG_SECONDS", "5")
+    server.set_variable("DISTRI_HANG_SECONDS", "5")
     slow = with_node("RunInEachBlock", code=on_rank_1("import time; time.sleep(1.5)"))
     workflow = SD15.but(sampler=(("steps", 1),))
     assert server.sample(workflow.but(model=slow), patch(2)).allclose(
@@ -114,8 +105,8 @@ def test_a_slow_call_is_no_hang(server, variable):
     )
 
 
-def test_bad_patience(server, variable):
-    variable("DISTRI_HANG_SECONDS", "soon")
+def test_bad_patience(server):
+    server.set_variable("DISTRI_HANG_SECONDS", "soon")
     with pytest.raises(PromptFailed, match=r"DISTRI_HANG_SECONDS is 'soon'. Use a number"):
         server.sample(SD15, patch(2))
 

@@ -113,11 +113,8 @@ def test_the_hosts_models_give_way_but_for_the_runs_controlnet(server):
         )
 
     graph = server.graph(workflow.but(custom=after_another_model), [patch(2)])
-    (earlier,) = server.probe("Reserve", nbytes=1e12)["earlier"]
-    try:
-        loaded = server.run(graph)["loaded"]
-    finally:
-        server.probe("Reserve", nbytes=earlier)
+    server.probe("Reserve", nbytes=1e12)
+    loaded = server.run(graph)["loaded"]
     assert {kind for kind in loaded if kind != "RemotePatcher"} == {"ControlNet"}
 
 
@@ -145,11 +142,8 @@ def test_workers_open_no_port(server):
 
 @pytest.mark.full
 def test_over_gloo_workers_listen_on_loopback_only(server):
-    server.probe("SetVariable", name="DISTRI_TRANSPORT", text="gloo")
-    try:
-        assert server.error(SD15, patch(2)) < TOLERANCE
-    finally:
-        server.probe("SetVariable", name="DISTRI_TRANSPORT", text="")
+    server.set_variable("DISTRI_TRANSPORT", "gloo")
+    assert server.error(SD15, patch(2)) < TOLERANCE
     assert server.status()["transport"] == "gloo"
     sockets = [c for pid in server.state()["pids"] for c in psutil.Process(pid).net_connections()]
     assert {c.laddr.ip for c in sockets if c.status == psutil.CONN_LISTEN} == {"127.0.0.1"}

@@ -80,6 +80,7 @@ def hosts(tmp_path_factory):
 def site(hosts):
     with hosts.network.inside(hosts.network.host):
         eventually(lambda: "attic/cpu" in hosts.site.joined())
+        hosts.site.reset()
         yield hosts.site
 
 

@@ -147,8 +147,8 @@ def test_what_cannot_fit_is_comfyuis_out_of_memory_error(server, limit, share, s
     assert server.state()["pids"] == pids
 
 
-def test_a_limit_that_is_no_number(server, limit):
-    server.probe("SetVariable", name="DISTRI_MEMORY_GB", text="12GB")
+def test_a_limit_that_is_no_number(server):
+    server.set_variable("DISTRI_MEMORY_GB", "12GB")
     with pytest.raises(PromptFailed, match=r"DISTRI_MEMORY_GB is '12GB'. Use a number"):
         server.sample(FLUX)
 

@@ -85,7 +85,7 @@ def workflow_with(server, node):
     return workflow.but(model=add)
 
 
-@pytest.fixture(scope="module", autouse=True)
+@pytest.fixture(autouse=True)
 def hypernetwork(server):
     generator = torch.Generator().manual_seed(0)
 

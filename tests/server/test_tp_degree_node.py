@@ -65,9 +65,8 @@ def test_composes_with_stale_patches(server):
 
 def test_new_strengths_keep_the_model_and_zero_gives_it_back(server):
     workflows = [FLUX.but(lora=strength) for strength in (0.8, -0.4)]
-    expected = list(
-        map(server.stock, workflows)
-    )  # first, or ComfyUI drops our loader from its cache
+    # These come first, or ComfyUI would drop our loader from its cache.
+    expected = list(map(server.stock, workflows))
     base = server.sample(FLUX, tp(3))
     opened = server.log().count("Distri: opened flux-small")
     for workflow, latent in zip(workflows, expected, strict=True):

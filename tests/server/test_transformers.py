@@ -34,9 +34,8 @@ SPLITS = {
 def check_split(server, workflow, workers, *split):
     assert server.error(workflow, *split) < TOLERANCE
     reports = server.state()["reports"]
-    assert [report["traffic"]["exact"]["blocking_bytes"] > 0 for report in reports] == [
-        True
-    ] * workers
+    has_received = [report["traffic"]["exact"]["blocking_bytes"] > 0 for report in reports]
+    assert has_received == [True] * workers
 
 
 def matrix():

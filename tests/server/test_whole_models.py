@@ -19,7 +19,7 @@ from support.tolerance import TOLERANCE, relative_error
 from support.workflows import Workflow, patch
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def trained(server):
     demo.install_trained_model(server)
 

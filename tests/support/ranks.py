@@ -25,6 +25,7 @@ def _serve(connection):
         try:
             store = open_store(path, size, backend)
             init_default_group(backend, store=store, rank=rank, world_size=size)
+            torch.manual_seed(rank)  # No test may depend on what earlier ones drew.
             result = (True, function(*args))
             dist.barrier()
             dist.destroy_process_group()

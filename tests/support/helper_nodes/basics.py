@@ -209,12 +209,6 @@ def WithResiduals(model, tokens, width):
     return (model,)
 
 
-@node((), output=True, name="STRING", text="STRING", nonce="INT")
-def SetVariable(name, text, nonce):
-    os.environ[name] = text
-    return {"ui": {}}
-
-
 @node(("LATENT",), latent="LATENT")
 def UnloadAll(latent):
     comfy.model_management.unload_all_models()
@@ -270,14 +264,6 @@ def SignalAfterACall(model, pid, name):
     model = model.clone()
     model.set_model_unet_function_wrapper(wrapper)
     return (model,)
-
-
-@node((), output=True, nbytes="FLOAT", nonce="INT")
-def Reserve(nbytes, nonce):
-    """As --reserve-vram. It tells what was reserved before."""
-    memory = comfy.model_management
-    earlier, memory.EXTRA_RESERVED_VRAM = memory.EXTRA_RESERVED_VRAM, nbytes
-    return {"ui": {"earlier": [earlier]}}
 
 
 @node(("LATENT",), output=True, latent="LATENT")
