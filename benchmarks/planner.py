@@ -25,12 +25,9 @@ random_models.import_comfy()
 from families import FAMILIES
 from parallel_core import Plan
 from parallel_core.comfyui.source import Source
-from parallel_core.comfyui.trace import work_of
-from parallel_core.engine.model_plan import ModelPlan
 from parallel_core.plan import describe
 from parallel_core.planning.choice import assess
 from parallel_core.planning.cost import predict
-from parallel_core.planning.work import Workload
 from report import parse_plan, parse_size
 from workload import Case, pack_host, seconds, through_workers
 
@@ -50,13 +47,9 @@ class Bench:
             folder / "diffusion_models" / f"{name}.safetensors", name
         )
         self._source, self._repeats = Source("diffusion_models", str(path)), repeats
-        self._workload = Case(FAMILIES[name], parse_size(size, FAMILIES[name]))
+        self._case = Case(FAMILIES[name], parse_size(size, FAMILIES[name]))
         network = random_models.build(name, torch.float32)
-        one = replace(self._workload, family=replace(FAMILIES[name], guided=False))
-        inputs = one.inputs(network, torch.float32, torch.device("cpu"))
-        work = work_of(network, ModelPlan(network, Plan(patch=2)), inputs)
-        assert work
-        self.demand = Workload(work, self._workload.batch, 1, 0, 0, 0)
+        self.workload, _ = self._case.for_the_planner(network, torch.float32)
 
     def machine(self, workers: int) -> Any:
         """Measured anew and by rank, as the speed of a shared machine drifts."""
@@ -65,7 +58,7 @@ class Bench:
 
     def seconds(self, plan: Plan) -> float:
         torch.set_num_threads(plan.world_size)
-        with through_workers(self._source, plan, self._workload) as call:
+        with through_workers(self._source, plan, self._case) as call:
             call()
             call()
             return statistics.median(seconds(call) for _ in range(self._repeats))
@@ -75,7 +68,7 @@ def predictions(folder: Path, repeats: int) -> None:
     for (name, size), plans in WORK.items():
         bench = Bench(folder, name, size, repeats)
         for plan in map(parse_plan, plans):
-            predicted = predict(bench.demand, plan, bench.machine(plan.world_size)).seconds
+            predicted = predict(bench.workload, plan, bench.machine(plan.world_size)).seconds
             measured = bench.seconds(plan)
             print(
                 f"{name} {size}, {describe(plan)}: projected {predicted * 1e3:.0f} ms, measured "
@@ -96,7 +89,7 @@ def shares(folder: Path, repeats: int) -> None:
                 for pid, core in zip(HOST.session.pids, cores, strict=False):
                     for thread in os.listdir(f"/proc/{pid}/task"):
                         os.sched_setaffinity(int(thread), [core])
-                weighted = assess(bench.demand, plan, bench.machine(2)).plan
+                weighted = assess(bench.workload, plan, bench.machine(2)).plan
                 equal, ours = (bench.seconds(p) for p in (replace(plan, shares=(1, 1)), weighted))
                 print(
                     f"{name} {size}, {describe(weighted)}: measured {ours * 1e3:.0f} ms against "

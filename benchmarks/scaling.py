@@ -8,8 +8,6 @@ The work is traced at the real shapes, in 16 bits. The baseline is the projectio
 import argparse
 import math
 import sys
-from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
@@ -25,11 +23,8 @@ random_models.import_comfy()
 from chart import Panel, draw
 from families import FAMILIES
 from parallel_core import Plan
-from parallel_core.comfyui.trace import work_of
-from parallel_core.engine.model_plan import ModelPlan
 from parallel_core.planning.choice import Option, all_options
 from parallel_core.planning.machine import Device, Link, Machine, Speed
-from parallel_core.planning.work import Workload
 from report import parse_size
 from workload import Case
 
@@ -56,27 +51,16 @@ CARDS = (1, 2, 4, 8)
 def fastest_plans(name: str, size: str) -> dict[tuple[str, bool], list[Option]]:
     """By link and by whether `displaced` is allowed: the best option for each of `CARDS`."""
     family, network = FAMILIES[name], random_models.build(name, torch.float16)
-    workload = Case(family, parse_size(size, family))
-    one = replace(workload, family=replace(family, guided=False))
-    inputs = one.inputs(network, torch.float16, torch.device("cpu"))
-    work = work_of(network, ModelPlan(network, Plan(patch=2)), inputs)
-    assert work
-    demand = Workload(work, workload.batch, 1, 0, 0, 0)
+    case = Case(family, parse_size(size, family))
+    workload, model_allows = case.for_the_planner(network, torch.float16)
 
-    @cache
     def allows(plan: Plan) -> bool:
-        if plan.world_size not in CARDS or plan.patch_mode == "distrifusion":
-            return False
-        try:
-            ModelPlan(network, plan).check_latent(inputs["x"].shape)
-        except ValueError:
-            return False
-        return True
+        return plan.world_size in CARDS and plan.patch_mode != "distrifusion" and model_allows(plan)
 
     cards, found = tuple(Device(f"cuda:{index}", SPEED) for index in range(CARDS[-1])), {}
     for stale in (False, True) if family.is_unet else (False,):
         for label, link in LINKS.items():
-            options = all_options(demand, Machine(cards, link), allows, approximate=stale)
+            options = all_options(workload, Machine(cards, link), allows, approximate=stale)
             options.sort(key=lambda option: option.prediction.seconds)
             found[label, stale] = [
                 next(o for o in options if o.plan.world_size == n) for n in CARDS

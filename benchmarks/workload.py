@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
 from environment import ROOT
 from families import Family
@@ -27,6 +28,9 @@ from parallel_core.layers.branch_state import StepInfo
 from parallel_core.layers.patch.bands import band_rows
 from parallel_core.nested import Inputs
 from parallel_core.plan import split, token_ratios, token_shares
+from parallel_core.planning.choice import Allows
+from parallel_core.planning.model_plans import ModelPlans
+from parallel_core.planning.workload import Workload, build_workload
 from random_models import random_inputs
 
 Call = Callable[[], Any]
@@ -49,6 +53,18 @@ class Case:
         # From the class, since the host's copy of a model has ours in place of this method.
         seam = getattr(type(denoiser), "_forward", type(denoiser).forward)
         return nested.name_arguments(inspect.signature(partial(seam, denoiser)), args, named)
+
+    def for_the_planner(self, network: nn.Module, dtype: torch.dtype) -> tuple[Workload, Allows]:
+        """Trace one prompt. Return the planner's input, and the test of which plans can run."""
+        from parallel_core.comfyui.trace import work_of  # ComfyUI must be importable by now.
+
+        one_prompt = replace(self, family=replace(self.family, guided=False))
+        inputs = one_prompt.inputs(network, dtype, torch.device("cpu"))
+        model_plans, latent = ModelPlans(network), inputs["x"]
+        work = work_of(network, model_plans.with_tokens_split(), inputs)
+        assert work
+        workload = build_workload(model_plans, work, latent, self.batch)
+        return workload, partial(model_plans.allows, latent.shape)
 
 
 def seconds(call: Call) -> float:

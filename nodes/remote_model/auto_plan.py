@@ -1,20 +1,19 @@
-"""Has the planner choose a run's plan, or review the user's."""
+"""Has the planner choose a run's plan, or review the one that the user has made."""
 
 import logging
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
+from comfy.model_base import BaseModel
+from torch import Tensor
 
 from ...parallel_core import nested
-from ...parallel_core.comfyui import quantised
-from ...parallel_core.comfyui.loader import network_of
 from ...parallel_core.comfyui.setup import compute_dtype, obstacle_to_graphs
-from ...parallel_core.comfyui.trace import guessed_work, weight_bytes, work_of
-from ...parallel_core.engine.model_plan import ModelPlan, sharding_for
+from ...parallel_core.comfyui.trace import guessed_work, placed_weight_bytes, work_of
 from ...parallel_core.env import wants_eager
 from ...parallel_core.hardware.devices import is_cpu, machine_of
 from ...parallel_core.hardware.selection import describe_visible, name_of, visible_gpus
@@ -25,65 +24,98 @@ from ...parallel_core.plan import Plan, describe, token_shares, tp_ratios
 from ...parallel_core.planning.advice import Advice, choose, review
 from ...parallel_core.planning.choice import Option, all_options
 from ...parallel_core.planning.machine import Machine
-from ...parallel_core.planning.work import Work, Workload
+from ...parallel_core.planning.memory import WeightBytes
+from ...parallel_core.planning.model_plans import ModelPlans
+from ...parallel_core.planning.work import Work
+from ...parallel_core.planning.workload import Workload, build_workload
 from ...parallel_core.runtime.host.worker_group import groups_key
 from ...parallel_core.runtime.job import Job
 from .budget import Budget
 from .host import HostServices
 
-_SIZES_KEPT = 16
+_TRACES_KEPT = 16
+_DEFAULT_STEPS = 20  # A sampler that shows no sigmas is taken to make this many.
 
 log = logging.getLogger("distri")
 
 
 @dataclass(frozen=True)
 class Auto:
-    devices: tuple[str, ...]  # to choose from
+    """The inputs of the node Distri Auto Parallel."""
+
+    devices: tuple[str, ...]  # The planner chooses among these.
     approximate: bool
-    shares: tuple[float, ...] = ()  # the user's
+    shares: tuple[float, ...] = ()  # The user may have given one for each device.
 
 
 @dataclass(frozen=True)
 class Step:
-    """A run's first step."""
+    """A run's first step, which shows the planner the work.
 
-    inputs: Inputs  # of one prompt
+    Attributes:
+        inputs: The denoiser's arguments for one prompt.
+        prompts: The number of prompts in the step.
+        options: ComfyUI's `transformer_options`.
+        is_guided: Whether the run has a ControlNet, whose output is large, or GLIGEN, which is
+            code. Neither can go to another machine.
+    """
+
+    inputs: Inputs
     prompts: int
-    options: dict[str, Any]  # ComfyUI's `transformer_options`
-    is_guided: bool = False  # by a ControlNet, whose output is large, or by GLIGEN, which is code
+    options: dict[str, Any]
+    is_guided: bool = False
+
+    @property
+    def latent(self) -> Tensor:
+        return nested.tensors(self.inputs)[0]
+
+    @property
+    def steps(self) -> int:
+        sigmas = self.options.get("sample_sigmas")
+        return _DEFAULT_STEPS if sigmas is None else max(len(sigmas) - 1, 1)
+
+    @property
+    def model_patch_sites(self) -> set[str]:
+        return {site for site, *_ in model_patches_in({"transformer_options": self.options})}
 
     @property
     def has_code(self) -> bool:
-        return (
-            bool(model_patches_in({"transformer_options": self.options}))
-            or OVERRIDE in self.options
-        )
+        """Whether other nodes have put functions of their own into the model's call."""
+        return bool(self.model_patch_sites) or OVERRIDE in self.options
 
 
 class AutoPlanner:
-    """One for each loaded model. `model` is ComfyUI's `BaseModel`."""
+    """Plans the runs of one model, and remembers its traces and the last run's choice.
 
-    def __init__(self, model: Any, dtypes: dict[str, torch.dtype], host: HostServices) -> None:
+    It lives in the host, as long as the model does. It holds the model weakly.
+    """
+
+    def __init__(
+        self,
+        model: BaseModel,
+        dtypes: dict[str, torch.dtype],
+        host: HostServices,
+        model_plans: ModelPlans,
+    ) -> None:
+        self._model, self._dtypes, self._model_plans = weakref.proxy(model), dtypes, model_plans
         self._session, self._profiler = host.session, host.profiler
-        self._model, self._dtypes = weakref.proxy(model), dtypes
-        self._model_plans: dict[Plan, ModelPlan | None] = {}
-        self._works: dict[Hashable, Work | None] = {}
-        self._last: Option | None = None
-        self._weights: tuple[int, int, int] | None = None
+        self._traces: dict[tuple[tuple[torch.Size, torch.dtype], ...], Work | None] = {}
+        self._last_choice: Option | None = None
 
     def machine_for(self, job: Job, auto: Auto | None) -> Machine | None:
-        """None where there is nothing to choose or to warn of."""
-        if not auto and job.team.world_size == 1:
-            is_far = any(map(machine_of, job.devices))  # measuring would need torch's ports
-            if is_far or len(set(map(name_of, job.devices))) == 1:
+        """Measure the devices. Return None where there is nothing to choose or to warn of."""
+        if not auto and job.plan.world_size == job.plan.cfg:
+            # Such a plan needs no link between machines, and measuring would open one.
+            has_remote = any(map(machine_of, job.devices))
+            if has_remote or len(set(map(name_of, job.devices))) == 1:
                 return None
         dtype = compute_dtype(self._model)
-        if auto and not is_cpu(auto.devices[0]) and len(gpus := visible_gpus()) == 1:
-            log.info("Distri: Auto finds one card on this machine. %s", describe_visible(gpus))
-        if auto:  # given shares are for all of its devices
-            return (self._profiler.machine if auto.shares else self._profiler.of_usable)(
-                auto.devices, dtype
-            )
+        if auto:
+            if not is_cpu(auto.devices[0]) and len(gpus := visible_gpus()) == 1:
+                log.info("Distri: Auto finds one card on this machine. %s", describe_visible(gpus))
+            if auto.shares:  # There is a share for each device, so none may be left out.
+                return self._profiler.machine(auto.devices, dtype)
+            return self._profiler.of_usable(auto.devices, dtype)
         try:
             return self._profiler.machine(job.devices, dtype)
         except torch.cuda.OutOfMemoryError:
@@ -93,24 +125,26 @@ class AutoPlanner:
     def advise(
         self, job: Job, auto: Auto | None, machine: Machine, budget: Budget, step: Step
     ) -> Advice | None:
-        work = self._work(step.inputs)
+        """Choose a plan if `auto` is given, or else review the job's. Log the outcome."""
+        work = self._trace(step.inputs)
+        needs_link = job.plan.world_size > job.plan.cfg
+        if auto is None and (work is None or (needs_link and machine.link is None)):
+            return None  # Any prediction would be a guess.
         workload = self._workload(job, budget, step, work)
-        if auto is None and not (work and (machine.link or job.team.world_size == 1)):
-            return None
         shares = auto.shares if auto else job.plan.shares
         equal = (1,) * len(machine.devices)
-        if auto is None and machine.is_even:
-            shares = shares or equal  # that run has begun
+        if auto is None and machine.is_even and not shares:
+            shares = equal  # On even devices the run has started already, in equal shares.
         decide = partial(self._choose, auto, step) if auto else self._review
         advice = decide(job.plan, workload, machine, shares)
         plan = advice.option.plan
-        if (
-            not shares
-            and plan.shares
-            and not self._model_plan(Plan(tp=plan.tp, shares=tp_ratios(plan)))
+        planner_chose_shares = plan.shares and not shares
+        if planner_chose_shares and not self._model_plans.can_run(
+            Plan(tp=plan.tp, shares=tp_ratios(plan))
         ):
-            advice = decide(job.plan, workload, machine, equal)  # a quantised block would be cut
-        self._last = advice.option
+            # These shares would cut through a block of a quantised weight.
+            advice = decide(job.plan, workload, machine, equal)
+        self._last_choice = advice.option
         if auto:
             plan, devices = advice.option.plan, ", ".join(advice.option.machine.names)
             log.info("Distri: Auto chose %s on %s. %s", describe(plan), devices, advice.reason)
@@ -139,87 +173,64 @@ class AutoPlanner:
             )
             if step.has_code or step.is_guided:
                 found = [o for o in found if not any(map(machine_of, o.machine.names))] or found
-            if (
-                other := self._session.job
-            ):  # a guider's other model, whose workers this one must share
+            if other := self._session.job:
+                # A guider has another model in this run, whose process groups this one must share.
                 key = groups_key(other.plan, other.devices)
-                return [o for o in found if groups_key(o.plan, o.machine.names) == key] or found
+                found = [o for o in found if groups_key(o.plan, o.machine.names) == key] or found
             return found
 
         try:
             return choose(workload, machine, options_for, self._loaded(shares))
         except ValueError:
-            self._profiler.forget_rooms()  # the user may free some before the next try
+            self._profiler.forget_rooms()  # The user may free some memory before the next try.
             raise
 
     def _loaded(self, given_shares: Sequence[float]) -> Option | None:
-        last, running = self._last, self._session.devices
-        is_there = last and last.machine.names == running[: len(last.machine.devices)]
-        return last if is_there and not given_shares else None
+        """Return the last run's choice, if its workers still run and its shares may be kept."""
+        last = self._last_choice
+        if last is None or given_shares:
+            return None
+        names = last.machine.names
+        return last if names == self._session.devices[: len(names)] else None
 
     def _workload(self, job: Job, budget: Budget, step: Step, work: Work | None) -> Workload:
-        denoiser = self._model.diffusion_model
-        self._weights = self._weights or weight_bytes(denoiser, self._dtypes, self._model_plan)
-        latent, unsplit = nested.tensors(step.inputs)[0], self._model_plan(Plan())
-        eager = step.has_code or obstacle_to_graphs() or wants_eager()
-        controls = sum(control.nbytes for control in job.controls)  # they never stream
-        whole, cuttable, least = (nbytes + controls for nbytes in self._weights)
-        return Workload(
-            work or guessed_work(network_of(denoiser), step.inputs),
+        model_plans = self._model_plans
+        return build_workload(
+            model_plans,
+            work or guessed_work(model_plans.network, step.inputs),
+            step.latent,
             step.prompts,
-            whole,
-            cuttable,
-            least,
-            *budget.unsplit(latent.shape),
-            latent=latent.nbytes,
-            steps=max(len(step.options.get("sample_sigmas", range(21))) - 1, 1),
+            weights=self._weights,
+            footprint=budget.footprint(model_plans.with_tokens_split(job.plan), step.latent.shape),
+            steps=step.steps,
             resident_percent=job.resident_percent,
-            replays=bool(unsplit and unsplit.policy and not eager),
+            uses_graphs=not (step.has_code or obstacle_to_graphs() or wants_eager()),
         )
 
-    def _work(self, inputs: Inputs) -> Work | None:
+    @cached_property
+    def _weights(self) -> WeightBytes:
+        return placed_weight_bytes(self._model.diffusion_model, self._dtypes, self._model_plans)
+
+    def _trace(self, inputs: Inputs) -> Work | None:
+        """Count the work, once for each shape of the inputs. None means that it cannot be done."""
         key = tuple((tensor.shape, tensor.dtype) for tensor in nested.tensors(inputs))
-        if key not in self._works:
-            self._works = dict(list(self._works.items())[-_SIZES_KEPT:])
-            model_plan = self._model_plan(Plan(patch=2)) or self._model_plan(Plan())
-            assert model_plan
-            self._works[key] = work_of(self._model.diffusion_model, model_plan, inputs)
-        return self._works[key]
+        if key not in self._traces:
+            self._traces = dict(list(self._traces.items())[-_TRACES_KEPT:])
+            model_plan = self._model_plans.with_tokens_split()
+            self._traces[key] = work_of(self._model.diffusion_model, model_plan, inputs)
+        return self._traces[key]
 
     def _allows(self, step: Step, plan: Plan) -> bool:
         """Whether the run would neither be refused under `plan` nor fall back to unsplit calls."""
         if plan.world_size == plan.cfg:
             return True
-        model_plan = self._model_plan(Plan(ulysses=plan.ulysses * plan.ring, patch=plan.patch))
-        work = self._work(step.inputs)
-        if not (work and model_plan and self._model_plan(Plan(tp=plan.tp))):
+        work = self._trace(step.inputs)
+        if work is None or not self._model_plans.allows(step.latent.shape, plan):
             return False
-        patches = model_patches_in({"transformer_options": step.options})
-        if any(site not in model_plan.sites for site, *_ in patches):
+        if not step.model_patch_sites <= self._model_plans.checked(Plan()).sites.keys():
             return False
         if OVERRIDE in step.options and token_shares(plan) > 1:
+            # Another pack's attention needs whole heads and all tokens, as only Ulysses gives.
             heads = min((layer.heads for layer in work.attention), default=0)
-            if plan.ulysses < token_shares(plan) or plan.ulysses * plan.tp > heads:
-                return False
-        return _takes(model_plan, nested.tensors(step.inputs)[0].shape)
-
-    def _model_plan(self, plan: Plan) -> ModelPlan | None:
-        if plan not in self._model_plans:
-            network = network_of(self._model.diffusion_model)
-            is_quantised = any(quantised.stored(w) is not w for w in network.parameters())
-            try:
-                self._model_plans[plan] = ModelPlan(network, plan)
-                for rank in range(plan.tp) if is_quantised else ():
-                    for (layer, name), cut in sharding_for(network, plan, rank).specs.items():
-                        quantised.check_cut(name, getattr(layer, name), cut)
-            except ValueError:
-                self._model_plans[plan] = None
-        return self._model_plans[plan]
-
-
-def _takes(model_plan: ModelPlan, shape: Sequence[int]) -> bool:
-    try:
-        model_plan.check_latent(shape)
-    except ValueError:
-        return False
-    return True
+            return plan.ulysses == token_shares(plan) and plan.ulysses * plan.tp <= heads
+        return True

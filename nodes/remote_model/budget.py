@@ -1,103 +1,130 @@
-"""What a run takes on each worker's device, beside the weights."""
+"""Tells the memory model what ComfyUI knows of a run: its activations, prompts and ControlNets."""
 
 import math
 import weakref
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
+
+from comfy.model_base import BaseModel
+from torch import Tensor
 
 from ...parallel_core.comfyui.setup import compute_dtype
 from ...parallel_core.engine.model_plan import ModelPlan
 from ...parallel_core.hardware.devices import is_cpu
 from ...parallel_core.layers.branch_state import StepInfo
-from ...parallel_core.plan import token_ratios
-from ...parallel_core.planning.memory import MemoryNeed
+from ...parallel_core.planning.memory import (
+    CONTROLNET_FRACTION,
+    MIN_ACTIVATIONS_ON_A_GPU,
+    Footprint,
+    MemoryNeed,
+    RankMemory,
+    StateBytes,
+    footprint_of,
+)
 from ...parallel_core.runtime.job import Job
 
-_LEAST_ON_A_GPU = 0.8 * 2**30  # for activations, as stock ComfyUI allows
+Shape = Sequence[int]
+# ComfyUI's conditionings, by their name in the guider, such as "positive".
+Conds = Mapping[str, Sequence[Mapping[str, Any]]]
 
 
 class Budget:
-    """For one run. `model` is ComfyUI's `BaseModel`."""
+    """What one run takes on each worker's device, beside the weights.
+
+    It lives in the host, for one run under one plan. The formulas are in `planning/memory.py`.
+    """
 
     def __init__(
-        self,
-        model: Any,
-        model_plan: ModelPlan,
-        job: Job,
-        latent_shape: Sequence[int],
-        conds: dict[str, Any],
+        self, model: BaseModel, model_plan: ModelPlan, job: Job, latent_shape: Shape, conds: Conds
     ) -> None:
-        self._model = weakref.proxy(model)  # the model holds its run
+        self._model = weakref.proxy(model)  # The model holds its run, which holds this budget.
+        # The instance's own method has been replaced by one that asks this budget.
         self._estimate = type(model).memory_required
-        self._model_plan, self._plan, self._on_gpu = (
-            model_plan,
-            job.plan,
-            not is_cpu(job.devices[0]),
-        )
-        self._controls = job.controls
-        weights = token_ratios(job.plan)
-        self._tokens = max(weights) / sum(weights)  # of the rank with the most
-        self._prompts = math.ceil(max(len(conds), 1) / job.plan.cfg)
-        self._one_prompt = self.activations(latent_shape, cond_shapes=self._extra_shapes(conds))
-        self._growth = self._one_prompt / self.activations(latent_shape)  # by reference images
-        self._repeats: Counter[tuple[Hashable, float]] = Counter()
-        self._branches: dict[Hashable, tuple[float, float]] = {}
+        self._model_plan, self._plan = model_plan, job.plan
+        self._controlnets = tuple(controlnet.nbytes for controlnet in job.controls)
+        self._min_activations = 0 if is_cpu(job.devices[0]) else MIN_ACTIVATIONS_ON_A_GPU
+        self._prompts = math.ceil(max(len(conds), 1) / job.plan.cfg)  # A CFG group has these.
 
-    def activations(self, shape: Sequence[int], **conds: Any) -> float:
-        """A rank's share of ComfyUI's estimate. Under TP the residual stream stays whole."""
-        return self._estimate(self._model, shape, **conds) * self._tokens
+        entries = [cond for row in conds.values() for cond in row]
+        self._text_tokens = _longest_text(entries)
+        self._activations = self._estimate(
+            model, latent_shape, cond_shapes=_largest_extra_shapes(model, entries)
+        )
+        self._growth = self._activations / self._estimate(model, latent_shape)
+        self._memory = self._memory_for(latent_shape)
+
+        # Calls are counted by branch and sigma. States are kept by branch and that count.
+        self._calls: Counter[tuple[Hashable, float]] = Counter()
+        self._states: dict[tuple[Hashable, int], StateBytes] = {}
+
+    def footprint(self, model_plan: ModelPlan, shape: Shape) -> Footprint:
+        """Return what one prompt takes, in the layers that `model_plan` enters."""
+        itemsize = compute_dtype(self._model).itemsize
+        counted = footprint_of(
+            model_plan, shape, itemsize, text_tokens=self._text_tokens, growth=self._growth
+        )
+        return replace(
+            counted,
+            activations=self._activations,
+            min_activations=self._min_activations,
+            controlnets=self._controlnets,
+        )
+
+    def activations(self, shape: Shape, **conds: object) -> float:
+        """Return the largest part that any rank has of ComfyUI's estimate for this batch."""
+        return self._estimate(self._model, shape, **conds) * self._memory.token_fraction
 
     @property
-    def control_bytes(self) -> float:
-        """For a ControlNet in the host: it is unsplit, and about half of the model."""
-        return self._one_prompt / self._tokens * self._prompts * self._plan.cfg / 2
+    def host_controlnet_bytes(self) -> float:
+        """The activations of a ControlNet that runs in the host, where nothing is split."""
+        return self._activations * self._prompts * self._plan.cfg * CONTROLNET_FRACTION
 
-    def unsplit(self, shape: Sequence[int]) -> tuple[float, float, float]:
-        """For the planner: one prompt's activations, the least on any rank, and its cache."""
-        least = _LEAST_ON_A_GPU * self._on_gpu
-        return self._one_prompt / self._tokens, least, self.kept(shape)[1] / self._tokens
+    def state_bytes(self, shape: Shape) -> StateBytes:
+        """Return the state to set aside before the first call, for a run's latent of `shape`.
 
-    def kept(self, shape: Sequence[int]) -> tuple[float, float]:
-        """A transformer's stale buffers and cache, for a call with a latent of `shape`."""
-        dtype = compute_dtype(self._model)
-        stale, cached = (
-            n * dtype.itemsize * self._growth for n in self._model_plan.kept_values(shape)
-        )
-        return stale, cached
+        A transformer's state is large, so only that of one prompt is taken for certain, and
+        `record_call` finds the rest. A UNet's is set aside for all prompts at once.
+        """
+        return self._memory_for(shape).state(self._prompts if self._model_plan.banding else 1)
 
-    def kept_with(
-        self, shape: Sequence[int], step_info: StepInfo, chunks: int
-    ) -> tuple[float, float]:
-        """That for all calls so far and this one. Only they show how many branches there are."""
+    def record_call(self, shape: Shape, step_info: StepInfo, chunks: int) -> StateBytes:
+        """Record this call, and return what a rank keeps for all branches seen so far.
+
+        The number of branches is known only as calls arrive. `chunks` is the number of prompts
+        in the call's batch.
+        """
         branch = (step_info.branch, tuple(shape))
-        self._repeats[branch, step_info.time] += 1  # a two-call sampler has two of each
-        self._branches[branch, self._repeats[branch, step_info.time]] = self.kept(shape)
-        prompts = {branch for branch, _ in self._repeats}
-        halves = self._plan.cfg if chunks > 1 or len(prompts) > 1 else 1
-        stale, cached = (
-            sum(sizes) / halves for sizes in zip(*self._branches.values(), strict=True)
-        )
-        return stale, cached
-
-    def need(self, kept: float) -> MemoryNeed:
-        plan, all_prompts = self._plan, self._prompts * self._one_prompt
-        if self._model_plan.banding and self._model_plan.keeps_history:
-            # All bands' keys and values: for SDXL, about twice their activations, and half as
-            # much for each ControlNet.
-            kept += (2 + len(self._controls)) * plan.patch / plan.tp * all_prompts
-        kept += sum(control.share_of(plan) for control in self._controls)
-        floor = _LEAST_ON_A_GPU * self._on_gpu
-        return MemoryNeed(
-            min_bytes=max(self._one_prompt, floor) + kept,
-            preferred_bytes=2 * all_prompts + kept,  # Graphs and eager calls share no memory.
-            fixed_bytes=floor + kept,
+        # A sampler such as Heun calls twice at one sigma, and each call has a state of its own.
+        self._calls[branch, step_info.time] += 1
+        self._states[branch, self._calls[branch, step_info.time]] = self._memory_for(shape).state()
+        branches = {branch for branch, _ in self._calls}
+        cfg_groups = self._plan.cfg if chunks > 1 or len(branches) > 1 else 1
+        return StateBytes(
+            stale=sum(state.stale for state in self._states.values()) / cfg_groups,
+            cached=sum(state.cached for state in self._states.values()) / cfg_groups,
         )
 
-    def _extra_shapes(self, conds: dict[str, Any]) -> dict[str, list[Any]]:
-        """The largest of each kind of conditioning that ComfyUI counts as tokens."""
-        largest: dict[str, list[Any]] = {}
-        for cond in (cond for row in conds.values() for cond in row):
-            for name, shape in self._model.extra_conds_shapes(**cond).items():
-                largest[name] = [max([shape, *largest.get(name, [])], key=math.prod)]
-        return largest
+    def need(self, state_bytes: float) -> MemoryNeed:
+        """Return the run's whole need, given the state that has been counted so far."""
+        return self._memory.need(self._prompts, state_bytes)
+
+    def _memory_for(self, shape: Shape) -> RankMemory:
+        return RankMemory(self.footprint(self._model_plan, shape), self._plan)
+
+
+def _longest_text(conds: Sequence[Mapping[str, Any]]) -> int:
+    texts = [text for cond in conds if isinstance(text := cond.get("cross_attn"), Tensor)]
+    return max((text.shape[1] for text in texts if text.ndim == 3), default=0)
+
+
+def _largest_extra_shapes(
+    model: BaseModel, conds: Sequence[Mapping[str, Any]]
+) -> dict[str, list[Shape]]:
+    """Return the largest of each kind of conditioning that ComfyUI counts as tokens."""
+    largest: dict[str, list[Shape]] = {}
+    for cond in conds:
+        for name, shape in model.extra_conds_shapes(**cond).items():
+            largest[name] = [max([shape, *largest.get(name, [])], key=math.prod)]
+    return largest

@@ -9,8 +9,9 @@ from typing import Any
 
 from ...parallel_core import nested
 from ...parallel_core.caching.decision import warn_if_short
-from ...parallel_core.comfyui.loader import Loaded, network_of, seam_of
+from ...parallel_core.comfyui.loader import Loaded, seam_of
 from ...parallel_core.comfyui.source import Source
+from ...parallel_core.comfyui.trace import model_plans_of
 from ...parallel_core.engine.model_plan import ModelPlan
 from ...parallel_core.env import memory_limit
 from ...parallel_core.hardware.memory import total_bytes
@@ -18,6 +19,7 @@ from ...parallel_core.layers.branch_state import StepInfo
 from ...parallel_core.overrides import Overrides
 from ...parallel_core.plan import Plan, describe
 from ...parallel_core.planning.machine import Machine
+from ...parallel_core.planning.memory import StateBytes, check_state_fits
 from ...parallel_core.runtime.job import ControlNetSpec, Job
 from . import controlnet, hook_loras, refusals
 from .auto_plan import Auto, AutoPlanner, Step
@@ -64,11 +66,11 @@ class RemoteDenoiser:
         )
         self.for_the_run = Overrides()  # on the host's model
         self._base_model = weakref.ref(base_model)
-        self._model_plans: dict[Plan, ModelPlan] = {}
+        self._model_plans = model_plans_of(denoiser)
         self._job: Job | None = None
         self._provided: dict[Hashable, float] = {}
         self._run: _Run | None = None
-        self._planner = AutoPlanner(base_model, loaded.dtypes, host)
+        self._planner = AutoPlanner(base_model, loaded.dtypes, host, self._model_plans)
         self._auto: Auto | None = None
         self._nodes: Sequence[str | None] = ()
 
@@ -86,9 +88,7 @@ class RemoteDenoiser:
 
     def model_plan(self, plan: Plan) -> ModelPlan:
         """Raises if the model cannot be split so."""
-        if plan not in self._model_plans:
-            self._model_plans[plan] = ModelPlan(self._network(), plan)
-        return self._model_plans[plan]
+        return self._model_plans.checked(plan)
 
     def activate(self, job: Job, auto: Auto | None, nodes: Sequence[str | None]) -> None:
         """Calls use this job from now on, as a stock model uses the last patches loaded."""
@@ -113,7 +113,7 @@ class RemoteDenoiser:
         self.model_plan(job.plan).check_latent(latent_shape)
         run = _Run(tuple(latent_shape), conds, *self._accounts(job, latent_shape, conds))
         run.chosen = {"controls": given}
-        self.host.comfy.share_with(companions, run.budget.control_bytes)
+        self.host.comfy.share_with(companions, run.budget.host_controlnet_bytes)
         run.machine = self._planner.machine_for(job, self._auto)
         # Otherwise the plan waits for the first step, which shows the work.
         if not self._auto and (job.plan.shares or not run.machine or run.machine.is_even):
@@ -151,7 +151,7 @@ class RemoteDenoiser:
     def _start(self, run: _Run, job: Job) -> None:
         self.host.session.status.begin(job)
         show_line(self._nodes, f"{describe(job.plan)} on {', '.join(job.devices)}")
-        self._provide(run, job, *run.budget.kept(run.latent_shape))
+        self._provide(run, job, *run.budget.state_bytes(run.latent_shape))
         run.is_started = True
 
     def _advise(self, run: _Run, step: Step) -> None:
@@ -196,16 +196,16 @@ class RemoteDenoiser:
         if run.is_new and step_info.steps:
             warn_if_short(plan, step_info.steps)
         run.is_new = False
-        kept = run.budget.kept_with(shape, step_info, chunks)
+        kept = run.budget.record_call(shape, step_info, chunks)
         if sum(kept) > run.provided:
             self._provide(run, self._active(), *kept)
-        self.model_plan(plan).check_kept(*kept, run.room)
+        check_state_fits(self.model_plan(plan), kept, run.room)
 
     def _provide(self, run: _Run, job: Job, stale: float, cached: float) -> None:
         """Have the workers ready, with room for those bytes if offload can make it."""
         # What not even an empty device could hold is refused before anything loads.
         empty = min(memory_limit(), *map(total_bytes, job.devices))
-        self.model_plan(job.plan).check_kept(stale, cached, empty)
+        check_state_fits(self.model_plan(job.plan), StateBytes(stale, cached), empty)
         # As much as the last run of this kind came to need, or weights would move twice in each.
         kind = (job.plan, run.latent_shape)
         run.provided = max(stale + cached, self._provided.get(kind, 0))
@@ -219,10 +219,6 @@ class RemoteDenoiser:
         if (run := self._run) is None:
             return self._job
         return replace(run.hooked.get(run.hooks, self._job), **run.chosen)
-
-    def _network(self) -> Any:
-        model: Any = self._base_model()
-        return network_of(model.diffusion_model)
 
     def _memory_required(self, input_shape: Sequence[int], **conds: Any) -> float:
         """ComfyUI batches cond with uncond if this fits in the host. What counts is the workers."""

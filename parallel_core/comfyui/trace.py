@@ -1,11 +1,11 @@
-"""The work and the weights of one of ComfyUI's denoisers."""
+"""What the planner must know of one of ComfyUI's denoisers: its plans, work and weights."""
 
 import logging
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Mapping
 
 import comfy.ldm.modules.attention
+import torch
 from torch import nn
 
 from .. import nested
@@ -14,51 +14,64 @@ from ..layers.attention import OVERRIDE
 from ..nested import Inputs
 from ..overrides import Overrides
 from ..plan import Plan
+from ..planning.memory import WeightBytes
+from ..planning.model_plans import ModelPlans
 from ..planning.trace import trace
 from ..planning.work import By, Work
+from ..planning.workload import weight_bytes
 from . import quantised
 from .loader import network_of, seam_of
+
+_ATTENTION_NAMES = {"optimized_attention", "optimized_attention_masked"}
 
 log = logging.getLogger("distri")
 
 
+def model_plans_of(denoiser: nn.Module) -> ModelPlans:
+    return ModelPlans(network_of(denoiser), _check_quantised_shards)
+
+
+def _check_quantised_shards(network: nn.Module, plan: Plan) -> None:
+    if all(quantised.stored(weight) is weight for weight in network.parameters()):
+        return
+    for rank in range(plan.tp):
+        for (layer, name), spec in sharding_for(network, plan, rank).specs.items():
+            quantised.check_cut(name, getattr(layer, name), spec)
+
+
 def work_of(denoiser: nn.Module, model_plan: ModelPlan, inputs: Inputs) -> Work | None:
-    """None if the model reads its data to decide what to compute."""
+    """Trace a call. Return None if the model reads its data to decide what to compute."""
     network, own_forward = network_of(denoiser), getattr(type(denoiser), seam_of(denoiser))
-    attention = comfy.ldm.modules.attention.attention_pytorch  # the one that takes meta tensors
+    # Of ComfyUI's attention functions, only this one takes meta tensors.
+    attention = comfy.ldm.modules.attention.attention_pytorch
     options = {OVERRIDE: lambda _, *args, **kwargs: attention(*args, **kwargs)}
     inputs = inputs | {"transformer_options": options}
     with Overrides() as overrides:
-        for home in {sys.modules[type(layer).__module__] for layer in network.modules()}:
-            for name in vars(home).keys() & {"optimized_attention", "optimized_attention_masked"}:
-                overrides.set(home, name, attention)  # for layers that pass no options
+        # Some layers pass no options on, so the names that they call are replaced too.
+        for module in {sys.modules[type(layer).__module__] for layer in network.modules()}:
+            for name in vars(module).keys() & _ATTENTION_NAMES:
+                overrides.set(module, name, attention)
         try:
             return trace(network, model_plan, lambda named: own_forward(denoiser, **named), inputs)
-        except Exception as error:  # any model's own code, on a device that it never expected
+        except Exception as error:  # A model's code may fail in any way on the meta device.
             log.info("Distri: the work of %s can only be guessed (%r)", model_plan.family, error)
             return None
 
 
 def guessed_work(network: nn.Module, inputs: Inputs) -> Work:
-    """As a transformer's linears on patches of 2 by 2, which no split but CFG divides."""
+    """Take the model for linears on tokens of 2 by 2 latent pixels, which only CFG divides."""
     latent, work = nested.tensors(inputs)[0], Work()
     tokens = latent[:, 0].numel() / 4
     work.loads[By.NONE].matmul = 2 * tokens * sum(w.numel() for w in network.parameters())
     return work
 
 
-def weight_bytes(
-    denoiser: nn.Module, dtypes: dict[str, Any], fit_for: Callable[[Plan], ModelPlan | None]
-) -> tuple[int, int, int]:
-    """All of them; those that tensor parallel cuts; and the least that offload leaves."""
+def placed_weight_bytes(
+    denoiser: nn.Module, dtypes: Mapping[str, torch.dtype], model_plans: ModelPlans
+) -> WeightBytes:
+    """Count the weights in the `dtypes` that they take on a device, and not in the file's."""
     sizes = {
         id(weight): quantised.placed_bytes(weight, dtypes.get(name, weight.dtype))
         for name, weight in denoiser.named_parameters()
     }
-    plan, unsplit = Plan(tp=2), fit_for(Plan())
-    assert unsplit
-    cuts = sharding_for(network_of(denoiser), plan, 0).specs if fit_for(plan) else {}
-    blocks = [sum(sizes[id(w)] for w in block.parameters()) for block in unsplit.streamable()]
-    total = sum(sizes.values())
-    least = total - sum(blocks) + 2 * max(blocks, default=0)  # two slots
-    return total, sum(sizes.get(id(getattr(*slot)), 0) for slot in cuts), min(least, total)
+    return weight_bytes(model_plans, sizes)

@@ -1,6 +1,5 @@
 """A plan checked against a model. That needs neither weights nor ranks, so the host can do it."""
 
-import math
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
@@ -9,7 +8,6 @@ from typing import Any, NoReturn
 
 from torch import nn
 
-from ..hardware.memory import gigabytes
 from ..layers.patch.bands import Bands, band_rows
 from ..layers.sequence.stack import Block
 from ..layers.sequence.tokens import check_token_count
@@ -29,8 +27,8 @@ class ModelPlan:
     """Making one raises if the model cannot run the plan."""
 
     def __init__(self, model: nn.Module, plan: Plan) -> None:
-        self._plan = plan
-        self._model: Any = weakref.proxy(model)  # the host's model holds its fits
+        self.plan = plan
+        self.model: Any = weakref.proxy(model)  # the host's model holds its fits
         self.family = type(model).__name__
         self.policy = policy = policy_for(model)
         self.banding = policy.banding if policy and plan.patch > 1 else None
@@ -64,39 +62,39 @@ class ModelPlan:
 
     @property
     def reads_schedule(self) -> bool:
-        return self.policy is None or self.policy.reads_schedule(self._model)
+        return self.policy is None or self.policy.reads_schedule(self.model)
 
     @property
     def keeps_history(self) -> bool:
-        return self._plan.patch > 1 and self._plan.patch_mode != "sync"
+        return self.plan.patch > 1 and self.plan.patch_mode != "sync"
 
     @property
     def keeps_state(self) -> bool:
-        return self.keeps_history or self._plan.cache != "none"
+        return self.keeps_history or self.plan.cache != "none"
 
     def obstacles(self, inputs: Inputs) -> list[str]:
         """Names whatever in this call the plan would change the effect of."""
         parts = [part for part in (self.policy, self.banding) if part is not None]
-        return [name for part in parts for name in part.obstacles(self._model, inputs)]
+        return [name for part in parts for name in part.obstacles(self.model, inputs)]
 
     def bands(self, shape: Sequence[int], rank: int) -> Bands:
-        return Bands(shape[-2], shape[-1], self.halvings, token_ratios(self._plan), rank)
+        return Bands(shape[-2], shape[-1], self.halvings, token_ratios(self.plan), rank)
 
     @cached_property
     def last_block_index(self) -> int:
         """Within its own list, by which a ControlNet numbers its residuals."""
         last = self.blocks[-1].module
-        path = next(path for path, module in self._model.named_modules() if module is last)
+        path = next(path for path, module in self.model.named_modules() if module is last)
         return int(path.rpartition(".")[2])
 
     def check_latent(self, shape: Sequence[int]) -> None:
         if self.policy and self.blocks:
-            tokens = self.policy.tokens(self._model, shape)
-            check_token_count(self.family, tokens, token_shares(self._plan))
+            tokens = self.policy.tokens(self.model, shape)
+            check_token_count(self.family, tokens, token_shares(self.plan))
         if self.banding:
             height, unit = shape[-2], 2**self.halvings
-            band_rows(height, self.halvings, self._plan.patch)
-            if height % unit and not self.banding.odd_heights(self._model):
+            band_rows(height, self.halvings, self.plan.patch)
+            if height % unit and not self.banding.odd_heights(self.model):
                 raise ValueError(
                     f"This model can be cut into bands only at heights that are multiples of "
                     f"{unit}, and the latent's is {height}. Use {height - height % unit} or "
@@ -105,7 +103,7 @@ class ModelPlan:
 
     @property
     def predicts_layers(self) -> bool:
-        return self._plan.cache == "taylorseer" and self._plan.cache_per_block
+        return self.plan.cache == "taylorseer" and self.plan.cache_per_block
 
     def streamable(self) -> list[nn.Module]:
         """What offload may take off the device, in the order in which it is likely to run.
@@ -125,79 +123,35 @@ class ModelPlan:
         """The blocks, and their self-attention layers, which a split enters apart from them."""
         blocks = self._any_blocks()
         if self.banding:  # the others hold little but band layers
-            attention = set(self.banding.self_attention(self._model))
+            attention = set(self.banding.self_attention(self.model))
             return [block for block in blocks if attention.intersection(block.modules())]
         inner = [block.module.get_submodule(block.stack.attention) for block in self.blocks]
         return list(dict.fromkeys([*blocks, *inner]))
-
-    def kept_values(self, shape: Sequence[int]) -> tuple[int, int]:
-        """What a transformer's rank keeps between steps: stale keys and values, and a cache's.
-
-        That is for the image tokens of a latent of `shape`, so it is a little too low.
-        """
-        plan, policy = self._plan, self.policy
-        if not (policy and self.blocks and self.keeps_state):
-            return 0, 0
-        width = split_layers([self.blocks[0].module], policy.shards).rows[0].out_features
-        activation = shape[0] * policy.tokens(self._model, shape) * width
-        heads, tokens = (max(w) / sum(w) for w in (tp_ratios(plan), token_ratios(plan)))
-        stale = int(2 * len(self.blocks) * activation * heads) if self.keeps_history else 0
-        features = len(policy.stacks)
-        if self.predicts_layers:  # a block with two streams has half of its rows for the text
-            features = sum(
-                math.ceil(len(split_layers([b.module], policy.shards).rows) / len(b.streams))
-                for b in self.blocks
-            )
-        cached = {
-            "none": 0,
-            "teacache": features + 1,
-            "first_block": features + 2,
-            "taylorseer": features * (plan.cache_order + 1),
-        }
-        return stale, int(cached[plan.cache] * activation * tokens)
-
-    def check_kept(self, stale: float, cached: float, room: float) -> None:
-        """Raises unless there is `room` for those bytes."""
-        if stale + cached <= max(room, 0):
-            return
-        if stale > cached:
-            subject = f"Patch mode {self._plan.patch_mode} keeps every layer's keys and values"
-            remedy = "Use sequence parallel, which is exact and keeps nothing"
-        elif self.predicts_layers:
-            subject = "taylorseer with per_block keeps every layer's outputs"
-            remedy = "Turn per_block off, lower the order, or use more sequence parallel ranks"
-        else:
-            subject = f"{self._plan.cache} keeps features of earlier steps"
-            remedy = "Use a lower order, more sequence parallel ranks, or fewer resident blocks"
-        raise ValueError(
-            f"{subject}, which for {self.family} at this size is {gigabytes(stale + cached)} on "
-            f"each device, and there is room for {gigabytes(max(room, 0))}. {remedy}."
-        )
 
     def _any_blocks(self) -> list[nn.Module]:
         with suppress(LookupError):
             if stacked := self._stacked_blocks():
                 return [block.module for block in stacked]
-        return _outermost_blocks(self._model)
+        return _outermost_blocks(self.model)
 
     def _stacked_blocks(self) -> list[Block]:
         stacks = self.policy.stacks if self.policy else ()
-        return [block for stack in stacks for block in stack.blocks_of(self._model)]
+        return [block for stack in stacks for block in stack.blocks_of(self.model)]
 
     def _probes_first_block(self) -> bool:
         signal = self.policy.signal if self.policy else None
-        watched = self._plan.cache == "teacache" and signal is not None and not signal.is_output
-        return watched or self._plan.cache == "first_block"
+        watched = self.plan.cache == "teacache" and signal is not None and not signal.is_output
+        return watched or self.plan.cache == "first_block"
 
     def _check_cache(self) -> None:
         try:
             if not (self.policy and self.policy.stacks and self.policy.signal):
                 raise LookupError("it has no stack of transformer blocks that a policy names")
             self.blocks = self._stacked_blocks()
-            self._model.get_submodule(self.policy.signal.layer)
+            self.model.get_submodule(self.policy.signal.layer)
         except (LookupError, AttributeError) as reason:
             raise ValueError(
-                f"{self._plan.cache} cannot skip steps of {self.family}: {reason}. Set the cache "
+                f"{self.plan.cache} cannot skip steps of {self.family}: {reason}. Set the cache "
                 "to none. In ComfyUI, the stock EasyCache node serves any model."
             ) from None
 

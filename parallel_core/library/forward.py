@@ -21,6 +21,7 @@ from ..layers.branch_state import Signature
 from ..nested import Inputs
 from ..overrides import Overrides
 from ..plan import Plan, describe, split
+from ..planning.memory import RankMemory, check_state_fits, footprint_of
 from . import foreign_hooks, offload
 from .runs import Runs
 from .second_call import SecondCall, both_results
@@ -157,10 +158,9 @@ class SplitForward:
             return
         latent = nested.tensors(inputs)[0]
         shape = (math.ceil(len(latent) / self._plan.cfg), *latent.shape[1:])
-        stale, cached = (values * latent.itemsize for values in model_plan.kept_values(shape))
-        model_plan.check_kept(
-            stale, cached, self._mesh.world.all_reduce_min(free_bytes(latent.device))
-        )
+        footprint = footprint_of(model_plan, shape, latent.itemsize)
+        free = self._mesh.world.all_reduce_min(free_bytes(latent.device))
+        check_state_fits(model_plan, RankMemory(footprint, self._plan).state(), free)
         self._fitting.add(signature)
 
     def _run(self, forward: Forward, agree: Agree, inputs: Inputs) -> Any:

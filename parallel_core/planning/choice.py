@@ -1,40 +1,44 @@
-"""Finds the fastest plan that fits, and the shares of unequal cards."""
+"""Finds the fastest plan that fits, and the shares of unequal devices."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ..hardware.devices import intra_node_size, machine_of, need_other_workers, spans_machines
 from ..plan import Plan, describe, tp_ratios
-from .cost import Prediction, Rank, predict
+from .cost import Prediction, RankCost, predict
 from .machine import Machine
-from .work import Workload
+from .workload import Workload
 
-# Predictions are rough, so more cards or a less exact plan must be this much faster.
-_MARGIN = 1.05
-_SHRINKINGS = 30
-_LOADING_RATE, _START_SECONDS = 2e9, 10  # of weights from a cached file; of new workers. Estimates
+# Predictions are rough, so more devices or a less exact plan must be this much faster.
+MARGIN = 1.05
+# The share of a device that is short of memory shrinks by this factor, at most so many times.
+_SHRINK_FACTOR, _MAX_SHRINKS = 0.92, 30
+# These two are estimates of what it costs to change a plan.
+_LOADING_RATE = 2e9  # Weights come from a cached file at this many bytes/s.
+_START_SECONDS = 10  # New workers take this long to start.
 
-Allows = Callable[[Plan], bool]  # whether the model, this latent and the run's patches can take it
+# It tells whether the model, the latent and the run's model patches can take a plan.
+Allows = Callable[[Plan], bool]
 
 
 @dataclass(frozen=True)
 class Option:
+    """A plan on certain devices, one for each rank, and how it is predicted to do there."""
+
     plan: Plan
-    machine: Machine  # a card for each rank
+    machine: Machine
     prediction: Prediction
 
     def __str__(self) -> str:
-        streams = " with offload" * (self.prediction.streamed > 0)
-        if self.plan.world_size == 1:
-            return f"one worker{streams}"
-        return describe(self.plan) + streams
+        name = "one worker" if self.plan.world_size == 1 else describe(self.plan)
+        return f"{name} with offload" if self.prediction.streamed > 0 else name
 
 
 def assess(workload: Workload, plan: Plan, machine: Machine) -> Option:
-    """`plan` on all of these cards, with the best shares unless it has its own."""
-    plans = [plan] if plan.shares else [plan, *_weighted(workload, plan, machine)]
+    """Predict `plan` on all devices of `machine`, with the best shares unless it has its own."""
+    plans = [plan] if plan.shares else [plan, *_with_unequal_shares(workload, plan, machine)]
     options = [Option(p, machine, predict(workload, p, machine)) for p in plans]
-    return fastest(options) or min(options, key=lambda option: max(option.prediction.lacking))
+    return fastest(options) or closest_to_fitting(options)
 
 
 def all_options(
@@ -43,73 +47,82 @@ def all_options(
     allows: Allows,
     *,
     approximate: bool = False,
-    base: Plan = Plan(),  # noqa: B008  it is frozen
+    base: Plan = Plan(),  # noqa: B008  Plan is frozen.
     shares: Sequence[float] = (),
 ) -> list[Option]:
-    """Those with few cards first. `base` holds the cache, and `shares` are the user's, by card."""
-    options, shares = (
-        [],
-        [*shares, *[*shares[-1:]] * len(machine.devices)],
-    )  # for supposed cards too
+    """List every allowed plan on every useful subset of the devices, in order of preference.
+
+    Each plan takes its cache and codec from `base`. `shares` are the user's, by device.
+    """
+    options = []
     for indices in _subsets(workload, machine):
+        chosen = machine.only(indices)
+        # Advice may suppose more devices than the user has. Those get the last share.
+        chosen_shares = [shares[min(i, len(shares) - 1)] for i in indices] if shares else []
         for plan in _plans(base, len(indices), workload.prompts, approximate):
-            chosen = machine.only(indices)
             is_linked = chosen.link_for(plan) or plan.world_size == plan.cfg
-            if (
-                is_linked
-                and not spans_machines(chosen.names, intra_node_size(plan))
-                and allows(plan)
-            ):
-                plan = replace(plan, shares=[shares[index] for index in indices if shares])
-                options.append(assess(workload, plan, chosen))
+            crosses_the_network = spans_machines(chosen.names, intra_node_size(plan))
+            if is_linked and not crosses_the_network and allows(plan):
+                options.append(assess(workload, replace(plan, shares=chosen_shares), chosen))
     return options
 
 
 def fastest(options: Sequence[Option]) -> Option | None:
-    """The first that fits and that no other clearly beats."""
+    """Return the first option that fits and that no other clearly beats."""
     fitting = [option for option in options if option.prediction.fits]
     least = min((option.prediction.seconds for option in fitting), default=0)
-    return next((o for o in fitting if o.prediction.seconds <= _MARGIN * least), None)
+    return next((o for o in fitting if o.prediction.seconds <= MARGIN * least), None)
 
 
-def steadied(
-    workload: Workload, best: Option, options: Sequence[Option], last: Option | None
+def closest_to_fitting(options: Sequence[Option]) -> Option:
+    return min(options, key=lambda option: max(option.prediction.lacking))
+
+
+def prefer_loaded(
+    workload: Workload, best: Option, options: Sequence[Option], loaded: Option | None
 ) -> Option:
-    """The last run's option, unless `best` gains more in this run than changing over costs."""
-    if last is None:
+    """Keep the `loaded` option, unless `best` gains more in this run than changing over costs."""
+    if loaded is None:
         return best
-    before, after = last.machine.names, best.machine.names
-    change = 0.0
-    if (before, tp_ratios(last.plan)) != (after, tp_ratios(best.plan)):
-        change = workload.weights / _LOADING_RATE + _START_SECONDS * need_other_workers(
-            before, after
-        )
+    allowed = MARGIN * best.prediction.seconds
+    allowed += _seconds_to_change(workload, loaded, best) / workload.steps
     for option in options:
-        if (option.machine.names, replace(option.plan, shares=())) == (
-            before,
-            replace(last.plan, shares=()),
-        ):
-            same = Option(last.plan, option.machine, predict(workload, last.plan, option.machine))
-            allowed = _MARGIN * best.prediction.seconds + change / workload.steps
-            if same.prediction.fits and same.prediction.seconds <= allowed:
-                return same
+        is_same_split = replace(option.plan, shares=()) == replace(loaded.plan, shares=())
+        if is_same_split and option.machine.names == loaded.machine.names:
+            prediction = predict(workload, loaded.plan, option.machine)
+            if prediction.fits and prediction.seconds <= allowed:
+                return Option(loaded.plan, option.machine, prediction)
     return best
 
 
-def on_one_card(workload: Workload, machine: Machine) -> Option | None:
+def on_one_device(workload: Workload, machine: Machine) -> Option | None:
     return fastest(all_options(workload, machine, lambda plan: plan.world_size == 1))
 
 
+def _seconds_to_change(workload: Workload, old: Option, new: Option) -> float:
+    before, after = old.machine.names, new.machine.names
+    if before == after and tp_ratios(old.plan) == tp_ratios(new.plan):
+        return 0  # Every rank keeps the weights that it has.
+    seconds = (workload.weights.total + sum(workload.footprint.controlnets)) / _LOADING_RATE
+    if need_other_workers(before, after):
+        seconds += _START_SECONDS
+    return seconds
+
+
 def _plans(base: Plan, ranks: int, prompts: int, approximate: bool) -> Iterator[Plan]:
-    """In the order of preference: exact first, and the least traffic."""
-    for mode in ("sync", "displaced", "distrifusion") if approximate else ("sync",):
-        for cfg in (2, 1) if prompts > 1 and ranks % 2 == 0 else (1,):
+    """Yield the plans for so many ranks: exact ones first, and those with less traffic first."""
+    patch_modes = ("sync", "displaced", "distrifusion") if approximate else ("sync",)
+    cfg_degrees = (2, 1) if prompts > 1 and ranks % 2 == 0 else (1,)
+    for patch_mode in patch_modes:
+        for cfg in cfg_degrees:
             for tp in _divisors(ranks // cfg):
-                tokens, cut = ranks // cfg // tp, replace(base, cfg=cfg, tp=tp, patch_mode=mode)
-                for ring in _divisors(tokens) if mode == "sync" else ():
-                    yield replace(cut, ulysses=tokens // ring, ring=ring)
-                if tokens > 1:
-                    yield replace(cut, patch=tokens)
+                plan = replace(base, cfg=cfg, tp=tp, patch_mode=patch_mode)
+                token_ranks = ranks // cfg // tp
+                if patch_mode == "sync":  # The other modes would only repeat these plans.
+                    for ring in _divisors(token_ranks):
+                        yield replace(plan, ulysses=token_ranks // ring, ring=ring)
+                if token_ranks > 1:
+                    yield replace(plan, patch=token_ranks)
 
 
 def _divisors(number: int) -> list[int]:
@@ -117,42 +130,45 @@ def _divisors(number: int) -> list[int]:
 
 
 def _subsets(workload: Workload, machine: Machine) -> Iterator[list[int]]:
-    """For each number of cards: the fastest ones, and those with the most room."""
-    speeds, cards = _speeds(workload, machine), machine.devices
-    by_speed = sorted(range(len(cards)), key=lambda index: -speeds[index])
-    # In whole GB, or the free memory of equal cards would reorder them from run to run.
-    by_room = sorted(by_speed, key=lambda index: -round(cards[index].free_bytes / 1e9, 0))
-    orders = [by_speed, by_room]
-    if any(machine_of(card.name) for card in cards):  # and this machine's own, first
-        orders.insert(0, sorted(by_speed, key=lambda index: machine_of(cards[index].name)))
-    for count in range(1, len(cards) + 1):
+    """For each number of devices, yield the local ones, the fastest and those with most memory."""
+    speeds, devices = _relative_speeds(workload, machine), machine.devices
+    by_speed = sorted(range(len(devices)), key=lambda index: -speeds[index])
+    # Memory counts in whole GB, or else equal devices would change places from run to run.
+    by_memory = sorted(by_speed, key=lambda index: -round(devices[index].free_bytes / 1e9, 0))
+    orders = [by_speed, by_memory]
+    if any(map(machine_of, machine.names)):
+        orders.insert(0, sorted(by_speed, key=lambda index: machine_of(devices[index].name)))
+    for count in range(1, len(devices) + 1):
         for chosen in dict.fromkeys(tuple(sorted(order[:count])) for order in orders):
             yield list(chosen)
 
 
-def _speeds(workload: Workload, machine: Machine) -> list[float]:
-    """At this work, as percentages of the fastest card's."""
-    ranks = [Rank(workload, Plan(), 0, card) for card in machine.devices]
+def _relative_speeds(workload: Workload, machine: Machine) -> list[float]:
+    """Return each device's speed at this work, as a percentage of the fastest one's."""
+    ranks = [RankCost(workload, Plan(), 0, device) for device in machine.devices]
     seconds = [rank.attention_seconds() + rank.other_seconds() for rank in ranks]
     return [max(round(100 * min(seconds) / own), 1) for own in seconds]
 
 
-def _weighted(workload: Workload, plan: Plan, machine: Machine) -> Iterator[Plan]:
-    """Shares by speed; and then with less for each card that is short of memory."""
+def _with_unequal_shares(workload: Workload, plan: Plan, machine: Machine) -> Iterator[Plan]:
+    """Yield `plan` with shares by speed, and then with less for devices that lack memory."""
     if plan.world_size == plan.cfg:
         return
-    shares = _speeds(workload, machine)
+    shares = _relative_speeds(workload, machine)
     if len(set(shares)) > 1:
         yield replace(plan, shares=shares)
-    for shrinkings in range(_SHRINKINGS + 1):
-        weighted = replace(plan, shares=shares)
-        cards = enumerate(machine.devices)
-        short = [Rank(workload, weighted, rank, card).excess > 0 for rank, card in cards]
-        if len(set(short)) == 1 or shrinkings == _SHRINKINGS:
-            if shrinkings:
-                yield weighted
+    for shrinks in range(_MAX_SHRINKS + 1):
+        candidate = replace(plan, shares=shares)
+        are_short = [
+            RankCost(workload, candidate, rank, device).excess > 0
+            for rank, device in enumerate(machine.devices)
+        ]
+        # Moving work helps only while some devices lack memory and others do not.
+        if len(set(are_short)) == 1 or shrinks == _MAX_SHRINKS:
+            if shrinks:
+                yield candidate
             return
         shares = [
-            round(share * (0.92 if is_short else 1), 2)
-            for share, is_short in zip(shares, short, strict=True)
+            round(share * _SHRINK_FACTOR, 2) if is_short else share
+            for share, is_short in zip(shares, are_short, strict=True)
         ]

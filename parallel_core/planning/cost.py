@@ -1,19 +1,22 @@
 """The cost model: the time and memory of a step under a plan."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from ..comm.codecs import codec_for
 from ..comm.group import Traffic
 from ..hardware.devices import machine_of
-from ..layers.patch.bands import band_rows
 from ..layers.sequence.ulysses_ring import head_shares
-from ..plan import Plan, layout_of, split, token_ratios, token_shares, tp_ratios
+from ..plan import Plan, layout_of, split, tp_ratios
 from .machine import Device, Link, Machine
-from .work import By, SelfAttention, Workload
+from .memory import RankMemory, band_ratios
+from .work import By, SelfAttention
+from .workload import Workload
 
-_HOST_SECONDS = 0.001  # for each worker's messages
-_OPERATORS_PER_COLLECTIVE = 6  # that pack and unpack it
+_HOST_SECONDS = 0.001  # The host spends this long on each worker's request and reply.
+_OPERATORS_PER_COLLECTIVE = 6  # This many operators pack and unpack a collective's data.
 
 
 def waiting_seconds(traffic: Traffic, link: Link) -> float:
@@ -27,10 +30,19 @@ def over_link(compute: float, traffic: Traffic, link: Link) -> float:
 
 @dataclass(frozen=True)
 class Prediction:
-    seconds: float  # of a step in its steady state, if no cache skips it
-    waiting: float  # of those, on links
-    streamed: float  # bytes of weights, to the rank with the most
-    lacking: tuple[float, ...]  # by rank: bytes too few, even with all its blocks streamed
+    """A step in its steady state, if no cache skips it.
+
+    Attributes:
+        seconds: How long the step takes.
+        waiting: How many of those seconds are spent waiting on links.
+        streamed: The bytes of weights that are uploaded, to the rank that offloads the most.
+        lacking: For each rank, the bytes that do not fit even if all its blocks are offloaded.
+    """
+
+    seconds: float
+    waiting: float
+    streamed: float
+    lacking: tuple[float, ...]
 
     @property
     def fits(self) -> bool:
@@ -38,10 +50,10 @@ class Prediction:
 
 
 def predict(workload: Workload, plan: Plan, machine: Machine) -> Prediction:
-    """`machine` has a card for each rank."""
-    ranks = [Rank(workload, plan, index, card) for index, card in enumerate(machine.devices)]
+    """Predict a step of `plan`. `machine` has one device for each rank."""
+    ranks = [RankCost(workload, plan, *pair) for pair in enumerate(machine.devices)]
     streamed = max(rank.streamed for rank in ranks)
-    # Ranks meet before and after each attention, so the slowest in either part sets its time.
+    # Ranks synchronise before and after each attention, so the slowest in each part sets its time.
     compute = max(r.attention_seconds() for r in ranks) + max(r.other_seconds() for r in ranks)
     compute = max(compute, *(rank.floor_seconds(eager=streamed > 0) for rank in ranks))
     seconds = compute
@@ -49,72 +61,148 @@ def predict(workload: Workload, plan: Plan, machine: Machine) -> Prediction:
         link = machine.link_for(plan)
         assert link
         seconds = max(over_link(compute, rank.traffic, link) for rank in ranks)
-    if machine.link and (far := sum(bool(machine_of(device)) for device in machine.names)):
-        nbytes = (far + 1) * workload.latent * math.ceil(workload.prompts / plan.cfg)
+    remote_workers = sum(bool(machine_of(name)) for name in machine.names)
+    if machine.link and remote_workers:
+        # The latent goes to each remote worker, and one result comes back.
+        prompts = math.ceil(workload.prompts / plan.cfg)
+        nbytes = (remote_workers + 1) * workload.latent_bytes * prompts
         seconds += nbytes / machine.link.rate + machine.link.latency
     lacking = tuple(rank.lacking for rank in ranks)
     return Prediction(seconds + _HOST_SECONDS * len(ranks), seconds - compute, streamed, lacking)
 
 
-class Rank:
-    """One rank's part of a step."""
+class _AttentionPart(NamedTuple):
+    """What a rank has of one self-attention layer, after Ulysses has traded tokens for heads."""
 
-    def __init__(self, workload: Workload, plan: Plan, rank: int, card: Device) -> None:
-        self._workload, self._work, self._plan, self._card = workload, workload.work, plan, card
-        _, self._band, self._shard = layout_of(plan).position(rank)
+    tp_heads: float  # Tensor parallel leaves the rank this fraction of the layer's heads.
+    ulysses_heads: float  # It attends with this fraction of those.
+    queries: float  # For those heads it has this fraction of the queries.
+    ulysses_size: int  # This many ranks trade with each other.
+
+
+class RankCost:
+    """One rank's part of a step: its compute, what it receives, and what it must offload.
+
+    Attributes:
+        traffic: What the rank receives.
+        excess: The bytes that do not fit if all weights stay on the device.
+        streamed: The bytes of weights that are offloaded.
+        lacking: The bytes that still do not fit then.
+    """
+
+    def __init__(self, workload: Workload, plan: Plan, rank: int, device: Device) -> None:
+        self._workload, self._work, self._plan = workload, workload.work, plan
+        self._speed = device.speed
+        self._position = layout_of(plan).position(rank)
         self._prompts = math.ceil(workload.prompts / plan.cfg)
-        self._bands, self._shards = token_ratios(plan), tp_ratios(plan)
-        if self._work.rows and plan.patch > 1:
-            rows = band_rows(self._work.rows, self._work.halvings, self._bands)
-            self._bands = tuple(map(len, rows))
-        self._tokens = _portion(self._bands, self._band)
-        self._channels = _portion(self._shards, self._shard)
+        self._token_ratios = band_ratios(plan, self._work.rows, self._work.halvings)
+        self._tp_ratios = tp_ratios(plan)
+        self._token_fraction = self._token_ratios[self._position.tokens] / sum(self._token_ratios)
+        self._tp_fraction = self._tp_ratios[self._position.tp] / sum(self._tp_ratios)
+
         self.traffic = Traffic()
-        self._copied = 0.0  # bytes that the split itself reads and writes
-        self._count_traffic()
-        self.excess, self.streamed, self.lacking = self._memory()
+        self._copied = 0.0  # The split itself reads and writes this many bytes.
+        self._count_tensor_parallel()
+        self._count_joined_output()
+        self._count_halos_and_norms()
+        self._count_patch_attention()
+        self._count_sequence_attention()
+        self.excess, self.streamed, self.lacking = self._fit_into(device.free_bytes, rank)
 
     def attention_seconds(self) -> float:
         flop = 0.0
         for layer, count in self._work.attention.items():
-            heads, of_those, queries, _ = self._in_attention(layer)
-            flop += count * layer.flop * heads * of_those * queries
-        return self._prompts * flop / self._card.speed.attention
+            part = self._part_of(layer)
+            flop += count * layer.flop * part.tp_heads * part.ulysses_heads * part.queries
+        return self._prompts * flop / self._speed.attention
 
     def other_seconds(self) -> float:
-        speed = self._card.speed
+        """Return the time of everything but self-attention."""
+        speed = self._speed
         seconds = self._operators() * speed.kernel + self._copied / speed.memory
         for by, load in self._work.loads.items():
-            channels = self._channels if By.HEADS in by else 1
+            channels = self._tp_fraction if By.HEADS in by else 1
+            tokens = self._token_fraction if By.TOKENS in by else 1
             one_prompt = (
                 load.matmul / speed.matmul
                 + load.convolution / speed.convolution
                 + load.attention / speed.attention
                 + load.memory / speed.memory
             )
-            tokens = self._tokens if By.TOKENS in by else 1
             seconds += channels * (
                 self._prompts * tokens * one_prompt + load.weights / speed.memory
             )
         return seconds
 
     def floor_seconds(self, eager: bool) -> float:
-        """Launches and uploads run beside the compute."""
-        speed = self._card.speed
-        launches = self._operators() * speed.launch if eager or not self._workload.replays else 0
-        return max(launches, self.streamed / speed.upload)
+        """Return the time of launches or uploads. They overlap the compute, so they bound it."""
+        uploads = self.streamed / self._speed.upload
+        if self._workload.uses_graphs and not eager:
+            return uploads
+        return max(self._operators() * self._speed.launch, uploads)
 
     def _operators(self) -> int:
         return self._work.operators + _OPERATORS_PER_COLLECTIVE * self.traffic.blocking_collectives
 
-    def _in_attention(self, layer: SelfAttention) -> tuple[float, float, float, int]:
-        """Its part of the heads; of those, the part that it attends with; its part of the
-        queries there; and the number of ranks that trade heads."""
-        heads = max(len(split(layer.heads, self._shards)[self._shard]), 1)
-        shares = head_shares(heads, self._plan.ulysses, self._bands)
-        row, column = divmod(self._band, width := len(shares))
-        queries = sum(self._bands[row * width : (row + 1) * width]) / sum(self._bands)
-        return heads / layer.heads, len(shares[column]) / heads, queries, width
+    def _fit_into(self, free_bytes: float, rank: int) -> tuple[float, float, float]:
+        """Return `excess`, `streamed` and `lacking`."""
+        workload = self._workload
+        memory = RankMemory(workload.footprint, self._plan, rank)
+        weights, min_resident = memory.weights(workload.weights)
+        need = memory.need(self._prompts, memory.state(self._prompts).total)
+        excess = max(weights + need.min_bytes - free_bytes, 0)
+        if workload.resident_percent is None:
+            streamed = min(excess, weights - min_resident)
+        else:
+            streamed = (weights - min_resident) * (1 - workload.resident_percent / 100)
+        return excess, streamed, max(excess - streamed, 0)
+
+    # Each technique has a method that counts what it makes this rank receive for one prompt.
+
+    def _count_tensor_parallel(self) -> None:
+        """A ring all-reduce receives nearly twice the bytes that it sums."""
+        tp, reduced = self._plan.tp, self._work.reduced_bytes
+        if tp > 1:
+            nbytes = reduced[By.NONE] + reduced[By.TOKENS] * self._token_fraction
+            self._receive(2 * nbytes * (tp - 1) / tp, self._work.tp_collectives)
+
+    def _count_joined_output(self) -> None:
+        if len(self._token_ratios) > 1:
+            self._receive(self._work.gathered_bytes * self._gathered_fraction(), 1)
+
+    def _count_halos_and_norms(self) -> None:
+        work, bands, band = self._work, len(self._token_ratios), self._position.tokens
+        if work.rows and bands > 1:
+            neighbours = (band > 0) + (band < bands - 1)
+            collectives = work.halos + work.norms - work.paired_halos
+            is_stale = self._plan.patch_mode == "distrifusion"
+            self._receive(work.halo_bytes * neighbours, collectives, background=is_stale)
+
+    def _count_patch_attention(self) -> None:
+        """Each layer gathers the keys and values of the other bands."""
+        if self._plan.patch == 1:
+            return
+        is_stale = self._plan.patch_mode != "sync"
+        for count, _, nbytes in self._encoded_layers():
+            self._receive(2 * nbytes * self._gathered_fraction(), count, background=is_stale)
+            self._copied += 4 * self._prompts * nbytes
+
+    def _count_sequence_attention(self) -> None:
+        ranks, tokens = self._plan.ulysses * self._plan.ring, self._token_fraction
+        if ranks == 1:
+            return
+        for count, part, nbytes in self._encoded_layers():
+            if part.ulysses_size > 1:
+                # Ulysses brings the other ranks' queries, keys and values for this rank's heads,
+                # and afterwards the output of the other heads for this rank's tokens.
+                inputs = 3 * (part.queries - tokens) * part.ulysses_heads
+                outputs = tokens * (1 - part.ulysses_heads)
+                self._receive(nbytes * (inputs + outputs), 2 * count)
+            hops = ranks // part.ulysses_size - 1
+            if hops:
+                # The ring brings the keys and values of all remaining tokens.
+                self._receive(2 * nbytes * part.ulysses_heads * (1 - part.queries), hops * count)
+            self._copied += 6 * (hops + 1) * self._prompts * nbytes * tokens
 
     def _receive(self, nbytes: float, collectives: int, background: bool = False) -> None:
         self._copied += 2 * self._prompts * nbytes
@@ -124,50 +212,29 @@ class Rank:
             self.traffic.blocking_bytes += int(self._prompts * nbytes)
             self.traffic.blocking_collectives += collectives
 
-    def _count_traffic(self) -> None:
-        plan, work, tokens, ranks = self._plan, self._work, self._tokens, token_shares(self._plan)
-        if plan.tp > 1:
-            summed = work.summed[By.NONE] + work.summed[By.TOKENS] * tokens
-            self._receive(2 * summed * (plan.tp - 1) / plan.tp, work.sums)
-        if ranks == 1:
-            return
-        padded = (ranks - 1) * max(self._bands) / sum(self._bands)  # a gather's lanes are equal
-        self._receive(work.gathered * padded, 1)
-        if work.rows:
-            neighbours = (self._band > 0) + (self._band < ranks - 1)
-            lags = plan.patch_mode == "distrifusion"
-            self._receive(work.halo_bytes * neighbours, work.halos + work.norms - work.paired, lags)
-        for layer, count in work.attention.items():
-            heads, of_those, queries, width = self._in_attention(layer)
-            activation = count * layer.nbytes * heads / (work.itemsize if plan.eight_bit else 1)
-            if plan.patch > 1:
-                self._receive(2 * activation * padded, count, plan.patch_mode != "sync")
-                self._copied += 4 * self._prompts * activation
-                continue
-            if width > 1:  # q, k and v of the row's other tokens; our tokens of its other heads
-                nbytes = 3 * (queries - tokens) * of_those + tokens * (1 - of_those)
-                self._receive(activation * nbytes, 2 * count)
-            if steps := ranks // width - 1:
-                self._receive(2 * activation * of_those * (1 - queries), steps * count)
-            self._copied += 6 * (steps + 1) * self._prompts * activation * tokens
+    def _gathered_fraction(self) -> float:
+        """Return what an all-gather receives of a whole. Each slot has the largest part's size."""
+        ratios = self._token_ratios
+        return (len(ratios) - 1) * max(ratios) / sum(ratios)
 
-    def _memory(self) -> tuple[float, float, float]:
-        """Bytes too many with all weights resident; those that stream; those still too many."""
-        workload, plan = self._workload, self._plan
-        share = 1 - workload.cuttable / workload.weights * (1 - self._channels)
-        weights, least = workload.weights * share, workload.least_weights * share
-        beside = max(workload.activations * self._tokens, workload.least_activations)
-        beside += self._prompts * workload.cached * self._tokens
-        if plan.patch > 1 and plan.patch_mode != "sync":
-            keys = sum(count * layer.nbytes for layer, count in self._work.attention.items())
-            beside += 2 * self._prompts * keys * self._channels
-        excess = max(weights + beside - self._card.free_bytes, 0)
-        if workload.resident_percent is None:
-            streamed = min(excess, weights - least)
-        else:
-            streamed = (weights - least) * (1 - workload.resident_percent / 100)
-        return excess, streamed, max(excess - streamed, 0)
+    def _encoded_layers(self) -> Iterator[tuple[int, _AttentionPart, float]]:
+        """For each kind of self-attention layer, yield its count, this rank's part, and a size.
 
+        The size is that of the encoded keys in all those layers, for the heads of this rank's
+        shard and for all tokens. Queries, values and outputs have the same size.
+        """
+        codec, itemsize = codec_for(self._plan), self._work.itemsize
+        for layer, count in self._work.attention.items():
+            part = self._part_of(layer)
+            encoded = codec.wire_bytes(layer.nbytes // itemsize, itemsize, layer.head_size)
+            yield count, part, count * encoded * part.tp_heads
 
-def _portion(weights: Sequence[float], index: int) -> float:
-    return weights[index] / sum(weights)
+    def _part_of(self, layer: SelfAttention) -> _AttentionPart:
+        ratios = self._token_ratios
+        heads = max(len(split(layer.heads, self._tp_ratios)[self._position.tp]), 1)
+        heads_by_column = head_shares(heads, self._plan.ulysses, ratios)
+        width = len(heads_by_column)
+        row, column = divmod(self._position.tokens, width)
+        queries = sum(ratios[row * width : (row + 1) * width]) / sum(ratios)
+        own_heads = len(heads_by_column[column])
+        return _AttentionPart(heads / layer.heads, own_heads / heads, queries, width)

@@ -1,8 +1,91 @@
-"""How much device memory a rank needs beside its weights."""
+"""The one model of a rank's device memory, for the planner, the loader, the library and the doctor.
 
-from dataclasses import dataclass
+A `Footprint` says what one prompt takes in the unsplit model. `RankMemory` divides that by a plan:
 
-from ..plan import Plan, layout_of, token_ratios
+- Weights shrink by tensor parallel. Offload replaces blocks by its two device buffers.
+- Activations and cached features shrink with a rank's tokens. They do not by tensor parallel,
+  under which the residual stream stays whole.
+- Stale keys and values shrink by tensor parallel and by a codec. They do not with a rank's tokens,
+  because each rank keeps those of every band.
+- ControlNets' weights shrink by tensor parallel, and are never offloaded.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import nn
+
+from ..comm.codecs import codec_for
+from ..engine.model_plan import ModelPlan
+from ..hardware.memory import gigabytes
+from ..layers.patch.bands import band_rows
+from ..layers.sequence.stack import Block
+from ..layers.sequence.tokens import TEXT
+from ..layers.tensor.sharding import Shard, split_layers, width_of
+from ..offload.residency import WeightSizes
+from ..plan import Plan, layout_of, token_ratios, tp_ratios
+from .work import Work
+
+# Stock ComfyUI leaves this much of a GPU to activations, however small the latent is.
+MIN_ACTIVATIONS_ON_A_GPU = 0.8 * 2**30
+# At its peak a call holds about this many tensors of the size of its largest queries.
+_LIVE_ACTIVATIONS = 24
+# A ControlNet is a copy of the UNet's first half.
+CONTROLNET_FRACTION = 0.5
+
+
+@dataclass(frozen=True)
+class WeightBytes:
+    """The weights of the unsplit model, as they would lie on a device."""
+
+    total: float
+    shardable: float  # Tensor parallel cuts this many of them.
+    min_resident: float  # This many are on the device even if every block is offloaded.
+
+    @classmethod
+    def of(cls, total: int, shardable: int, blocks: Sequence[int]) -> "WeightBytes":
+        """`blocks` are the sizes of the blocks that offload may stream."""
+        all_streamed = WeightSizes(total, blocks).on_device(len(blocks))
+        return cls(total, shardable, min(all_streamed, total))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Footprint:
+    """What one prompt takes beside the weights, if the model is not split.
+
+    Attributes:
+        activations: The bytes at the peak of a call.
+        min_activations: The bytes to allow for them, however few tokens a rank has.
+        keys: The number of values in the keys of all self-attention layers, by head size.
+        itemsize: The bytes of one such value.
+        cached: The bytes that the feature cache keeps.
+        controlnets: The bytes of each ControlNet's weights.
+        rows: The height of the latent if the model is a UNet, and otherwise 0.
+        halvings: How often that UNet halves its feature maps.
+    """
+
+    activations: float = 0
+    min_activations: float = 0
+    keys: Mapping[int, int] = field(default_factory=dict)
+    itemsize: int = 2
+    cached: float = 0
+    controlnets: tuple[int, ...] = ()
+    rows: int = 0
+    halvings: int = 0
+
+
+class StateBytes(NamedTuple):
+    """What a rank keeps from one step to the next."""
+
+    stale: float = 0  # Patch parallel's keys and values take this much.
+    cached: float = 0  # The feature cache takes this much.
+
+    @property
+    def total(self) -> float:
+        return self.stale + self.cached
 
 
 @dataclass(frozen=True)
@@ -26,3 +109,160 @@ class MemoryNeed:
             return size - max(size - self.fixed_bytes, 0) * (1 - fraction)
 
         return MemoryNeed(scaled(self.min_bytes), scaled(self.preferred_bytes), self.fixed_bytes)
+
+
+def band_ratios(plan: Plan, rows: int, halvings: int) -> tuple[float, ...]:
+    """Return the proportions of the ranks' tokens, after a UNet's bands are rounded to rows."""
+    ratios = token_ratios(plan)
+    if rows and plan.patch > 1:
+        return tuple(map(len, band_rows(rows, halvings, ratios)))
+    return ratios
+
+
+class RankMemory:
+    """One rank's part of a footprint. Without a `rank`, it is the largest part that any has."""
+
+    def __init__(self, footprint: Footprint, plan: Plan, rank: int | None = None) -> None:
+        self._footprint, self._plan = footprint, plan
+        bands, shards = band_ratios(plan, footprint.rows, footprint.halvings), tp_ratios(plan)
+        band, shard = max(bands), max(shards)
+        if rank is not None:
+            position = layout_of(plan).position(rank)
+            band, shard = bands[position.tokens], shards[position.tp]
+        self.token_fraction, self._tp_fraction = band / sum(bands), shard / sum(shards)
+        # A buffer has one slot for each band, and every slot is as large as the largest band.
+        self._padding = len(bands) * max(bands) / sum(bands)
+
+    def weights(self, whole: WeightBytes) -> tuple[float, float]:
+        """Return the bytes of this rank's weights, and those that offload cannot take away."""
+        fraction = 1 - whole.shardable / whole.total * (1 - self._tp_fraction)
+        return whole.total * fraction, whole.min_resident * fraction
+
+    def state(self, prompts: int = 1) -> StateBytes:
+        """Return what this rank keeps between steps, if it computes so many prompts."""
+        cached = self._footprint.cached * self.token_fraction
+        return StateBytes(prompts * self._stale_bytes(), prompts * cached)
+
+    def need(self, prompts: int, state_bytes: float) -> MemoryNeed:
+        """Return all that this rank needs beside the model's weights."""
+        footprint = self._footprint
+        one_prompt = footprint.activations * self.token_fraction
+        lasting = state_bytes + sum(footprint.controlnets) * self._tp_fraction
+        return MemoryNeed(
+            # If memory is short, ComfyUI runs the prompts one after another.
+            min_bytes=max(one_prompt, footprint.min_activations) + lasting,
+            # A CUDA graph shares no memory with eager calls, so activations count twice.
+            preferred_bytes=2 * prompts * one_prompt + lasting,
+            fixed_bytes=footprint.min_activations + lasting,
+        )
+
+    def _stale_bytes(self) -> float:
+        """Keys and values are kept as they arrived, which is in the codec's form."""
+        footprint, plan = self._footprint, self._plan
+        if plan.patch == 1 or plan.patch_mode == "sync":
+            return 0
+        keys = sum(
+            codec_for(plan).wire_bytes(values, footprint.itemsize, head_size)
+            for head_size, values in footprint.keys.items()
+        )
+        networks = 1 + CONTROLNET_FRACTION * len(footprint.controlnets)
+        return 2 * keys * networks * self._tp_fraction * self._padding
+
+
+def estimate_activations(work: Work) -> float:
+    """Return one prompt's activations, for a model of which ComfyUI has no estimate."""
+    return _LIVE_ACTIVATIONS * max((layer.nbytes for layer in work.attention), default=0)
+
+
+def footprint_of(
+    model_plan: ModelPlan,
+    shape: Sequence[int],
+    itemsize: int,
+    *,
+    text_tokens: int = 0,
+    growth: float = 1,
+) -> Footprint:
+    """Count the keys and cached features for a latent of `shape`, without running the model.
+
+    Only the layers that `model_plan` enters are counted, so a plan with neither a split of the
+    tokens nor a cache has none. `text_tokens` count where the text has a stream of its own.
+    `growth` is the factor by which reference images lengthen the image's tokens.
+    """
+    policy, keys = model_plan.policy, Counter[int]()
+    if policy and model_plan.banding:
+        for layer, level in model_plan.banding.attention_levels(model_plan.model).items():
+            positions = math.prod(math.ceil(side / 2**level) for side in shape[2:])
+            width = width_of(split_layers([layer], policy.shards).rows[0], 1)
+            keys[width // _heads(layer, policy.shards)] += shape[0] * positions * width
+        return Footprint(keys=keys, itemsize=itemsize, rows=shape[-2], halvings=model_plan.halvings)
+    if not (policy and model_plan.blocks):
+        return Footprint(itemsize=itemsize)
+
+    first = model_plan.blocks[0]
+    width = width_of(split_layers([first.module], policy.shards).rows[0], 0)
+    image_tokens = round(policy.tokens(model_plan.model, shape) * growth)
+    tokens = image_tokens + text_tokens if TEXT in first.streams.values() else image_tokens
+    head_size = width // _heads(first.module, policy.shards)
+    for block in model_plan.blocks:
+        all_layers = tokens + _extra_attention_layers(block, policy.shards) * image_tokens
+        keys[head_size] += shape[0] * all_layers * width
+    cached = _cached_features(model_plan) * shape[0] * image_tokens * width * itemsize
+    return Footprint(keys=keys, itemsize=itemsize, cached=cached)
+
+
+def _heads(block: nn.Module, rules: Sequence[Shard]) -> int:
+    """Return the number of heads in the first attention layer of `block`."""
+    names = [rule.units for rule in rules if rule.units]
+    counts = (getattr(m, name) for m in block.modules() for name in names if hasattr(m, name))
+    return next(counts, 1)
+
+
+def _extra_attention_layers(block: Block, rules: Sequence[Shard]) -> int:
+    """Count a block's attention layers after the first, which are taken to see only the image.
+
+    The first has an output projection for each stream, and every further one has another.
+    """
+    attention = block.module.get_submodule(block.stack.attention)
+    projections = split_layers([attention], [rule for rule in rules if rule.units]).rows
+    return max(len(projections) - len(block.streams), 0)
+
+
+def _cached_features(model_plan: ModelPlan) -> int:
+    """Return how many tensors of the size of the image's tokens the feature cache keeps."""
+    plan, policy = model_plan.plan, model_plan.policy
+    if policy is None or plan.cache == "none":
+        return 0
+    features = len(policy.stacks)
+    if model_plan.predicts_layers:
+        # In a block with two streams, half of the predicted layers are the text's.
+        features = sum(
+            math.ceil(len(split_layers([block.module], policy.shards).rows) / len(block.streams))
+            for block in model_plan.blocks
+        )
+    if plan.cache == "taylorseer":
+        return features * (plan.cache_order + 1)
+    # These two also keep what they compare from one step to the next.
+    return features + {"teacache": 1, "first_block": 2}[plan.cache]
+
+
+def check_state_fits(model_plan: ModelPlan, state: StateBytes, free_bytes: float) -> None:
+    """Refuse a transformer's run whose state is larger than `free_bytes`, and say what helps.
+
+    A UNet is let through. Its state is about as large as its activations, which nothing refuses.
+    """
+    plan, free_bytes = model_plan.plan, max(free_bytes, 0)
+    if model_plan.banding or state.total <= free_bytes:
+        return
+    if state.stale > state.cached:
+        subject = f"Patch mode {plan.patch_mode} keeps every layer's keys and values"
+        remedy = "Use sequence parallel, which is exact and keeps nothing"
+    elif model_plan.predicts_layers:
+        subject = "taylorseer with per_block keeps every layer's outputs"
+        remedy = "Turn per_block off, lower the order, or use more sequence parallel ranks"
+    else:
+        subject = f"{plan.cache} keeps features of earlier steps"
+        remedy = "Use a lower order, more sequence parallel ranks, or fewer resident blocks"
+    raise ValueError(
+        f"{subject}, which for {model_plan.family} at this size is {gigabytes(state.total)} on "
+        f"each device, and there is room for {gigabytes(free_bytes)}. {remedy}."
+    )

@@ -1,4 +1,4 @@
-"""What a sampling step asks of the hardware, in plain numbers."""
+"""What a denoiser call asks of the hardware, in plain numbers."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -7,62 +7,63 @@ from typing import NamedTuple
 
 
 class By(Flag):
-    """The splits that divide some work. Every rank repeats the rest."""
+    """The splits by which some work is divided. Every rank repeats the work that has none."""
 
     NONE = 0
-    TOKENS = auto()  # or bands
-    HEADS = auto()  # or channels, under tensor parallel
+    TOKENS = auto()  # Sequence and patch parallel divide it.
+    HEADS = auto()  # Tensor parallel divides it, by heads or by channels.
 
 
 @dataclass
 class Load:
-    matmul: float = 0  # these three in FLOP
-    convolution: float = 0
-    attention: float = 0  # over the text. Self-attention is counted apart
-    memory: float = 0  # bytes that all other operators read and write
-    weights: float = 0  # bytes, read once for a whole batch
+    """The work of some operators. Self-attention is counted separately, as `SelfAttention`."""
+
+    matmul: float = 0  # FLOP
+    convolution: float = 0  # FLOP
+    attention: float = 0  # FLOP of cross-attention
+    memory: float = 0  # All other operators read and write this many bytes.
+    weights: float = 0  # This many bytes of weights are read, once for a whole batch.
 
 
 class SelfAttention(NamedTuple):
+    """One self-attention layer. `nbytes` is the size of its queries, keys or values."""
+
     heads: int
-    nbytes: int  # of its queries: one activation
+    head_size: int
+    nbytes: int
     flop: int
 
 
 @dataclass
 class Work:
-    """One prompt's call of the unsplit model."""
+    """One prompt's call of the unsplit model.
+
+    Attributes:
+        loads: The work of all operators but self-attention, by what divides it.
+        attention: The self-attention layers, each with the number of times that it occurs.
+        operators: The number of kernels that the call launches.
+        itemsize: The bytes of one value of an activation.
+        tp_collectives: The number of collectives that tensor parallel would add.
+        reduced_bytes: The bytes that those would sum, by what else divides them.
+        gathered_bytes: The size of the result that the ranks would join after a split of tokens.
+        rows: The height of the latent if the model is a UNet, and otherwise 0.
+        halvings: How often that UNet halves its feature maps.
+        norms: The group norms that would share their statistics between bands.
+        halos: The convolutions that would need rows of the neighbouring bands.
+        paired_halos: Those among them whose rows travel with a norm's statistics.
+        halo_bytes: The size of one row of each such convolution's input, summed.
+    """
 
     loads: defaultdict[By, Load] = field(default_factory=lambda: defaultdict(Load))
     attention: Counter[SelfAttention] = field(default_factory=Counter)
     operators: int = 0
-    itemsize: int = 2  # of activations
-    # Tensor parallel's collectives, and the bytes that they sum, by what else divides those.
-    sums: int = 0
-    summed: Counter[By] = field(default_factory=Counter)
-    # For a UNet's bands.
+    itemsize: int = 2
+    tp_collectives: int = 0
+    reduced_bytes: Counter[By] = field(default_factory=Counter)
+    gathered_bytes: int = 0
     rows: int = 0
     halvings: int = 0
     norms: int = 0
     halos: int = 0
-    paired: int = 0  # halos that travel with a norm's statistics
-    halo_bytes: int = 0  # of one row for each
-    gathered: int = 0  # bytes of the result that ranks with a share of the tokens join
-
-
-@dataclass(frozen=True)
-class Workload:
-    """A whole step, and the bytes that it needs on one device."""
-
-    work: Work
-    prompts: int  # 2 with CFG
-    weights: float
-    cuttable: float  # of those, by tensor parallel
-    least_weights: float  # that are on the device when all blocks stream
-    activations: float  # for one prompt
-    least_activations: float = 0  # however few tokens a rank has
-    cached: float = 0  # by a feature cache, for one prompt
-    latent: float = 0  # bytes of one prompt's, which go to each worker and come back
-    steps: int = 20
-    resident_percent: int | None = None
-    replays: bool = True  # as a CUDA graph, if nothing streams
+    paired_halos: int = 0
+    halo_bytes: int = 0

@@ -57,6 +57,7 @@ _BANDING = Banding(
     halvings=lambda unet: len(of_class(unet, "Downsample")),
     self_attention=_self_attention,
     seam=comfy_seam,
+    resamplers={"Downsample": 1, "Upsample": -1},
     pairs=_pairs,
 )
 

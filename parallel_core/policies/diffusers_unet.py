@@ -47,6 +47,7 @@ _BANDING = Banding(
     halvings=lambda unet: len(of_class(unet, "Downsample2D")),
     self_attention=_self_attention,
     seam=sdpa_seam,
+    resamplers={"Downsample2D": 1, "Upsample2D": -1},
     # Halving that rounds down is undone by a resize that shifts rows across the bands.
     odd_heights=lambda unet: not _prepadded(unet) and not of_class(unet, "AvgPool2d"),
     prepadded=_prepadded,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
@@ -33,12 +33,23 @@ class Banding:
     halvings: Callable[[nn.Module], int]
     self_attention: Callable[[nn.Module], list[nn.Module]]
     seam: Seam
+    # The classes that halve (1) or double (-1) the feature map, as `body` runs in its order.
+    resamplers: Mapping[str, int] = field(default_factory=dict)
     odd_heights: Callable[[nn.Module], bool] = lambda _: True
     # Convolutions whose input the model pads at the bottom itself, with the number of rows.
     prepadded: Callable[[nn.Module], dict[nn.Module, int]] = lambda _: {}
     # Norms whose output meets nothing but a SiLU on its way to a plain 3x3 convolution.
     pairs: Callable[[nn.Module], dict[nn.Module, nn.Module]] = lambda _: {}
     obstacles: Obstacles = lambda *_: []
+
+    def attention_levels(self, model: nn.Module) -> dict[nn.Module, int]:
+        """Return how often the feature map has been halved at each self-attention layer."""
+        layers, levels, level = set(self.self_attention(model)), {}, 0
+        for _, module in self.body_modules(model):
+            level += self.resamplers.get(type(module).__name__, 0)
+            if module in layers:
+                levels[module] = level
+        return levels
 
     def body_modules(self, model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         for child in self.body:

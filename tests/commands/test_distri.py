@@ -277,7 +277,7 @@ def test_common_models_have_their_real_sizes_and_gain_on_fast_cards(name, billio
     assert round(sum(weight.numel() for weight in weights) / 1e9, 2) == billions
     speed = Speed(150e12, 100e12, 150e12, 900e9, 20e9, 2e-6, 20e-6)
     machine = Machine(tuple(Device(f"cuda:{i}", speed, 40e9) for i in range(2)), Link(100e9, 20e-6))
-    assert 1.2 < forecast(COMMON[name], machine, torch.bfloat16, replays=True).speedup <= 2
+    assert 1.2 < forecast(COMMON[name], machine, torch.bfloat16, uses_graphs=True).speedup <= 2
 
 
 def test_bench_has_plans_for_all_cards_and_finds_the_pack(tmp_path, capfd):

@@ -14,13 +14,13 @@ import random_models
 from counting import steady_traffic
 from families import FAMILIES
 from parallel_core import Plan
-from parallel_core.engine.model_plan import ModelPlan, sharding_for
+from parallel_core.engine.model_plan import sharding_for
 from parallel_core.plan import is_exact
 from parallel_core.planning.advice import choose, review
 from parallel_core.planning.choice import all_options
-from parallel_core.planning.cost import Rank
+from parallel_core.planning.cost import RankCost
 from parallel_core.planning.machine import Device, Link, Machine, Speed
-from parallel_core.planning.work import Workload
+from parallel_core.planning.memory import WeightBytes
 from parallel_core.runtime.host.profiler import HardwareProfiler
 from workload import Case, as_one_rank, busiest_rank
 
@@ -39,21 +39,23 @@ def machine(count, speed=RTX_4090, gigabytes=40, link=PCIE):
     return Machine(cards, link if count > 1 else None)
 
 
-def on_meta(name, size, device=META):
+def on_meta(name, size):
     network = random_models.build(name, torch.float16).to(META)
     family = replace(FAMILIES[name], guided=False)
-    return network, Case(family, size).inputs(network, torch.float16, device)
+    return network, Case(family, size).inputs(network, torch.float16, META)
 
 
 @cache
 def workload(name, size, prompts=1):
     if prompts > 1:
         return replace(workload(name, size), prompts=prompts)
-    network, inputs = on_meta(name, size, "cpu")
-    from parallel_core.comfyui.trace import weight_bytes, work_of
+    network = random_models.build(name, torch.float16).to(META)
+    job, _ = Case(FAMILIES[name], size).for_the_planner(network, torch.float16)
+    return with_activations(replace(job, prompts=1), 2e9)
 
-    work = work_of(network, ModelPlan(network, Plan(patch=2)), inputs)
-    return Workload(work, 1, *weight_bytes(network, {}, lambda plan: ModelPlan(network, plan)), 2e9)
+
+def with_activations(job, nbytes):
+    return replace(job, footprint=replace(job.footprint, activations=nbytes))
 
 
 def advice(job, hardware, **options):
@@ -88,7 +90,7 @@ def test_ulysses_for_video(count):
 
 def test_tensor_parallel_or_offload_when_the_weights_do_not_fit():
     flux = workload("flux", IMAGE)
-    assert flux.weights == pytest.approx(23.8e9, rel=0.01)
+    assert flux.weights.total == pytest.approx(23.8e9, rel=0.01)
     assert degrees(flux, machine(2, gigabytes=15)) == {"tp": 2}
     assert degrees(flux, machine(2, gigabytes=40)) == {"ulysses": 2}
     # A video step is so long that streaming hides behind it.
@@ -115,9 +117,8 @@ def test_approximate_plans_only_if_allowed():
 
 
 def test_shares_follow_speed_within_memory():
-    job = replace(
-        workload("hunyuan", VIDEO), weights=1e9, cuttable=0, least_weights=1e9, activations=12e9
-    )
+    job = with_activations(workload("hunyuan", VIDEO), 12e9)
+    job = replace(job, weights=WeightBytes(total=1e9, shardable=0, min_resident=1e9))
 
     def first_share(room):
         cards = (Device("cuda:0", RTX_4090, room), Device("cuda:1", RTX_3060, 20e9))
@@ -193,7 +194,7 @@ def test_the_model_counts_what_the_real_layers_move_and_compute(name, size):
             counted = steady_traffic(engine.report())
         # On this card a second is a FLOP.
         card = Device("cpu", Speed(1, 1, 1, 1e30, 1, 0, 0))
-        rank = Rank(job, plan, mesh.tokens.rank, card)
+        rank = RankCost(job, plan, mesh.tokens.rank, card)
         for kind in ("blocking_bytes", "background_bytes"):
             assert getattr(rank.traffic, kind) == pytest.approx(counted[kind], rel=0.1), (
                 plan,

@@ -1,0 +1,72 @@
+"""Which plans a model can run."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from torch import nn
+
+from ..engine.model_plan import ModelPlan
+from ..plan import Plan
+
+CheckShards = Callable[[nn.Module, Plan], None]
+
+
+class ModelPlans:
+    """The plans that have been checked against one network, so that each is checked only once.
+
+    It lives as long as the model does, in the process that plans. It holds the network weakly,
+    because in the host the network holds it. `check_shards` raises ValueError if the format of
+    the weights keeps a plan from cutting them.
+    """
+
+    def __init__(self, network: nn.Module, check_shards: CheckShards | None = None) -> None:
+        self._network, self._check_shards = weakref.ref(network), check_shards
+        self._checked: dict[Plan, ModelPlan] = {}
+        self._can_run: dict[Plan, bool] = {}
+
+    @property
+    def network(self) -> nn.Module:
+        network = self._network()
+        assert network is not None, "the model has been freed"
+        return network
+
+    def checked(self, plan: Plan) -> ModelPlan:
+        """Raise ValueError, with the reason, if the model has no policy for `plan`."""
+        if plan not in self._checked:
+            self._checked[plan] = ModelPlan(self.network, plan)
+        return self._checked[plan]
+
+    def can_run(self, plan: Plan) -> bool:
+        """Whether the model has a policy for `plan`, and its weights can be cut as that asks."""
+        if plan not in self._can_run:
+            try:
+                self.checked(plan)
+                if self._check_shards and plan.tp > 1:
+                    self._check_shards(self.network, plan)
+            except ValueError:
+                self._can_run[plan] = False
+            else:
+                self._can_run[plan] = True
+        return self._can_run[plan]
+
+    def allows(self, shape: Sequence[int], plan: Plan) -> bool:
+        """Whether the model can run `plan` on a latent of `shape`."""
+        # The two axes are checked separately, since many plans then share each check.
+        by_tokens = Plan(ulysses=plan.ulysses * plan.ring, patch=plan.patch)
+        if not (self.can_run(by_tokens) and self.can_run(Plan(tp=plan.tp))):
+            return False
+        try:
+            self.checked(by_tokens).check_latent(shape)
+        except ValueError:
+            return False
+        return True
+
+    def with_tokens_split(self, base: Plan = Plan()) -> ModelPlan:  # noqa: B008  Plan is frozen.
+        """Return a plan with the cache of `base` that splits the tokens, if the model allows that.
+
+        Such a plan names the layers whose work and memory any split of the tokens would divide.
+        """
+        unsplit = replace(base, cfg=1, tp=1, patch=1, ulysses=1, ring=1, shares=())
+        split = replace(unsplit, patch=2)
+        return self.checked(split if self.can_run(split) else unsplit)
