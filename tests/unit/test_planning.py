@@ -200,6 +200,9 @@ def test_the_model_counts_what_the_real_layers_move_and_compute(name, size):
                 plan,
                 kind,
             )
+        # The tracer is off by one for a UNet's first halo, and for Lumina's second stack.
+        collectives = pytest.approx(counted["blocking_collectives"], abs=1)
+        assert rank.traffic.blocking_collectives == collectives, plan
         predicted = rank.attention_seconds() + rank.other_seconds()
         assert predicted == pytest.approx(flop.get_total_flops(), rel=0.15), plan
 
