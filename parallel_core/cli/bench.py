@@ -40,22 +40,28 @@ def run(arguments: argparse.Namespace) -> int:
     guided = not name.startswith(("flux", "hunyuan"))
     plans = arguments.plan or default_plans(2 if on_cpu else len(offered), is_unet, guided)
     for text in plans:
-        options.parse_plan(text)
+        options.parse_plan(text)  # A bad plan is refused before anything starts.
     if arguments.comfyui or ((_CHECKOUT / _SCRIPT).is_file() and not arguments.library):
         return _in_comfyui(arguments, name, plans, on_cpu)
     return _in_the_library(arguments, name, plans, offered)
 
 
-def default_plans(cards: int, is_unet: bool, guided: bool) -> list[str]:
-    """Each kind of split on two cards, and then the usual one on four, eight and all."""
-    way = "patch" if is_unet else "ulysses"
-    plans = ["cfg=2"] * guided + [f"{way}=2", "tp=2"]
-    for count in sorted(n for n in {4, 8, cards} if 2 < n <= cards):
-        plans.append(f"cfg=2,{way}={count // 2}" if guided and count % 2 == 0 else f"{way}={count}")
+def default_plans(devices: int, is_unet: bool, guided: bool) -> list[str]:
+    """List each kind of split on two devices, and then the usual one on four, eight and all."""
+    by_tokens = "patch" if is_unet else "ulysses"
+    plans = [f"{by_tokens}=2", "tp=2"]
+    if guided:
+        plans.insert(0, "cfg=2")
+    for count in sorted(n for n in {4, 8, devices} if 2 < n <= devices):
+        if guided and count % 2 == 0:
+            plans.append(f"cfg=2,{by_tokens}={count // 2}")
+        else:
+            plans.append(f"{by_tokens}={count}")
     return plans
 
 
 def _in_comfyui(arguments: argparse.Namespace, name: str, plans: list[str], on_cpu: bool) -> int:
+    """Run the pack's own benchmark, which times the nodes."""
     script, variables = _CHECKOUT / _SCRIPT, dict(os.environ)
     if folder := arguments.comfyui:
         if not (folder / "comfy").is_dir():
@@ -70,13 +76,17 @@ def _in_comfyui(arguments: argparse.Namespace, name: str, plans: list[str], on_c
         script = scripts[0]
         variables |= {"COMFYUI_DIR": str(folder.resolve()), "DISTRI_CURRENT_ENV": "1"}
     flags = ["--model", name, "--repeats", str(arguments.repeats), "--plan", *plans]
-    flags += ["--cpu"] * on_cpu + ["--size", arguments.size] * bool(arguments.size)
+    if on_cpu:
+        flags.append("--cpu")
+    if arguments.size:
+        flags += ["--size", arguments.size]
     return subprocess.call([sys.executable, str(script), *flags], env=variables)
 
 
 def _in_the_library(
     arguments: argparse.Namespace, name: str, texts: list[str], offered: list[str]
 ) -> int:
+    """Time `parallelize` on one of diffusers' models."""
     model = (COMMON | SMALL).get(name)
     if model is None:
         raise ValueError(f"--model {name}: use one of {', '.join(COMMON | SMALL)}.")
@@ -86,7 +96,7 @@ def _in_the_library(
         raise ValueError(f"--size {pixels}: use multiples of 16, and frames only for a video.")
     plans, network = list(map(options.parse_plan, texts)), model.empty(torch.float32)
     for plan in plans:
-        ModelPlan(network, plan)
+        ModelPlan(network, plan)  # This raises if the model cannot run the plan.
         if plan.cache != "none":
             raise ValueError(
                 "What a cache skips depends on trained weights. Time it with distri generate."

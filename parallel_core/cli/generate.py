@@ -4,7 +4,7 @@ import argparse
 import importlib.util
 import random
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ..engine.model_plan import ModelPlan
 from ..extras import require_diffusers
@@ -12,6 +12,9 @@ from ..plan import Plan, check_whole, describe, is_exact
 from . import options, output
 from .launcher import run_on_ranks
 from .options import positive
+
+if TYPE_CHECKING:
+    from diffusers import ModelMixin
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,7 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
     loras = [_parse_lora(text) for text in arguments.lora]
 
     require_diffusers("distri generate")
-    from . import pipeline  # diffusers takes seconds to import
+    from . import pipeline  # It imports diffusers, which takes seconds.
 
     found = pipeline.find(arguments.model, takes_image=arguments.image is not None)
     call = found.arguments_for(arguments)
@@ -56,10 +59,11 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError(f"{found.kind.__name__} takes no LoRA. Leave --lora out.")
     denoiser = found.empty_denoiser()
     plan = plan or _default_plan(denoiser, len(offered))
-    ModelPlan(denoiser, plan)
+    ModelPlan(denoiser, plan)  # This raises if the model cannot run the plan.
     devices = options.devices_for(plan, offered)
-    shared = min(map(options.dtype_for, devices), key="bfloat16".__eq__)
-    dtype = found.dtype_for(arguments.dtype, shared)
+    # All ranks compute in one dtype, which is bfloat16 only if every device is good at that.
+    others = [name for name in map(options.dtype_for, devices) if name != "bfloat16"]
+    dtype = found.dtype_for(arguments.dtype, others[0] if others else "bfloat16")
 
     kind = "exact" if is_exact(plan) else "approximate"
     print(f"{describe(plan)}, {kind}, on {', '.join(devices)}; seed {seed}", flush=True)
@@ -84,7 +88,8 @@ def run(arguments: argparse.Namespace) -> int:
 def _parse_lora(text: str) -> tuple[str, float]:
     name, _, weight = text.rpartition(":")
     value = options.parse_value(weight)
-    if not name or type(value) not in (int, float):  # a drive's colon, or none
+    if not name or isinstance(value, bool) or not isinstance(value, int | float):
+        # No weight is given. If there is a colon, it is a Windows drive's.
         name, value = text, 1.0
     if not Path(name).is_file():
         raise ValueError(f"--lora {text}: there is no file {name}.")
@@ -93,17 +98,16 @@ def _parse_lora(text: str) -> tuple[str, float]:
     return str(Path(name).absolute()), value
 
 
-def _default_plan(denoiser: Any, devices: int) -> Plan:
+def _default_plan(denoiser: "ModelMixin", devices: int) -> Plan:
+    """Return an exact plan that uses as many of the devices as the model allows."""
     model_plan = ModelPlan(denoiser, Plan())
     if model_plan.policy and model_plan.policy.stacks:
         return Plan(ulysses=devices)
     if model_plan.policy and model_plan.policy.banding:
         cfg = 2 if devices % 2 == 0 and "Condition" in model_plan.family else 1
-        rows = denoiser.config.sample_size  # of the pictures that it was trained on
-        most = (
-            rows >> model_plan.policy.banding.halvings(denoiser)
-            if isinstance(rows, int)
-            else devices
-        )
-        return Plan(cfg=cfg, patch=max(min(devices // cfg, most), 1), patch_mode="sync")
+        bands = devices // cfg
+        rows = denoiser.config.sample_size  # The model was trained on latents of this height.
+        if isinstance(rows, int):
+            bands = min(bands, rows >> model_plan.policy.banding.halvings(denoiser))
+        return Plan(cfg=cfg, patch=max(bands, 1), patch_mode="sync")
     return Plan(cfg=min(devices, 2))

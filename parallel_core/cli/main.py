@@ -3,13 +3,13 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from typing import Any
+from types import ModuleType
 
 from . import bench, doctor, generate, worker
 from .launcher import RankError
 
-# Each has `add_arguments(parser)`, `run(arguments)` and a docstring of one line.
-COMMANDS: tuple[Any, ...] = (generate, doctor, bench, worker)
+# Each module has `add_arguments(parser)`, `run(arguments)` and a docstring of one line.
+COMMANDS: tuple[ModuleType, ...] = (generate, doctor, bench, worker)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,8 +1,8 @@
 """diffusers' classes at the sizes of common models, and a call of each, with no download."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -11,28 +11,45 @@ from .. import nested
 from ..extras import require_diffusers
 from ..nested import Inputs
 
-Size = tuple[int, int, int | None]  # width and height in pixels, and frames
+if TYPE_CHECKING:
+    from diffusers import ModelMixin
+    from diffusers.configuration_utils import FrozenDict
+
+Size = tuple[int, int, int | None]  # This is the width and height in pixels, and the frames.
 
 
 @dataclass(frozen=True)
 class Model:
+    """One of diffusers' denoisers, as `distri doctor` and `distri bench` build it.
+
+    Attributes:
+        title: Its name for users.
+        kind: The name of its class.
+        config: The arguments of that class.
+        size: The size in pixels at which it is usually run.
+        prompts: The number of prompts in a step, which is 2 with CFG.
+        make_inputs: It takes the config, the batch size, and the latent's frames, height and width.
+    """
+
     title: str
     kind: str
-    config: dict[str, Any]
-    size: str  # the usual one
+    config: Mapping[str, object]
+    size: str
     prompts: int
-    make_inputs: Callable[[Any, int, int, int, int], Inputs]
+    make_inputs: Callable[["FrozenDict", int, int, int, int], Inputs]
 
     def empty(self, dtype: torch.dtype) -> nn.Module:
-        """On the meta device."""
+        """Build the model on the meta device."""
         require_diffusers(f"Building {self.title}")
         import diffusers
 
         with torch.device("meta"):
             model = getattr(diffusers, self.kind)(**self.config)
-        return nn.Module.to(model, dtype).eval()  # diffusers' own `to` warns of any cast
+        return nn.Module.to(model, dtype).eval()  # The model's own `to` warns of any cast.
 
-    def inputs(self, model: Any, batch: int, size: Size, dtype: torch.dtype, device: Any) -> Inputs:
+    def inputs(
+        self, model: "ModelMixin", batch: int, size: Size, dtype: torch.dtype, device: str
+    ) -> Inputs:
         width, height, frames = size
         latent = ((frames or 1) + 3) // 4, height // 8, width // 8
         inputs = self.make_inputs(model.config, batch, *latent)
@@ -43,7 +60,7 @@ class Model:
         return placed | {"return_dict": False}
 
 
-def _unet(config: Any, batch: int, _: int, height: int, width: int) -> Inputs:
+def _unet(config: "FrozenDict", batch: int, _: int, height: int, width: int) -> Inputs:
     inputs: Inputs = {
         "sample": torch.randn(batch, 4, height, width),
         "encoder_hidden_states": torch.randn(batch, 77, config.cross_attention_dim),
@@ -54,7 +71,7 @@ def _unet(config: Any, batch: int, _: int, height: int, width: int) -> Inputs:
     return inputs
 
 
-def _pixart(_: Any, batch: int, __: int, height: int, width: int) -> Inputs:
+def _pixart(_: object, batch: int, __: int, height: int, width: int) -> Inputs:
     return {
         "hidden_states": torch.randn(batch, 4, height, width),
         "encoder_hidden_states": torch.randn(batch, 120, 4096),
@@ -73,13 +90,13 @@ def _text(batch: int, tokens: int) -> Inputs:
     }
 
 
-def _flux(_: Any, batch: int, __: int, height: int, width: int) -> Inputs:
+def _flux(_: object, batch: int, __: int, height: int, width: int) -> Inputs:
     tokens = (height // 2) * (width // 2)
     ids = {"img_ids": 64 * torch.rand(tokens, 3), "txt_ids": torch.zeros(512, 3)}
     return {"hidden_states": torch.randn(batch, tokens, 64), **_text(batch, 512), **ids}
 
 
-def _hunyuan(_: Any, batch: int, frames: int, height: int, width: int) -> Inputs:
+def _hunyuan(_: object, batch: int, frames: int, height: int, width: int) -> Inputs:
     return {
         "hidden_states": torch.randn(batch, 16, frames, height, width),
         "encoder_attention_mask": torch.ones(batch, 256, dtype=torch.long),
@@ -113,7 +130,7 @@ COMMON = {
 }
 _NARROW = {"block_out_channels": (64, 128, 256), "attention_head_dim": (1, 2, 4)}
 _SHALLOW = {"num_layers": 2, "num_single_layers": 4, "num_attention_heads": 4}
-# For a CPU.
+# These are small enough for a CPU.
 SMALL = {
     "sdxl-small": replace(
         COMMON["sdxl"], config=_SDXL | _NARROW | {"transformer_layers_per_block": 1}, size="512"

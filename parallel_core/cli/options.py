@@ -17,7 +17,7 @@ from ..plan import Plan, describe
 
 
 def parse_plan(text: str) -> Plan:
-    """From `patch=2,cfg=2`. Spaces and semicolons part the fields too, and case does not count."""
+    """Read a text such as `patch=2,cfg=2`, in any case. Spaces and semicolons separate too."""
     plain = re.sub(r"\s*([=:])\s*", r"\1", unicodedata.normalize("NFKC", text).lower())
     known, fields = [field.name for field in dataclasses.fields(Plan)], dict[str, Any]()
     listing = f"The fields are: {', '.join(known)}"
@@ -45,8 +45,8 @@ def parse_plan(text: str) -> Plan:
         ) from None
 
 
-def parse_value(text: str) -> Any:
-    """As JSON or as Python writes it, and else the text itself."""
+def parse_value(text: str) -> object:
+    """Read a value as JSON or as a Python literal. If it is neither, return the text itself."""
     for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError):
             return parse(text)
@@ -54,7 +54,7 @@ def parse_value(text: str) -> Any:
 
 
 def parse_pixels(text: str) -> tuple[int, int, int | None]:
-    """Width, height and frames."""
+    """Return the width, the height and, for a video, the frames."""
     size = re.fullmatch(r"(\d+)(?:x(\d+)(?:x(\d+))?)?", text.lower().replace("\u00d7", "x"))
     if not size or not all(int(number) for number in size.groups("1")):
         raise ValueError(f"--size {text}: write pixels, as 1024, 1216x832 or 848x480x61")
@@ -74,7 +74,7 @@ def add_devices(parser: argparse.ArgumentParser) -> None:
 
 
 def devices_on_offer(text: str) -> list[str]:
-    """A lone `cpu` stands for any number of CPU workers."""
+    """Read `--devices`. In the result, a lone `cpu` stands for any number of CPU workers."""
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     listed = list(parse_devices(text))
     for device in listed:
@@ -84,16 +84,20 @@ def devices_on_offer(text: str) -> list[str]:
 
 
 def devices_for(plan: Plan, offered: list[str]) -> list[str]:
+    """Return one of the offered devices for each rank."""
     most = MAX_WORKERS if offered == ["cpu"] else len(offered)
     if plan.world_size > most:
         raise ValueError(
             f"The plan ({describe(plan)}) takes {plan.world_size} workers, and there can be {most} "
             f"on {', '.join(offered)}. Degrees multiply: lower one."
         )
-    return (offered * plan.world_size)[: plan.world_size]
+    if offered == ["cpu"]:
+        return ["cpu"] * plan.world_size
+    return offered[: plan.world_size]
 
 
 def dtype_for(device: str) -> str:
+    """Name the dtype to compute in. GPUs before Ampere are slow at bfloat16."""
     if device == "cpu":
         return "float32"
     return "bfloat16" if torch.cuda.get_device_capability(device)[0] >= 8 else "float16"

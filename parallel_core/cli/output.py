@@ -4,12 +4,16 @@ import importlib.util
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 _PICTURES, _VIDEOS = (".png", ".jpg", ".jpeg", ".webp"), (".webp", ".gif", ".mp4")
 
 
 def check(path: Path, is_video: bool) -> None:
+    """Refuse a path that could not be written, before any time is spent on the picture."""
     kinds = _VIDEOS if is_video else _PICTURES
     if path.suffix.lower() not in kinds:
         raise ValueError(
@@ -22,22 +26,23 @@ def check(path: Path, is_video: bool) -> None:
         raise ValueError(f"--output {path}: name a file in a folder that you can write to.")
 
 
-def write(path: Path, frames: Sequence[Any], fps: int) -> None:
-    """`frames` are pillow's images."""
+def write(path: Path, frames: Sequence["Image"], fps: int) -> None:
     if path.suffix.lower() == ".mp4":
         _write_mp4(path, frames, fps)
     elif len(frames) == 1:
         frames[0].save(path, quality=95)
     else:
-        timing = {"duration": round(1000 / fps), "loop": 0}
-        frames[0].save(path, save_all=True, append_images=frames[1:], quality=90, **timing)
+        duration = round(1000 / fps)
+        frames[0].save(
+            path, save_all=True, append_images=frames[1:], quality=90, duration=duration, loop=0
+        )
 
 
-def _write_mp4(path: Path, frames: Sequence[Any], fps: int) -> None:
+def _write_mp4(path: Path, frames: Sequence["Image"], fps: int) -> None:
     import av
 
     with path.open("wb") as file, av.open(file, "w", format="mp4") as container:
-        stream: Any = container.add_stream("h264", rate=fps, options={"crf": "18"})
+        stream = container.add_stream("h264", rate=fps, options={"crf": "18"})
         stream.width, stream.height = (side + side % 2 for side in frames[0].size)
         stream.pix_fmt = "yuv420p"
         for frame in frames:

@@ -6,6 +6,7 @@ import inspect
 import json
 import re
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 import diffusers
 import torch
 import torch.distributed as dist
-from packaging.version import Version  # diffusers brings it
+from packaging.version import Version  # It is installed with diffusers.
 from PIL import Image, ImageOps
 
 from ..library import parallelize
@@ -22,18 +23,21 @@ from . import output
 from .options import parse_pixels, parse_value
 
 _DENOISERS = ("transformer", "unet")
+# The command sets these arguments of a pipeline itself, and makes one picture at a time.
 _OURS = ("generator", "output_type", "return_dict", "image")
 _COUNTS = ("batch_size", "num_images_per_prompt", "num_videos_per_prompt")
 
 
 @dataclass(frozen=True)
-class Found:
+class PipelineFolder:
+    """A pipeline on disk, with its `model_index.json` and its class. No weight has been read."""
+
     folder: Path
     index: dict[str, Any]
-    kind: Any
+    kind: type[diffusers.DiffusionPipeline]
 
     @property
-    def parameters(self) -> Any:
+    def parameters(self) -> Mapping[str, inspect.Parameter]:
         return inspect.signature(self.kind.__call__).parameters
 
     @property
@@ -41,7 +45,7 @@ class Found:
         return "num_frames" in self.parameters
 
     def empty_denoiser(self) -> torch.nn.Module:
-        """On the meta device, to check a plan against."""
+        """Build the denoiser on the meta device, to check a plan against it."""
         names = [name for name in self.index if name.startswith(_DENOISERS)]
         names = [name for name in names if self.index[name][1]]
         kind = getattr(diffusers, self.index[names[0]][1], None) if len(names) == 1 else None
@@ -50,19 +54,22 @@ class Found:
                 f"{self.kind.__name__} must have one unet or transformer of diffusers' own. For "
                 "any other, call parallelize in a script."
             )
-        home = self.folder / names[0]  # the oldest models have no subfolders
+        subfolder = self.folder / names[0]  # The oldest models have none.
         with torch.device("meta"):
-            return kind.from_config(kind.load_config(home if home.is_dir() else self.folder))
+            return kind.from_config(
+                kind.load_config(subfolder if subfolder.is_dir() else self.folder)
+            )
 
-    def arguments_for(self, user: argparse.Namespace) -> dict[str, Any]:
-        """Of the pipeline's call. An option that it would not use is refused."""
+    def arguments_for(self, user: argparse.Namespace) -> dict[str, object]:
+        """Return the arguments of the pipeline's call. Refuse an option that it would not use."""
         name, known = self.kind.__name__, self.parameters
         width, height, frames = parse_pixels(user.size) if user.size else (None, None, None)
         if frames and user.frames:
             raise ValueError("--size and --frames both give the frames. Use one of the two.")
         if user.fps and not self.is_video:
             raise ValueError(f"{name} makes no video. Leave --fps out.")
-        given = {
+        # For each argument, this holds the option's name for messages, and the value.
+        given: dict[str, tuple[str, object]] = {
             "prompt": ("the prompt", user.prompt),
             "negative_prompt": ("--negative-prompt", user.negative_prompt),
             "num_inference_steps": ("--steps", user.steps),
@@ -71,7 +78,7 @@ class Found:
         if user.image:
             _read_image(user.image, None)
             given["image"] = ("--image", [str(user.image), width and [width, height]])
-        if "width" in known or not user.image:  # otherwise the image's size is the result's
+        if "width" in known or not user.image:  # Otherwise the result has the image's size.
             given |= {"width": ("--size", width), "height": ("--size", height)}
         given = {key: pair for key, pair in given.items() if pair[1] is not None}
         for text in user.set:
@@ -95,27 +102,27 @@ class Found:
             if isinstance(scale, int | float) and scale <= 1:
                 raise ValueError(f"{name} would ignore --negative-prompt. Add --set {guidance}=4.")
         if "true_cfg_scale" in call and "negative_prompt" in known:
-            call.setdefault("negative_prompt", "")  # or the scale would be ignored
+            call.setdefault("negative_prompt", "")  # Without one, the scale would be ignored.
         return call
 
-    def dtype_for(self, asked: str | None, devices_own: str) -> str:
+    def dtype_for(self, asked: str | None, best_on_devices: str) -> str:
         """Pipelines that work on pixels hand them to numpy, which has no bfloat16."""
         if "vae" in self.index:
-            return asked or devices_own
+            return asked or best_on_devices
         if asked == "bfloat16":
             raise ValueError(f"{self.kind.__name__} cannot run in bfloat16. Leave --dtype out.")
         return asked or "float32"
 
 
-def find(model: str, takes_image: bool) -> Found:
-    """Downloads it if need be, once for all ranks."""
+def find(model: str, takes_image: bool) -> PipelineFolder:
+    """Find the pipeline, and download it if need be, once for all ranks."""
     folder = Path(model)
     if not folder.exists():
         if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", model):
             raise ValueError(f"{model} is no folder, and no name such as google/ddpm-cifar10-32.")
         try:
             folder = Path(diffusers.DiffusionPipeline.download(model))
-        except Exception as error:  # the hub's, of many kinds
+        except Exception as error:  # The hub raises errors of many kinds.
             raise ValueError(f"{model} is no folder, and cannot be downloaded: {error}") from None
     try:
         index = json.loads((folder / "model_index.json").read_text(encoding="utf-8"))
@@ -131,9 +138,11 @@ def find(model: str, takes_image: bool) -> Found:
     kind = getattr(diffusers, str(name), None)
     if kind is None:
         raise ValueError(f"diffusers {diffusers.__version__} has no {name}. Upgrade it.")
-    found = Found(folder, index, kind)
+    found = PipelineFolder(folder, index, kind)
     if takes_image and "image" not in found.parameters:
-        return Found(folder, index, getattr(diffusers, name.replace("Pipe", "Img2ImgPipe"), kind))
+        return PipelineFolder(
+            folder, index, getattr(diffusers, name.replace("Pipe", "Img2ImgPipe"), kind)
+        )
     return found
 
 
@@ -151,9 +160,9 @@ def generate(
     path: str,
     fps: int,
 ) -> float:
-    """On each rank. Returns the seconds of the pipeline's call."""
+    """Run the pipeline on this rank, and return its seconds. Rank 0 writes the result."""
     is_first = dist.get_rank() == 0
-    diffusers.utils.logging.disable_progress_bar()  # of loading
+    diffusers.utils.logging.disable_progress_bar()  # This is the bar for loading.
     keyword = "dtype" if Version(diffusers.__version__) >= Version("0.43") else "torch_dtype"
     pipe = getattr(diffusers, kind).from_pretrained(folder, **{keyword: getattr(torch, dtype)})
     _load_loras(pipe, loras)
@@ -164,10 +173,11 @@ def generate(
     if "image" in call:
         call["image"] = _read_image(*call["image"])
     if "vae" in pipe.components:
-        if "num_frames" in inspect.signature(pipe.__call__).parameters:
-            getattr(pipe.vae, "enable_tiling", int)()  # a whole video fits no card's memory
+        is_video = "num_frames" in inspect.signature(pipe.__call__).parameters
+        if is_video and hasattr(pipe.vae, "enable_tiling"):
+            pipe.vae.enable_tiling()  # No GPU has the memory to decode a whole video at once.
         if not is_first:
-            call["output_type"] = "latent"
+            call["output_type"] = "latent"  # Only rank 0 decodes.
     started = time.perf_counter()
     call = {"output_type": "pil", "generator": torch.Generator().manual_seed(seed)} | call
     result = pipe(**call)
@@ -178,7 +188,7 @@ def generate(
     return seconds
 
 
-def _load_loras(pipe: Any, loras: list[tuple[str, float]]) -> None:
+def _load_loras(pipe: diffusers.DiffusionPipeline, loras: list[tuple[str, float]]) -> None:
     names = [f"lora{index}" for index in range(len(loras))]
     for name, (file, _) in zip(names, loras, strict=True):
         path = Path(file)
@@ -190,7 +200,7 @@ def _load_loras(pipe: Any, loras: list[tuple[str, float]]) -> None:
         pipe.set_adapters(names, [weight for _, weight in loras])
 
 
-def _read_image(path: str | Path, size: list[int] | None) -> Any:
+def _read_image(path: str | Path, size: list[int] | None) -> Image.Image:
     try:
         with Image.open(path) as file:
             image = ImageOps.exif_transpose(file).convert("RGB")

@@ -15,14 +15,14 @@ from ..library import parallelize
 from ..plan import Plan
 from .models import COMMON, SMALL, Size
 
-_WARM_CALLS = 2  # kernels are chosen, and stale buffers laid out
+_WARM_CALLS = 2  # In these calls kernels are chosen and stale buffers are laid out.
 
 
 @torch.no_grad()
 def time_plan(
     device: str, *, name: str, size: Size, dtype: str, plan: dict[str, Any], repeats: int
 ) -> tuple[float, float]:
-    """Seconds of a call on rank 0 alone, and on all ranks."""
+    """Return the seconds of a call on rank 0 alone, and those of a call on all ranks."""
     if device == "cpu":
         torch.set_num_threads(1)
     torch.manual_seed(0)
@@ -32,7 +32,7 @@ def time_plan(
     start, steps = inputs["timestep"].float(), itertools.count()
 
     def seconds() -> float:
-        inputs["timestep"] = start - 1e-4 * next(steps)  # falling, as within one run
+        inputs["timestep"] = start - 1e-4 * next(steps)  # It falls, as within one run.
         started = time.perf_counter()
         network(**inputs)
         if device != "cpu":
@@ -42,7 +42,7 @@ def time_plan(
     def median() -> float:
         return statistics.median([seconds() for _ in range(_WARM_CALLS + repeats)][_WARM_CALLS:])
 
-    world.all_true(True)  # a barrier on the CPU, which keeps no card busy
+    world.all_true(True)  # This is a barrier on the CPU, which keeps no GPU busy.
     whole = median() if dist.get_rank() == 0 else 0.0
     world.all_true(True)
     parallelize(network, replace(Plan(**plan), warmup_steps=0))

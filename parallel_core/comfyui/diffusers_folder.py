@@ -7,18 +7,21 @@ from typing import Any
 import comfy.latent_formats
 import comfy.model_base
 import comfy.model_management
-import comfy.model_patcher
 import comfy.sd
 import comfy.supported_models_base
 import comfy.utils
 import torch
+from comfy.model_base import BaseModel
+from comfy.model_patcher import ModelPatcher
+from comfy.sd import CLIP, VAE
 from torch import Tensor, nn
 
 from ..extras import require_diffusers
 
-_SUFFIXES = (".fp16.safetensors", ".safetensors", ".fp16.bin", ".bin")  # as ComfyUI prefers them
+# ComfyUI prefers the suffixes in this order.
+_SUFFIXES = (".fp16.safetensors", ".safetensors", ".fp16.bin", ".bin")
 _PREDICTIONS = {"epsilon": "EPS", "v_prediction": "V_PREDICTION"}
-# Attention weights of checkpoints that were saved by early diffusers releases.
+# Early releases of diffusers saved the attention weights under other names.
 _RENAMED = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
 
 
@@ -29,12 +32,12 @@ class PixelUNet(nn.Module):
         super().__init__()
         self.unet, self.dtype = unet, dtype
 
-    def forward(self, x: Tensor, timesteps: Tensor, **unused: Any) -> Tensor:
+    def forward(self, x: Tensor, timesteps: Tensor, **unused: object) -> Tensor:
         return self.unet(x, timesteps).sample
 
 
 class Folder:
-    """A pipeline with a `unet` subfolder, or a bare UNet."""
+    """A pipeline with a `unet` subfolder, or a bare UNet. It is needed only during one load."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -52,8 +55,8 @@ class Folder:
             root / "scheduler_config.json"
         )
 
-    def denoiser(self, weights: dict[str, Tensor], options: dict[str, Any]) -> Any:
-        """A stock patcher, or None if ComfyUI does not know this UNet."""
+    def denoiser(self, weights: dict[str, Tensor], options: dict[str, Any]) -> ModelPatcher | None:
+        """Return a stock patcher, or None if ComfyUI does not know this UNet."""
         if self._config["_class_name"] == "UNet2DModel":
             patcher = self._pixel_model(weights, options.get("dtype"))
         else:
@@ -62,8 +65,8 @@ class Folder:
             self._apply_scheduler(patcher.model)
         return patcher
 
-    def companions(self, embeddings: Any) -> tuple[Any, Any]:
-        """The text encoder and the VAE, or None for each that is missing."""
+    def companions(self, embeddings: list[str] | None) -> tuple[CLIP | None, VAE | None]:
+        """Return the text encoder and the VAE, or None for each that is missing."""
         encoders = [
             str(path)
             for name in ("text_encoder", "text_encoder_2")
@@ -71,9 +74,9 @@ class Folder:
         ]
         clip = comfy.sd.load_clip(encoders, embedding_directory=embeddings) if encoders else None
         vae = _weights_in(self._root / "vae", "diffusion_pytorch_model")
-        return clip, comfy.sd.VAE(sd=comfy.utils.load_torch_file(str(vae))) if vae else None
+        return clip, VAE(sd=comfy.utils.load_torch_file(str(vae))) if vae else None
 
-    def _apply_scheduler(self, model: Any) -> None:
+    def _apply_scheduler(self, model: BaseModel) -> None:
         """What a single file says with marker tensors, a folder says in its scheduler."""
         prediction = self._scheduler.get("prediction_type", "epsilon")
         if prediction not in _PREDICTIONS or "EDM" in self._scheduler.get("_class_name", ""):
@@ -92,7 +95,7 @@ class Folder:
             betas = DDPMScheduler.from_config(settings).betas.double()
             model.model_sampling._register_schedule(given_betas=betas, zsnr=zero_snr)
 
-    def _pixel_model(self, weights: dict[str, Tensor], dtype: torch.dtype | None) -> Any:
+    def _pixel_model(self, weights: dict[str, Tensor], dtype: torch.dtype | None) -> ModelPatcher:
         require_diffusers(f"{self._root.name} holds a UNet2DModel, which")
         from diffusers import UNet2DModel
 
@@ -111,7 +114,7 @@ class Folder:
         config.latent_format = comfy.latent_formats.LatentFormat()
         config.latent_format.latent_channels = unet.config.in_channels
         config.latent_format.spacial_downscale_ratio = 1
-        model = comfy.model_base.BaseModel(config)
+        model = BaseModel(config)
         model.diffusion_model = PixelUNet(unet, dtype)
 
         def current_name(key: str) -> str:
@@ -124,7 +127,7 @@ class Folder:
                 "Download the folder again."
             )
         device = comfy.model_management.get_torch_device()
-        return comfy.model_patcher.ModelPatcher(model, device, torch.device("cpu"))
+        return ModelPatcher(model, device, torch.device("cpu"))
 
 
 def _weights_in(folder: Path, *stems: str) -> Path | None:

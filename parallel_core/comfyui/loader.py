@@ -7,13 +7,14 @@ import pickle
 import zipfile
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-import comfy.model_base
 import comfy.model_management
 import comfy.sd
 import comfy.utils
 import torch
+from comfy.model_base import BaseModel
+from comfy.model_patcher import ModelPatcher
+from comfy.sd import CLIP, VAE
 from torch import nn
 
 from ..hardware.memory import MORE_MEMORY, is_refusal_of_ram
@@ -28,16 +29,30 @@ _CPU = torch.device("cpu")
 
 @dataclass
 class Loaded:
-    patcher: Any = None  # a stock ModelPatcher
-    clip: Any = None
-    vae: Any = None
-    # The dtype that the stock loader would have given each weight; a view has the file's.
+    """An opened model.
+
+    Attributes:
+        patcher: The model, in a stock patcher.
+        clip: The text encoder, if it was asked for and the file has one.
+        vae: The VAE, likewise.
+        dtypes: The dtype that the stock loader would have given each weight. A view has the file's.
+        copied_bytes: The size of the weights that are no views, and so take RAM in each process.
+    """
+
+    patcher: ModelPatcher = None
+    clip: CLIP | None = None
+    vae: VAE | None = None
     dtypes: dict[str, torch.dtype] = field(default_factory=dict)
-    copied_bytes: int = 0  # of weights that are no views, and so take RAM in each process
+    copied_bytes: int = 0
 
 
-def load(source: Source, *, companions: bool = False, embeddings: Any = None) -> Loaded:
-    """Open `source`. With `companions`, also its text encoder and VAE, in the ordinary way."""
+def load(
+    source: Source, *, companions: bool = False, embeddings: list[str] | None = None
+) -> Loaded:
+    """Open `source`. With `companions`, also its text encoder and VAE, in the ordinary way.
+
+    `embeddings` are the folders in which the text encoder looks for embeddings.
+    """
     try:
         return _load(source, companions, embeddings)
     except (MemoryError, OSError, RuntimeError) as error:
@@ -50,9 +65,9 @@ def load(source: Source, *, companions: bool = False, embeddings: Any = None) ->
         ) from error
 
 
-def _load(source: Source, companions: bool, embeddings: Any) -> Loaded:
+def _load(source: Source, companions: bool, embeddings: list[str] | None) -> Loaded:
     loaded, path = Loaded(), Path(source.path)
-    options: dict[str, Any] = {"fp8_optimizations": source.fast_fp8}
+    options: dict[str, object] = {"fp8_optimizations": source.fast_fp8}
     if source.dtype:
         options["dtype"] = source.dtype
 
@@ -95,12 +110,13 @@ def _load(source: Source, companions: bool, embeddings: Any) -> Loaded:
     return loaded
 
 
-def read_weights(path: Path) -> tuple[dict[str, torch.Tensor], Any]:
-    """A file's tensors and metadata."""
+def read_weights(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str] | None]:
+    """Return a file's tensors and metadata."""
     if not _is_safetensors(path):
         return _read_pickled(path), None
-    file = MappedFile(path)  # ComfyUI's own reader does not compare the header with the length
-    # Under dynamic VRAM that reader maps read-only too, and marks what a text encoder reads faster.
+    # This check is made in any case, as ComfyUI's reader does not compare header and length.
+    file = MappedFile(path)
+    # Under dynamic VRAM ComfyUI's reader maps read-only too, and speeds a text encoder's load up.
     is_dynamic = getattr(getattr(comfy, "memory_management", None), "aimdo_enabled", False)
     if is_dynamic or comfy.utils.DISABLE_MMAP:
         return comfy.utils.load_torch_file(str(path), return_metadata=True)
@@ -112,7 +128,7 @@ def _is_safetensors(path: Path) -> bool:
 
 
 def _read_pickled(path: Path) -> dict[str, torch.Tensor]:
-    """Mapped, unlike ComfyUI's default, or every worker would read the whole file into RAM."""
+    """Map the file, as ComfyUI would not. Otherwise every worker would read it all into RAM."""
     mappable = zipfile.is_zipfile(path) and not comfy.utils.DISABLE_MMAP
     try:
         contents = {**torch.load(path, map_location=_CPU, weights_only=True, mmap=mappable)}
@@ -122,7 +138,7 @@ def _read_pickled(path: Path) -> dict[str, torch.Tensor]:
             "so it is refused. Use a safetensors version of the model."
         ) from error
     except Exception as error:
-        # torch words a failure of the system to open or map the file as an error of its own.
+        # Torch words a failure of the system to open or map the file as an error of its own.
         reason = str(error).partition("\n")[0] or type(error).__name__
         is_systems = isinstance(error, PermissionError | FileNotFoundError) or any(
             sign in reason for sign in ("unable to mmap", "unable to open", "error code: <")
@@ -135,31 +151,37 @@ def _read_pickled(path: Path) -> dict[str, torch.Tensor]:
             f"{path.name} is in fp8, with its scales in another file that ComfyUI does not read. "
             "Use the 16-bit original, or an fp8 safetensors file."
         )
-    # `module` is where DeepSpeed puts them, as in HunyuanVideo's original release.
-    for key in ("state_dict", "module", *(contents if len(contents) == 1 else ())):
+    # DeepSpeed puts the weights under `module`, as in HunyuanVideo's original release.
+    keys = ["state_dict", "module"]
+    if len(contents) == 1:
+        keys += contents
+    for key in keys:
         if isinstance(contents.get(key), dict):
             return contents[key]
     return contents
 
 
 def tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
-    """Not `state_dict`, in which a quantised weight falls apart into data and scales."""
+    """Return parameters and buffers. `state_dict` would split a quantised weight in two."""
     parameters = module.named_parameters(remove_duplicate=False)
     return dict([*parameters, *module.named_buffers(remove_duplicate=False)])
 
 
 def network_of(denoiser: nn.Module) -> nn.Module:
-    """The module that a policy applies to."""
+    """Return the module that a policy applies to."""
     return denoiser.unet if isinstance(denoiser, diffusers_folder.PixelUNet) else denoiser
 
 
 def seam_of(denoiser: nn.Module) -> str:
-    """The innermost method of a denoiser: ComfyUI's wrappers run outside it, in the host."""
+    """Name a denoiser's innermost method. ComfyUI's wrappers run outside it, in the host."""
     return "_forward" if hasattr(denoiser, "_forward") else "forward"
 
 
 def _dtypes_of(denoiser: nn.Module) -> dict[str, torch.dtype]:
-    """Before it is loaded. Under dynamic VRAM a linear has no weights yet, and notes the dtypes."""
+    """Return the dtypes of a denoiser that has been built, and has not loaded its weights.
+
+    Under dynamic VRAM a linear has no weights at that point, and only notes their dtypes.
+    """
     dtypes = {name: tensor.dtype for name, tensor in tensors_of(denoiser).items()}
     for path, layer in denoiser.named_modules(remove_duplicate=False):
         for name in ("weight", "bias"):
@@ -169,20 +191,21 @@ def _dtypes_of(denoiser: nn.Module) -> dict[str, torch.dtype]:
 
 
 def _mapping_weights(loaded: Loaded, source: Source) -> Overrides:
-    """Makes ComfyUI's loaders stay on the CPU and assign tensors instead of copying them."""
-    base_model, placeholders = comfy.model_base.BaseModel, Placeholders()
-    stock, stock_init = base_model.load_model_weights, base_model.__init__
+    """Make ComfyUI's loaders stay on the CPU and assign tensors instead of copying them."""
+    placeholders = Placeholders()
+    stock, stock_init = BaseModel.load_model_weights, BaseModel.__init__
 
-    def init(*args: Any, **kwargs: Any) -> None:
-        with placeholders.building():  # only here: a text encoder or VAE copies its weights in
+    def init(*args: object, **kwargs: object) -> None:
+        # Only the denoiser gets placeholders. A text encoder or a VAE copies its weights in.
+        with placeholders.building():
             stock_init(*args, **kwargs)
 
-    def load_model_weights(model: Any, *args: Any, **kwargs: Any) -> Any:
+    def load_model_weights(model: BaseModel, *args: object, **kwargs: object) -> object:
         denoiser = model.diffusion_model
         loaded.dtypes = _dtypes_of(denoiser)
         copy_in = denoiser.load_state_dict
 
-        def assign(weights: dict[str, torch.Tensor], **options: Any) -> Any:
+        def assign(weights: dict[str, torch.Tensor], **options: object) -> object:
             placeholders.fill_missing(denoiser, weights)
             with quantised.unconverted(denoiser, weights, loaded.dtypes):
                 keys = copy_in(weights, **options | {"assign": True})
@@ -194,8 +217,8 @@ def _mapping_weights(loaded: Loaded, source: Source) -> Overrides:
             return stock(model, *args, **kwargs)
 
     overrides = Overrides()
-    overrides.set(base_model, "__init__", init)
-    overrides.set(base_model, "load_model_weights", load_model_weights)
+    overrides.set(BaseModel, "__init__", init)
+    overrides.set(BaseModel, "load_model_weights", load_model_weights)
     overrides.set(comfy.model_management, "unet_inital_load_device", lambda *_: _CPU)
     overrides.set(comfy.model_management, "unet_offload_device", lambda: _CPU)
     if source.settled:

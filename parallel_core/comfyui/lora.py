@@ -1,21 +1,29 @@
-"""LoRAs and merges on their way from the host's patcher to a worker's."""
+"""LoRAs and merges on their way from the host's patcher to the workers.
+
+The host applies none of them. It turns them into plain data with `portable`, and sends them
+`in_batches`. Each worker turns them back with `restored`, and applies them in `WorkerModel`.
+"""
 
 import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from .. import nested
 from ..hardware.memory import means_out_of_memory
 
-Patches = dict[str, list[tuple[Any, ...]]]  # as in ModelPatcher.patches
+# As in `ModelPatcher.patches`, this is (strength, value, model strength, offset, function).
+LoraPatch = tuple[Any, ...]
+Patches = dict[str, list[LoraPatch]]  # The keys are ComfyUI's names of the weights.
+T = TypeVar("T")
 
 _BATCH_BYTES = 32 << 20
-_SWAP = ("comfy.utils", "swap_scale_shift")  # the one function that stock LoRAs come with
+# This is the only function that stock LoRAs come with. It travels by its name.
+_SWAP = ("comfy.utils", "swap_scale_shift")
 
 
-def in_batches(items: Iterable[tuple[str, Any]]) -> Iterator[dict[str, Any]]:
-    """A few layers at a time: a merge is a whole second model, which no worker should hold."""
+def in_batches(items: Iterable[tuple[str, T]]) -> Iterator[dict[str, T]]:
+    """Yield a few layers at a time. A merge is a whole second model, too much for a worker."""
     batch, size = {}, 0
     for key, value in items:
         batch[key] = value
@@ -27,14 +35,14 @@ def in_batches(items: Iterable[tuple[str, Any]]) -> Iterator[dict[str, Any]]:
         yield batch
 
 
-def portable(patches: Patches) -> Iterator[tuple[str, list[tuple[Any, ...]]]]:
+def portable(patches: Patches) -> Iterator[tuple[str, list[LoraPatch]]]:
     return ((key, list(map(_portable, row))) for key, row in patches.items())
 
 
-def _portable(patch: tuple[Any, ...]) -> tuple[Any, ...]:
-    """As plain data, as far as it is ComfyUI's own."""
+def _portable(patch: LoraPatch) -> LoraPatch:
+    """Turn the parts of a patch that are ComfyUI's own into plain data."""
     strength, value, *rest, function = patch
-    if isinstance(value, list):  # a merge, with a local function that dequantises it
+    if isinstance(value, list):  # A merge comes with a local function that dequantises it.
         weight, convert = value[0]
         value = [convert(weight), *map(_portable, value[1:])]
     elif type(value).__module__.startswith("comfy.weight_adapter."):
@@ -44,8 +52,8 @@ def _portable(patch: tuple[Any, ...]) -> tuple[Any, ...]:
     return (strength, value, *rest, function)
 
 
-def restored(patch: tuple[Any, ...]) -> tuple[Any, ...]:
-    """A patch that has travelled, in ComfyUI's form again."""
+def restored(patch: LoraPatch) -> LoraPatch:
+    """Put a patch that has travelled into ComfyUI's form again."""
     import comfy.utils
     import comfy.weight_adapter
 
@@ -55,17 +63,14 @@ def restored(patch: tuple[Any, ...]) -> tuple[Any, ...]:
     elif isinstance(value, dict):
         kinds = {kind.__name__: kind for kind in comfy.weight_adapter.adapters}
         value = kinds[value["adapter"]](set(), value["weights"])
-    return (
-        strength,
-        value,
-        *rest,
-        comfy.utils.swap_scale_shift if function == _SWAP[1] else function,
-    )
+    if function == _SWAP[1]:
+        function = comfy.utils.swap_scale_shift
+    return (strength, value, *rest, function)
 
 
 @contextmanager
 def failing_loudly(name: str) -> Iterator[None]:
-    """ComfyUI only logs most patches that do not fit, and goes on without them."""
+    """Raise if a patch does not fit the weight `name`. ComfyUI would log that and go on."""
     complaints: list[str] = []
 
     def note(record: logging.LogRecord) -> bool:

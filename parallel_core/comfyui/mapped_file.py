@@ -8,7 +8,7 @@ import json
 import math
 import mmap
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 _LENGTH_BYTES = 8
-_LONGEST_HEADER = 100_000_000  # the format's own limit
-# The format's names for dtypes, and torch's. An older torch lacks some.
+_LONGEST_HEADER = 100_000_000  # The format itself sets this limit.
+# This maps the format's names for dtypes to torch's. An older torch lacks some of them.
 _DTYPES = {
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
@@ -42,7 +42,7 @@ class DamagedFile(ValueError):
 class _Entry:
     dtype: torch.dtype
     shape: tuple[int, ...]
-    start: int  # in bytes, from the start of the file
+    start: int  # This many bytes of the file come before the tensor.
 
     @property
     def end(self) -> int:
@@ -50,7 +50,10 @@ class _Entry:
 
 
 class MappedFile:
-    """Making one reads only the header, and compares it with the file's length."""
+    """A safetensors file whose header has been read, and checked against the file's length.
+
+    It is needed only while a model is opened. The views that it makes outlive it.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path, size = path, path.stat().st_size
@@ -70,7 +73,10 @@ class MappedFile:
             raise DamagedFile(path, f"it has {size} bytes, and its header describes {end}")
 
     def tensors(self) -> dict[str, torch.Tensor]:
-        """The mapping lasts as long as any of them. Outside `CopyOnWrite`, a write crashes."""
+        """Map the file, for as long as any of the returned views lives.
+
+        Outside `CopyOnWrite`, a write to one of them crashes the process.
+        """
         with self._path.open("rb") as file:
             mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         with warnings.catch_warnings():
@@ -93,7 +99,7 @@ class MappedFile:
 
 
 class CopyOnWrite(TorchFunctionMode):
-    """Within this, a read-only view that is written to becomes a private copy first.
+    """While this mode is on, a read-only view that is written to becomes a private copy first.
 
     ComfyUI's loader rearranges a few weights in place, as those saved under diffusers' names.
     """
@@ -102,15 +108,23 @@ class CopyOnWrite(TorchFunctionMode):
         super().__init__()
         self._views = {view.data_ptr(): view for view in views if view.numel()}
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         name = getattr(func, "__name__", "")
         is_in_place = name.endswith("_") and not name.endswith("__")
         writes = name in _WRITING_OPERATORS or (is_in_place and name not in _LEAVE_VALUES_ALONE)
-        if writes and args and type(args[0]) in (torch.Tensor, torch.nn.Parameter):
-            self._make_writable(args[0])
+        if writes and args and isinstance(target := args[0], torch.Tensor):
+            self._make_writable(target)
         return func(*args, **kwargs or {})
 
     def _make_writable(self, target: torch.Tensor) -> None:
+        if type(target) not in (torch.Tensor, torch.nn.Parameter):
+            return  # A subclass, such as a quantised weight, may have no storage to look at.
         view = self._views.get(target.untyped_storage().data_ptr())
         if view is target:
             target.data = target.clone()

@@ -4,9 +4,9 @@ Each layer makes a `torch.empty` weight. On Linux that costs nothing until it is
 Windows charges it to the commit limit, so a model would count in full before it has been read.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import cast
 
 import comfy.ops
 import torch
@@ -19,7 +19,8 @@ _SCRATCH_BYTES = 32 << 20
 class Placeholders:
     """Weights that all share one small piece of memory, until they are replaced.
 
-    They are not on the meta device, because ComfyUI moves a model before it loads its weights.
+    One instance serves one load, in the host or in a worker. The placeholders are not on the meta
+    device, because ComfyUI moves a model before it loads its weights.
     """
 
     def __init__(self) -> None:
@@ -27,7 +28,9 @@ class Placeholders:
 
     @contextmanager
     def building(self) -> Iterator[None]:
-        hook: Any = self._placeholder_for  # torch's annotation leaves out that it may return one
+        """Within this, each weight matrix that a layer registers becomes a placeholder."""
+        # Torch's annotation leaves out that the hook may return a replacement.
+        hook = cast(Callable[..., None], self._placeholder_for)
         with register_module_parameter_registration_hook(hook):
             yield
 
@@ -38,7 +41,7 @@ class Placeholders:
                 weight.data = weight.new_zeros(weight.shape)
 
     def check_replaced(self, model: nn.Module) -> None:
-        for name in self._remaining(model):
+        if name := next(iter(self._remaining(model)), None):
             raise ValueError(
                 f"ComfyUI loads {name} by copying it, so it cannot stay a view of the file. "
                 "Update this pack, or use this model without Distri's nodes."
@@ -55,7 +58,7 @@ class Placeholders:
         is_matrix = weight.ndim > 1 and weight.numel() and weight.is_contiguous()
         if not (is_empty and is_matrix and weight.is_cpu):
             return None
-        # The rows of a large weight overlap. torch would not initialise one with strides of 0.
+        # The rows of a large weight overlap. Torch would not initialise one with strides of 0.
         strides = weight.stride() if weight.nbytes <= _SCRATCH_BYTES else (1,) * weight.ndim
         shared = self._scratch.view(weight.dtype).as_strided(weight.shape, strides)
         return nn.Parameter(shared, weight.requires_grad)

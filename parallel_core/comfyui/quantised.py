@@ -3,28 +3,36 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
 from ..layers.tensor.shard_spec import ShardSpec
 
+if TYPE_CHECKING:
+    from comfy.quant_ops import QuantizedTensor
+
 _E4M3 = torch.float8_e4m3fn
-# One scale for the tensor or for each output, so that data can be cut anywhere.
+# These layouts have one scale for the tensor or for each output, so they can be cut anywhere.
 _PLAIN_SCALES = {
     *("TensorCoreFP8Layout", "TensorCoreFP8E4M3Layout", "TensorCoreFP8E5M2Layout"),
     "TensorWiseINT8Layout",
 }
 
 
-def _is_early(weight: Any) -> bool:
-    """ComfyUI's first `QuantizedTensor`: always fp8 with one scale, which a dict holds."""
+def _is_quantised(weight: Tensor) -> "TypeGuard[QuantizedTensor]":
+    return hasattr(weight, "_qdata")
+
+
+def _is_early(weight: Tensor) -> bool:
+    """Whether it has ComfyUI's first format: fp8 with one scale, which a dict holds."""
     return hasattr(weight, "_layout_type")
 
 
-def check_cut(name: str, weight: Any, cut: ShardSpec) -> None:
-    if not hasattr(weight, "_qdata") or _is_early(weight):
+def check_cut(name: str, weight: Tensor, spec: ShardSpec) -> None:
+    """Raise ValueError if the weight's format does not allow the shard that `spec` describes."""
+    if not _is_quantised(weight) or _is_early(weight):
         return
     if weight._layout_cls not in _PLAIN_SCALES:
         kind = weight._layout_cls.removeprefix("TensorCore").removesuffix("Layout")
@@ -33,7 +41,7 @@ def check_cut(name: str, weight: Any, cut: ShardSpec) -> None:
             "Use an fp8, int8 or 16-bit file of this model, or another split."
         )
     block = weight._params.convrot_groupsize if getattr(weight._params, "convrot", False) else 1
-    if cut.dim == 1 and any(span.start % block or span.stop % block for span in cut.spans):
+    if spec.dim == 1 and any(span.start % block or span.stop % block for span in spec.spans):
         raise ValueError(
             f"Tensor parallel cannot split {name} at this degree: it is stored as ConvRot int8, "
             f"which rotates inputs in blocks of {block}, and a share would end inside one. "
@@ -41,36 +49,38 @@ def check_cut(name: str, weight: Any, cut: ShardSpec) -> None:
         )
 
 
-def take(weight: Any, cut: ShardSpec) -> Tensor:
-    """`cut.take`, also for a `QuantizedTensor`, which would come out of indexing dequantised."""
-    if not hasattr(weight, "_qdata"):
-        return cut.take(weight)
+def take(weight: Tensor, spec: ShardSpec) -> Tensor:
+    """Copy a shard out of a weight. Plain indexing would dequantise a `QuantizedTensor`."""
+    if not _is_quantised(weight):
+        return spec.take(weight)
+    data = spec.take(weight._qdata)
     if _is_early(weight):
-        return type(weight)(cut.take(weight._qdata), weight._layout_type, {**weight._layout_params})
-    data, scale = cut.take(weight._qdata), weight._params.scale
-    if cut.dim == 0 and scale is not None and scale.numel() > 1:
-        scale = cut.take(scale)
+        return type(weight)(data, weight._layout_type, {**weight._layout_params})
+    scale = weight._params.scale
+    if spec.dim == 0 and scale is not None and scale.numel() > 1:
+        scale = spec.take(scale)
     params = replace(weight._params, scale=scale, orig_shape=tuple(data.shape))
     return type(weight)(data, weight._layout_cls, params)
 
 
-def stored(weight: Any) -> Tensor:
-    """The tensor that takes up the memory."""
+def stored(weight: Tensor) -> Tensor:
+    """Return the tensor that takes up the memory."""
     return getattr(weight, "_qdata", weight)
 
 
-def placed_bytes(weight: Any, dtype: torch.dtype) -> int:
-    """What it takes once it has been `moved` to `dtype`."""
+def placed_bytes(weight: Tensor, dtype: torch.dtype) -> int:
+    """Return the size that the weight will have once it has been `moved` to `dtype`."""
     data = stored(weight)
     return weight.numel() * dtype.itemsize if data is weight else data.nbytes
 
 
-def moved(weight: Any, device: torch.device, dtype: torch.dtype) -> Tensor:
+def moved(weight: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Move a weight to `device`, and convert it as the stock loader would have."""
     if _is_early(weight):
         return weight.to(device)
-    # In two steps: given both at once, a QuantizedTensor dequantises itself.
+    # Given a device and a dtype at once, a QuantizedTensor would dequantise itself.
     weight = weight.to(device).to(dtype)
-    if "E4M3" in getattr(weight, "_layout_cls", "") and weight._qdata.dtype != _E4M3:
+    if _is_quantised(weight) and "E4M3" in weight._layout_cls and weight._qdata.dtype != _E4M3:
         return type(weight)(weight._qdata.to(_E4M3), weight._layout_cls, weight._params)
     return weight
 
@@ -79,7 +89,7 @@ def moved(weight: Any, device: torch.device, dtype: torch.dtype) -> Tensor:
 def unconverted(
     model: nn.Module, weights: dict[str, Tensor], dtypes: dict[str, torch.dtype]
 ) -> Iterator[None]:
-    """Keeps the linears of a quantised file from copying their weights as they load them.
+    """Keep the linears of a quantised file from copying their weights as they load them.
 
     They would convert plain weights to the compute dtype, which goes into `dtypes` instead, and
     scaled e5m2 to e4m3. `moved` does both later, for a rank's share alone.

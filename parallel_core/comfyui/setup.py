@@ -1,18 +1,23 @@
 """Makes ComfyUI in a worker compute as it does in the host."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ..overrides import Overrides
 
+if TYPE_CHECKING:
+    from comfy.model_base import BaseModel
+
+Flags = Mapping[str, object]  # These are ComfyUI's parsed command-line arguments.
+
 _PLAIN_ATTENTION = ("use_split_cross_attention", "use_quad_cross_attention")
-# Those that decide precision, kernels and how files are read. The rest concern the server.
+# Workers take the flags that decide precision, kernels and how files are read.
 # They are patterns, since ComfyUI adds a flag for each new kernel and dtype.
 _FLAGS = (
     *("use_*_attention", "*_upcast_attention", "disable_xformers", "*able_*_backend"),
@@ -23,7 +28,7 @@ _FLAGS = (
 
 
 def describe_host() -> dict[str, Any]:
-    """The arguments of `imitate_host`, as plain data."""
+    """In the host, return the arguments of `imitate_host` as plain data."""
     import comfy.cli_args
 
     args = comfy.cli_args.args
@@ -34,7 +39,7 @@ def describe_host() -> dict[str, Any]:
     }
 
 
-def imitate_host(device: torch.device, root: str, flags: dict[str, Any], fast: list[str]) -> None:
+def imitate_host(device: torch.device, root: str, flags: Flags, fast: list[str]) -> None:
     """Call this before anything else imports `comfy`, which reads its flags at import."""
     sys.path.insert(0, root)
     import comfy.cli_args
@@ -44,32 +49,33 @@ def imitate_host(device: torch.device, root: str, flags: dict[str, Any], fast: l
         fast=set(map(comfy.cli_args.PerformanceFeature, fast)),
         cpu=device.type == "cpu",
     )
-    import comfy.sd  # slow, so it belongs to the start-up that the progress bar shows
+    import comfy.sd  # This import is slow, so it belongs to the start that shows a progress bar.
 
-    # ComfyUI's main.py, which workers never run, applies --fast autotune by this.
+    # ComfyUI's main.py applies --fast autotune by this function, and workers never run main.py.
     if set_cudnn_benchmark := getattr(comfy.model_management, "set_cudnn_benchmark", None):
         set_cudnn_benchmark()
 
 
-def _for_workers(flags: dict[str, Any]) -> dict[str, Any]:
+def _for_workers(flags: Flags) -> dict[str, object]:
     names = (name for name in flags if any(fnmatchcase(name, pattern) for pattern in _FLAGS))
     return {name: flags[name] for name in names}
 
 
-def compute_dtype(base_model: Any) -> torch.dtype:
+def compute_dtype(base_model: "BaseModel") -> torch.dtype:
     return base_model.manual_cast_dtype or base_model.get_dtype()
 
 
-def for_the_cpu(flags: dict[str, Any]) -> dict[str, Any]:
-    """There ComfyUI defaults to its own attention, which takes over twice as long as torch's."""
+def for_the_cpu(flags: Flags) -> dict[str, object]:
+    """Prefer torch's attention. ComfyUI's default on a CPU takes over twice as long."""
     is_chosen = any(flags.get(name) for name in _PLAIN_ATTENTION)
-    return flags if is_chosen else flags | {"use_pytorch_cross_attention": True}
+    return dict(flags) if is_chosen else {**flags, "use_pytorch_cross_attention": True}
 
 
 def obstacle_to_graphs() -> str | None:
+    """Return the reason for which ComfyUI's flags rule CUDA graphs out, if there is one."""
     import comfy.cli_args
 
-    # It launches on CUDA's default stream, so a graph would hold all but the attention.
+    # SageAttention launches on CUDA's default stream, so a graph would leave it out.
     if comfy.cli_args.args.use_sage_attention:
         return "SageAttention's kernels cannot be captured"
     if getattr(comfy.cli_args.args, "disable_cuda_graphs", False):
@@ -86,7 +92,7 @@ def route_attention(choose: Callable[..., torch.Tensor]) -> Overrides:
     import comfy.ops
 
     overrides = Overrides()
-    if not comfy.cli_args.args.deterministic:  # a choice by timing can differ between starts
+    if not comfy.cli_args.args.deterministic:  # A choice by timing can differ between starts.
         routed = partial(choose, comfy.ops.scaled_dot_product_attention)
         overrides.set(comfy.ops, "scaled_dot_product_attention", routed)
     return overrides

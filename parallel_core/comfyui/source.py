@@ -7,10 +7,21 @@ import torch
 
 @dataclass(frozen=True)
 class Source:
-    kind: str  # the model folder: checkpoints, diffusion_models or diffusers
+    """A model's file, and how to open it.
+
+    Attributes:
+        kind: ComfyUI's model folder: checkpoints, diffusion_models or diffusers.
+        path: The file, or a diffusers folder.
+        dtype: The dtype of the weights. None leaves the choice to ComfyUI.
+        fast_fp8: Whether linears multiply in fp8.
+        settled: Whether `dtype` and `cast` are final. ComfyUI chooses them by device, so the host
+            chooses once, and the workers follow it.
+        cast: The dtype to which each layer casts its weights, if it does.
+    """
+
+    kind: str
     path: str
-    dtype: torch.dtype | None = None  # of the weights; None leaves it to ComfyUI
+    dtype: torch.dtype | None = None
     fast_fp8: bool = False
-    # ComfyUI chooses dtypes by device. The host does so once, and workers follow.
     settled: bool = False
-    cast: torch.dtype | None = None  # what weights are cast to in each layer, if anything
+    cast: torch.dtype | None = None

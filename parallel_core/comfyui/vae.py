@@ -1,7 +1,6 @@
 """A worker's copy of a VAE, built by ComfyUI from the host's weights."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import comfy.sd
 import torch
@@ -13,7 +12,11 @@ from ..policies.policy import is_block
 
 
 class Decoder:
-    """Its weights wait in RAM, so between decodes it holds nothing on a GPU."""
+    """A VAE's decoder, of which each rank runs one band.
+
+    It lives in a worker until the host sends another VAE. Its weights wait in RAM, so between
+    decodes it holds nothing on a GPU.
+    """
 
     def __init__(
         self,
@@ -22,9 +25,9 @@ class Decoder:
         outline: str,
         advance: Callable[..., None],
     ) -> None:
-        """`outline` is the host's decoder, printed."""
+        """`outline` is `str()` of the host's decoder. Each block calls `advance` before it runs."""
         vae = comfy.sd.VAE(sd=weights, device=torch.device("cpu"), dtype=dtype)
-        self._model: Any = vae.first_stage_model
+        self._model = vae.first_stage_model
         self._dtype = dtype
         if str(getattr(self._model, "decoder", None)) != outline:
             raise ValueError(
@@ -39,7 +42,7 @@ class Decoder:
     def decode(
         self, latent: Tensor, heights: Sequence[int], group: Group, device: torch.device
     ) -> Tensor:
-        """This rank's band of the picture."""
+        """Return this rank's band of the picture. `heights` are the latent rows of each rank."""
         band = latent.split(list(heights), -2)[group.rank].to(device, self._dtype)
         self._model.to(device)
         try:

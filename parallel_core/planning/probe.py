@@ -4,7 +4,6 @@ import statistics
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,9 +13,10 @@ from ..comm.group import Group
 from .machine import Link, Speed
 
 _ROUNDS = 5
-_ROUND_SECONDS = 0.025  # at least; longer than a time slice, so that a busy neighbour shows
+# A round lasts at least this long. That exceeds a time slice, so a busy neighbour shows.
+_ROUND_SECONDS = 0.025
 _TINY_OPERATORS = 96
-# A model's own Python, between its operators, against that of bare layers. An estimate.
+# A real model is estimated to run this many times as much Python per operator as bare layers do.
 _PYTHON_FACTOR = 3
 
 
@@ -26,7 +26,7 @@ def measure_speed(device: torch.device, dtype: torch.dtype, together: Group) -> 
     tokens, width, side = (4096, 3072, 128) if on_gpu else (1024, 512, 32)
     random = partial(torch.randn, device=device, dtype=dtype)
 
-    def seconds(call: Callable[[], Any]) -> float:
+    def seconds(call: Callable[[], object]) -> float:
         together.all_reduce(torch.zeros(1, device=device))
         return _seconds(call, device)
 
@@ -36,7 +36,7 @@ def measure_speed(device: torch.device, dtype: torch.dtype, together: Group) -> 
     large = random(4 * tokens, width)
     in_ram = torch.empty_like(large, device="cpu", pin_memory=on_gpu)
 
-    def elementwise() -> None:  # nine passes over `large`
+    def elementwise() -> None:  # It reads or writes the size of `large` nine times.
         torch.add(F.gelu(F.layer_norm(large, (width,)) * large[0], approximate="tanh"), large)
 
     tiny = nn.Sequential(
@@ -44,13 +44,11 @@ def measure_speed(device: torch.device, dtype: torch.dtype, together: Group) -> 
     )
     run_tiny = partial(tiny.to(device, dtype), random(8, 64))
     eager = seconds(run_tiny) / _TINY_OPERATORS * _PYTHON_FACTOR
+    convolve = partial(F.conv2d, image, kernel, padding=1)
     attend = partial(F.scaled_dot_product_attention, heads, heads, heads)
     return Speed(
         matmul=2 * tokens * weight.numel() / seconds(partial(F.linear, x, weight)),
-        convolution=2
-        * side**2
-        * kernel.numel()
-        / seconds(partial(F.conv2d, image, kernel, None, 1, 1)),
+        convolution=2 * side**2 * kernel.numel() / seconds(convolve),
         attention=4 * tokens * heads.numel() / seconds(attend),
         memory=9 * large.nbytes / seconds(elementwise),
         upload=large.nbytes / seconds(partial(torch.empty_like(large).copy_, in_ram)),
@@ -60,8 +58,10 @@ def measure_speed(device: torch.device, dtype: torch.dtype, together: Group) -> 
 
 
 def measure_link(device: torch.device, group: Group) -> Link:
-    def seconds(call: Callable[[], Any], repeats: int) -> float:
-        """A fixed number of repeats, since every rank must make as many."""
+    """Time a tiny all-reduce for the latency, and a large all-to-all for the rate."""
+
+    def seconds(call: Callable[[], object], repeats: int) -> float:
+        """The number of repeats is fixed, because every rank must make as many calls."""
         call()
         return statistics.median(_timed(call, device, repeats) for _ in range(_ROUNDS))
 
@@ -74,13 +74,13 @@ def measure_link(device: torch.device, group: Group) -> Link:
     return Link(each * (group.size - 1) / max(transfer - latency, transfer / 2), latency)
 
 
-def _seconds(call: Callable[[], Any], device: torch.device) -> float:
-    call()  # libraries choose their kernels
+def _seconds(call: Callable[[], object], device: torch.device) -> float:
+    call()  # In the first call, libraries choose their kernels.
     repeats = int(_ROUND_SECONDS / _timed(call, device, 1)) + 1
     return statistics.median(_timed(call, device, repeats) for _ in range(_ROUNDS))
 
 
-def _timed(call: Callable[[], Any], device: torch.device, repeats: int) -> float:
+def _timed(call: Callable[[], object], device: torch.device, repeats: int) -> float:
     wait = partial(torch.cuda.synchronize, device) if device.type == "cuda" else lambda: None
     wait()
     started = time.perf_counter()
@@ -90,8 +90,8 @@ def _timed(call: Callable[[], Any], device: torch.device, repeats: int) -> float
     return (time.perf_counter() - started) / repeats
 
 
-def _on_the_device(call: Callable[[], Any], large: torch.Tensor) -> float:
-    """The GPU's own seconds. The launches queue up behind long work, and so cost nothing."""
+def _on_the_device(call: Callable[[], object], large: torch.Tensor) -> float:
+    """Return the GPU's own seconds. The launches queue behind long work, and so cost nothing."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     for _ in range(200):
         large.neg_()
