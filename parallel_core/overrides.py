@@ -1,17 +1,21 @@
 """Attributes set on other people's objects, in a way that can be undone."""
 
-from typing import Any
-
 _UNSET = object()
 
 
 class Overrides:
-    def __init__(self) -> None:
-        self._earlier: list[tuple[Any, str, Any]] = []
+    """Remembers what each attribute was. It lives as long as the change that it records."""
 
-    def set(self, target: Any, name: str, value: Any) -> None:
+    def __init__(self) -> None:
+        self._earlier: list[tuple[object, str, object]] = []
+
+    def set(self, target: object, name: str, value: object) -> None:
         self._earlier.append((target, name, vars(target).get(name, _UNSET)))
         setattr(target, name, value)
+
+    def targets(self, name: str) -> list[object]:
+        """The objects whose attribute of that name has been set."""
+        return [target for target, changed, _ in self._earlier if changed == name]
 
     def undo(self) -> None:
         while self._earlier:

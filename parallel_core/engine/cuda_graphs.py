@@ -12,8 +12,8 @@ from .. import nested
 from ..env import memory_limit
 from ..hardware.gpus import free_on_card
 from ..nested import Inputs
+from .mode import ExecutionMode
 from .sdpa_autotune import sync_warnings
-from .split_model import ExecutionMode
 
 MAX_GRAPHS = 12
 _FRAGMENTATION = 1.3  # what an allocator reserves for each byte in use, roughly

@@ -24,8 +24,10 @@ from ..nested import Inputs
 from ..overrides import Overrides
 from ..plan import Plan
 from .cuda_graphs import Capture, CudaCapture, GraphRunner
+from .mode import ExecutionMode
 from .reports import CallStats, EngineReport
-from .split_model import ExecutionMode, SplitModel
+from .split_model import SplitModel
+from .techniques.feature_cache import describe_cache
 
 
 class Denoiser(Protocol):
@@ -104,7 +106,7 @@ class Engine:
 
         def run(mode: ExecutionMode) -> tuple[Any, bool]:
             # An eager call allocates the stale buffers, and it could not use a graph's memory.
-            if self._split.awaits_history(step_info, inputs) and not (
+            if self._split.awaits_buffers(step_info, inputs) and not (
                 mode.unsplit or mode.stale_mode.history
             ):
                 return step(mode, inputs), False
@@ -118,12 +120,14 @@ class Engine:
         self._image_tokens = None if replayed or unsplit else self._split.image_tokens
         self._counts[mode.name] += 1
         self._last = replace(
-            mode, stale_mode=StaleMode(stale=mode.stale_mode.stale), memory=None
+            mode, stale_mode=StaleMode(stale=mode.stale_mode.stale), cache=None
         )  # less its buffers
         self._counts["replayed"] += replayed
         if self.plan.cache != "none":
             self._tally.add(
-                self._split.describe_cache(inputs), step_info.step, mode.phase is Phase.SKIP
+                describe_cache(self._split.model_plan, inputs),
+                step_info.step,
+                mode.phase is Phase.SKIP,
             )
         return output
 

@@ -4,58 +4,70 @@ import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from torch import nn
 
-from ..layers.patch.bands import Bands, band_rows
+from ..layers.patch.bands import Bands
 from ..layers.sequence.stack import Block
-from ..layers.sequence.tokens import check_token_count
 from ..layers.tensor.sharding import Sharding, split_layers
 from ..nested import Inputs
-from ..plan import Plan, token_ratios, token_shares, tp_ratios
+from ..plan import Plan, token_ratios, tp_ratios
 from ..policies import policy_for
-from ..policies.policy import is_block
+from ..policies.policy import Banding, is_block
+from .techniques import ORDER
+from .techniques.technique import Technique
 
 
 def sharding_for(model: nn.Module, plan: Plan, rank: int) -> Sharding:
+    """How tensor parallel cuts the model for a rank of its group. Without it nothing is cut."""
     policy = policy_for(model)
     return Sharding(model, policy.shards if policy and plan.tp > 1 else (), rank, tp_ratios(plan))
 
 
 class ModelPlan:
-    """Making one raises if the model cannot run the plan."""
+    """What a plan means for one model. Making one raises if the model cannot run the plan.
+
+    It does not change afterwards. The host keeps one for each plan of a model, and each rank's
+    `SplitModel` makes its own.
+    """
 
     def __init__(self, model: nn.Module, plan: Plan) -> None:
         self.plan = plan
-        self.model: Any = weakref.proxy(model)  # the host's model holds its fits
+        self._model = weakref.ref(model)  # The host's model holds its `ModelPlan`s.
         self.family = type(model).__name__
         self.policy = policy = policy_for(model)
-        self.banding = policy.banding if policy and plan.patch > 1 else None
         self.sites = policy.sites(model) if policy else {}
-        self.blocks: list[Block] = []  # of all stacks, if the plan enters them
-        if plan.tp > 1:
-            if policy is None:
-                self._refuse("Tensor", self.family)
-            sharding_for(model, plan, rank=0)
-        if self.banding:
-            if unknown := self.banding.unknown_parts(model):
-                self._refuse("Patch", f"{unknown[0]} in {self.family}")
-            self.halvings = self.banding.halvings(model)
-        elif token_shares(plan) > 1:
-            technique = "Patch" if plan.patch > 1 else "Sequence"
-            if not (policy and policy.stacks):
-                self._refuse(technique, self.family)
-            try:
-                self.blocks = self._stacked_blocks()
-            except LookupError as reason:
-                self._refuse(technique, f"this {self.family}: {reason}")
-        if plan.cache != "none":
-            self._check_cache()
+        self.residuals = policy.residuals if policy else ()
+        self.blocks: list[Block] = []  # It stays empty unless a technique calls `find_blocks`.
+        for technique in self.techniques():
+            technique.check()
+
+    def techniques(self) -> list[Technique]:
+        """New objects for the techniques that the plan asks for, the innermost first."""
+        candidates = [kind(self) for kind in ORDER]
+        return [technique for technique in candidates if technique.applies()]
+
+    @property
+    def model(self) -> nn.Module:
+        model = self._model()
+        assert model is not None
+        return model
+
+    @property
+    def banding(self) -> Banding | None:
+        """How the model is cut into bands, if it is a UNet under patch parallel."""
+        return self.policy.banding if self.policy and self.plan.patch > 1 else None
+
+    @cached_property
+    def halvings(self) -> int:
+        """How often a UNet that is cut into bands halves its feature maps."""
+        assert self.banding
+        return self.banding.halvings(self.model)
 
     @property
     def best_split(self) -> str:
-        """Of those that divide the image, for messages."""
+        """The technique that best divides this model's image, for messages."""
         if self.policy and self.policy.stacks:
             return "sequence parallel"
         return "patch parallel" if self.policy and self.policy.banding else "CFG parallel"
@@ -73,7 +85,7 @@ class ModelPlan:
         return self.keeps_history or self.plan.cache != "none"
 
     def obstacles(self, inputs: Inputs) -> list[str]:
-        """Names whatever in this call the plan would change the effect of."""
+        """Name each part of this call whose effect the plan would change."""
         parts = [part for part in (self.policy, self.banding) if part is not None]
         return [name for part in parts for name in part.obstacles(self.model, inputs)]
 
@@ -82,33 +94,39 @@ class ModelPlan:
 
     @cached_property
     def last_block_index(self) -> int:
-        """Within its own list, by which a ControlNet numbers its residuals."""
+        """The last block's index in its own list, by which a ControlNet numbers its residuals."""
         last = self.blocks[-1].module
         path = next(path for path, module in self.model.named_modules() if module is last)
         return int(path.rpartition(".")[2])
 
     def check_latent(self, shape: Sequence[int]) -> None:
-        if self.policy and self.blocks:
-            tokens = self.policy.tokens(self.model, shape)
-            check_token_count(self.family, tokens, token_shares(self.plan))
-        if self.banding:
-            height, unit = shape[-2], 2**self.halvings
-            band_rows(height, self.halvings, self.plan.patch)
-            if height % unit and not self.banding.odd_heights(self.model):
-                raise ValueError(
-                    f"This model can be cut into bands only at heights that are multiples of "
-                    f"{unit}, and the latent's is {height}. Use {height - height % unit} or "
-                    f"{height + -height % unit}."
-                )
+        for technique in self.techniques():
+            technique.check_latent(shape)
+
+    def sharding(self, rank: int) -> Sharding:
+        return sharding_for(self.model, self.plan, rank)
+
+    def find_blocks(self) -> None:
+        """Fill `blocks` from the policy's stacks, or raise a `LookupError` that says why not."""
+        self.blocks = self._stacked_blocks()
+
+    def refuse(self, technique: str, subject: str) -> NoReturn:
+        """Raise the error for a technique that cannot split `subject`, with those that can."""
+        remedy = "Use CFG parallel, which needs none"
+        if technique == "Sequence" and self.best_split == "patch parallel":
+            remedy += ", or patch parallel"
+        if self.policy is not None and technique != "Tensor":
+            remedy += ", or tensor parallel"
+        raise ValueError(f"{technique} parallel has no policy for {subject}. {remedy}.")
 
     @property
     def predicts_layers(self) -> bool:
         return self.plan.cache == "taylorseer" and self.plan.cache_per_block
 
     def streamable(self) -> list[nn.Module]:
-        """What offload may take off the device, in the order in which it is likely to run.
+        """The modules that offload may take off the device, in the order in which they likely run.
 
-        Whatever a skipped call runs stays there.
+        Whatever a skipped call still runs stays on the device.
         """
         if self.policy and self.blocks:
             blocks = [block.module for block in self.blocks]
@@ -116,13 +134,13 @@ class ModelPlan:
                 columns, rows, *_ = split_layers(blocks, self.policy.shards)
                 layers = {*columns, *rows}
                 return [part for block in blocks for part in block.modules() if part in layers]
-            return blocks[self._probes_first_block() :]
+            return blocks[1:] if self._probes_first_block() else blocks
         return self._any_blocks()
 
     def compilable(self) -> list[nn.Module]:
-        """The blocks, and their self-attention layers, which a split enters apart from them."""
+        """The blocks, and their self-attention layers, which a split wraps separately."""
         blocks = self._any_blocks()
-        if self.banding:  # the others hold little but band layers
+        if self.banding:  # Blocks without attention hold little but band layers.
             attention = set(self.banding.self_attention(self.model))
             return [block for block in blocks if attention.intersection(block.modules())]
         inner = [block.module.get_submodule(block.stack.attention) for block in self.blocks]
@@ -143,30 +161,9 @@ class ModelPlan:
         watched = self.plan.cache == "teacache" and signal is not None and not signal.is_output
         return watched or self.plan.cache == "first_block"
 
-    def _check_cache(self) -> None:
-        try:
-            if not (self.policy and self.policy.stacks and self.policy.signal):
-                raise LookupError("it has no stack of transformer blocks that a policy names")
-            self.blocks = self._stacked_blocks()
-            self.model.get_submodule(self.policy.signal.layer)
-        except (LookupError, AttributeError) as reason:
-            raise ValueError(
-                f"{self.plan.cache} cannot skip steps of {self.family}: {reason}. Set the cache "
-                "to none. In ComfyUI, the stock EasyCache node serves any model."
-            ) from None
 
-    def _refuse(self, technique: str, subject: str) -> NoReturn:
-        others = ["patch"] * (technique == "Sequence" and self.best_split == "patch parallel")
-        others += ["tensor"] * (self.policy is not None and technique != "Tensor")
-        raise ValueError(
-            f"{technique} parallel has no policy for {subject}. Use CFG parallel, which needs none"
-            + "".join(f", or {other} parallel" for other in others)
-            + "."
-        )
-
-
-def _outermost_blocks(module: Any) -> list[nn.Module]:
-    """For UNets and families without a policy. ComfyUI and diffusers name their blocks so."""
+def _outermost_blocks(module: nn.Module) -> list[nn.Module]:
+    """Find the blocks of a UNet, or of a family without a policy, by their class names."""
     return [
         block
         for child in module.children()

@@ -14,8 +14,11 @@ from .. import nested
 from ..caching.decision import Agree
 from ..caching.skipping import Phase
 from ..comm.mesh import build_mesh
+from ..engine.mode import ExecutionMode
 from ..engine.model_plan import ModelPlan, sharding_for
-from ..engine.split_model import ExecutionMode, Forward, SplitModel
+from ..engine.split_model import SplitModel
+from ..engine.techniques.feature_cache import describe_cache
+from ..engine.techniques.technique import Forward
 from ..hardware.memory import free_bytes
 from ..layers.branch_state import Signature
 from ..nested import Inputs
@@ -166,7 +169,7 @@ class SplitForward:
     def _run(self, forward: Forward, agree: Agree, inputs: Inputs) -> Any:
         if self._offload and self._offload.streamer:
             self._offload.streamer.refresh()  # fusing a LoRA writes to the weights, with no sign
-        run = partial(self._run_way, forward, self._split.with_own_residuals(inputs))
+        run = partial(self._run_way, forward, self._with_own_residuals(inputs))
         policy = self._split.model_plan.policy
         if not (policy and self._split.model_plan.keeps_state):
             return run(ExecutionMode())
@@ -175,11 +178,22 @@ class SplitForward:
                 self._runs.locate(inputs, policy.residuals), inputs, run, agree
             )
             if self._plan.cache != "none":
-                self._runs.count(self._split.describe_cache(inputs), mode.phase is Phase.SKIP)
+                self._runs.count(
+                    describe_cache(self._split.model_plan, inputs), mode.phase is Phase.SKIP
+                )
             return run(mode)
         except BaseException:
             self._split.forget()  # a history is half written
             raise
+
+    def _with_own_residuals(self, inputs: Inputs) -> Inputs:
+        """The engine takes a UNet's residuals cut, as a host sends each rank only its own."""
+        model_plan = self._split.model_plan
+        if not model_plan.banding:
+            return inputs
+        bands = model_plan.bands(nested.tensors(inputs)[0].shape, self._mesh.tokens.rank)
+        spatial = {name: inputs[name] for name in model_plan.residuals if name in inputs}
+        return inputs | nested.map_tensors(bands.cut, spatial)
 
     def _run_way(self, forward: Forward, inputs: Inputs, mode: ExecutionMode) -> Any:
         # A probe leaves the forward early, before an older diffusers has undone a LoRA's scale.

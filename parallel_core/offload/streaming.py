@@ -17,6 +17,8 @@ from ..hardware.copies import Copies, Pins
 from ..overrides import Overrides
 from .packing import Packing, WeightRef, bind
 
+_WRAPPED = "_distri_wrapped"
+
 log = logging.getLogger("distri")
 
 
@@ -46,6 +48,8 @@ class Streamer:
     """Outside its forward a block holds its host weights, so a stray use is loud or right."""
 
     def __init__(self, blocks: Sequence[Streamed], device: torch.device, copies: Copies) -> None:
+        self._modules = [block.module for block in blocks]
+        self._check_innermost()
         self.copied_bytes = 0
         self._copies, self._overrides = copies, Overrides()
         self._slots: list[_DeviceSlot] = []
@@ -70,8 +74,16 @@ class Streamer:
             self._fetch(self._next[self._previous], busy=None)
 
     def close(self) -> None:
+        self._check_innermost()
         self._copies.drain()  # a prefetch may still be writing to a slot
         self._overrides.undo()
+
+    def _check_innermost(self) -> None:
+        if any(_WRAPPED in vars(module) for module in self._modules):
+            raise RuntimeError(
+                "Streaming must start before a plan's techniques wrap the blocks, and end after "
+                "they are removed. Close the engine first."
+            )
 
     def _run(self, block: Streamed, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._previous:
@@ -95,6 +107,12 @@ class Streamer:
             slot.block, slot.filled = block, self._copies.copy(target, block.home, slot.free)
             self.copied_bytes += len(target)
         return slot
+
+
+def mark_as_wrapped(modules: Iterable[object], overrides: Overrides) -> None:
+    """Until `overrides` is undone, no `Streamer` can start or stop streaming these modules."""
+    for module in modules:
+        overrides.set(module, _WRAPPED, True)
 
 
 def pin_blocks(pins: Pins, blocks: Iterable[Streamed], most_bytes: float = math.inf) -> None:

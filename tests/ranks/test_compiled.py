@@ -11,7 +11,7 @@ import torch._inductor
 
 from parallel_core import Plan, parallelize
 from parallel_core.engine.cuda_graphs import GraphRunner
-from parallel_core.engine.split_model import ExecutionMode
+from parallel_core.engine.mode import ExecutionMode
 from parallel_core.layers.attention import OVERRIDE
 from parallel_core.layers.compiled import COMPILER
 from parallel_core.runtime.process import worker_environment

@@ -20,9 +20,9 @@ from parallel_core.comm.transport import SHM_BACKEND
 from parallel_core.engine import sdpa_autotune
 from parallel_core.engine.cuda_graphs import MAX_GRAPHS, BrokenCapture, CudaCapture, GraphRunner
 from parallel_core.engine.engine import Engine
+from parallel_core.engine.mode import ExecutionMode
 from parallel_core.engine.model_plan import sharding_for
 from parallel_core.engine.sdpa_autotune import FastestAttention
-from parallel_core.engine.split_model import ExecutionMode
 from parallel_core.layers.branch_state import StepInfo
 from parallel_core.layers.patch.stale import History, StaleMode
 from parallel_core.layers.sequence import ulysses_ring

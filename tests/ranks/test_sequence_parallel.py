@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from activations import peak_bytes
 from parallel_core import Plan, library, parallelize
-from parallel_core.engine.split_model import ExecutionMode
+from parallel_core.engine.mode import ExecutionMode
 from parallel_core.layers.attention import OVERRIDE
 from parallel_core.layers.sequence import ulysses_ring
 from parallel_core.plan import split, token_shares

@@ -1,0 +1,34 @@
+"""The techniques that a plan can apply to a model, and the order in which they wrap it.
+
+A new technique is one file in this folder and one line in `ORDER`. CFG parallel is not here, as
+it divides the batch above the model: in the host, or in `library/forward.py`.
+"""
+
+from .compile import Compile
+from .feature_cache import FeatureCaching
+from .guard import GuardWeights
+from .patch import PatchOnBands, PatchOnTokens
+from .streaming import Streaming
+from .technique import Technique
+from .tensor import TensorParallel
+from .tokens import SequenceParallel
+
+# From the inside out: each technique's wrappers lie around those of the techniques above it.
+ORDER: tuple[type[Technique], ...] = (
+    # A block fetches its weights only when it really runs, so a skipped block costs no copy.
+    Streaming,
+    # The compiler must get the model's own code. All that follows keeps state or communicates.
+    Compile,
+    # Bands replace what a convolution or a norm computes, so whatever adds to that comes later.
+    PatchOnBands,
+    # The all-reduce adds up the partial results of a layer, which may be a band's.
+    TensorParallel,
+    # A plan has at most one of these two. Both act on the heads that tensor parallel has left.
+    SequenceParallel,
+    PatchOnTokens,
+    # A skipped call must also skip the collectives above. It decides first, as decisions go from
+    # the outside in, and patch parallel needs to know whether the call is skipped.
+    FeatureCaching,
+    # The wrappers above read weights, which the guard allows only inside its own wrapper.
+    GuardWeights,
+)

@@ -1,0 +1,30 @@
+"""Tensor parallelism: each rank holds a shard of the weights. Exact."""
+
+from ...layers import model_patches
+from ...nested import Inputs
+from ...plan import tp_ratios
+from ..mode import ExecutionMode
+from .technique import Forward, Installation, Technique
+
+
+class TensorParallel(Technique):
+    """Corrects head counts and adds the all-reduces. The owner of the weights cuts them."""
+
+    def applies(self) -> bool:
+        return self._plan.tp > 1
+
+    def check(self) -> None:
+        if self._model_plan.policy is None:
+            self._model_plan.refuse("Tensor", self._model_plan.family)
+        self._model_plan.sharding(rank=0)  # It raises if a rule does not match the model.
+
+    def install(self, installation: Installation) -> None:
+        self._group, self._ratios = installation.mesh.tp, tp_ratios(self._plan)
+        for model_plan in installation.networks.values():
+            sharding = model_plan.sharding(self._group.rank)
+            sharding.install(self._group, installation.overrides)
+            installation.wrapped_layers.extend(sharding.wrapped_layers)
+
+    def run(self, forward: Forward, inputs: Inputs, mode: ExecutionMode) -> object:
+        sites = self._model_plan.sites
+        return forward(model_patches.on_all_heads(inputs, sites, self._group, self._ratios))
