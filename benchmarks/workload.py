@@ -125,10 +125,12 @@ def through_workers(
     patcher = patcher.with_settings(resident_percent=resident_percent, shares=plan.shares)
     patcher.load(patcher.load_device)
     session = pack_host().session
-    patcher.remote._planner.machine_for(patcher.remote._job, None)  # not a part of loading
-    session.worker_group.arrange(patcher.remote._job)
+    job = patcher.remote.clone.job
+    patcher.remote.planner.machine_for(job, None)  # Measuring is not a part of loading.
+    session.worker_group.arrange(job)
     with loading(session.pids):
-        patcher.remote.begin_run((1, workload.family.channels, *workload.size), {"positive": []})
+        latent_shape = (1, workload.family.channels, *workload.size)
+        patcher.remote.open_run(latent_shape, {"positive": []}).begin()
     try:
         yield sampler_calls(patcher, workload)
     finally:

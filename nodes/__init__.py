@@ -1,1 +1,1 @@
-"""The node classes, and the ComfyUI side of the workers."""
+"""The classes that ComfyUI registers as nodes. All code in this package runs in the host."""

@@ -3,7 +3,6 @@
 import importlib
 import os
 from functools import wraps
-from typing import Any
 
 import comfy.cli_args
 import comfy.model_management as memory
@@ -13,14 +12,14 @@ from ..parallel_core.hardware import gpus
 from ..parallel_core.runtime.host.session import Session
 from .remote_model.patcher import RemotePatcher
 
-_ALL_MEMORY = 1e29  # "Unload models" and --disable-smart-memory ask for more than this
-# ComfyUI-Manager's restart hands on the environment, with the variable that ComfyUI has set. This
-# one goes with it, and says whose it is.
+_ALL_MEMORY = 1e29  # "Unload models" and --disable-smart-memory ask for more than this.
+# ComfyUI-Manager's restart hands on the environment, with the CUDA_VISIBLE_DEVICES that ComfyUI has
+# set. This variable is handed on too, and tells that the value is not the user's.
 _SET_BY_COMFYUI = "_DISTRI_CARDS_SHOWN_BY_COMFYUI"
 
 
 def find_hidden_cards() -> None:
-    """A card that the user has hidden, by a flag or by the variable, stays hidden."""
+    """Offer the GPUs that ComfyUI has hidden by itself. Those that the user hid stay hidden."""
     if gpus.ON_WINDOWS and (shown := os.environ.get("CUDA_VISIBLE_DEVICES")):
         flags = comfy.cli_args.args
         by_flag = flags.cuda_device is not None or flags.default_device is not None
@@ -33,11 +32,13 @@ def find_hidden_cards() -> None:
 
 
 def count_workers_memory(session: Session) -> None:
-    """On Windows, ComfyUI would take what a worker holds on its card for free memory."""
+    """Correct ComfyUI's free memory, which on Windows includes what a worker holds on its GPU."""
     stock = memory.get_free_memory
 
     @wraps(stock)
-    def get_free_memory(dev: Any = None, torch_free_too: bool = False) -> Any:
+    def get_free_memory(
+        dev: torch.device | None = None, torch_free_too: bool = False
+    ) -> float | tuple[float, float]:
         free, cached = stock(dev, True)
         device = torch.device(memory.get_torch_device() if dev is None else dev)
         if device.type == "cuda" and device.index is None:
@@ -54,18 +55,24 @@ def count_workers_memory(session: Session) -> None:
 
 
 def spare_other_cards() -> None:
-    """ComfyUI unloads a model outright if it needs more than that model holds on its card.
+    """Keep ComfyUI from emptying the other GPUs when it needs memory on its own.
 
-    That would empty the other cards too. A model that lies on them as well is asked to unload
-    partially instead, and stays on ComfyUI's list, so that "Unload models" still finds it.
+    ComfyUI unloads a model outright if it needs more than that model holds on ComfyUI's GPU. A
+    model that is on other GPUs as well is unloaded partially instead. It stays on ComfyUI's list,
+    so that "Unload models" still finds it.
     """
     stock = memory.LoadedModel.model_unload
 
     @wraps(stock)
-    def model_unload(entry: Any, memory_to_free: Any = None, *args: Any, **kwargs: Any) -> bool:
-        is_for_room = memory_to_free is not None and memory_to_free < _ALL_MEMORY
+    def model_unload(
+        entry: memory.LoadedModel,
+        memory_to_free: float | None = None,
+        *args: object,
+        **kwargs: object,
+    ) -> bool:
         if (
-            is_for_room
+            memory_to_free is not None
+            and memory_to_free < _ALL_MEMORY
             and isinstance(entry.model, RemotePatcher)
             and entry.model.lies_on_other_cards()
         ):

@@ -3,11 +3,10 @@
 import logging
 import os
 from pathlib import Path
-from typing import Any
 
-import comfy.sd
 import folder_paths
 import torch
+from comfy.sd import CLIP, VAE
 
 from ..parallel_core.comfyui import loader as comfy_loader
 from ..parallel_core.comfyui.source import Source
@@ -40,7 +39,7 @@ class DistriLoadModel:
     FUNCTION = "load"
 
     @classmethod
-    def INPUT_TYPES(cls) -> dict[str, Any]:
+    def INPUT_TYPES(cls) -> dict[str, object]:
         return {
             "required": {
                 "model_name": (
@@ -57,12 +56,12 @@ class DistriLoadModel:
     @classmethod
     def VALIDATE_INPUTS(cls, model_name: str | None) -> bool | str:
         try:
-            return model_name is None or bool(_find(model_name))  # None when it is linked
+            return model_name is None or bool(_find(model_name))  # A linked input is None here.
         except ValueError as error:
             return str(error)
 
     @classmethod
-    def IS_CHANGED(cls, model_name: str | None = None, **_: Any) -> Any:
+    def IS_CHANGED(cls, model_name: str | None = None, **_: object) -> str | None:
         # The weights are views of the file, so another file under that name is another model.
         if model_name is None:
             return None
@@ -70,7 +69,9 @@ class DistriLoadModel:
         files = sorted(path.rglob("*")) if path.is_dir() else [path]
         return str([(file.stat().st_mtime_ns, file.stat().st_size) for file in files])
 
-    def load(self, model_name: str, weight_dtype: str = "default") -> tuple[Any, Any, Any]:
+    def load(
+        self, model_name: str, weight_dtype: str = "default"
+    ) -> tuple[RemotePatcher, CLIP | None, VAE]:
         if weight_dtype not in _WEIGHT_DTYPES:
             raise ValueError(f"weight_dtype is {weight_dtype!r}. Use one of {[*_WEIGHT_DTYPES]}.")
         kind, path = _find(model_name)
@@ -85,17 +86,20 @@ class DistriLoadModel:
                 loaded.copied_bytes / 1e9,
                 model_name,
             )
-        # An empty VAE explains itself when it is used, as None would not.
-        vae = loaded.vae or comfy.sd.VAE(sd={})
+        # An empty VAE raises ComfyUI's own explanation when it is used, which None would not.
+        vae = loaded.vae or VAE(sd={})
         return RemotePatcher.adopt(loaded, source, current_host()), loaded.clip, vae
 
 
 def _models() -> dict[str, Path | None]:
-    """Every name on offer, with forward slashes on all systems so that workflows travel."""
+    """Every name on offer, with its path if it is a folder.
+
+    Names have forward slashes on all systems, so that a saved workflow opens on each.
+    """
     found: dict[str, Path | None] = {}
     for kind in ("checkpoints", "diffusion_models"):
         for name in folder_paths.get_filename_list(kind):
-            found[f"{kind}/{Path(name).as_posix()}"] = None  # ComfyUI finds it when asked
+            found[f"{kind}/{Path(name).as_posix()}"] = None  # `_find` asks ComfyUI for its path.
     for root in folder_paths.get_folder_paths("diffusers"):
         for folder, subfolders, files in os.walk(root, followlinks=True):
             subfolders.sort()
@@ -107,7 +111,10 @@ def _models() -> dict[str, Path | None]:
 
 
 def _find(model_name: str) -> tuple[str, Path]:
-    """Only a name on the list is ever made into a path: a workflow is a file from a stranger."""
+    """Return the kind of model and its path.
+
+    Only a name on the list is ever made into a path, because a workflow may come from a stranger.
+    """
     name, models = str(model_name).replace("\\", "/"), _models()
     kind, _, file = name.partition("/")
     if name in models and (path := models[name] or folder_paths.get_full_path(kind, file)):

@@ -4,7 +4,7 @@ No model is loaded yet, so the devices are read off the prompt. A wrong guess co
 """
 
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypedDict
 
 import comfy.model_management
 
@@ -13,41 +13,51 @@ from ..parallel_core.plan import Plan
 from .remote_model.host import HostServices
 from .remote_model.settings import Settings
 
-Prompt = dict[str, dict[str, Any]]  # nodes by id
 
-_DEGREES = {  # each node's widgets, by the plan's names for them
+class PromptNode(TypedDict):
+    class_type: str
+    inputs: dict[str, Any]  # A widget has its value here, and a link is [node id, output index].
+
+
+Prompt = dict[str, PromptNode]  # The keys are the nodes' ids.
+
+# For each node, this maps a field of the plan to the widget that sets it.
+_DEGREES = {
     "DistriSetTPDegree": {"tp": "degree"},
     "DistriSetPatchParallel": {"patch": "degree"},
     "DistriSetSequenceParallel": {"ulysses": "ulysses_degree", "ring": "ring_degree"},
 }
 
 
-def start_workers(host: HostServices, prompt: Prompt, node_id: str) -> None:
-    """For the chain of nodes that ends in `node_id`. What is wrong in it, those nodes report."""
+def start_workers(host: HostServices, prompt: Prompt, node_id: str | None) -> None:
+    """Start workers for the chain of Set nodes that ends in `node_id`, if none follows it.
+
+    A bad setting is ignored here, because its node reports it when it runs.
+    """
     chains = (_chain(prompt, key)[1:] for key in prompt if _is_ours(prompt[key]))
     if node_id not in prompt or any(node_id in chain for chain in chains):
-        return  # a later node may choose other devices
+        return  # A later node may choose other devices.
     with suppress(ValueError):
         settings = _settings([prompt[key] for key in reversed(_chain(prompt, node_id))])
         host_device = comfy.model_management.get_torch_device()
         host.session.start_early(settings.devices_from(host_device, host.joined_devices()))
 
 
-def _chain(prompt: Prompt, key: Any) -> list[str]:
-    """A node, and those that its model has come through."""
+def _chain(prompt: Prompt, key: str | None) -> list[str]:
+    """The id of a node, followed by those of the nodes that its model has come through."""
     chain = []
-    while key in prompt and key not in chain:
+    while key is not None and key in prompt and key not in chain:
         chain.append(key)
         link = prompt[key].get("inputs", {}).get("model")
         key = str(link[0]) if isinstance(link, list) and link else None
     return chain
 
 
-def _is_ours(node: dict[str, Any]) -> bool:
+def _is_ours(node: PromptNode) -> bool:
     return str(node.get("class_type")).startswith("Distri")
 
 
-def _settings(chain: list[dict[str, Any]]) -> Settings:
+def _settings(chain: list[PromptNode]) -> Settings:
     degrees: dict[str, Any] = {}
     devices: tuple[str, ...] = ()
     for node in filter(_is_ours, chain):

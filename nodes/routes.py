@@ -8,7 +8,7 @@ from .remote_model.host import HostServices
 
 
 def register(routes: web.RouteTableDef, host: HostServices) -> None:
-    """They run on the server's event loop, which must never wait for a worker."""
+    """Add the routes. Their work runs on threads, as the event loop must not wait for a worker."""
 
     @routes.get("/distri/status")
     async def status(_: web.Request) -> web.Response:

@@ -2,11 +2,14 @@
 
 from typing import Any
 
-from nodes import KSampler  # ComfyUI's own nodes.py
+from comfy.model_patcher import ModelPatcher
+from nodes import KSampler  # This is ComfyUI's own nodes.py.
 
+from .remote_model.comfy_types import Latent
 from .set_nodes import MODEL_INPUT, NODE_ID, PATCH_INPUTS, DistriSetPatchParallel
 
-# By name, so that an input that ComfyUI adds to KSampler cannot shift ours in saved workflows.
+# These are listed so that an input that ComfyUI adds to KSampler cannot shift ours in a saved
+# workflow.
 _KSAMPLER_INPUTS = (
     *("seed", "steps", "cfg", "sampler_name", "scheduler"),
     *("positive", "negative", "latent_image", "denoise"),
@@ -20,12 +23,14 @@ class DistriPatchParallelSampler:
     FUNCTION = "sample"
 
     @classmethod
-    def INPUT_TYPES(cls) -> dict[str, Any]:
+    def INPUT_TYPES(cls) -> dict[str, object]:
         stock = KSampler.INPUT_TYPES()["required"]
         sampling = {name: stock[name] for name in _KSAMPLER_INPUTS}
         return {"required": MODEL_INPUT | sampling | PATCH_INPUTS, **NODE_ID}
 
-    def sample(self, model: Any, degree: int, mode: str, warmup_steps: int, **sampling: Any) -> Any:
+    def sample(
+        self, model: ModelPatcher, degree: int, mode: str, warmup_steps: int, **sampling: Any
+    ) -> tuple[Latent]:
         patch = {"degree": degree, "mode": mode, "warmup_steps": warmup_steps}
         (model,) = DistriSetPatchParallel().run(sampling.pop("node_id", None), model=model, **patch)
         return KSampler().sample(model, **sampling)

@@ -2,7 +2,9 @@
 
 import logging
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar
+
+from comfy.model_patcher import ModelPatcher
 
 from ..parallel_core.caching.decision import warn_of_unused
 from ..parallel_core.hardware.selection import (
@@ -19,40 +21,43 @@ from ..parallel_core.plan import (
     PATCH_MODES,
     check_whole,
 )
-from .prestart import start_workers
+from .prestart import Prompt, start_workers
 from .remote_model.adopt import as_remote
 from .remote_model.host import current_host
 from .remote_model.patcher import RemotePatcher
 
 MAX_DEGREE = 16
-NODE_ID = {"hidden": {"node_id": "UNIQUE_ID"}}  # for the line that shows the plan
+# A node needs its own id to have the page show the plan on it.
+NODE_ID = {"hidden": {"node_id": "UNIQUE_ID"}}
+# ComfyUI describes an input by its type or its list of choices, and its widget's options.
+InputSpec = tuple[str | list[str], dict[str, object]]
 
 log = logging.getLogger("distri")
 
 
-def _whole(default: int, least: int, most: int, tooltip: str) -> tuple[str, dict[str, Any]]:
-    return "INT", {"default": default, "min": least, "max": most, "tooltip": tooltip}
+def _integer(default: int, lowest: int, highest: int, tooltip: str) -> InputSpec:
+    return "INT", {"default": default, "min": lowest, "max": highest, "tooltip": tooltip}
 
 
-def _switch(default: bool, tooltip: str) -> tuple[str, dict[str, Any]]:
+def _switch(default: bool, tooltip: str) -> InputSpec:
     return "BOOLEAN", {"default": default, "tooltip": tooltip}
 
 
-def _text(tooltip: str) -> tuple[str, dict[str, Any]]:
+def _text(tooltip: str) -> InputSpec:
     return "STRING", {"default": "auto", "tooltip": tooltip}
 
 
-def degree_input(tooltip: str, default: int = 2) -> tuple[str, dict[str, Any]]:
-    return _whole(default, 1, MAX_DEGREE, tooltip)
+def degree_input(tooltip: str, default: int = 2) -> InputSpec:
+    return _integer(default, 1, MAX_DEGREE, tooltip)
 
 
-MODEL_INPUT = {
+MODEL_INPUT: dict[str, InputSpec] = {
     "model": (
         "MODEL",
         {"tooltip": "From Load Checkpoint, Load Diffusion Model or Distri Load Model."},
     )
 }
-PATCH_INPUTS = {
+PATCH_INPUTS: dict[str, InputSpec] = {
     "degree": degree_input("Bands that the image is cut into, each with its own worker."),
     "mode": (
         list(PATCH_MODES),
@@ -62,7 +67,7 @@ PATCH_INPUTS = {
             "one step late. distrifusion waits for nothing, and strays the most.",
         },
     ),
-    "warmup_steps": _whole(
+    "warmup_steps": _integer(
         4, 0, 10000, "Exact steps after the first one. More keeps the picture closer to sync."
     ),
 }
@@ -78,7 +83,7 @@ _EIGHT_BIT = {
 
 
 def _eight_bit(degree: int, eight_bit: bool) -> dict[str, bool]:
-    """A node that splits nothing leaves the other one's choice."""
+    """The plan's field for 8 bits. A node at degree 1 sets none, so another node's choice holds."""
     if eight_bit and degree == 1:
         log.warning("Distri: at degree 1 nothing travels, so eight_bit has no effect")
     return {"eight_bit": eight_bit} if degree > 1 else {}
@@ -89,21 +94,23 @@ def check_degree(degree: int, name: str = "degree") -> int:
     return check_whole(name, degree, 1, MAX_DEGREE)
 
 
-def _remote(model: Any) -> RemotePatcher:
+def _remote(model: ModelPatcher) -> RemotePatcher:
     return as_remote(model, current_host())
 
 
 class _SetNode:
+    """The common part of the Set nodes. A subclass lists its inputs and defines `apply`."""
+
     CATEGORY = "Distri"
     RETURN_TYPES = ("MODEL",)
     OUTPUT_TOOLTIPS = ("Works with the stock samplers, LoRA loaders and other Set nodes.",)
     FUNCTION = "execute"
-    REQUIRED: ClassVar[dict[str, Any]]  # beside the model
-    OPTIONAL: ClassVar[dict[str, Any]] = {}
-    apply: Callable[..., tuple[Any]]
+    REQUIRED: ClassVar[dict[str, InputSpec]]  # The model is added to these.
+    OPTIONAL: ClassVar[dict[str, InputSpec]] = {}
+    apply: Callable[..., tuple[RemotePatcher]]
 
     @classmethod
-    def INPUT_TYPES(cls) -> dict[str, Any]:
+    def INPUT_TYPES(cls) -> dict[str, object]:
         optional = {"optional": dict(cls.OPTIONAL)} if cls.OPTIONAL else {}
         kind, options = MODEL_INPUT["model"]
         required = {"model": (kind, {**options, "lazy": True}), **cls.REQUIRED}
@@ -113,18 +120,23 @@ class _SetNode:
             "hidden": {**NODE_ID["hidden"], "prompt": "PROMPT"},
         }
 
-    # A coroutine whose model is lazy: ComfyUI turns to it first, ahead of loaders and encoders.
-    async def execute(self, prompt: Any = None, **inputs: Any) -> tuple[Any]:
-        return self.run(**inputs)
+    # ComfyUI turns to a coroutine with a lazy input ahead of loaders and text encoders. So it calls
+    # `check_lazy_status` first, and the workers start while those nodes run.
+    async def execute(
+        self, prompt: Prompt | None = None, node_id: str | None = None, **inputs: object
+    ) -> tuple[RemotePatcher]:
+        return self.run(node_id, **inputs)
 
-    def check_lazy_status(self, prompt: Any = None, node_id: Any = None, **_: Any) -> list[str]:
+    def check_lazy_status(
+        self, prompt: Prompt | None = None, node_id: str | None = None, **_: object
+    ) -> list[str]:
         start_workers(current_host(), prompt or {}, node_id)
         return ["model"]
 
-    def run(self, node_id: str | None = None, **inputs: Any) -> tuple[Any]:
+    def run(self, node_id: str | None = None, **inputs: object) -> tuple[RemotePatcher]:
         with current_host().session.status.noting_errors():
             (model,) = self.apply(**inputs)
-        return (model.with_settings(nodes=(*model.settings.nodes, node_id)),)
+        return (model.with_settings(node_ids=(*model.settings.node_ids, node_id)),)
 
 
 class DistriAutoParallel(_SetNode):
@@ -139,8 +151,8 @@ class DistriAutoParallel(_SetNode):
         )
     }
 
-    def apply(self, model: Any, allow_approximate: bool) -> tuple[Any]:
-        return (_remote(model).with_settings(auto=True, approximate=allow_approximate),)
+    def apply(self, model: ModelPatcher, allow_approximate: bool) -> tuple[RemotePatcher]:
+        return (_remote(model).with_settings(auto=True, allow_approximate=allow_approximate),)
 
 
 class DistriSetTPDegree(_SetNode):
@@ -153,7 +165,7 @@ class DistriSetTPDegree(_SetNode):
         "degree": degree_input("Shares that the weights are cut into, each with its own worker.")
     }
 
-    def apply(self, model: Any, degree: int) -> tuple[Any]:
+    def apply(self, model: ModelPatcher, degree: int) -> tuple[RemotePatcher]:
         return (_remote(model).configured(tp=check_degree(degree)),)
 
 
@@ -163,8 +175,13 @@ class DistriSetPatchParallel(_SetNode):
     OPTIONAL = _EIGHT_BIT
 
     def apply(
-        self, model: Any, degree: int, mode: str, warmup_steps: int, eight_bit: bool = False
-    ) -> tuple[Any]:
+        self,
+        model: ModelPatcher,
+        degree: int,
+        mode: str,
+        warmup_steps: int,
+        eight_bit: bool = False,
+    ) -> tuple[RemotePatcher]:
         plan = {"patch": check_degree(degree), "patch_mode": mode, "warmup_steps": warmup_steps}
         return (_remote(model).configured(**plan, **_eight_bit(degree, eight_bit)),)
 
@@ -188,12 +205,12 @@ class DistriSetSequenceParallel(_SetNode):
     OPTIONAL = _EIGHT_BIT
 
     def apply(
-        self, model: Any, ulysses_degree: int, ring_degree: int, eight_bit: bool = False
-    ) -> tuple[Any]:
+        self, model: ModelPatcher, ulysses_degree: int, ring_degree: int, eight_bit: bool = False
+    ) -> tuple[RemotePatcher]:
         ulysses = check_degree(ulysses_degree, "ulysses_degree")
         ring = check_degree(ring_degree, "ring_degree")
-        transport = _eight_bit(ulysses * ring, eight_bit)
-        return (_remote(model).configured(ulysses=ulysses, ring=ring, **transport),)
+        encoding = _eight_bit(ulysses * ring, eight_bit)
+        return (_remote(model).configured(ulysses=ulysses, ring=ring, **encoding),)
 
 
 class DistriSetCFGParallel(_SetNode):
@@ -203,7 +220,7 @@ class DistriSetCFGParallel(_SetNode):
     )
     REQUIRED: ClassVar = {"enabled": _switch(True, "Off keeps both prompts together.")}
 
-    def apply(self, model: Any, enabled: bool) -> tuple[Any]:
+    def apply(self, model: ModelPatcher, enabled: bool) -> tuple[RemotePatcher]:
         return (_remote(model).configured(cfg=2 if enabled else 1),)
 
 
@@ -219,7 +236,9 @@ class DistriDevices(_SetNode):
         )
     }
 
-    def apply(self, model: Any, devices: str, shares: str = "auto") -> tuple[Any]:
+    def apply(
+        self, model: ModelPatcher, devices: str, shares: str = "auto"
+    ) -> tuple[RemotePatcher]:
         listed = parse_devices(devices)
         check_visible(listed, visible_gpus(), current_host().joined_devices())
         return (_remote(model).with_settings(devices=listed, shares=parse_shares(shares, listed)),)
@@ -247,8 +266,8 @@ class DistriFeatureCache(_SetNode):
                 "own for this model, and 0 never skips.",
             },
         ),
-        "interval": _whole(3, 1, MAX_INTERVAL, "taylorseer computes one step in so many."),
-        "order": _whole(1, 0, MAX_ORDER, "For taylorseer: 0 reuses, 1 follows a line."),
+        "interval": _integer(3, 1, MAX_INTERVAL, "taylorseer computes one step in so many."),
+        "order": _integer(1, 0, MAX_ORDER, "For taylorseer: 0 reuses, 1 follows a line."),
     }
     OPTIONAL: ClassVar = {
         "per_block": _switch(
@@ -258,7 +277,9 @@ class DistriFeatureCache(_SetNode):
         )
     }
 
-    def apply(self, model: Any, method: str, per_block: bool = False, **numbers: Any) -> tuple[Any]:
+    def apply(
+        self, model: ModelPatcher, method: str, per_block: bool = False, **numbers: float
+    ) -> tuple[RemotePatcher]:
         fields = {f"cache_{name}": value for name, value in numbers.items()}
         model = _remote(model).configured(cache=method, cache_per_block=per_block, **fields)
         warn_of_unused(model.settings.plan)
@@ -271,12 +292,12 @@ class DistriOffload(_SetNode):
         "Exact. Without this node, as much stays as fits."
     )
     REQUIRED: ClassVar = {
-        "resident_percent": _whole(
+        "resident_percent": _integer(
             50, 0, 100, "The share of the blocks that stays. 100 never streams."
         )
     }
 
-    def apply(self, model: Any, resident_percent: int) -> tuple[Any]:
+    def apply(self, model: ModelPatcher, resident_percent: int) -> tuple[RemotePatcher]:
         check_whole("resident_percent", resident_percent, 0, 100)
         model = _remote(model)
         model_plan = model.remote.model_plan(model.settings.plan)

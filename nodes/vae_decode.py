@@ -5,29 +5,29 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import comfy.model_management
-import comfy.sd
 import comfy.utils
 import torch
-from nodes import VAEDecode  # ComfyUI's own nodes.py
+from comfy.sd import VAE
+from nodes import VAEDecode  # This is ComfyUI's own nodes.py.
 
-from ..parallel_core.hardware.devices import RemoteDevice, is_cpu, need_other_workers
-from ..parallel_core.hardware.gpus import describing_hidden
+from ..parallel_core.hardware.devices import is_cpu, need_other_workers
 from ..parallel_core.hardware.memory import gigabytes
 from ..parallel_core.hardware.selection import choose_devices, name_of, parse_devices, visible_gpus
 from ..parallel_core.plan import Plan, split
 from ..parallel_core.policies.comfy_vae import unknown_part
 from .remote_model import refusals
-from .remote_model.comfy_adapter import show_line
+from .remote_model.comfy_types import Latent
+from .remote_model.dtypes import common_vae_dtype
 from .remote_model.host import HostServices, current_host
 from .set_nodes import NODE_ID, check_degree, degree_input
 
 _USE_STOCK = "Use the stock VAE Decode, or VAE Decode (Tiled)."
-_serials = itertools.count()
-_numbers: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # by which workers know a VAE
+# The workers keep a decoder between prompts, and know it by the id that it gets here.
+_vae_ids: WeakKeyDictionary[torch.nn.Module, int] = WeakKeyDictionary()
+_new_ids = itertools.count()
 
 log = logging.getLogger("distri")
 
@@ -43,7 +43,7 @@ class DistriVAEDecode:
     FUNCTION = "decode"
 
     @classmethod
-    def INPUT_TYPES(cls) -> dict[str, Any]:
+    def INPUT_TYPES(cls) -> dict[str, object]:
         devices = "auto takes the sampler's workers first. Or a list, such as: cuda:1, cuda:2"
         return {
             "required": {
@@ -56,19 +56,27 @@ class DistriVAEDecode:
         }
 
     def decode(
-        self, samples: Any, vae: Any, degree: int, devices: str = "auto", node_id: str | None = None
-    ) -> Any:
+        self,
+        samples: Latent,
+        vae: VAE,
+        degree: int,
+        devices: str = "auto",
+        node_id: str | None = None,
+    ) -> tuple[torch.Tensor]:
         host = current_host()
         with host.session.status.noting_errors():
-            _check(vae)
+            _check_vae(vae)
             chosen = _devices(host, parse_devices(devices), check_degree(degree), vae.device)
-            show_line([node_id], f"{degree} band{'s' * (degree > 1)} on {', '.join(chosen)}")
+            bands = f"{degree} bands" if degree > 1 else f"{degree} band"
+            host.comfy.show_plan([node_id], f"{bands} on {', '.join(chosen)}")
+            # The stock node still unpacks the latent and reshapes a video's frames.
             in_bands = SimpleNamespace(decode=lambda latent: _decode(host, vae, latent, chosen))
             return VAEDecode().decode(in_bands, samples)
 
 
-def _check(vae: Any) -> None:
-    if not isinstance(vae, comfy.sd.VAE) or type(vae).decode is not comfy.sd.VAE.decode:
+def _check_vae(vae: VAE) -> None:
+    """Refuse a VAE that the workers could not rebuild from its weights, or cut into bands."""
+    if not isinstance(vae, VAE) or type(vae).decode is not VAE.decode:
         raise ValueError(f"This VAE is another pack's {type(vae).__name__}. {_USE_STOCK}")
     vae.throw_exception_if_invalid()
     model = vae.first_stage_model
@@ -85,6 +93,7 @@ def _check(vae: Any) -> None:
 def _devices(
     host: HostServices, listed: tuple[str, ...], degree: int, vae_device: torch.device
 ) -> tuple[str, ...]:
+    """One device for each band. The sampler's workers come first, so that none need restart."""
     gpus, running = visible_gpus(), host.session.devices
     if not listed and vae_device.type == "cuda" and running and not is_cpu(running[0]):
         others = [f"cuda:{index}" for index in range(len(gpus)) if f"cuda:{index}" not in running]
@@ -102,21 +111,25 @@ def _devices(
 
 
 def _decode(
-    host: HostServices, vae: Any, latent: torch.Tensor, devices: tuple[str, ...]
+    host: HostServices, vae: VAE, latent: torch.Tensor, devices: tuple[str, ...]
 ) -> torch.Tensor:
     if vae.latent_dim == 2 and latent.ndim == 5:
         latent = latent[:, :, 0]
     _check_latent(vae, latent.shape, len(devices))
-    model, dtype = vae.first_stage_model, _common_dtype(vae, devices)
-    heights = _heights(host, latent.shape[-2], devices)
-    whole = vae.memory_used_decode(latent.shape, dtype)
+    model, dtype = vae.first_stage_model, common_vae_dtype(vae, devices)
+    heights = _band_heights(host, latent.shape[-2], devices)
+    unsplit_bytes = vae.memory_used_decode(latent.shape, dtype)
     needs = [
-        whole * own / sum(heights) + comfy.model_management.module_size(model) for own in heights
+        unsplit_bytes * height / sum(heights) + comfy.model_management.module_size(model)
+        for height in heights
     ]
-    name = (_numbers.setdefault(model, next(_serials)), dtype)
+    name = (_vae_ids.setdefault(model, next(_new_ids)), dtype)
     pixels_dtype = getattr(vae, "vae_output_dtype", lambda: torch.float32)()
     bar, pictures = comfy.utils.ProgressBar(len(latent)), None
-    with _explaining(max(needs)), host.session.apart(devices, "decoding", needs=needs) as ask:
+    with (
+        _explaining_out_of_memory(max(needs)),
+        host.session.apart(devices, "decoding", needs=needs) as ask,
+    ):
         if not all(ask("has_decoder", name=name)):
             weights, outline = dict(model.state_dict()), str(model.decoder)
             ask("open_decoder", name=name, weights=weights, dtype=dtype, outline=outline)
@@ -132,7 +145,7 @@ def _decode(
 
 
 @contextmanager
-def _explaining(needed: float) -> Iterator[None]:
+def _explaining_out_of_memory(needed: float) -> Iterator[None]:
     try:
         yield
     except torch.cuda.OutOfMemoryError as error:
@@ -142,7 +155,7 @@ def _explaining(needed: float) -> Iterator[None]:
         ) from error
 
 
-def _check_latent(vae: Any, shape: Sequence[int], degree: int) -> None:
+def _check_latent(vae: VAE, shape: Sequence[int], degree: int) -> None:
     if len(shape) != vae.latent_dim + 2 or shape[1] != vae.latent_channels or 0 in shape:
         raise ValueError(
             f"This VAE takes {vae.latent_channels} channels of {vae.latent_dim} dimensions, and "
@@ -154,20 +167,10 @@ def _check_latent(vae: Any, shape: Sequence[int], degree: int) -> None:
         )
 
 
-def _common_dtype(vae: Any, devices: Sequence[str]) -> torch.dtype:
-    """fp32 if one of the devices would not use what ComfyUI chose for its own."""
-    remote = [device for device in devices if isinstance(device, RemoteDevice)]
-    if vae.vae_dtype == torch.bfloat16 and not all(device.has_bf16 for device in remote):
-        return torch.float32
-    others = map(torch.device, set(devices) - {str(vae.device), *remote})
-    with describing_hidden():
-        chosen = {comfy.model_management.vae_dtype(d, vae.working_dtypes) for d in others}
-    return vae.vae_dtype if chosen <= {vae.vae_dtype} else torch.float32
-
-
-def _heights(host: HostServices, rows: int, devices: Sequence[str]) -> list[int]:
-    """Unequal cards go by their memory, as that is what a decode is short of."""
-    weights = [1.0] * len(devices)
+def _band_heights(host: HostServices, rows: int, devices: Sequence[str]) -> list[int]:
+    """The latent rows of each band. Unequal GPUs share by free memory, which limits a decode."""
+    ratios = [1.0] * len(devices)
     if len(set(map(name_of, devices))) > 1:
-        weights = [max(room, 1) for room in map(host.profiler.rooms(devices).__getitem__, devices)]
-    return [len(band) for band in split(rows, weights)]
+        free_bytes = host.profiler.rooms(devices)
+        ratios = [max(free_bytes[device], 1) for device in devices]
+    return [len(band) for band in split(rows, ratios)]

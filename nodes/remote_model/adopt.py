@@ -1,4 +1,4 @@
-"""Takes up the MODEL of a stock loader, with all that nodes have added to it."""
+"""Makes a `RemotePatcher` of a stock loader's MODEL, with all that nodes have added to it."""
 
 import logging
 from pathlib import Path
@@ -6,38 +6,42 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import comfy.sd
+from comfy.model_base import BaseModel
+from comfy.model_patcher import ModelPatcher
 
 from ...parallel_core.comfyui import loader as comfy_loader
 from ...parallel_core.comfyui.source import Source
 from . import refusals
 from .host import HostServices
-from .patch_pickling import note_layers
+from .patch_pickling import register_host_layers
 from .patcher import RemotePatcher
 
 _USE_OURS = "Load it with Distri Load Model."
-# Clones share their model with the loader's output, so ours is a second one: views of the file.
-# It lives as long as the stock one, and a change before our node reloads nothing.
-_twins: WeakKeyDictionary[Any, RemotePatcher] = WeakKeyDictionary()
+# A stock model is shared by all its clones, so it cannot be changed. We open its file a second
+# time, as views. That copy lives as long as the stock model, so a new LoRA reloads nothing.
+_remote_copies: WeakKeyDictionary[BaseModel, RemotePatcher] = WeakKeyDictionary()
 
 log = logging.getLogger("distri")
 
 
-def as_remote(model: Any, host: HostServices) -> RemotePatcher:
-    """`model` is left as it was."""
+def as_remote(model: ModelPatcher, host: HostServices) -> RemotePatcher:
+    """Return a patcher whose denoiser runs in the workers. `model` is left as it was."""
     if isinstance(model, RemotePatcher):
         return model
     source = _source_of(model)
-    if model.model not in _twins:
-        _twins[model.model] = RemotePatcher.adopt(comfy_loader.load(source), source, host)
-        note_layers(model.model)
+    if model.model not in _remote_copies:
+        _remote_copies[model.model] = RemotePatcher.adopt(comfy_loader.load(source), source, host)
+        register_host_layers(model.model)
         if model.offload_device.type != "cpu":
             log.warning("Distri: the stock loader keeps its own copy on the GPU. %s", _USE_OURS)
-    twin = _twins[model.model]
-    refusals.check_unaltered(model.model, twin.remote.pristine, model.object_patches_backup)
-    return twin.with_patches_of(model)
+    copy = _remote_copies[model.model]
+    at_load = copy.remote.alterations_at_load
+    refusals.check_unaltered(model.model, at_load, model.object_patches_backup)
+    return copy.with_patches_of(model)
 
 
-def _source_of(model: Any) -> Source:
+def _source_of(model: ModelPatcher) -> Source:
+    """Find the file and the options from which ComfyUI loaded `model`."""
     kind = type(model).__name__
     if "GGUF" in kind:
         raise ValueError(

@@ -1,39 +1,66 @@
-"""Finds out what a step will ask of the denoiser, before ComfyUI batches its prompts."""
+"""Describes a run's first step to the planner: one prompt's arguments, and how many there are."""
 
-from collections.abc import Sequence
-from typing import Any
+import inspect
 
 import comfy.samplers
+from comfy.model_base import BaseModel
+from torch import Tensor
 
+from ...parallel_core import nested
 from ...parallel_core.comfyui.loader import seam_of
 from ...parallel_core.nested import Inputs
 from ...parallel_core.overrides import Overrides
+from .auto_plan import Step
+from .call_builder import chunks_in
+from .comfy_types import CondsByPrompt, Options, StepConds
 
 
-class _Seen(Exception):
-    pass
+class _Captured(Exception):
+    """Ends a call as it enters the denoiser, and carries its positional and named arguments."""
 
 
-def first_call(
-    model: Any, conds: Sequence[Any], x: Any, sigma: Any
-) -> tuple[tuple[Any, Inputs], int] | None:
-    """The denoiser's arguments for the largest prompt of a step, and the number of prompts.
+def step_from_conds(
+    model: BaseModel,
+    signature: inspect.Signature,
+    conds: StepConds,
+    x: Tensor,
+    sigma: Tensor,
+    model_options: Options,
+    run_conds: CondsByPrompt,
+) -> Step | None:
+    """Describe a step before ComfyUI batches it, or return None if it would make no call.
 
-    No ControlNet, wrapper or patch runs, so nothing else learns of this call.
+    The step's largest prompt is taken as far as the denoiser, whose `signature` names the
+    arguments. No ControlNet, wrapper or model patch runs, so no other node learns of this call.
     """
     each = (comfy.samplers.get_area_and_mult(c, x, sigma) for row in conds for c in row or ())
-    if not (parts := [part for part in each if part]):
+    parts = [part for part in each if part]
+    if not parts:
         return None
-    part = max(parts, key=lambda part: part.input_x.numel())
+    largest = max(parts, key=lambda part: part.input_x.numel())
 
-    def spy(*args: Any, **kwargs: Any) -> None:
-        raise _Seen(args, kwargs)
+    def capture(*args: object, **kwargs: object) -> None:
+        raise _Captured(args, kwargs)
 
     with Overrides() as overrides:
-        overrides.set(model.diffusion_model, seam_of(model.diffusion_model), spy)
+        overrides.set(model.diffusion_model, seam_of(model.diffusion_model), capture)
         try:
-            named = comfy.samplers.cond_cat([part.conditioning])
-            model._apply_model(part.input_x, sigma, transformer_options={}, **named)
-        except _Seen as seen:
-            return seen.args, len(parts)
+            conditioning = comfy.samplers.cond_cat([largest.conditioning])
+            model._apply_model(largest.input_x, sigma, transformer_options={}, **conditioning)
+        except _Captured as captured:
+            inputs = nested.name_arguments(signature, *captured.args)
+            options = model_options.get("transformer_options", {})
+            return Step(inputs, len(parts), options, _has_controlnet_or_gligen(run_conds))
     return None
+
+
+def step_from_call(inputs: Inputs) -> Step:
+    """Describe a step from a batched call, for a sampler that calls the model by itself."""
+    batch, chunks = len(nested.tensors(inputs)[0]), chunks_in(inputs)
+    first_chunk = nested.take_samples(inputs, batch, range(max(batch // chunks, 1)))
+    options = inputs.get("transformer_options") or {}
+    return Step(first_chunk | {"transformer_options": {}}, chunks, options)
+
+
+def _has_controlnet_or_gligen(conds: CondsByPrompt) -> bool:
+    return any(cond.keys() & {"control", "gligen"} for row in conds.values() for cond in row or ())

@@ -1,81 +1,155 @@
-"""CFG parallel: which part of a step goes to which half of the workers."""
+"""CFG parallel: which part of a step goes to which of the two CFG groups.
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+If ComfyUI batches the prompts into one call, that call is cut in two. If it cannot batch them, it
+evaluates them one after the other, and their calls are paired. For that, the first prompt's call
+is held where it would leave the host, and the other prompts are evaluated from there:
+
+    ComfyUI                      CfgParallel                       workers
+    a step's prompts ----------> evaluate          (AWAITING_FIRST)
+      first prompt <------------ |
+      | its call --------------> call: holds it    (HOLDING_FIRST)
+      |   other prompts <------- | evaluate_others
+      |   | their call --------> | call: sends both (SENT) ------> group 0: the held call
+      |   |                      | |                               group 1: this call
+      |   | their output <------ | keeps the held call's output <-
+      | its output <------------ returns the kept output
+    all outputs <--------------- evaluate
+
+So ComfyUI forms the batches that it always would, and its code never runs on two threads.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from enum import Enum, auto
 from itertools import product
-from typing import Any
 
 import comfy.samplers
+from torch import Tensor
 
 from ...parallel_core import nested
+from ...parallel_core.layers.model_patches import PatchRejected
 from ...parallel_core.plan import split
 from ...parallel_core.runtime.job import Call
+from . import refusals
+from .comfy_types import StepConds
+from .run_warnings import RunWarnings
 
-Send = Callable[[dict[int, Call]], dict[int, Any]]  # by half
+# Runs calls on the workers. Both the calls and their outputs are keyed by `cfg_rank`.
+Send = Callable[[dict[int, Call]], dict[int, object]]
+# Has ComfyUI evaluate some of a step's prompts. It returns one output for each entry of the list.
+EvaluatePrompts = Callable[[StepConds], list[Tensor]]
+
+
+class _PairState(Enum):
+    AWAITING_FIRST = auto()  # The first prompt has made no call yet.
+    HOLDING_FIRST = auto()  # Its call waits, while ComfyUI evaluates the other prompts.
+    SENT = auto()  # That call has left. Any further call of this step goes by itself.
+
+
+@dataclass
+class _Pair:
+    """The pairing of two calls. It lasts for one `CfgParallel.evaluate`."""
+
+    evaluate_others: Callable[[], None]
+    state: _PairState = _PairState.AWAITING_FIRST
+    first_call: Call | None = None
+    first_output: object = None
 
 
 class CfgParallel:
-    """Cuts a batched call in two, and pairs calls that ComfyUI makes one after the other.
+    """Routes a run's calls to the CFG groups. It lives in the host, as long as the run.
 
-    For a pair, the first prompt's call is held back where it would leave the host, and the other
-    prompts are evaluated from there. Their call then leaves together with it. So ComfyUI forms the
-    same batches as it would without us, and its code never runs on two threads.
+    `has_policy` tells whether the model has a policy. Only then can the workers find out whether
+    a model patch needs the part of the batch that the other group has.
     """
 
-    def __init__(self) -> None:
-        self._others: Callable[[], None] | None = None  # evaluates the other prompts
-        self._held: Call | None = None
-        self._answer: Any = None
-        self._half = 0  # for a call that cannot be cut. A branch's state stays with its half
-
-    def call(self, send: Send, part: Call, chunks: int) -> Any:
-        if self._others:
-            others, self._others, self._held = self._others, None, part
-            others()
-            held, self._held = self._held, None
-            answer, self._answer = self._answer, None
-            return send({0: held})[0] if held else answer
-        if self._held:
-            held, self._held = self._held, None
-            self._answer, answer = send({0: held, 1: part}).values()
-            return answer
-        answers = send({(self._half + i) % 2: piece for i, piece in enumerate(_cut(part, chunks))})
-        return nested.join_samples(list(answers.values()))
+    def __init__(self, send: Send, warnings: RunWarnings, has_policy: bool) -> None:
+        self._send, self._warnings, self._has_policy = send, warnings, has_policy
+        self._pair: _Pair | None = None
+        # A call that is not cut goes to this group, which holds its branch's stale state and cache.
+        self._cfg_rank = 0
+        # These model patches were found to mix samples. Each entry is a `refusals.origins`.
+        self._mixing_patches: set[tuple[str, ...]] = set()
 
     def evaluate(
-        self, stock: Callable[..., Any], model: Any, conds: Sequence[Any], x: Any, *rest: Any
-    ) -> list[Any]:
-        """Stands in for `stock`, which is ComfyUI's `_calc_cond_batch`."""
-        first = _batched_with_first(conds, x, rest[0])
-        if all(index in first for index, row in enumerate(conds) if row):
-            return stock(model, conds, x, *rest)
-        outputs: dict[bool, list[Any]] = {}
+        self, evaluate_prompts: EvaluatePrompts, conds: StepConds, x: Tensor, sigma: Tensor
+    ) -> list[Tensor]:
+        """Evaluate all prompts of a step, and pair the calls of those that are not batched."""
+        with_first = _batched_with_first(conds, x, sigma)
+        if all(index in with_first for index, row in enumerate(conds) if row):
+            return evaluate_prompts(conds)
+        cfg_ranks = [0 if index in with_first else 1 for index in range(len(conds))]
+        outputs: dict[int, list[Tensor]] = {}
 
-        def evaluate(is_first: bool) -> None:
-            chosen = [row if (i in first) == is_first else None for i, row in enumerate(conds)]
-            earlier, self._half = self._half, int(not is_first)
-            outputs[is_first] = stock(model, chosen, x, *rest)
-            self._half = earlier
+        def evaluate_on(cfg_rank: int) -> None:
+            own = [row if cfg_ranks[i] == cfg_rank else None for i, row in enumerate(conds)]
+            earlier, self._cfg_rank = self._cfg_rank, cfg_rank
+            outputs[cfg_rank] = evaluate_prompts(own)
+            self._cfg_rank = earlier
 
-        self._others = lambda: evaluate(False)
+        self._pair = _Pair(evaluate_others=lambda: evaluate_on(1))
         try:
-            evaluate(True)
-            if False not in outputs:  # the first prompt made no call, as when a cache skips it
-                self._others = None
-                evaluate(False)
+            evaluate_on(0)
+            if 1 not in outputs:  # The first prompt made no call, as when EasyCache skips it.
+                self._pair = None
+                evaluate_on(1)
         finally:
-            self._others, self._held, self._answer, self._half = None, None, None, 0
-        return [outputs[index in first][index] for index in range(len(conds))]
+            self._pair, self._cfg_rank = None, 0
+        return [outputs[cfg_rank][index] for index, cfg_rank in enumerate(cfg_ranks)]
+
+    def call(self, call: Call, chunks: int) -> object:
+        """Return the output of a call whose batch holds `chunks` conditionings."""
+        if call.job.plan.cfg == 1:
+            return self._send({0: call})[0]
+        if chunks == 1 or not call.patches:
+            return self._pair_or_cut(call, chunks)
+        # A model patch may need the whole batch. The workers tell, at the first attempt to cut.
+        origins = refusals.origins(call.patches)
+        if self._has_policy and origins not in self._mixing_patches:
+            try:
+                return self._pair_or_cut(call, chunks)
+            except PatchRejected:
+                self._mixing_patches.add(origins)
+        self._warnings.warn(
+            f"{refusals.nodes_of(call.patches)} may mix the prompts of a batch, "
+            "so CFG parallel leaves them together"
+        )
+        return self._pair_or_cut(call, chunks=1)
+
+    def _pair_or_cut(self, call: Call, chunks: int) -> object:
+        pair = self._pair
+        if pair and pair.state is _PairState.AWAITING_FIRST:
+            return self._hold_first(pair, call)
+        if pair and pair.state is _PairState.HOLDING_FIRST:
+            return self._send_with_first(pair, call)
+        parts = {(self._cfg_rank + i) % 2: part for i, part in enumerate(_cut(call, chunks))}
+        outputs = self._send(parts)
+        return nested.join_samples([outputs[cfg_rank] for cfg_rank in parts])
+
+    def _hold_first(self, pair: _Pair, call: Call) -> object:
+        pair.state, pair.first_call = _PairState.HOLDING_FIRST, call
+        pair.evaluate_others()  # ComfyUI comes back to `call` from in here.
+        if pair.state is _PairState.HOLDING_FIRST:  # The other prompts made no call.
+            pair.state = _PairState.SENT
+            return self._send({0: call})[0]
+        return pair.first_output
+
+    def _send_with_first(self, pair: _Pair, call: Call) -> object:
+        assert pair.first_call
+        pair.state = _PairState.SENT
+        outputs = self._send({0: pair.first_call, 1: call})
+        pair.first_output = outputs[0]
+        return outputs[1]
 
 
-def _batched_with_first(conds: Sequence[Any], x: Any, sigma: Any) -> set[int]:
-    """The first prompt, and all that ComfyUI might put in a batch with it or with each other."""
+def _batched_with_first(conds: StepConds, x: Tensor, sigma: Tensor) -> set[int]:
+    """The index of the first prompt, and of all that batches might connect with it."""
     parts = [
         [part for cond in row or () if (part := comfy.samplers.get_area_and_mult(cond, x, sigma))]
         for row in conds
     ]
     found = [index for index, row in enumerate(conds) if row][:1]
-    for member in found:  # it grows as it is walked
+    for member in found:  # The list grows during the loop, which makes this a breadth-first search.
         found += [
             index
             for index, row in enumerate(parts)
@@ -86,17 +160,20 @@ def _batched_with_first(conds: Sequence[Any], x: Any, sigma: Any) -> set[int]:
 
 
 def _cut(call: Call, chunks: int) -> list[Call]:
-    """The batch, cut between conditionings: within one, a video model mixes the samples."""
+    """Cut a batch in two between conditionings. Within one, a video model mixes the samples."""
     batch = len(nested.tensors(call.inputs)[0])
     if chunks == 1 or batch % chunks:
         return [call]
-    options, size, parts = call.inputs["transformer_options"], batch // chunks, []
-    for share in split(chunks, 2):
-        samples = range(share.start * size, share.stop * size)
+    options, chunk_size = call.inputs["transformer_options"], batch // chunks
+    cond_or_uncond = options.get("cond_or_uncond")
+    parts = []
+    for own in split(chunks, 2):
+        samples = range(own.start * chunk_size, own.stop * chunk_size)
         inputs = nested.take_samples(call.inputs, batch, samples)
-        inputs["transformer_options"] = dict(options)  # its sigmas are per image, not per chunk
-        if prompts := options.get("cond_or_uncond"):
-            inputs["transformer_options"]["cond_or_uncond"] = prompts[share.start : share.stop]
-        half = (samples, batch, prompts, call.step_info.step == 0) if call.patches else None
+        # The sigmas in the options have one entry for each image of a chunk, so they stay whole.
+        inputs["transformer_options"] = dict(options)
+        if cond_or_uncond:
+            inputs["transformer_options"]["cond_or_uncond"] = cond_or_uncond[own.start : own.stop]
+        half = (samples, batch, cond_or_uncond, call.step_info.step == 0) if call.patches else None
         parts.append(replace(call, inputs=inputs, half=half))
     return parts

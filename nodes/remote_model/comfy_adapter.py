@@ -2,32 +2,69 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import comfy.model_management as memory
 import comfy.utils
 import torch
+from comfy.model_patcher import ModelPatcher
 
 from ...parallel_core.comfyui.setup import describe_host
 from ...parallel_core.hardware.devices import machine_of
 from ...parallel_core.hardware.gpus import counts_other_processes
 
+if TYPE_CHECKING:
+    from server import PromptServer
+
+
+@dataclass(frozen=True)
+class HostModels:
+    """The models that ComfyUI itself runs during a run, such as a transformer's ControlNets."""
+
+    patchers: Sequence[ModelPatcher] = ()
+    activation_bytes: float = 0  # What they need on each device that holds one of them.
+
+    def __contains__(self, patcher: ModelPatcher) -> bool:
+        return any(patcher is own for own in self.patchers)
+
+    def bytes_still_needed(self, device: str) -> float:
+        """Their activations on `device`, and those of their weights that are not there yet.
+
+        Under dynamic VRAM, ComfyUI moves weights to the device only at the first step.
+        """
+        here = [patcher for patcher in self.patchers if str(patcher.load_device) == device]
+        if not here:
+            return 0
+        weights = sum(max(patcher.model_size() - patcher.loaded_size(), 0) for patcher in here)
+        return weights + self.activation_bytes
+
 
 class ComfyAdapter:
-    def __init__(self) -> None:
-        self._companions: list[Any] = []
-        self._working: dict[str, float] = {}
+    """Implements the session's `Host` protocol with ComfyUI's own functions.
 
-    def share_with(self, patchers: Sequence[Any] = (), working_bytes: float = 0) -> None:
-        """Name the models that the host itself runs during a run, such as ControlNets."""
-        self._companions = list(patchers)
-        self._working = {str(patcher.load_device): working_bytes for patcher in patchers}
+    There is one in the host, for as long as the process lives. Its only state is a pointer to the
+    `HostModels` of the run in progress, which that run sets and takes back.
+    """
+
+    def __init__(self) -> None:
+        self._host_models = HostModels()
+
+    def keep_memory_for(self, host_models: HostModels) -> None:
+        """From now on, never unload these models for a worker, and leave memory free for them."""
+        self._host_models = host_models
+
+    def show_plan(self, node_ids: Sequence[str | None], text: str) -> None:
+        """Have the page show `text` on the nodes with those ids."""
+        known_ids = [node_id for node_id in node_ids if node_id]
+        if (page := server()) and known_ids:
+            page.send_sync("distri.plan", {"nodes": known_ids, "text": text}, page.client_id)
 
     def describe(self) -> dict[str, Any]:
         return describe_host()
 
     def check_cancel(self) -> None:
-        # Stock models check in every layer, and the host runs none.
+        # A stock model checks for a cancel in every layer, but the host runs no layer.
         memory.throw_exception_if_processing_interrupted()
 
     def is_cancelled(self) -> bool:
@@ -40,54 +77,42 @@ class ComfyAdapter:
 
     def make_room(self, devices: Sequence[str], nbytes: int) -> None:
         models = memory.current_loaded_models
-        # On any other card the question alone would start a CUDA context.
-        used = {str(memory.get_torch_device()), *(str(loaded.device) for loaded in models)}
-        for device in used.intersection(devices):
-            # Unloading one of ours would undo the patches of the run in progress.
-            keep = [loaded for loaded in models if self._stays(loaded.model)]
-            wanted = devices.count(device) * nbytes + self._for_companions(device)
+        # To ask about any other device would create a CUDA context on it.
+        in_use = {str(memory.get_torch_device()), *(str(loaded.device) for loaded in models)}
+        for device in in_use.intersection(devices):
+            keep = [loaded for loaded in models if self._must_stay(loaded.model)]
+            wanted = devices.count(device) * nbytes + self._host_models.bytes_still_needed(device)
             memory.free_memory(
                 wanted + memory.minimum_inference_memory(), torch.device(device), keep
             )
-            memory.soft_empty_cache()  # what torch merely caches here, a worker cannot have
+            memory.soft_empty_cache()  # A worker cannot use what torch caches in this process.
 
     def spare_bytes(self, device: str) -> float:
-        if not _is_ours(device):
+        if not _is_visible_gpu(device):
             return 0
         here = [m for m in memory.current_loaded_models if str(m.device) == device and m.model]
-        weights = sum(m.model.loaded_size() for m in here if not self._stays(m.model))
+        weights = sum(m.model.loaded_size() for m in here if not self._must_stay(m.model))
         return weights + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
     def reserved_bytes(self, device: str) -> float:
-        reserved = memory.extra_reserved_memory() + self._for_companions(device)  # --reserve-vram
-        if _is_ours(device) and not counts_other_processes(torch.device(device)):
-            reserved += torch.cuda.memory_reserved(device)  # which the worker takes for free
+        by_flag = memory.extra_reserved_memory()  # This is ComfyUI's --reserve-vram.
+        reserved = by_flag + self._host_models.bytes_still_needed(device)
+        if _is_visible_gpu(device) and not counts_other_processes(torch.device(device)):
+            # The worker's driver reports this process's memory as free.
+            reserved += torch.cuda.memory_reserved(device)
         return reserved
 
-    def _for_companions(self, device: str) -> float:
-        """Under dynamic VRAM their weights come to the card only at the first step."""
-        here = (patcher for patcher in self._companions if str(patcher.load_device) == device)
-        to_come = sum(max(patcher.model_size() - patcher.loaded_size(), 0) for patcher in here)
-        return to_come + self._working.get(device, 0)
-
-    def _stays(self, patcher: Any) -> bool:
-        return hasattr(patcher, "remote") or any(patcher is other for other in self._companions)
+    def _must_stay(self, patcher: ModelPatcher) -> bool:
+        """Unloading a Distri model would undo the object patches of the run in progress."""
+        return hasattr(patcher, "remote") or patcher in self._host_models
 
 
-def _is_ours(device: str) -> bool:
-    """Whether it is a card that CUDA can see in this process."""
-    is_card = not machine_of(device) and device.startswith("cuda")
-    return is_card and torch.device(device).index < torch.cuda.device_count()
-
-
-def server() -> Any:
-    """None where ComfyUI is used as a library."""
+def server() -> "PromptServer | None":
+    """ComfyUI's web server, or None where ComfyUI is used as a library."""
     return getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
 
 
-def show_line(nodes: Sequence[str | None], text: str) -> None:
-    """Have the page show `text` on the nodes with those ids."""
-    if (page := server()) and any(nodes):
-        page.send_sync(
-            "distri.plan", {"nodes": list(filter(None, nodes)), "text": text}, page.client_id
-        )
+def _is_visible_gpu(device: str) -> bool:
+    """Whether CUDA can see `device` in this process."""
+    is_local_gpu = not machine_of(device) and device.startswith("cuda")
+    return is_local_gpu and torch.device(device).index < torch.cuda.device_count()

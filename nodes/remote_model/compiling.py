@@ -1,14 +1,16 @@
 """TorchCompileModel compiles the host's model, which computes nothing. The workers take it over."""
 
 import logging
-from typing import Any
 
-WRAPPER = "torch.compile"  # the key of that node's wrapper
+from .comfy_types import Options
+
+WRAPPER = "torch.compile"  # TorchCompileModel adds its wrapper under this key.
 
 log = logging.getLogger("distri")
 
 
-def wants_compiled(model_options: dict[str, Any]) -> bool:
+def wants_compiled(model_options: Options) -> bool:
+    """Whether the workers should compile. It raises for a backend that they cannot use."""
     asked = model_options.get("torch_compile_kwargs")
     if not asked:
         return False
@@ -20,7 +22,8 @@ def wants_compiled(model_options: dict[str, Any]) -> bool:
             f"Distri's workers cannot compile with {asked.get('backend')}. Choose inductor."
         )
     unused = [name for name in ("fullgraph", "dynamic") if asked.get(name)]
-    unused += ["mode"] * (asked.get("mode") not in (None, "default"))
+    if asked.get("mode") not in (None, "default"):
+        unused.append("mode")
     if unused:
         log.warning("Distri: workers compile each block for its size, with no use for %s", unused)
     return True

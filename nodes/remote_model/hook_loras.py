@@ -1,34 +1,49 @@
-"""Hook LoRAs: weight patches that hold for some prompts, or some steps."""
+"""Hook LoRAs: LoRA patches that apply only to some prompts, or at some steps."""
 
-from dataclasses import replace
-from typing import Any
+from collections.abc import Hashable
+from typing import NamedTuple
 
-from ...parallel_core.runtime.job import Job
+from comfy.hooks import HookGroup
+from comfy.model_patcher import ModelPatcher
+from torch import Tensor
 
-
-def with_hooks(job: Job, patcher: Any, hooks: Any) -> Job:
-    """`job`, with those hooks' patches after its own, at their present strength."""
-    added = patcher.get_combined_hook_patches(hooks)
-    if not added:
-        return job
-    weights = dict(patcher.model.named_parameters())
-    patches = dict(job.patches)
-    for key in added.keys() & weights.keys():
-        own = (part for patch in added[key] for part in _plain(patch, weights[key]))
-        patches[key] = [*patches.get(key, ()), *own]
-    return replace(job, patches=patches, patches_id=(patcher.patches_uuid, identity(hooks)))
+from ...parallel_core.comfyui.lora import Patches
 
 
-def identity(hooks: Any) -> tuple[Any, ...]:
+class HookedLoras(NamedTuple):
+    """A model's own LoRA patches followed by those of some hooks, and the id of that set."""
+
+    lora_patches: Patches
+    id: Hashable
+
+
+def identity(hooks: HookGroup | None) -> tuple[Hashable, ...]:
+    """Tells one set of hooks and strengths from another. It is empty if there are no hooks."""
     return tuple((hook.hook_ref, hook.strength) for hook in hooks.hooks) if hooks else ()
 
 
-def _plain(patch: tuple[Any, ...], original: Any) -> list[tuple[Any, ...]]:
-    """A model that serves as a LoRA adds its difference from the file, which workers patch over."""
-    strength, value, kept, *rest = patch
+def combine(own: Patches, patcher: ModelPatcher, hooks: HookGroup) -> HookedLoras | None:
+    """Append the hooks' patches, at their present strength, or return None if they have none."""
+    added = patcher.get_combined_hook_patches(hooks)
+    if not added:
+        return None
+    weights = dict(patcher.model.named_parameters())
+    lora_patches = dict(own)
+    for key in added.keys() & weights.keys():
+        parts = (part for patch in added[key] for part in _as_ordinary_patches(patch, weights[key]))
+        lora_patches[key] = [*lora_patches.get(key, ()), *parts]
+    return HookedLoras(lora_patches, (patcher.patches_uuid, identity(hooks)))
+
+
+def _as_ordinary_patches(patch: tuple, file_weight: Tensor) -> list[tuple]:
+    """Rewrite a `model_as_lora` patch as two: add the other model, and subtract the file's weight.
+
+    Such a patch needs the unpatched weight, which a worker's call of ComfyUI's patcher lacks.
+    """
+    strength, value, model_strength, *rest = patch
     if not (isinstance(value, tuple) and len(value) == 2 and value[0] == "model_as_lora"):
         return [patch]
     return [
-        (strength, ("diff", value[1]), kept, *rest),
-        (-strength, ("diff", (original,)), 1.0, *rest),
+        (strength, ("diff", value[1]), model_strength, *rest),
+        (-strength, ("diff", (file_weight,)), 1.0, *rest),
     ]

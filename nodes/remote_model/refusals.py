@@ -2,30 +2,34 @@
 
 import sys
 from collections.abc import Iterable
-from typing import Any, NoReturn
+from typing import NoReturn
 
+from comfy.model_base import BaseModel
+from comfy.model_patcher import ModelPatcher
 from torch import nn
 
 from ...parallel_core.plan import Plan
+from ...parallel_core.policies.comfy_host import METHODS_OUTSIDE_FORWARD
 
 _REMEDY = "Remove or bypass that node, or run this workflow without Distri's nodes."
-# ComfyUI's own injections belong to one patcher, and come and go with it.
+# Classes and methods from these modules are no alteration. ComfyUI's own injections come and go
+# with one patcher. This package replaces the denoiser's forward, so that code must stay within it.
 _KNOWN_CODE = ("comfy.", "torch.nn.", f"{__package__}.")
-OUR_HOOK = "distri"
+OUR_HOOK = "distri"  # A forward pre-hook under this key is no alteration either.
 TRAINING = "weight wrappers, which TrainLoraNode adds"
 _BYPASS = "bypass LoRAs (LoraLoaderBypass, LoraLoaderBypassModelOnly, LoraModelLoader's bypass)"
 
 
-def check_denoiser(denoiser: Any) -> None:
-    if hasattr(denoiser, "preprocess_text_embeds") or hasattr(denoiser, "init_kv_caches"):
+def check_denoiser(denoiser: nn.Module) -> None:
+    if any(hasattr(denoiser, method) for method in METHODS_OUTSIDE_FORWARD):
         raise ValueError(
             f"{type(denoiser).__name__} does some of its work outside its forward, where the "
             "workers cannot follow. Use this model without Distri's nodes."
         )
 
 
-def check_patcher(patcher: Any, wants_patched_weights: bool) -> None:
-    """These act on the host's model, which computes nothing."""
+def check_patcher(patcher: ModelPatcher, wants_patched_weights: bool) -> None:
+    """Refuse the additions to a patcher that act on the host's model, which computes nothing."""
     if patcher.force_cast_weights:
         refuse("ModelComputeDtype, or a SelectModelDevice that changes the dtype")
     if inside := [key for key in patcher.object_patches if key.startswith("diffusion_model")]:
@@ -43,7 +47,7 @@ def check_patcher(patcher: Any, wants_patched_weights: bool) -> None:
 
 
 def alterations(denoiser: nn.Module) -> set[str]:
-    """What has been set on its layers directly, and not through ComfyUI's patcher."""
+    """Name all that has been set on the denoiser's layers directly, and not through a patcher."""
     found = set()
     for name, layer in denoiser.named_modules(prefix="diffusion_model"):
         own = vars(layer)
@@ -59,10 +63,15 @@ def alterations(denoiser: nn.Module) -> set[str]:
     return found
 
 
-def check_unaltered(model: Any, pristine: set[str], object_patches: Iterable[str] = ()) -> None:
-    """`object_patches` are those that some clone of a stock patcher has in force."""
+def check_unaltered(
+    model: BaseModel, at_load: set[str], object_patches: Iterable[str] = ()
+) -> None:
+    """Refuse a model that has other `alterations` than those it had `at_load`.
+
+    `object_patches` are the keys that some clone of a stock patcher has in force. They are excused.
+    """
     by_patcher = tuple(key for key in object_patches if key.startswith("diffusion_model"))
-    for change in sorted(alterations(model.diffusion_model) - pristine):
+    for change in sorted(alterations(model.diffusion_model) - at_load):
         if not change.startswith(by_patcher):
             raise ValueError(
                 f"A node has changed {change} in the loaded model itself, as seamless-tiling nodes "
@@ -71,7 +80,7 @@ def check_unaltered(model: Any, pristine: set[str], object_patches: Iterable[str
             )
 
 
-def check_override(override: Any, plan: Plan) -> None:
+def check_override(override: object, plan: Plan) -> None:
     if plan.patch > 1 or plan.ring > 1:
         raise ValueError(
             f"The attention override of {node_of(override)} would see only some of the tokens "
@@ -79,11 +88,11 @@ def check_override(override: Any, plan: Plan) -> None:
         )
 
 
-def refuse_patches(patches: Iterable[Any], reason: str) -> NoReturn:
+def refuse_model_patches(patches: Iterable[object], reason: str) -> NoReturn:
     refuse(f"the model patch of {nodes_of(patches)}: it {reason}")
 
 
-def refuse_across_machines(patches: Iterable[Any]) -> NoReturn:
+def refuse_across_machines(patches: Iterable[object]) -> NoReturn:
     raise ValueError(
         f"The model patch of {nodes_of(patches)} is code, and only data travels between machines. "
         "Bypass that node, or keep to this machine's devices with Set Devices."
@@ -94,29 +103,31 @@ def refuse(subject: str) -> NoReturn:
     raise ValueError(f"Distri does not support {subject}. {_REMEDY}")
 
 
-def nodes_of(patches: Iterable[Any]) -> str:
+def nodes_of(patches: Iterable[object]) -> str:
+    """Name the nodes that these patches probably come from, for a message."""
     return " or ".join(dict.fromkeys(map(_nodes_with, origins(patches))))
 
 
-def node_of(patch: Any) -> str:
+def node_of(patch: object) -> str:
     return nodes_of([patch])
 
 
-def origins(patches: Iterable[Any]) -> tuple[str, ...]:
-    """The classes and functions that define them, each once."""
+def origins(patches: Iterable[object]) -> tuple[str, ...]:
+    """The names of the outermost classes and functions that define these patches, each once."""
     inner = (p[-1] if isinstance(p, tuple) else getattr(p, "func", p) for p in patches)
     names = (getattr(patch, "__qualname__", type(patch).__qualname__) for patch in inner)
     return tuple(dict.fromkeys(name.partition(".")[0] for name in names))
 
 
 def _nodes_with(name: str) -> str:
-    """The node of that class, or else those whose code names it. It searches all nodes."""
+    """Search all nodes for the one whose class is `name`, or else for those that use `name`."""
     nodes = getattr(sys.modules.get("nodes"), "NODE_CLASS_MAPPINGS", {})
     found = [key for key, node in nodes.items() if getattr(node, "__name__", None) == name]
     found = found or [key for key, node in nodes.items() if name in _names_in(node)]
     return " or ".join(found) if 0 < len(found) < 4 else name
 
 
-def _names_in(node: Any) -> tuple[str, ...]:
+def _names_in(node: type) -> tuple[str, ...]:
+    """The global names and attributes that a node's function uses."""
     function = getattr(node, "execute", None) or getattr(node, getattr(node, "FUNCTION", ""), None)
     return getattr(getattr(function, "__code__", None), "co_names", ())

@@ -1,6 +1,7 @@
 """What the nodes of a workflow have asked for, and the plan and devices that follow from it."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -15,28 +16,36 @@ log = logging.getLogger("distri")
 
 @dataclass(frozen=True)
 class Settings:
-    """What the Set nodes have chosen. An attachment, as only those survive a clone."""
+    """What the Set nodes have chosen. A patcher holds it as an attachment, which clones inherit."""
 
     plan: Plan = field(default_factory=Plan)
-    devices: tuple[str, ...] = ()  # empty for auto
-    resident_percent: int | None = None  # None leaves it to the free memory
-    shares: tuple[float, ...] = ()  # empty for auto
-    auto: bool = False  # leaves the split to the planner
-    approximate: bool = False  # is allowed to it
-    nodes: tuple[str | None, ...] = ()  # the ids of those that have set all this
+    devices: tuple[str, ...] = ()  # Empty means "auto".
+    resident_percent: int | None = None  # None keeps as many blocks on the device as fit.
+    shares: tuple[float, ...] = ()  # Empty means "auto".
+    auto: bool = False  # If true, the planner chooses the split.
+    allow_approximate: bool = False  # If true, the planner may choose an approximate mode.
+    node_ids: tuple[
+        str | None, ...
+    ] = ()  # These are the Set nodes that the model has come through.
 
-    def devices_from(self, host: torch.device, joined: list[RemoteDevice]) -> tuple[str, ...]:
-        return choose_devices(self.devices, self.plan, host, visible_gpus(), joined)
+    def devices_from(
+        self, host_device: torch.device, joined: Sequence[RemoteDevice]
+    ) -> tuple[str, ...]:
+        """One device for each rank of the plan. `joined` are the devices of other machines."""
+        return choose_devices(self.devices, self.plan, host_device, visible_gpus(), joined)
 
     def resolved(
-        self, host: torch.device, joined: list[RemoteDevice]
+        self, host_device: torch.device, joined: Sequence[RemoteDevice]
     ) -> tuple[Plan, tuple[str, ...], Auto | None]:
-        """Under Auto the plan is that of one worker, until a run has shown its work."""
-        listed, shares, gpus = self.devices, self.shares, visible_gpus()
-        devices = self.devices_from(host, joined)
+        """Return the plan with its shares, its devices, and what Auto may choose from.
+
+        Under Auto the plan is that of one worker, until a run's first step has shown its work.
+        """
+        listed, shares = self.devices, self.shares
+        devices = self.devices_from(host_device, joined)
         if self.auto:
-            offered = devices_on_offer(listed, len(shares), host, gpus, joined)
-            return self.plan, devices, Auto(offered, self.approximate, shares)
+            offered = devices_on_offer(listed, len(shares), host_device, visible_gpus(), joined)
+            return self.plan, devices, Auto(offered, self.allow_approximate, shares)
         if len(listed) > len(devices):
             log.warning("Distri: the plan takes only the first %d listed devices", len(devices))
             shares = shares[: len(devices)]

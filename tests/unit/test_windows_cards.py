@@ -164,9 +164,9 @@ def test_comfyuis_rules_for_dtypes_reach_a_hidden_card(driver):
     assert cast(model, two_workers(), FIRST) is torch.float32  # fp16 is broken on the 16 series
     driver.cards[0].name = "RTX 2080"
     assert cast(model, two_workers(), FIRST) is torch.float16
-    decode = pack_module("nodes.vae_decode")
+    common_vae_dtype = pack_module("nodes.remote_model.dtypes").common_vae_dtype
     vae = SimpleNamespace(vae_dtype=torch.bfloat16, device=FIRST, working_dtypes=narrow[:1])
-    assert decode._common_dtype(vae, two_workers()) is torch.float32
+    assert common_vae_dtype(vae, two_workers()) is torch.float32
 
 
 @pytest.mark.parametrize("has_nvml", [True, False])
@@ -194,13 +194,13 @@ def test_room_is_kept_for_a_controlnet_whose_weights_have_yet_to_come(driver, mo
     host, asked = pack_host().comfy, []
     monkeypatch.setattr("comfy.model_management.free_memory", lambda n, *_: asked.append(n))
     monkeypatch.setattr("comfy.model_management.soft_empty_cache", lambda: None)
-    found = []
+    HostModels, found = pack_module("nodes.remote_model.comfy_adapter").HostModels, []
     for loaded in (3 * GB, 0):
         sizes = {"model_size": lambda: 3 * GB, "loaded_size": lambda loaded=loaded: loaded}
-        host.share_with([SimpleNamespace(load_device=FIRST, **sizes)], working_bytes=GB)
+        host.keep_memory_for(HostModels([SimpleNamespace(load_device=FIRST, **sizes)], GB))
         host.make_room(["cuda:0"], GB)
         found.append((asked[-1], host.reserved_bytes("cuda:0"), host.reserved_bytes("cuda:1")))
-    host.share_with()
+    host.keep_memory_for(HostModels())
     assert [later - earlier for earlier, later in zip(*found, strict=True)] == [3 * GB, 3 * GB, 0]
 
 

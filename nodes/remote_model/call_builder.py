@@ -1,0 +1,139 @@
+"""Turns the denoiser's arguments into a `Call`: what travels, and how far it can be split."""
+
+import itertools
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from ...parallel_core import nested
+from ...parallel_core.engine.model_plan import ModelPlan
+from ...parallel_core.hardware.devices import machine_of
+from ...parallel_core.layers.attention import OVERRIDE
+from ...parallel_core.layers.branch_state import StepInfo
+from ...parallel_core.layers.model_patches import model_patches_in
+from ...parallel_core.nested import Inputs
+from ...parallel_core.plan import token_shares
+from ...parallel_core.runtime.job import Call, Job
+from ...parallel_core.runtime.patch_serializer import PatchSerializer
+from . import refusals
+from .comfy_types import Options
+from .patch_pickling import serialize_patches
+from .run_warnings import RunWarnings
+
+_PLAIN_TYPES = (torch.Tensor, torch.dtype, bool, int, float, str, type(None))
+# These options have done their work in the host by the time that a call is built.
+_HOST_OPTIONS = {"wrappers", "callbacks", "easycache", "prefetch_dynamic_vbars"}
+# These options are model patches, or are read by nothing but model patches.
+_MODEL_PATCH_OPTIONS = {"patches", "patches_replace", "context_window", "uuids"}
+# These options would make a CUDA graph depend on the schedule, so they travel only if needed.
+_SCHEDULE_OPTIONS = {"sigmas", "sample_sigmas", "cond_or_uncond"}
+_run_ids = itertools.count()
+
+
+class CallBuilder:
+    """Builds the calls of one run under one plan, in the host.
+
+    Its serializer remembers which tensors of the model patches have travelled in this run.
+    """
+
+    def __init__(self, model_plan: ModelPlan, warnings: RunWarnings) -> None:
+        self._model_plan, self._warnings = model_plan, warnings
+        self._run_id = next(_run_ids)
+        self._serializer = PatchSerializer()
+
+    def build(self, job: Job, inputs: Inputs) -> Call:
+        """Raises a ValueError that names the node, if workers cannot honour all of `inputs`."""
+        sited = model_patches_in(inputs)
+        model_patches = [patch for *_, patch in sited]
+        at_unknown_sites = [patch for site, _, patch in sited if site not in self._model_plan.sites]
+        data, code = self._separate_options(job, inputs)
+        serialized = None
+        if code:
+            if any(map(machine_of, job.devices)):
+                overrides = code.get("override", {}).values()
+                refusals.refuse_across_machines([*model_patches, *overrides])
+            serialized = serialize_patches(self._serializer, code)
+        if at_unknown_sites and job.plan.tp > 1:
+            reason = "would see only some heads under tensor parallel"
+            refusals.refuse_model_patches(at_unknown_sites, reason)
+        step_info = step_info_of(inputs.get("transformer_options") or {}, self._run_id)
+        for name, value in [*data.items(), *inputs.items()]:
+            if name not in ("uuids", "transformer_options") and (objects := _objects_in(value)):
+                refusals.refuse(f"the model option {name} ({refusals.nodes_of(objects)})")
+
+        travelling = inputs | {"transformer_options": data}
+        call = Call(job, travelling, step_info, serialized, model_patches)
+        if token_shares(job.plan) == 1:
+            return call
+        if at_unknown_sites:
+            return self._unsplit(call, f"{refusals.nodes_of(at_unknown_sites)} needs all tokens")
+        return self._with_token_split(call)
+
+    def _separate_options(self, job: Job, inputs: Inputs) -> tuple[Options, dict[str, Options]]:
+        """Sort `transformer_options` into plain data, and code that must be pickled.
+
+        The code is keyed by its kind, which is "override" or "patches".
+        """
+        options = inputs.get("transformer_options") or {}
+        data = {name: value for name, value in options.items() if name not in _HOST_OPTIONS}
+        code: dict[str, Options] = {}
+        if override := data.pop(OVERRIDE, None):
+            refusals.check_override(override, job.plan)
+            code["override"] = {OVERRIDE: override}
+        if model_patches_in(inputs):
+            # Any other object among the options is there for the model patches to read.
+            names = [name for name in data if name != "uuids" and _objects_in(data[name])]
+            code["patches"] = {name: data.pop(name) for name in names}
+            return data, code
+        unused = set(_MODEL_PATCH_OPTIONS)
+        if not code and not self._model_plan.reads_schedule:
+            unused |= _SCHEDULE_OPTIONS
+        return {name: value for name, value in data.items() if name not in unused}, code
+
+    def _with_token_split(self, call: Call) -> Call:
+        """Add what it takes to send each rank only its own part of a ControlNet's residuals."""
+        # The run's latent was checked at its start, but this call may hold only an area of it.
+        shape = nested.tensors(call.inputs)[0].shape
+        try:
+            self._model_plan.check_latent(shape)
+        except ValueError:
+            return self._unsplit(call, "an area or a window is too small for this degree")
+        if not self._model_plan.banding:
+            return replace(call, last_block=self._model_plan.last_block_index)
+        bands = partial(self._model_plan.bands, shape)
+        if not all(map(bands(0).has_level, nested.tensors(call.inputs.get("control")))):
+            return self._unsplit(call, "a ControlNet's output has another size than the latent")
+        return replace(call, bands=bands)
+
+    def _unsplit(self, call: Call, reason: str) -> Call:
+        self._warnings.warn_unsplit(reason)
+        return replace(call, unsplit=True)
+
+
+def step_info_of(options: Options, run_id: int) -> StepInfo:
+    """Read a call's step and branch from its `transformer_options`."""
+    if not {"sigmas", "sample_sigmas"} <= options.keys():
+        # Without a schedule the call counts as a run of its own, so it never uses stale state.
+        return StepInfo(next(_run_ids), 0, 0.0, None)
+    sigma, schedule = float(options["sigmas"].max()), options["sample_sigmas"].tolist()
+    # Samplers also call between two steps, so take the last step that starts at or above sigma.
+    step = max(sum(start >= sigma * (1 - 1e-5) for start in schedule) - 1, 0)
+    gap = schedule[step] - schedule[min(step + 1, len(schedule) - 1)]
+    between = max(schedule[step] - sigma, 0) / gap if gap > 0 else 0.0
+    chunks = zip(options.get("uuids", ()), options.get("cond_or_uncond", ()), strict=False)
+    # A context window may move between steps, so its frames are a part of the branch.
+    frames = getattr(options.get("context_window"), "index_list", ())
+    branch = (*((str(uuid), index) for uuid, index in chunks), tuple(map(int, frames)))
+    return StepInfo(run_id, step, sigma, branch, between, len(schedule) - 1)
+
+
+def chunks_in(inputs: Inputs) -> int:
+    """How many conditionings ComfyUI has batched into these arguments, as chunks of equal size."""
+    options = inputs.get("transformer_options") or {}
+    return len(options.get("cond_or_uncond", [0]))
+
+
+def _objects_in(value: object) -> list[object]:
+    """The leaves of `value` that are not plain data."""
+    return [leaf for leaf in nested.leaves(value) if not isinstance(leaf, _PLAIN_TYPES)]

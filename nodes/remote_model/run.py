@@ -1,0 +1,277 @@
+"""One sampler invocation of one model, and all that the host remembers during it.
+
+                  +--> PLANNING ---+
+    NEW --begin---+--> REVIEWING --+--plan--> RUNNING --close--> CLOSED
+                  +---------------------------^
+
+Each call of the denoiser then goes one way, and its output comes back along it:
+
+    Run.call -> CallBuilder.build -> CfgParallel.call -> send_calls -> Session.call
+"""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from functools import partial
+from typing import Protocol
+
+from comfy.hooks import HookGroup
+from comfy.model_patcher import ModelPatcher
+from torch import Tensor
+
+from ...parallel_core import nested
+from ...parallel_core.caching.decision import warn_if_short
+from ...parallel_core.engine.model_plan import ModelPlan
+from ...parallel_core.env import memory_limit
+from ...parallel_core.hardware.memory import total_bytes
+from ...parallel_core.layers.branch_state import StepInfo
+from ...parallel_core.nested import Inputs
+from ...parallel_core.overrides import Overrides
+from ...parallel_core.plan import Plan, describe
+from ...parallel_core.planning.machine import Machine
+from ...parallel_core.planning.memory import StateBytes, check_state_fits
+from ...parallel_core.runtime.host.session import Session
+from ...parallel_core.runtime.job import ControlNetSpec, Job
+from . import controlnet, hook_loras
+from .auto_plan import Auto, AutoPlanner, Step
+from .budget import Budget
+from .call_builder import CallBuilder, chunks_in
+from .cfg_parallel import CfgParallel, EvaluatePrompts
+from .comfy_adapter import HostModels
+from .comfy_types import CondsByPrompt, Options, StepConds
+from .host import HostServices
+from .run_warnings import RunWarnings
+from .sending import send_calls
+
+
+class Phase(Enum):
+    NEW = auto()  # Nothing has been asked of the workers.
+    PLANNING = auto()  # The plan or its shares depend on the first step, so loading waits for it.
+    REVIEWING = auto()  # The user's plan is loaded. The planner will judge it at the first step.
+    RUNNING = auto()  # The plan is final, and the workers hold the model.
+    CLOSED = auto()  # All that the run changed in the host has been undone.
+
+
+@dataclass(frozen=True)
+class LoadedClone:
+    """What the patcher that ComfyUI loaded last asks of the workers."""
+
+    job: Job
+    auto: Auto | None = None  # If set, the planner replaces the job's plan and devices.
+    node_ids: Sequence[str | None] = ()  # These are the Set nodes on which the page shows the plan.
+
+
+class RunModel(Protocol):
+    """What a run uses of its `RemoteDenoiser`, all of which outlasts the run."""
+
+    planner: AutoPlanner
+    # The bytes that the last run reserved for stale state and caches, by its plan and latent shape.
+    last_state_bytes: dict[tuple[Plan, tuple[int, ...]], float]
+
+    def model_plan(self, plan: Plan) -> ModelPlan: ...
+
+    def budget(self, job: Job, latent_shape: Sequence[int], conds: CondsByPrompt) -> Budget: ...
+
+    def check_unaltered(self) -> None: ...
+
+
+class Run:
+    """The one owner of a run's state in the host.
+
+    It is made when ComfyUI prepares sampling, and closed when ComfyUI cleans up. Nothing in it is
+    ever reset, because the next run gets a new one.
+
+    `job` is what the next call takes to the workers. Three events change it: `plan`, `use_hooks`
+    and `use_clone`. `overrides` holds the run's changes to the host's models, which `close` undoes.
+    """
+
+    def __init__(
+        self,
+        host: HostServices,
+        model: RunModel,
+        clone: LoadedClone,
+        latent_shape: Sequence[int],
+        conds: CondsByPrompt,
+        controlnets: tuple[ControlNetSpec, ...] = (),
+    ) -> None:
+        """`controlnets` are those that the workers run."""
+        self.phase = Phase.NEW
+        self.conds = conds
+        self.overrides = Overrides()
+        self._host, self._session, self._model, self._clone = host, host.session, model, clone
+        self._latent_shape = tuple(latent_shape)
+
+        self._hooks_id: Hashable = ()  # This names the hook LoRAs of the next call.
+        self._loras_by_hooks: dict[Hashable, hook_loras.HookedLoras | None] = {}
+        self._set_job(replace(clone.job, controls=controlnets))
+
+        self._machine: Machine | None = None  # `begin` measures it for `plan`.
+        self._is_plan_chosen = False  # True once the planner has replaced the clone's plan.
+        self._warnings = RunWarnings()
+        self._set_up_for_plan()
+        self._cfg_parallel = _cfg_parallel(self._session, self._model_plan, self._warnings)
+
+        self._has_checked_model = False
+        self._has_checked_length = False
+        # These are the bytes for stale keys, values and cached features on each worker: how many
+        # the session was asked to reserve, and how many are free for them.
+        self._reserved_state_bytes = 0.0
+        self._free_state_bytes = 0.0
+
+    @property
+    def awaits_first_step(self) -> bool:
+        """Whether `plan` must come before the next call."""
+        return self.phase in (Phase.PLANNING, Phase.REVIEWING)
+
+    def begin(self, host_patchers: Sequence[ModelPatcher] = ()) -> None:
+        """Leave NEW, and load the workers unless the plan depends on the first step.
+
+        `host_patchers` are the models that ComfyUI itself runs during this run.
+        """
+        assert self.phase is Phase.NEW
+        host_models = HostModels(host_patchers, self._budget.host_controlnet_bytes)
+        self._host.comfy.keep_memory_for(host_models)
+        self._machine = machine = self._model.planner.machine_for(self.job, self._clone.auto)
+        needs_shares = machine is not None and not machine.is_even and not self.job.plan.shares
+        if self._clone.auto or needs_shares:
+            self.phase = Phase.PLANNING
+        else:
+            self._load_workers()
+            self.phase = Phase.REVIEWING if machine else Phase.RUNNING
+
+    def plan(self, first_step: Step) -> None:
+        """Enter RUNNING, once the planner has seen the work of a step.
+
+        From PLANNING the planner's choice becomes the job, and the workers are loaded. From
+        REVIEWING its advice only goes to the log and the panel.
+        """
+        assert self.awaits_first_step and self._machine
+        advice = self._model.planner.advise(
+            self.job, self._clone.auto, self._machine, self._budget, first_step
+        )
+        if self.phase is Phase.PLANNING:
+            if advice:
+                plan, devices = advice.option.plan, advice.option.machine.names
+                self._set_job(replace(self._job_without_hooks, plan=plan, devices=devices))
+                self._is_plan_chosen = True
+                self._set_up_for_plan()
+            self._load_workers()
+        self._session.status.begin(self.job, advice)
+        self.phase = Phase.RUNNING
+
+    def close(self) -> None:
+        """Undo what the run has changed in the host. It may come in any phase."""
+        self.phase = Phase.CLOSED
+        self.overrides.undo()
+        self._host.comfy.keep_memory_for(HostModels())
+
+    def use_hooks(self, patcher: ModelPatcher, hooks: HookGroup | None) -> None:
+        """Give the following calls the hook LoRAs that ComfyUI has just switched to."""
+        self._hooks_id = hook_loras.identity(hooks)
+        if self._hooks_id and self._hooks_id not in self._loras_by_hooks:
+            own_loras = self._clone.job.patches
+            self._loras_by_hooks[self._hooks_id] = hook_loras.combine(own_loras, patcher, hooks)
+        self._set_job(self._job_without_hooks)
+
+    def use_clone(self, clone: LoadedClone) -> None:
+        """Follow a clone that a node has loaded in mid-run, as a stock model's weights would."""
+        job = replace(clone.job, controls=self.job.controls)
+        if self._is_plan_chosen:
+            job = replace(job, plan=self.job.plan, devices=self.job.devices)
+        self._clone = clone
+        self._set_job(job)
+
+    def evaluate(
+        self,
+        evaluate_prompts: EvaluatePrompts,
+        conds: StepConds,
+        x: Tensor,
+        sigma: Tensor,
+        model_options: Options,
+    ) -> list[Tensor]:
+        """Have ComfyUI evaluate a step's prompts. It comes back to `call` with each batch."""
+        with controlnet.deferring(conds, model_options, self.job):
+            if self.job.plan.cfg == 1:
+                return evaluate_prompts(conds)
+            return self._cfg_parallel.evaluate(evaluate_prompts, conds, x, sigma)
+
+    def call(self, inputs: Inputs) -> object:
+        """Have the workers run one forward of the denoiser."""
+        assert self.phase is Phase.RUNNING
+        if not self._has_checked_model:  # Some packs alter a model only around its calls.
+            self._model.check_unaltered()
+            self._has_checked_model = True
+        call, chunks = self._builder.build(self.job, inputs), chunks_in(inputs)
+        # Branches show only as their calls arrive, and the first two steps show them all.
+        if self._model_plan.keeps_state and call.step_info.step <= 1 and not call.unsplit:
+            self._warn_if_too_short(call.step_info)
+            self._reserve_for_branch(nested.tensors(inputs)[0].shape, call.step_info, chunks)
+        return self._cfg_parallel.call(call, chunks)
+
+    def memory_required(self, input_shape: Sequence[int], **conds: object) -> float:
+        """Answer ComfyUI's question whether to batch prompts: 0 for yes, and infinity for no.
+
+        ComfyUI compares the answer with the host's free memory, but what counts is the workers'.
+        """
+        groups = self.job.plan.cfg
+        if input_shape[0] <= groups * self._latent_shape[0]:
+            return 0  # No worker gets more than one prompt, so smaller batches would save nothing.
+        needed = self._budget.activations(input_shape, **conds) / groups
+        return 0 if 1.5 * needed < self._session.spare_bytes() else math.inf
+
+    def _set_job(self, job_without_hooks: Job) -> None:
+        self.job = self._job_without_hooks = job_without_hooks
+        if hooked := self._loras_by_hooks.get(self._hooks_id):
+            self.job = replace(self.job, patches=hooked.lora_patches, patches_id=hooked.id)
+
+    def _set_up_for_plan(self) -> None:
+        """Make the parts that depend on the job's plan."""
+        self._model_plan = self._model.model_plan(self.job.plan)
+        self._budget = self._model.budget(self.job, self._latent_shape, self.conds)
+        self._builder = CallBuilder(self._model_plan, self._warnings)
+
+    def _load_workers(self) -> None:
+        job = self.job
+        self._session.status.begin(job)
+        line = f"{describe(job.plan)} on {', '.join(job.devices)}"
+        self._host.comfy.show_plan(self._clone.node_ids, line)
+        self._prepare_session(self._budget.state_bytes(self._latent_shape))
+
+    def _warn_if_too_short(self, step_info: StepInfo) -> None:
+        """The number of steps is known only from a call."""
+        if not self._has_checked_length and step_info.steps:
+            warn_if_short(self.job.plan, step_info.steps)
+        self._has_checked_length = True
+
+    def _reserve_for_branch(self, shape: Sequence[int], step_info: StepInfo, chunks: int) -> None:
+        """Reserve memory for this call's branch too. That may offload weights in mid-run."""
+        state = self._budget.record_call(shape, step_info, chunks)
+        if state.total > self._reserved_state_bytes:
+            self._prepare_session(state)
+        check_state_fits(self._model_plan, state, self._free_state_bytes)
+
+    def _prepare_session(self, state: StateBytes) -> None:
+        """Have the workers hold the job, with memory left for `state` if offload can free it."""
+        job = self.job
+        # What not even an empty device could hold is refused before anything loads.
+        smallest_device = min(memory_limit(), *map(total_bytes, job.devices))
+        check_state_fits(self._model_plan, state, smallest_device)
+        # Start with what the last such run came to need, or weights would move twice in every run.
+        key = (job.plan, self._latent_shape)
+        reserved = max(state.total, self._model.last_state_bytes.get(key, 0))
+        self._reserved_state_bytes, self._model.last_state_bytes = reserved, {key: reserved}
+        self._session.prepare(job, self._budget.need(reserved))
+        self._free_state_bytes = self._session.room_to_keep()
+
+
+def call_outside_run(session: Session, model_plan: ModelPlan, job: Job, inputs: Inputs) -> object:
+    """Serve a node that calls the model without preparing to sample. No state outlasts the call."""
+    warnings = RunWarnings()
+    call = CallBuilder(model_plan, warnings).build(job, inputs)
+    return _cfg_parallel(session, model_plan, warnings).call(call, chunks_in(inputs))
+
+
+def _cfg_parallel(session: Session, model_plan: ModelPlan, warnings: RunWarnings) -> CfgParallel:
+    send = partial(send_calls, session, warnings)
+    return CfgParallel(send, warnings, has_policy=model_plan.policy is not None)
