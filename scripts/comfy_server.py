@@ -16,10 +16,15 @@ from typing import Any
 from environment import ROOT, comfyui_dir
 
 _MODEL_FOLDERS = ("checkpoints", "diffusion_models", "diffusers", "loras")
-_OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # loopback needs no proxy
+_OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # Loopback needs no proxy.
+
+
+NodeLink = list[str | int]  # It holds a node's id, and the index of one of its outputs.
 
 
 class PromptFailed(Exception):
+    """ComfyUI refused a prompt, or one of its nodes raised or was interrupted."""
+
     def __init__(self, node_type: str, message: str) -> None:
         super().__init__(f"{node_type}: {message}")
         self.node_type = node_type
@@ -31,19 +36,19 @@ class Graph:
     def __init__(self) -> None:
         self.nodes: dict[str, Any] = {}
 
-    def add(self, class_type: str, /, **inputs: Any) -> list[Any]:
-        """Returns a link to the node's first output."""
+    def add(self, class_type: str, /, **inputs: object) -> NodeLink:
+        """Add a node, and return a link to the node's first output."""
         node = str(len(self.nodes) + 1)
         self.nodes[node] = {"class_type": class_type, "inputs": inputs}
         return [node, 0]
 
 
 def link(source: Path, target: Path) -> None:
-    """A symbolic link, or a copy where links take a privilege, as on Windows."""
+    """Make a symbolic link, or a copy where links take a privilege, as on Windows."""
     target.parent.mkdir(parents=True, exist_ok=True)
     with suppress(OSError):
         target.symlink_to(source.resolve(), target_is_directory=source.is_dir())
-    if target.exists():  # Wine reports success, and makes none
+    if target.exists():  # Wine reports success, and makes no link.
         return
     if source.is_dir():
         shutil.copytree(source, target, ignore=shutil.ignore_patterns(".*"))
@@ -52,7 +57,10 @@ def link(source: Path, target: Path) -> None:
 
 
 class ComfyServer:
-    """Keeps all its files under `base`. Use it in a `with` block."""
+    """A ComfyUI in a child process, which runs within a `with` block.
+
+    It keeps all its files under `base`, and has the pack and the `helpers` as its custom nodes.
+    """
 
     def __init__(
         self,
@@ -100,7 +108,7 @@ class ComfyServer:
     def log(self) -> str:
         return (self.base / "server.log").read_text(encoding="utf-8", errors="replace")
 
-    def request(self, path: str, body: Any = None) -> Any:
+    def request(self, path: str, body: object = None) -> Any:
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(
             self.url + path, data, {"Content-Type": "application/json"}
@@ -119,14 +127,14 @@ class ComfyServer:
             raise PromptFailed("prompt", str(answer["error"])) from None
 
     def interrupt(self, prompt_id: str) -> None:
-        """Once it runs: ComfyUI forgets a cancel that comes earlier."""
+        """Cancel the prompt once it runs. ComfyUI forgets a cancel that comes earlier."""
         while any(prompt_id in entry for entry in self.request("/queue")["queue_pending"]):
             time.sleep(0.03)
         time.sleep(0.1)
         self.request("/interrupt", {})
 
     def wait(self, prompt_id: str, timeout: float = 3600) -> dict[str, Any]:
-        """What the output nodes gave, merged, and the `seconds` that the server took."""
+        """Return what the output nodes gave, merged, and the `seconds` that the server took."""
         deadline = time.monotonic() + timeout
         while not (record := self.request(f"/history/{prompt_id}").get(prompt_id)):
             if time.monotonic() > deadline:

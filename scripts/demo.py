@@ -3,10 +3,13 @@
 import argparse
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import environment
 from comfy_server import ComfyServer, Graph, PromptFailed, link
+
+if TYPE_CHECKING:
+    from numpy import ndarray  # It is there only once the environment has been entered.
 
 TRAINED_MODEL = "google/ddpm-cifar10-32"
 HELPER_NODES = Path(__file__).with_name("demo_nodes")
@@ -59,7 +62,7 @@ def trained_workflow(degree: int, mode: str, steps: int, seed: int) -> Graph:
 
 
 def checkpoint_workflow(user: argparse.Namespace, degree: int, steps: int, seed: int) -> Graph:
-    """Unsplit, it is the stock loader and KSampler."""
+    """At degree 1 this is the stock loader and KSampler."""
     graph, name, split = Graph(), user.checkpoint.name, {}
     if degree == 1:
         model = graph.add("CheckpointLoaderSimple", ckpt_name=name)
@@ -86,26 +89,26 @@ def checkpoint_workflow(user: argparse.Namespace, degree: int, steps: int, seed:
 
 def _is_sdxl(checkpoint: Path) -> bool:
     with checkpoint.open("rb") as file:
-        return b"label_emb" in file.read(1 << 22)  # tensor names come first in both formats
+        return b"label_emb" in file.read(1 << 22)  # Both formats begin with the tensors' names.
 
 
-def pictures(server: ComfyServer, result: dict[str, Any]) -> Any:
-    """`[count, height, width, 3]`, from 0 to 255."""
+def pictures(server: ComfyServer, result: dict[str, list[dict[str, str]]]) -> "ndarray":
+    """Return the pictures of a result as `[count, height, width, 3]`, from 0 to 255."""
     import numpy as np
     from PIL import Image
 
     return np.stack([np.array(Image.open(server.output_path(entry))) for entry in result["images"]])
 
 
-def psnr(first: Any, second: Any) -> Any:
-    """In dB, for each picture."""
+def psnr(first: "ndarray", second: "ndarray") -> "ndarray":
+    """Return the PSNR of each picture, in dB."""
     import numpy as np
 
     with np.errstate(divide="ignore"):
         return 10 * np.log10(255**2 / np.square(first.astype(float) - second).mean(axis=(1, 2, 3)))
 
 
-def save_side_by_side(unsplit: Any, split: Any, path: Path) -> None:
+def save_side_by_side(unsplit: "ndarray", split: "ndarray", path: Path) -> None:
     import numpy as np
     from PIL import Image, ImageDraw
 

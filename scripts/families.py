@@ -1,31 +1,45 @@
 """The sizes of each model family: real ones for benchmarks, and small ones that ComfyUI detects."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 
 @dataclass(frozen=True)
 class Family:
-    model_class: str  # below comfy.ldm
-    config: dict[str, Any]
+    """A denoiser's class and arguments, and the shapes of its inputs.
+
+    Attributes:
+        model_class: The path of its class, below `comfy.ldm`.
+        config: The arguments of that class.
+        context_width: The channels of a text token.
+        pooled_width: The channels of the pooled text, if the model takes one.
+        channels: The channels of its input.
+        video: Whether its latent has frames.
+        guided: Whether it runs cond and uncond.
+        tokens: The length of the text.
+        extras: Its further arguments, each with its shape for one sample.
+    """
+
+    model_class: str
+    config: dict[str, object]
     context_width: int
     pooled_width: int = 0
-    channels: int = 16  # of the model's input
+    channels: int = 16
     video: bool = False
-    guided: bool = True  # runs cond and uncond
+    guided: bool = True
     tokens: int = 77
-    # Further arguments of the denoiser, each with its shape for one sample.
     extras: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
     @property
     def is_unet(self) -> bool:
         return self.model_class.endswith("UNetModel")
 
-    def sized(self, **config: Any) -> "Family":
+    def sized(self, **config: object) -> "Family":
         return replace(self, config=self.config | config)
 
 
-def _unet(width: int, mult: list[int], blocks: list[int], depth: list[int], **more: Any) -> Family:
+def _unet(
+    width: int, mult: list[int], blocks: list[int], depth: list[int], **more: object
+) -> Family:
     """`depth` is the number of transformer blocks after each ResBlock, by level."""
     levels = list(zip(depth, blocks, strict=True))
     config = dict(
@@ -112,7 +126,7 @@ FAMILIES = {
     "wan": _WAN,
     "qwen": _QWEN,
     "sd15-small": _unet(768, [1, 1, 1, 1], [1, 1, 1, 1], [1, 1, 1, 0], num_heads=8),
-    # The smallest that ComfyUI takes for an SDXL: it lists depths as Segmind Vega does.
+    # This is the smallest that ComfyUI takes for an SDXL. Its depths are Segmind Vega's.
     "sdxl-small": _sdxl([1, 2, 1], [2, 1, 3], [0, 1, 1]).sized(
         transformer_depth=[0, 0, 1, 1, 2, 2]
     ),
@@ -121,9 +135,9 @@ FAMILIES = {
     "sd3-small": _SD3,
     "sd35-small": _SD3.sized(qk_norm="rms", x_block_self_attn_layers=[0, 1]),
     "flux-small": replace(_FLUX, tokens=128).sized(hidden_size=512, num_heads=4, **_TWO_AND_TWO),
-    # Narrow, but with the real number of blocks: what a skip or a slot costs depends on that.
+    # This has the real number of blocks, on which the costs of skipping and of offload depend.
     "flux-deep": replace(_FLUX, tokens=128).sized(hidden_size=256, num_heads=2),
-    "flux-wide": _FLUX.sized(depth=1, depth_single_blocks=1),  # for ComfyUI 0.3.75
+    "flux-wide": _FLUX.sized(depth=1, depth_single_blocks=1),  # ComfyUI 0.3.75 needs this width.
     "flux2-small": _FLUX2.sized(hidden_size=256, num_heads=2, **_TWO_AND_TWO),
     "hunyuan-small": _SMALL_HUNYUAN,
     "hunyuan-i2v-small": replace(_SMALL_HUNYUAN, channels=33).sized(in_channels=33),
@@ -137,7 +151,7 @@ FAMILIES = {
         model_type="i2v", in_dim=36
     ),
     "wan22-small": replace(_SMALL_WAN, channels=48).sized(in_dim=48, out_dim=48),
-    # A variant with its own class, and so with no policy.
+    # This variant has its own class, and so has no policy.
     "wan-vace-small": replace(_SMALL_WAN, model_class="wan.model.VaceWanModel").sized(
         vace_layers=1, vace_in_dim=96
     ),

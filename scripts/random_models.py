@@ -12,7 +12,6 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
 import torch
@@ -21,14 +20,17 @@ from safetensors.torch import save_file
 from environment import ROOT, comfyui_dir
 from families import FAMILIES, Family
 
-sys.path.append(str(ROOT))  # last, so that the pack's nodes/ cannot hide ComfyUI's nodes.py
+# The root comes last, so that the pack's nodes/ cannot hide ComfyUI's nodes.py.
+sys.path.append(str(ROOT))
+
+_Shapes = dict[str, tuple[int, ...]]
 
 _PREFIX = "model.diffusion_model."
-_REPEATED_VALUES = 4_000_037  # a prime, so that no two rows of a matrix are alike
+_REPEATED_VALUES = 4_000_037  # It is a prime, so that no two rows of a matrix are alike
 _SHARPENED = ("to_q.weight", "to_k.weight", "q_linear.weight", "query_norm.weight", "q_norm.weight")
 
 
-def import_comfy(device: str = "cpu", **flags: Any) -> None:
+def import_comfy(device: str = "cpu", **flags: object) -> None:
     """Make ComfyUI's `comfy` package usable in this process, as if started with `flags`."""
     if "comfy.sd" not in sys.modules:
         from parallel_core.comfyui.setup import imitate_host
@@ -37,7 +39,7 @@ def import_comfy(device: str = "cpu", **flags: Any) -> None:
 
 
 def build(family: str | Family, dtype: torch.dtype | None = None) -> torch.nn.Module:
-    """ComfyUI's own class, on the meta device."""
+    """Build ComfyUI's own class, on the meta device."""
     import_comfy()
     import comfy.ops
 
@@ -45,22 +47,26 @@ def build(family: str | Family, dtype: torch.dtype | None = None) -> torch.nn.Mo
     module, _, name = family.model_class.rpartition(".")
     model_class = getattr(importlib.import_module(f"comfy.ldm.{module}"), name)
     config = copy.deepcopy(family.config) | ({"dtype": dtype} if dtype else {})
-    for name in ("txt_ids_dims", "meanflow_sum"):  # which an older ComfyUI does not know
+    for name in ("txt_ids_dims", "meanflow_sum"):  # An older ComfyUI does not know these.
         if name not in inspect.getsource(sys.modules[model_class.__module__]):
             config.pop(name, None)
     return model_class(**config, device="meta", operations=comfy.ops.disable_weight_init).eval()
 
 
 def random_inputs(
-    family: Family, batch: int, size: Sequence[int], dtype: torch.dtype, device: Any = "cpu"
-) -> tuple[list[torch.Tensor], dict[str, Any]]:
-    """A denoiser's arguments, for a latent of `size`: frames if it is a video, height and width."""
+    family: Family,
+    batch: int,
+    size: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device | str = "cpu",
+) -> tuple[list[torch.Tensor], dict[str, object]]:
+    """Return a denoiser's arguments. `size` is the latent's frames, if any, height and width."""
     generator = torch.Generator().manual_seed(0)
 
     def random(*shape: int) -> torch.Tensor:
         return torch.randn(batch, *shape, generator=generator).to(device, dtype)
 
-    named: dict[str, Any] = {name: random(*shape) for name, shape in family.extras.items()}
+    named: dict[str, object] = {name: random(*shape) for name, shape in family.extras.items()}
     named["context"] = random(family.tokens, family.context_width)
     if "lumina" in family.model_class:
         named["num_tokens"] = family.tokens
@@ -89,7 +95,7 @@ def random_weights(
 def write_model(
     path: Path, family: str, seed: int = 0, extras: Mapping[str, torch.Tensor] | None = None
 ) -> Path:
-    """A checkpoint, or a bare diffusion model if `path` is in `diffusion_models`."""
+    """Write a checkpoint, or a bare diffusion model if `path` is in `diffusion_models`."""
     prefix = "" if path.parent.name == "diffusion_models" else _PREFIX
     weights = random_weights(build(family).state_dict(), seed)
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -98,7 +104,7 @@ def write_model(
 
 
 def write_model_quickly(path: Path, family: str) -> Path:
-    """A bare diffusion model for benchmarks, as fast as the disk takes it.
+    """Write a bare diffusion model for benchmarks, as fast as the disk takes it.
 
     Matrices of one scale repeat the same few million values, which time like any others.
     """
@@ -123,15 +129,15 @@ def write_model_quickly(path: Path, family: str) -> Path:
 
 
 def build_vae(kind: str, wan_width: int = 16) -> torch.nn.Module:
-    """`sd`, `flux`, `flux2`, `hunyuan`, `wan` or `wan22`. ComfyUI forces most of their widths."""
+    """`kind` is sd, flux, flux2, hunyuan, wan or wan22. ComfyUI forces most of their widths."""
     import_comfy()
     import comfy.sd
 
-    # The few keys by which ComfyUI knows each kind. It builds the rest.
-    plain = {"decoder.up.3.upsample.conv.weight": (1,)}
-    wan = {"decoder.middle.0.residual.0.gamma": (1,)}
-    quantised = {"post_quant_conv.weight": (1, 16 if kind == "hunyuan" else 4)}
-    telling: Any = {
+    # ComfyUI knows each kind by these few keys, and builds the rest.
+    plain: _Shapes = {"decoder.up.3.upsample.conv.weight": (1,)}
+    wan: _Shapes = {"decoder.middle.0.residual.0.gamma": (1,)}
+    quantised: _Shapes = {"post_quant_conv.weight": (1, 16 if kind == "hunyuan" else 4)}
+    telling = {
         "sd": plain | quantised | {"decoder.conv_in.weight": (512, 4)},
         "flux": plain | {"decoder.conv_in.weight": (512, 16)},
         "flux2": plain | quantised | {"decoder.conv_in.weight": (512, 4), "bn.running_mean": (1,)},
@@ -159,7 +165,7 @@ def write_vae(path: Path, kind: str, **sizes: int) -> Path:
 
 
 def write_lora(path: Path, layers: Iterable[tuple[str, torch.Tensor]]) -> Path:
-    """A LoRA for the named weights, with an alpha that differs from its rank."""
+    """Write a LoRA for the named weights, with an alpha that differs from its rank."""
     rank = 4
     generator = torch.Generator().manual_seed(1)
     tensors = {}

@@ -13,19 +13,29 @@ import urllib.error
 import urllib.parse
 import urllib.request
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
-_OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # ComfyUI is nearby
+# ComfyUI is on this machine or in its network, so no proxy is asked.
+_OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def fetch(url: str, body: Any = None) -> bytes:
+class Node(TypedDict):
+    class_type: str
+    inputs: dict[str, object]
+
+
+Workflow = dict[str, Node]  # The keys are the nodes' ids.
+Outputs = dict[str, dict[str, list[object]]]  # Each node has lists, such as its "images".
+
+
+def fetch(url: str, body: object = None) -> bytes:
     data = None if body is None else json.dumps(body).encode()
     request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
     with _OPENER.open(request, timeout=120) as response:
         return response.read()
 
 
-def read(path: Path) -> dict[str, Any]:
+def read(path: Path) -> Workflow:
     try:
         nodes = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -38,14 +48,14 @@ def read(path: Path) -> dict[str, Any]:
     return nodes
 
 
-def override(nodes: dict[str, Any], setting: str) -> None:
+def override(nodes: Workflow, setting: str) -> None:
     """Apply `INPUT=VALUE`, or `NODE.INPUT=VALUE` where several nodes have that input."""
     target, equals, text = setting.partition("=")
     widgets = {
         f"{key}.{name}": (node["inputs"], name)
         for key, node in nodes.items()
         for name, value in node["inputs"].items()
-        if not isinstance(value, list)  # a link
+        if not isinstance(value, list)  # A list is a link to another node.
     }
     found = [full for full, (_, name) in widgets.items() if target in (full, name)]
     if len(found) != 1 or not equals:
@@ -59,8 +69,8 @@ def override(nodes: dict[str, Any], setting: str) -> None:
         raise SystemExit(f"--set {setting}: {name} takes a value such as {example}.") from None
 
 
-def queue(server: str, nodes: dict[str, Any]) -> tuple[str, str | None]:
-    """The prompt's id, and an account of the outputs that ComfyUI will leave out, if any."""
+def queue(server: str, nodes: Workflow) -> tuple[str, str | None]:
+    """Return the prompt's id, and an account of any outputs that ComfyUI will leave out."""
     try:
         answer = json.loads(fetch(f"{server}/prompt", {"prompt": nodes}))
     except urllib.error.HTTPError as error:
@@ -82,8 +92,8 @@ def queue(server: str, nodes: dict[str, Any]) -> tuple[str, str | None]:
     return answer["prompt_id"], "\n  ".join(lines) if faulty else None
 
 
-def wait(server: str, prompt_id: str) -> dict[str, Any]:
-    """The outputs, by node."""
+def wait(server: str, prompt_id: str) -> Outputs:
+    """Wait for the prompt to end, and return its outputs."""
     while prompt_id.encode() in fetch(f"{server}/queue"):
         time.sleep(0.5)
     record = json.loads(fetch(f"{server}/history/{prompt_id}")).get(prompt_id)
@@ -96,7 +106,7 @@ def wait(server: str, prompt_id: str) -> dict[str, Any]:
     return record["outputs"]
 
 
-def save(server: str, outputs: dict[str, Any], folder: Path) -> None:
+def save(server: str, outputs: Outputs, folder: Path) -> None:
     for entries in (entries for node in outputs.values() for entries in node.values()):
         for entry in entries:
             if isinstance(entry, dict) and entry.get("type") == "output":
@@ -130,7 +140,7 @@ def main() -> None:
     server = ("" if "://" in arguments.server else "http://") + arguments.server.rstrip("/")
     try:
         prompt_id, refused = queue(server, nodes)
-        if refused:  # now, since the rest may take long, or fail too
+        if refused:  # Say so now, since the rest may take long, or fail too.
             print(refused, file=sys.stderr, flush=True)
         save(server, wait(server, prompt_id), arguments.out)
         print_plan(server)

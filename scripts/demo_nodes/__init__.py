@@ -1,7 +1,5 @@
 """What an unconditional pixel model lacks: a prompt, an empty latent and a decoder."""
 
-from typing import Any
-
 import torch
 
 
@@ -11,10 +9,10 @@ class DistriDemoInputs:
     FUNCTION = "make"
 
     @classmethod
-    def INPUT_TYPES(cls) -> dict[str, Any]:
+    def INPUT_TYPES(cls) -> dict[str, object]:
         return {"required": {"size": ("INT", {"default": 32}), "count": ("INT", {"default": 4})}}
 
-    def make(self, size: int, count: int) -> tuple[Any, Any]:
+    def make(self, size: int, count: int) -> tuple[list[list[object]], dict[str, torch.Tensor]]:
         return [[torch.zeros(1, 1, 1), {}]], {"samples": torch.zeros(count, 3, size, size)}
 
 
@@ -24,7 +22,7 @@ class DistriDemoDecode:
     FUNCTION = "decode"
 
     @classmethod
-    def INPUT_TYPES(cls) -> dict[str, Any]:
+    def INPUT_TYPES(cls) -> dict[str, object]:
         return {"required": {"samples": ("LATENT",)}}
 
     def decode(self, samples: dict[str, torch.Tensor]) -> tuple[torch.Tensor]:

@@ -71,7 +71,7 @@ import comfy.sd, own_split, report
 family, path = report.FAMILIES["sd15-small"], sys.argv[1]
 stock, source = comfy.sd.load_diffusion_model(path), report.Source("diffusion_models", path)
 with torch.inference_mode():
-    own_split.compare(stock, source, report.Workload(family, (8, 8)), 1)
+    own_split.compare(stock, source, report.Case(family, (8, 8)), 1)
 """
 
 
