@@ -1,4 +1,4 @@
-"""Whether to skip a call. All ranks decide alike, and as one device would."""
+"""Decides whether to skip a call. All ranks decide alike, and as one device would."""
 
 import logging
 import math
@@ -15,68 +15,87 @@ from .predictor import FeatureCache
 from .signals import Curve
 
 # The first-block cache is ParaAttention's. It compares with the last computed call directly.
-FIRST_BLOCK = Curve("the first block's residual", (1, 0), 0.08)
-MOST_SKIPS_IN_A_ROW = 4  # a signal can stand still while the output moves on
+FIRST_BLOCK = Curve("the first block's residual", (1, 0), threshold=0.08)
+MOST_SKIPS_IN_A_ROW = 4  # A signal can stand still while the output moves on.
 _TAYLOR_FIRST_STEPS = 3
 _SHORT_RUN = 8
 
-Probe = Callable[[FeatureCache], Tensor]  # [2, B]: this rank's sums of |change| and of |earlier|
-Agree = Callable[[bool], bool]  # with the other half of the batch, if there is one
+# A probe runs the model as far as the signal. It returns `[2, B]`: this rank's sums of the signal's
+# absolute change, and of its earlier absolute value.
+Probe = Callable[[FeatureCache], Tensor]
+# This takes one CFG group's vote to skip, and returns whether all the groups voted so.
+Agree = Callable[[bool], bool]
 
 log = logging.getLogger("distri")
 
 
 class Decider:
-    def __init__(self, plan: Plan, team: Group) -> None:
-        """`team` holds the ranks that share this half of the batch, and takes CPU tensors."""
-        self._plan, self._team = plan, team
+    """Decides which calls are skipped, and owns each branch's `FeatureCache`.
+
+    Each rank's split model has one, which lasts from run to run.
+    """
+
+    def __init__(self, plan: Plan, cpu_group: Group) -> None:
+        """`cpu_group` holds the ranks of this CFG group, and takes CPU tensors."""
+        self._plan, self._cpu_group = plan, cpu_group
         order = plan.cache_order if plan.cache == "taylorseer" else 0
         self._branches = Branches(partial(FeatureCache, order=order))
 
     def decide(
         self, step_info: StepInfo, signature: Signature, curve: Curve, probe: Probe, agree: Agree
     ) -> tuple[FeatureCache | None, bool]:
-        """The branch's memory, if this call may have one, and whether the call is skipped."""
-        memory, known = self._branches.find(step_info, signature)
-        if memory is None:
+        """Return the branch's cache, if this call may have one, and whether the call is skipped."""
+        cache, known = self._branches.find(step_info, signature)
+        if cache is None:
             return None, agree(False)
         if not known:
-            memory.restart()
+            cache.restart()
         if self._plan.cache == "taylorseer":
-            calm = step_info.step >= _TAYLOR_FIRST_STEPS
-            calm &= memory.skipped < self._plan.cache_interval - 1
+            may_skip = step_info.step >= _TAYLOR_FIRST_STEPS
+            may_skip &= cache.skipped < self._plan.cache_interval - 1
         else:
-            calm = self._is_calm(memory, curve, probe) and step_info.step >= curve.first_steps
-            calm &= memory.skipped < MOST_SKIPS_IN_A_ROW
-        last = step_info.steps is not None and step_info.step >= step_info.steps - 1
-        # Every call votes, whatever it knows by itself, or the other half would wait for ever.
-        skip = agree(calm and bool(memory.computed) and not last)
-        (memory.will_skip if skip else memory.will_compute)(step_info.step + step_info.between)
-        return memory, skip
+            may_skip = (
+                self._changed_little(cache, curve, probe) and step_info.step >= curve.first_steps
+            )
+            may_skip &= cache.skipped < MOST_SKIPS_IN_A_ROW
+        is_last = step_info.steps is not None and step_info.step >= step_info.steps - 1
+        # Every call votes, whatever it knows by itself, or the other CFG group would hang.
+        skip = agree(may_skip and bool(cache.computed) and not is_last)
+        position = step_info.step + step_info.between
+        if skip:
+            cache.will_skip(position)
+        else:
+            cache.will_compute(position)
+        return cache, skip
 
-    def _is_calm(self, memory: FeatureCache, curve: Curve, probe: Probe) -> bool:
-        """Each sample has its own account, so it does not matter how a batch is shared out."""
-        # Sums, since shares are uneven. TP ranks add the same again, which cancels in the ratio.
-        change, size = self._team.all_reduce(probe(memory).to("cpu", torch.float64))
-        steps = [curve(ratio) for ratio in (change / size).tolist()]
+    def _changed_little(self, cache: FeatureCache, curve: Curve, probe: Probe) -> bool:
+        """Probe the signal, and tell whether every sample's change is below the threshold.
+
+        Each sample has its own drift, so it does not matter how a batch is divided among ranks.
+        """
+        # Sums travel and not means, since ranks hold unequal numbers of tokens. The ranks of tensor
+        # parallel each add the same sums, which cancels in the ratio.
+        change, size = self._cpu_group.all_reduce(probe(cache).to("cpu", torch.float64))
+        changes = [curve(ratio) for ratio in (change / size).tolist()]
         # A fit goes negative outside its data, and one such value would skip the rest of the run.
-        steps = [step if step >= 0 else math.inf for step in steps]
-        if self._plan.cache == "teacache" and memory.drift:
-            steps = [step + drift for step, drift in zip(steps, memory.drift, strict=True)]
-        memory.drift = steps
-        return max(steps) < threshold_of(self._plan, curve)
+        changes = [value if value >= 0 else math.inf for value in changes]
+        if self._plan.cache == "teacache" and cache.drift:
+            changes = [value + drift for value, drift in zip(changes, cache.drift, strict=True)]
+        cache.drift = changes
+        return max(changes) < threshold_of(self._plan, curve)
 
 
 class Tally:
-    """A run's skips, for the log."""
+    """Counts the calls that one run skips on a rank, for the line that is logged at its end."""
 
     def __init__(self) -> None:
-        self.skipped: list[int] = []  # the step of each skipped call
+        self.skipped: list[int] = []  # This holds the step of each skipped call.
         self._method, self._calls, self._steps = "", 0, 0
 
     def add(self, method: str, step: int, skipped: bool) -> None:
         self._method, self._calls, self._steps = method, self._calls + 1, max(self._steps, step + 1)
-        self.skipped += [step] * skipped
+        if skipped:
+            self.skipped.append(step)
 
     def summary(self) -> str | None:
         if not self._calls:
@@ -100,7 +119,10 @@ def warn_if_short(plan: Plan, steps: int) -> None:
 
 
 def warn_of_unused(plan: Plan) -> None:
-    """A node keeps its widgets' values when its method changes, so these are no error."""
+    """Warn of the cache's settings that its method ignores.
+
+    They are no error, because a node keeps its widgets' values when its method changes.
+    """
     used = {"none": (), "taylorseer": ("interval", "order", "per_block")}
     unused = [
         name

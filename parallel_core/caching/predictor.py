@@ -12,49 +12,55 @@ from torch import Tensor
 
 from ..layers.branch_state import BranchState, Signature
 
-_LEAST_GAP = 0.05  # steps. Calls that are closer would turn their noise into a slope
+# Of two calls that are fewer steps apart than this, only the newer is used, since a polynomial
+# through both would turn their noise into a slope.
+_MIN_GAP = 0.05
 
 
-def weights(known: Sequence[float], position: float) -> list[float]:
-    """How much of the feature at each `known` position, the newest first, goes into `position`."""
+def lagrange_coefficients(known: Sequence[float], position: float) -> list[float]:
+    """Return the factor by which the feature at each `known` position goes into `position`.
+
+    Positions count steps, and the newest comes first.
+    """
     used: dict[int, float] = {}
-    for index, step_info in enumerate(known):
-        if all(abs(step_info - other) >= _LEAST_GAP for other in used.values()):
-            used[index] = step_info
+    for index, node in enumerate(known):
+        if all(abs(node - other) >= _MIN_GAP for other in used.values()):
+            used[index] = node
     return [
-        math.prod(
-            (position - other) / (step_info - other)
-            for other in used.values()
-            if other != step_info
-        )
+        math.prod((position - other) / (node - other) for other in used.values() if other != node)
         if index in used
         else 0.0
-        for index, step_info in enumerate(known)
+        for index, node in enumerate(known)
     ]
 
 
 class FeatureCache(BranchState):
-    """What a cache keeps for one branch.
+    """The features that one rank keeps for one branch. A later run restarts and reuses it.
 
-    `keep`, `record` and `predict` run inside the model, where a CUDA graph may stand in for them.
+    `buffer`, `record` and `predict` run inside the model, where a CUDA graph may stand in for them.
     So they decide nothing in Python after their first call, and the rest happens outside.
+
+    Attributes:
+        computed: The positions of the computed calls whose features are kept, the newest first.
+        skipped: How many calls have been skipped since the last computed one.
+        drift: For each sample, the signal's change since the last computed call.
     """
 
     def __init__(self, signature: Signature, order: int) -> None:
         super().__init__(signature)
         self._order = order
         self._buffers: dict[Hashable, Tensor] = {}
-        self._features: dict[Hashable, list[Tensor]] = {}  # the newest first
-        self._weights = torch.zeros(order + 1)
+        self._features: dict[Hashable, list[Tensor]] = {}  # Each list has the newest first.
+        self._coefficients = torch.zeros(order + 1)
         self.restart()
 
     def restart(self) -> None:
-        self.computed: list[float] = []  # the positions of `_features`
-        self.skipped = 0  # in a row
-        self.drift: list[float] = []  # by sample, since the last computed call
-        for row in self._features.values():
-            for feature in row:
-                feature.zero_()  # a weight of zero would not hide another run's NaN
+        self.computed: list[float] = []
+        self.skipped = 0
+        self.drift: list[float] = []
+        for features in self._features.values():
+            for feature in features:
+                feature.zero_()  # A coefficient of zero would not hide another run's NaN.
 
     def will_compute(self, position: float) -> None:
         self.computed = [position, *self.computed[: self._order]]
@@ -62,29 +68,31 @@ class FeatureCache(BranchState):
 
     def will_skip(self, position: float) -> None:
         self.skipped += 1
-        known = weights(self.computed, position)
-        self._weights.copy_(torch.tensor(known + [0.0] * (self._order + 1 - len(known))))
+        known = lagrange_coefficients(self.computed, position)
+        self._coefficients.copy_(torch.tensor(known + [0.0] * (self._order + 1 - len(known))))
 
     def buffer(self, name: Hashable, like: Tensor) -> Tensor:
+        """Return the tensor that is kept under `name`. It starts as zeros."""
         if name not in self._buffers:
             self._buffers[name] = like.new_zeros(like.shape)
         return self._buffers[name]
 
     def record(self, name: Hashable, feature: Tensor) -> None:
+        """Keep `feature` as the newest. The older ones move by copying, so addresses stay fixed."""
         if name not in self._features:
-            self._features[name] = [feature.new_zeros(feature.shape) for _ in self._weights]
-            if self._weights.device != feature.device:
-                self._weights = feature.new_zeros(self._order + 1, dtype=torch.float32)
-        row = self._features[name]
-        for older, newer in zip(row[::-1], [*row[-2::-1], feature], strict=True):
+            self._features[name] = [feature.new_zeros(feature.shape) for _ in self._coefficients]
+            if self._coefficients.device != feature.device:
+                self._coefficients = feature.new_zeros(self._order + 1, dtype=torch.float32)
+        features = self._features[name]
+        for older, newer in zip(features[::-1], [*features[-2::-1], feature], strict=True):
             older.copy_(newer)
 
     def predict(self, name: Hashable, base: Tensor | None = None) -> Tensor:
-        """The feature, plus `base`. Summed in fp32 and rounded once."""
-        (newest, *older), shares = self._features[name], self._weights.split(1)
-        total = newest * shares[0] if base is None else torch.addcmul(base, newest, shares[0])
-        for feature, share in zip(older, shares[1:], strict=True):
-            total.addcmul_(feature, share)
-        if newest.dtype == torch.float16:  # Flux runs at the edge of its range
+        """Return the predicted feature plus `base`, summed in fp32 and rounded once."""
+        (newest, *older), factors = self._features[name], self._coefficients.split(1)
+        total = newest * factors[0] if base is None else torch.addcmul(base, newest, factors[0])
+        for feature, factor in zip(older, factors[1:], strict=True):
+            total.addcmul_(feature, factor)
+        if newest.dtype == torch.float16:  # Activations can be at the very limit of fp16.
             total.clamp_(-65504, 65504)
         return total.to(newest.dtype)

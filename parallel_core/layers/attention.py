@@ -1,14 +1,14 @@
-"""Ways into a model's attention kernel that leave its forward alone.
+"""Seams, which intercept a model's attention kernel and leave its forward alone.
 
 A seam runs a module's own `forward`, and hands each attention in it to `attend`: after projection,
 norm and RoPE, whatever LoRA or fusion those have. Tensors are `[B, tokens, heads, size]` here.
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -17,62 +17,86 @@ from torch.overrides import TorchFunctionMode
 
 from ..overrides import Overrides
 
-OVERRIDE = "optimized_attention_override"  # ComfyUI's key in `transformer_options`
+OVERRIDE = "optimized_attention_override"  # This is ComfyUI's key in `transformer_options`.
 
-Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]  # query, key, value, mask
+Output = TypeVar("Output")
+# A kernel takes the query, the key, the value and the mask.
+Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 
 
 @dataclass(frozen=True)
 class Attention:
-    """One call that a model was about to make."""
+    """One call of the attention kernel that a model was about to make.
+
+    Attributes:
+        mask: Broadcasts to `[B, heads, queries, keys]`.
+        kernel: The kernel that the user chose, with the call's other arguments bound.
+        backend: That kernel's name, where it is known.
+        overridden: Whether another pack overrides the kernel. It may count on the tokens' order.
+        prefix_mask: Whether the kernel may take the masked keys to be the last ones.
+    """
 
     query: Tensor
     key: Tensor
     value: Tensor
-    mask: Tensor | None  # broadcasts to [B, heads, queries, keys]
+    mask: Tensor | None
     scale: float | None
-    kernel: Kernel  # the one that the user chose
-    backend: str = ""  # that kernel's name, where it is known
-    overridden: bool = False  # by another pack, which may count on the order of the tokens
-    prefix_mask: bool = False  # the kernel may take the masked keys to be the last ones
+    kernel: Kernel
+    backend: str = ""
+    overridden: bool = False
+    prefix_mask: bool = False
 
 
 Attend = Callable[[Attention], Tensor]
-Seam = Callable[..., Any]  # (attend, forward, *args, **kwargs)
 
 
-def comfy_seam(attend: Attend, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """ComfyUI's attention override, which sits above whichever backend the user chose."""
+class Seam(Protocol):
+    """Runs `forward(*args, **kwargs)`, with `attend` in place of each attention within it."""
+
+    def __call__(
+        self, attend: Attend, forward: Callable[..., Output], *args: object, **kwargs: object
+    ) -> Output: ...
+
+
+def comfy_seam(
+    attend: Attend, forward: Callable[..., Output], *args: object, **kwargs: Any
+) -> Output:
+    """Enter by ComfyUI's attention override, which sits above whichever backend the user chose."""
     options = kwargs.get("transformer_options", {})
     override = partial(_comfy_attention, attend, options.get(OVERRIDE))
     return forward(*args, **kwargs | {"transformer_options": options | {OVERRIDE: override}})
 
 
-def comfy_import_seam(home: str) -> Seam:
-    """For layers in the Python module `home`, which do not pass their options to the kernel."""
+def comfy_import_seam(module_name: str) -> Seam:
+    """Enter by a Python module's imported kernel, for layers that pass it no options."""
     return _rebinding(
-        home,
+        module_name,
         "optimized_attention",
         lambda attend, *args, **kwargs: _comfy_attention(attend, None, *args, **kwargs),
     )
 
 
-def dispatch_seam(home: str) -> Seam:
-    """diffusers' choice of backend, as the processors in the Python module `home` call it."""
-    return _rebinding(home, "dispatch_attention_fn", _dispatched_attention)
+def dispatch_seam(module_name: str) -> Seam:
+    """Enter by diffusers' choice of backend, as the processors in one Python module call it."""
+    return _rebinding(module_name, "dispatch_attention_fn", _dispatched_attention)
 
 
-def sdpa_seam(attend: Attend, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """torch's `scaled_dot_product_attention`, which diffusers' other processors call."""
+def sdpa_seam(
+    attend: Attend, forward: Callable[..., Output], *args: object, **kwargs: object
+) -> Output:
+    """Enter by torch's `scaled_dot_product_attention`, which diffusers' other processors call."""
     with _SdpaMode(attend):
         return forward(*args, **kwargs)
 
 
-def _rebinding(home: str, name: str, replacement: Callable[..., Tensor]) -> Seam:
-    def seam(attend: Attend, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        module = sys.modules.get(home)
+def _rebinding(module_name: str, name: str, replacement: Callable[..., Tensor]) -> Seam:
+    def seam(
+        attend: Attend, forward: Callable[..., Output], *args: object, **kwargs: object
+    ) -> Output:
+        module = sys.modules.get(module_name)
         with Overrides() as overrides:
-            if hasattr(module, name):  # if it has moved, the caller sees that no attention came
+            # If the function has moved, `through` reports that no attention was reached.
+            if hasattr(module, name):
                 overrides.set(module, name, partial(replacement, attend, getattr(module, name)))
             return forward(*args, **kwargs)
 
@@ -82,7 +106,7 @@ def _rebinding(home: str, name: str, replacement: Callable[..., Tensor]) -> Seam
 @torch.compiler.disable
 def _comfy_attention(
     attend: Attend,
-    earlier: Callable[..., Tensor] | None,
+    other_override: Callable[..., Tensor] | None,
     backend: Callable[..., Tensor],
     query: Tensor,
     key: Tensor,
@@ -91,11 +115,11 @@ def _comfy_attention(
     mask: Tensor | None = None,
     **options: Any,
 ) -> Tensor:
-    # Later releases hand these over in containers, which only the wrapper that we replace opens.
+    # Later releases of ComfyUI pass these in containers, which the wrapper that we replace opens.
     query, key, value = (t if isinstance(t, Tensor) else t.take() for t in (query, key, value))
     heads_first = options.get("skip_reshape")
     size = query.shape[3] if heads_first else query.shape[2:].numel() // heads
-    chosen = partial(earlier, backend) if earlier else backend
+    chosen = partial(other_override, backend) if other_override else backend
 
     def kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         qkv = (t.transpose(1, 2) if heads_first else t.flatten(2) for t in (query, key, value))
@@ -108,7 +132,9 @@ def _comfy_attention(
         for tensor in (query, key, value)
     )
     scale, name = options.get("scale"), backend.__name__
-    return attend(Attention(query, key, value, mask, scale, kernel, name, bool(earlier))).flatten(2)
+    return attend(
+        Attention(query, key, value, mask, scale, kernel, name, bool(other_override))
+    ).flatten(2)
 
 
 @torch.compiler.disable
@@ -125,9 +151,9 @@ def _dispatched_attention(
         return dispatch(query, key, value, attn_mask=mask, **options)
 
     if attn_mask is not None and attn_mask.ndim == 2 and len(attn_mask) == len(query):
-        attn_mask = attn_mask[:, None, None]  # diffusers reads it as [B, keys]
+        attn_mask = attn_mask[:, None, None]  # diffusers reads such a mask as `[B, keys]`.
     mask, name = _4d(attn_mask), getattr(options.get("backend"), "value", "")
-    # Its "varlen" backends only count a mask's keys, and a context manager may have chosen one.
+    # diffusers' "varlen" backends only count a mask's keys, and a context manager may choose one.
     prefix = mask is not None and mask.shape[2] == 1
     return attend(
         Attention(query, key, value, mask, options.get("scale"), kernel, name, False, prefix)
@@ -135,18 +161,31 @@ def _dispatched_attention(
 
 
 class _SdpaMode(TorchFunctionMode):
+    """Hands each `scaled_dot_product_attention` to `attend`, during one layer's forward."""
+
     def __init__(self, attend: Attend) -> None:
         super().__init__()
         self._attend = attend
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         if func is F.scaled_dot_product_attention:
             return self._attention(*args, **kwargs or {})
         return func(*args, **kwargs or {})
 
     @torch.compiler.disable
     def _attention(
-        self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, **options: Any
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        **options: Any,
     ) -> Tensor:
         def kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
             q, k, v = (tensor.transpose(1, 2) for tensor in (query, key, value))
@@ -161,7 +200,9 @@ def _4d(mask: Tensor | None) -> Tensor | None:
     return None if mask is None else mask[(None,) * (4 - mask.ndim)]
 
 
-def through(seam: Seam, attend: Attend, forward: Callable[..., Any], *a: Any, **k: Any) -> Any:
+def through(
+    seam: Seam, attend: Attend, forward: Callable[..., Output], *args: object, **kwargs: object
+) -> Output:
     """Run a self-attention layer of a split model, and make sure that `attend` was reached."""
     reached = False
 
@@ -170,7 +211,7 @@ def through(seam: Seam, attend: Attend, forward: Callable[..., Any], *a: Any, **
         reached = True
         return attend(attention)
 
-    output = seam(watched, forward, *a, **k)
+    output = seam(watched, forward, *args, **kwargs)
     if not reached:
         raise ValueError(
             "A self-attention layer used a kernel that the split cannot reach, so it saw only its "

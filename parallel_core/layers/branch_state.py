@@ -10,25 +10,42 @@ import torch
 # latents' size, on which all ranks agree. This much is about 1 GB of keys and values for SDXL.
 _SPARE_LATENT_VALUES = 160_000
 
-Signature = tuple[tuple[torch.Size, Hashable], ...]  # shapes and dtypes, the latent's first
+# A signature lists the shapes and dtypes of a call's inputs, the latent's first.
+Signature = tuple[tuple[torch.Size, Hashable], ...]
 
 
 class StepInfo(NamedTuple):
-    """Where a call stands in a sampling run."""
+    """Where a call stands in a sampling run.
+
+    Attributes:
+        run: A number that differs from one run to the next.
+        step: The index of the step, from 0.
+        time: The call's sigma or timestep. A step can have several.
+        branch: A key that tells the conditionings apart, such as cond from uncond.
+        between: How far `time` has moved towards the next step, from 0 to 1.
+        steps: The length of the whole run, once that is known.
+    """
 
     run: int
     step: int
-    time: float  # sigma or timestep; a step can have several
-    branch: Hashable  # what tells cond from uncond
-    between: float = 0.0  # how far `time` is on the way to the next step, from 0 to 1
-    steps: int | None = None  # of the whole run, once that is known
+    time: float
+    branch: Hashable
+    between: float = 0.0
+    steps: int | None = None
 
 
 class BranchState:
-    """Buffers whose addresses never change."""
+    """One branch's buffers on one rank. Their addresses never change, as CUDA graphs hold them.
+
+    When its branch ends, the state is kept as a spare for a later branch of the same signature.
+
+    Attributes:
+        signature: The inputs' shapes, which fix the sizes of the buffers.
+        retired: True once the state has been dropped, so that its CUDA graphs must go too.
+    """
 
     def __init__(self, signature: Signature) -> None:
-        self.signature = signature  # of the inputs, which fix the buffers' sizes
+        self.signature = signature
         self.retired = False
 
 
@@ -38,7 +55,8 @@ State = TypeVar("State", bound=BranchState)
 class Branches(Generic[State]):
     """Gives a call the state of the same branch, in the same run, at most one step old.
 
-    It depends on the sequence of calls alone, so all ranks decide alike without talking.
+    Each rank has one for its stale data and one for its feature cache, which last from run to run.
+    The choice depends on the sequence of calls alone, so all ranks decide alike without talking.
     """
 
     def __init__(self, make: Callable[[Signature], State]) -> None:
@@ -49,7 +67,7 @@ class Branches(Generic[State]):
         self._spare: list[State] = []
 
     def find(self, step_info: StepInfo, signature: Signature) -> tuple[State | None, bool]:
-        """The state, if this call may have one, and whether this branch has used it before."""
+        """Return the state, if this call may have one, and whether its branch used it before."""
         if self._previous is None or step_info[:3] != self._previous[:3]:
             self._repeats.clear()
         self._previous = step_info

@@ -8,40 +8,46 @@ import logging
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..overrides import Overrides
 
+Output = TypeVar("Output")
+
 _SETTINGS = {
-    "suppress_errors": True,  # a block that has begun its collectives cannot start again
-    "cache_size_limit": 64,  # variants of one function: sizes, prompts, and a UNet's widths
+    "suppress_errors": True,  # A block that has begun its collectives cannot start again.
+    "cache_size_limit": 64,  # One function has variants for sizes, prompts and a UNet's widths.
     "accumulated_cache_size_limit": 1024,
 }
-# ComfyUI tells patches where they are. Each value would have its block compiled anew.
-_WHEREABOUTS = ("block", "block_index", "block_type", "total_blocks", "transformer_index")
+# With these options ComfyUI tells model patches which block is running. Each new value would have
+# the block compiled anew.
+_POSITION_OPTIONS = ("block", "block_index", "block_type", "total_blocks", "transformer_index")
 _KERNELS = ("optimized_attention", "optimized_attention_masked")
 
 log = logging.getLogger("distri")
 
 
 class _Compiler:
-    """Inductor, for as long as it works. There is one, as torch keeps compiled code by backend."""
+    """A backend for `torch.compile` that uses Inductor until that fails, and eager mode after.
+
+    There is one in each process, for its whole life, because torch keeps compiled code by backend.
+    """
 
     def __init__(self) -> None:
         self.graphs = 0
         self.failure: str | None = None
 
-    def __call__(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+    def __call__(self, graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Callable[..., object]:
         import torch._inductor
 
         if self.failure:
             return graph.forward
         try:
             # A pool of compiling processes for each rank would outnumber the cores.
-            compiled = torch._inductor.compile(graph, inputs, {"compile_threads": 1})
+            compiled = torch._inductor.compile(graph, [*inputs], {"compile_threads": 1})
         except Exception as error:
             self.failure = f"{type(error).__name__}: {error}".partition("\n")[0]
             log.warning(
@@ -58,44 +64,73 @@ COMPILER = _Compiler()
 
 
 @torch.compiler.disable
-def uncompiled(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def uncompiled(function: Callable[..., Output], /, *args: object, **kwargs: object) -> Output:
+    """Call `function` eagerly, also from within a compiled block."""
     return function(*args, **kwargs)
 
 
 class CompiledBlocks:
+    """Replaces the forward of some blocks by a compiled one, for the life of a rank's split model.
+
+    The order of the wrappers matters, and has three steps:
+
+    1. Offload wraps the blocks that it streams. Those are left uncompiled, since the compiler must
+       not see their weights move.
+    2. This class compiles the other blocks. Whatever wraps a block later stays outside.
+    3. The split replaces layers inside the blocks, and then calls `shield_replacements`.
+
+    Attributes:
+        is_paused: While this is true, the blocks run uncompiled.
+    """
+
     def __init__(
         self, modules: Sequence[nn.Module], overrides: Overrides, has_policy: bool
     ) -> None:
-        """Make it before anything of the split wraps `modules`, so that all that stays outside.
-
-        A family with no policy may read its whereabouts itself.
-        """
         self.is_paused = False
-        self._dropped = _WHEREABOUTS if has_policy else ()
-        # One that is wrapped already streams, and the compiler must not see its weights move.
-        modules = [module for module in modules if "forward" not in vars(module)]
-        self._modules, self._overrides = modules, overrides
-        for module in modules:
+        # A family that has no policy may itself read which block is running.
+        self._dropped_options = _POSITION_OPTIONS if has_policy else ()
+        self._modules = [module for module in modules if not _is_wrapped(module)]
+        self._overrides = overrides
+        for module in self._modules:
             compiled = torch.compile(module.forward, backend=COMPILER, dynamic=False)
             overrides.set(module, "forward", partial(self._run, compiled, module.forward))
-        # ComfyUI's kernels choose their way by the free memory, which is another at each call.
-        for name, home in list(sys.modules.items()) if modules else ():
-            for kernel in vars(home).keys() & _KERNELS if name.startswith("comfy.ldm.") else ():
-                overrides.set(home, kernel, torch.compiler.disable(getattr(home, kernel)))
+        if self._modules:
+            _shield_comfy_kernels(overrides)
 
     def shield_replacements(self) -> None:
-        """Once the split has replaced its layers inside those modules."""
+        """Keep the layers that the split has replaced inside the blocks out of the compiler."""
         inner = (part for whole in self._modules for part in whole.modules() if part is not whole)
         for layer in dict.fromkeys(inner):
             for name in vars(layer).keys() & {"forward", "_conv_forward"}:
                 self._overrides.set(layer, name, partial(uncompiled, getattr(layer, name)))
 
-    def _run(self, compiled: Any, plain: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _run(
+        self,
+        compiled: Callable[..., Output],
+        eager: Callable[..., Output],
+        /,
+        *args: object,
+        **kwargs: object,
+    ) -> Output:
         if self.is_paused or COMPILER.failure:
-            return plain(*args, **kwargs)
-        if options := kwargs.get("transformer_options"):
+            return eager(*args, **kwargs)
+        if isinstance(options := kwargs.get("transformer_options"), dict) and options:
             kwargs["transformer_options"] = {
-                k: options[k] for k in options if k not in self._dropped
+                name: options[name] for name in options if name not in self._dropped_options
             }
         with torch._dynamo.config.patch(_SETTINGS):
             return compiled(*args, **kwargs)
+
+
+def _is_wrapped(module: nn.Module) -> bool:
+    """A wrapper sets `forward` on the instance, where a plain module has only its class's."""
+    return "forward" in vars(module)
+
+
+def _shield_comfy_kernels(overrides: Overrides) -> None:
+    """Keep ComfyUI's attention out of the compiler: it branches on the free memory at each call."""
+    for name, python_module in list(sys.modules.items()):
+        if name.startswith("comfy.ldm."):
+            for kernel in vars(python_module).keys() & _KERNELS:
+                shielded = torch.compiler.disable(getattr(python_module, kernel))
+                overrides.set(python_module, kernel, shielded)

@@ -1,6 +1,7 @@
 """ComfyUI's model patches under a split: each is shown what it would see on one device. Exact.
 
-Its arguments are gathered, it runs on every rank, and each rank keeps its share of the result.
+A model patch is a node's callback, which a model finds in its `transformer_options`. Its arguments
+are gathered, it runs on every rank, and each rank keeps its own part of the result.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -17,29 +18,50 @@ from ..plan import Parts, split
 from .patch.bands import Bands
 from .sequence.split_stack import SplitStacks
 from .sequence.stack import Block
-from .sequence.tokens import TEXT
+from .sequence.tokens import IMAGE, TEXT, Kind
 
-BLOCKS = "dit"  # the site of patches that stand in for a transformer's block
+BLOCKS = "dit"  # This is ComfyUI's site for the model patches that replace a transformer's block.
 
-Patch = Callable[..., Any]
-Options = dict[str, Any]  # ComfyUI's `transformer_options`
+ModelPatch = Callable[..., Any]
+Options = dict[str, Any]  # This is ComfyUI's `transformer_options`.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
+class BlockSite:
+    """The names by which a model calls the model patches that replace its blocks.
+
+    Attributes:
+        lists: The name of each list of blocks, in the order in which the lists run. A model patch
+            is keyed by `(name, index)`.
+        streams: The key of each kind of stream, in a model patch's arguments and in its result.
+        image_range: The option that says where the image starts and ends in a joint stream.
+    """
+
+    lists: tuple[str, ...]
+    streams: Mapping[Kind, str]
+    image_range: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Site:
-    """A place where a model calls patches. A UNet's results mirror its first arguments.
+    """A place where a model calls model patches. In a UNet they return their first arguments anew.
 
     Attributes:
         banded: How many of the first arguments are feature maps, or their tokens.
-        by_head: Whether the first three are queries, keys and values.
+        by_head: Whether the first three arguments are queries, keys and values.
+        blocks: How the model patches are called, if they replace a transformer's blocks.
     """
 
     banded: int = 0
     by_head: bool = False
+    blocks: BlockSite | None = None
 
 
 class PatchRejected(Exception):
-    """A call cannot go on as it was sent. Its one argument is one of these."""
+    """A model patch has done something that a split cannot reproduce, so the call is given up.
+
+    The one argument is one of the reasons below. In a message it follows the name of a node.
+    """
 
     CHANGES_SIZE = "changes the size of a feature map"
     MIXES_SAMPLES = "mixes the prompts of a batch"
@@ -47,33 +69,36 @@ class PatchRejected(Exception):
     USES_RANDOMNESS = "draws random numbers, which would differ from ComfyUI's"
 
 
-def model_patches_in(inputs: Inputs) -> list[tuple[str, Hashable, Patch]]:
-    """A call's patches, each with its site and its place there."""
+def model_patches_in(inputs: Inputs) -> list[tuple[str, Hashable, ModelPatch]]:
+    """Return each model patch of a call as (its site, its key or index there, the function)."""
     options = inputs.get("transformer_options") or {}
     added = ((site, dict(enumerate(row))) for site, row in options.get("patches", {}).items())
     rows = [*added, *options.get("patches_replace", {}).items()]
-    return [(site, key, patch) for site, row in rows for key, patch in row.items()]
+    return [(site, key, function) for site, row in rows for key, function in row.items()]
 
 
-def adapted(inputs: Inputs, adapt: Callable[[str, Any, Patch], Patch]) -> Inputs:
-    """The call with `adapt(site, place, patch)` for each of its patches."""
+def adapted(inputs: Inputs, adapt: Callable[[str, Hashable, ModelPatch], ModelPatch]) -> Inputs:
+    """Return the call with `adapt(site, key, model_patch)` in place of each model patch."""
     if not model_patches_in(inputs):
         return inputs
     options = dict(inputs["transformer_options"])
     options["patches"] = {
-        site: [adapt(site, index, patch) for index, patch in enumerate(row)]
+        site: [adapt(site, index, function) for index, function in enumerate(row)]
         for site, row in options.get("patches", {}).items()
     }
     options["patches_replace"] = {
-        site: {key: adapt(site, key, patch) for key, patch in row.items()}
+        site: {key: adapt(site, key, function) for key, function in row.items()}
         for site, row in options.get("patches_replace", {}).items()
     }
     return inputs | {"transformer_options": options}
 
 
 @contextmanager
-def showing(options: Options, **changes: Callable[[Any], Any]) -> Iterator[None]:
-    """Changes entries for a while, in place, as patches leave notes there for each other."""
+def changed_options(options: Options, **changes: Callable[..., object]) -> Iterator[None]:
+    """Within the block, replace each named option that is present by `change(value)`.
+
+    The dictionary is changed in place, because model patches leave notes in it for each other.
+    """
     earlier = {name: options[name] for name in changes if name in options}
     options.update({name: changes[name](value) for name, value in earlier.items()})
     try:
@@ -83,41 +108,49 @@ def showing(options: Options, **changes: Callable[[Any], Any]) -> Iterator[None]
 
 
 def on_all_heads(inputs: Inputs, sites: Mapping[str, Site], group: Group, parts: Parts) -> Inputs:
-    def run(patch: Patch, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
-        shares, size = split(options["n_heads"], parts), options["dim_head"]
-        widths = [len(share) * size for share in shares]
-        own = shares[group.rank] or range(1)  # a rank that is left over repeats the first head
-        qkv = (group.gather(t[..., : widths[group.rank]], 2, widths) for t in (query, key, value))
-        return patch(*qkv, options)[..., own.start * size : own.stop * size].contiguous()
+    """Under tensor parallel, show all heads to the model patches that replace an attention."""
 
-    if group.size == 1:
-        return inputs
-    return adapted(inputs, lambda site, _, p: partial(run, p) if sites[site].by_head else p)
+    def run(
+        model_patch: ModelPatch, query: Tensor, key: Tensor, value: Tensor, options: Options
+    ) -> Tensor:
+        heads, size = split(options["n_heads"], parts), options["dim_head"]
+        widths = [len(own) * size for own in heads]
+        own = heads[group.rank] or range(1)  # A rank that has no head repeats the first.
+        qkv = (group.gather(t[..., : widths[group.rank]], 2, widths) for t in (query, key, value))
+        return model_patch(*qkv, options)[..., own.start * size : own.stop * size].contiguous()
+
+    def adapt(site: str, _: Hashable, model_patch: ModelPatch) -> ModelPatch:
+        return partial(run, model_patch) if sites[site].by_head else model_patch
+
+    return inputs if group.size == 1 else adapted(inputs, adapt)
 
 
 def on_all_bands(inputs: Inputs, sites: Mapping[str, Site], group: Group, bands: Bands) -> Inputs:
+    """Under patch parallel, show whole feature maps to a UNet's model patches."""
+
     def extent(band: Tensor) -> tuple[int, list[int]]:
-        """The axis of `[B, C, rows, W]` or `[B, tokens, C]` that is cut, and all bands' lengths."""
+        """Return the cut axis of `[B, C, rows, W]` or `[B, tokens, C]`, and all bands' lengths."""
         if band.ndim == 3:
             return 1, bands.positions(band.shape[1])
         return 2, bands.heights_at(*band.shape[2:])
 
     def cut(result: Tensor, band: Tensor) -> Tensor:
-        dim, sizes = extent(band)
-        if result.shape[dim] != sum(sizes) or result.shape[3:] != band.shape[3:]:
+        dim, lengths = extent(band)
+        if result.shape[dim] != sum(lengths) or result.shape[3:] != band.shape[3:]:
             raise PatchRejected(PatchRejected.CHANGES_SIZE)
-        return result.narrow(dim, sum(sizes[: group.rank]), sizes[group.rank])
+        return result.narrow(dim, sum(lengths[: group.rank]), lengths[group.rank])
 
     def whole_shape(shape: Sequence[int]) -> list[int]:
         return [*shape[:2], sum(bands.heights_at(*shape[2:])), shape[3]]
 
-    def run(count: int, patch: Patch, *args: Any) -> Any:
+    def run(count: int, model_patch: ModelPatch, *args: Any) -> object:
         own = args[:count]
         distinct = {id(band): band for band in own if band is not None}
         wholes = {key: group.gather(band, *extent(band)) for key, band in distinct.items()}
-        with showing(args[-1], activations_shape=whole_shape):
-            output = patch(*(wholes.get(id(band)) for band in own), *args[count:])
-        for key, band in distinct.items():  # it may have written into one, as into a skip
+        with changed_options(args[-1], activations_shape=whole_shape):
+            output = model_patch(*(wholes.get(id(band)) for band in own), *args[count:])
+        # The model patch may have written into an argument, such as a skip connection.
+        for key, band in distinct.items():
             band.copy_(cut(wholes[key], band))
         if isinstance(output, Tensor):
             return cut(output, own[0]).contiguous()
@@ -125,54 +158,73 @@ def on_all_bands(inputs: Inputs, sites: Mapping[str, Site], group: Group, bands:
         results = (r if r is None else cut(r, band).contiguous() for r, band in pairs)
         return (*results, *output[count:])
 
-    return adapted(
-        inputs, lambda site, _, p: partial(run, sites[site].banded, p) if sites[site].banded else p
-    )
+    def adapt(site: str, _: Hashable, model_patch: ModelPatch) -> ModelPatch:
+        count = sites[site].banded
+        return partial(run, count, model_patch) if count else model_patch
+
+    return adapted(inputs, adapt)
 
 
 def on_all_tokens(
     inputs: Inputs, sites: Mapping[str, Site], stacks: SplitStacks, blocks: Sequence[Block]
 ) -> Inputs:
-    """For patches in a block's place. The block itself, if they call it, is split as ever."""
+    """Under a split of the tokens, show whole streams to the model patches that replace a block.
 
-    def run(block: Block, patch: Patch, args: Inputs, extra: Inputs) -> Inputs:
-        kinds = {"txt" if kind is TEXT else "img": kind for kind in block.streams.values()}
+    If such a model patch calls the block, the block still runs on this rank's tokens alone.
+    """
 
-        def each(change: Callable[..., Tensor], streams: Inputs) -> Inputs:
+    def run(
+        names: BlockSite, block: Block, model_patch: ModelPatch, args: Inputs, extra: Inputs
+    ) -> Inputs:
+        kinds = {names.streams[kind]: kind for kind in block.streams.values()}
+
+        def map_streams(change: Callable[[Tensor, Kind], Tensor], streams: Inputs) -> Inputs:
             given = (name for name in kinds if streams[name] is not None)
             return streams | {name: change(streams[name], kinds[name]) for name in given}
 
-        def cut(whole: Tensor, kind: Any) -> Tensor:
+        def cut(whole: Tensor, kind: Kind) -> Tensor:
             if whole.shape[1] != tokens.lengths[kind]:
                 raise PatchRejected(PatchRejected.CHANGES_SIZE)
             return tokens.cut(whole, kind, 1)
 
         def original_block(whole: Inputs) -> Inputs:
-            with stacks.midway():
-                own = extra["original_block"](given := each(cut, whole))
-            output = each(stacks.gathered, own)
-            in_place = (name for name in kinds if own[name] is given[name])  # as Flux's blocks do
+            with stacks.inside_model_patch():
+                own = extra["original_block"](given := map_streams(cut, whole))
+            output = map_streams(stacks.gathered, own)
+            # A block that writes into its arguments must seem to do so to the model patch too.
+            in_place = (name for name in kinds if own[name] is given[name])
             return output | {name: whole[name].copy_(output[name]) for name in in_place}
 
         if block.first:
             stacks.enter(block, dict(zip(block.streams, map(args.get, kinds), strict=True)))
         else:
-            args = each(stacks.gathered, args)
+            args = map_streams(stacks.gathered, args)
         tokens = stacks.tokens
-        span = [tokens.lengths[TEXT], args["img"].shape[1]]
-        with showing(args.get("transformer_options", {}), img_slice=lambda _: span):
-            output = each(cut, patch(args, extra | {"original_block": original_block}))
+        image_range = [tokens.lengths[TEXT], args[names.streams[IMAGE]].shape[1]]
+        options = args.get("transformer_options", {})
+        with changed_options(options, **{names.image_range: lambda _: image_range}):
+            output = map_streams(cut, model_patch(args, extra | {"original_block": original_block}))
         if block.last:
             streams = stacks.leave(block, tuple(output[name] for name in kinds))
             return output | dict(zip(kinds, streams, strict=True))
         return output
 
-    def adapt(site: str, step_info: Any, patch: Patch) -> Patch:
-        if site != BLOCKS:
-            return patch
-        lists = list({id(block.streams): block.streams for block in blocks}.values())
-        streams = dict(zip(("double_block", "single_block"), lists, strict=False)).get(step_info[0])
-        found = dict(enumerate(block for block in blocks if block.streams is streams))
-        return partial(run, found[step_info[1]], patch) if step_info[1] in found else patch
+    def adapt(site: str, key: Hashable, model_patch: ModelPatch) -> ModelPatch:
+        names = sites.get(site, Site()).blocks
+        if names is None or (block := _by_key(names, blocks).get(key)) is None:
+            return model_patch
+        return partial(run, names, block, model_patch)
 
     return adapted(inputs, adapt)
+
+
+def _by_key(names: BlockSite, blocks: Sequence[Block]) -> dict[Hashable, Block]:
+    """Key each block as the model patch that would replace it is keyed: `(list, index)`."""
+    lists: dict[str, list[Block]] = {}
+    for block in blocks:
+        lists.setdefault(block.list_name, []).append(block)
+    return {
+        (name, index): block
+        for name, members in zip(names.lists, lists.values(), strict=False)
+        for index, block in enumerate(members)
+    }

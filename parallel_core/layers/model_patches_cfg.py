@@ -1,109 +1,132 @@
 """ComfyUI's model patches under CFG parallel, where a rank has only some of the samples.
 
-A patch gets a batch of the whole size, in which the other half's samples are NaN. If none of
-those reaches this half's result, the patch did not use them, and the result is exact. A
-comparison can swallow NaN, so at a run's first step a patch also runs beside finite samples.
+A model patch gets a batch of the whole size, in which the other CFG group's samples are NaN. If no
+NaN reaches this group's result, the model patch did not use those samples, and the result is exact.
+A comparison can swallow NaN, so at a run's first step it also runs beside finite samples.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 
 from .. import nested
 from ..nested import Inputs
-from .model_patches import Options, Patch, PatchRejected, adapted, showing
+from .model_patches import ModelPatch, Options, PatchRejected, adapted, changed_options
 
 
 class BatchPadding:
-    """For one call, which has `samples` of a batch of `size` that holds the prompts `chunks`."""
+    """Pads the arguments of model patches to the whole batch, and checks that none used the rest.
 
-    def __init__(self, samples: range, size: int, chunks: Sequence[int], first: bool) -> None:
-        self._first = first
-        self._own, self._size, self._chunks = slice(samples.start, samples.stop), size, chunks
-        self._count = len(samples)
+    A worker makes one for a single call. That call has `samples` out of a batch of `batch_size`,
+    whose prompts are ComfyUI's `cond_or_uncond`.
+    """
+
+    def __init__(
+        self, samples: range, batch_size: int, cond_or_uncond: Sequence[int], is_first_step: bool
+    ) -> None:
+        self._own, self._own_count = slice(samples.start, samples.stop), len(samples)
+        self._batch_size, self._cond_or_uncond = batch_size, cond_or_uncond
+        self._is_first_step = is_first_step
+        # Each of these is a boolean on the device, which is true if the padding reached a result.
         self._tainted: list[Tensor] = []
 
     def adapt(self, inputs: Inputs) -> Inputs:
-        return adapted(inputs, lambda _, __, patch: partial(self._run, patch))
+        """Return the call with each of its model patches wrapped."""
+        return adapted(inputs, lambda _, __, model_patch: partial(self._run, model_patch))
 
     def check(self) -> None:
-        """After the call, so that the CPU does not wait for the GPU at each patch."""
+        """Raise if a model patch has mixed the samples.
+
+        This is left until after the call, so that the CPU does not wait for the GPU within it.
+        """
         if any(map(bool, self._tainted)):
             raise PatchRejected(PatchRejected.MIXES_SAMPLES)
 
-    def _run(self, patch: Patch, *args: Any, **kwargs: Any) -> Any:
-        output, written = self._beside(torch.nan, patch, args, kwargs)
-        if self._first:
-            again = self._beside(1.0, patch, args, kwargs)
+    def _run(self, model_patch: ModelPatch, *args: object, **kwargs: object) -> object:
+        output, written = self._run_padded(torch.nan, model_patch, args, kwargs)
+        if self._is_first_step:
+            again = self._run_padded(1.0, model_patch, args, kwargs)
             for a, b in zip(*map(nested.tensors, ((output, written), again)), strict=False):
                 self._tainted.append((a != b).any() if a.shape == b.shape else torch.tensor(True))
-        for argument, values in written:  # the model may go on using it
+        for argument, values in written:  # The model may go on using the argument.
             argument.copy_(values)
         return output
 
-    def _beside(
-        self, filler: float, patch: Patch, args: Any, kwargs: Any
-    ) -> tuple[Any, list[tuple[Tensor, Tensor]]]:
-        """This half's result, and each argument that the patch wrote into, with its new values."""
-        untouched: list[Tensor] = []
+    def _run_padded(
+        self,
+        filler: float,
+        model_patch: ModelPatch,
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+    ) -> tuple[object, list[tuple[Tensor, Tensor]]]:
+        """Return this group's result, and each argument that was written into, with its values."""
+        unpadded: list[Tensor] = []
         padded: dict[int, tuple[Tensor, Tensor]] = {}
 
-        def whole(value: Any) -> Any:
-            if isinstance(value, Tensor) and value.shape[:1] == (self._count,):
+        def pad(value: object) -> object:
+            if isinstance(value, Tensor) and value.shape[:1] == (self._own_count,):
                 if id(value) not in padded:
                     padded[id(value)] = (value, self._padded(value, filler))
                 return padded[id(value)][1]
             if isinstance(value, Tensor):
-                untouched.append(value)
-            elif callable(value):  # the block that the patch stands in for
-                return lambda given: _walk(whole, value(_walk(own, given)))
+                unpadded.append(value)
+            elif callable(value):  # This is the block that the model patch replaces.
+                return lambda given: _walk(pad, value(_walk(unpad, given)))
             elif _is_options(value):
-                shown.enter_context(self._showing(value))
+                restore.enter_context(self._options_of_whole_batch(value))
             return value
 
-        def own(value: Any) -> Any:
-            if not isinstance(value, Tensor) or any(value is known for known in untouched):
+        def unpad(value: object) -> object:
+            if not isinstance(value, Tensor) or any(value is known for known in unpadded):
                 return value
-            if value.shape[:1] == (self._size,):
-                value = value[self._own]
-            elif value.ndim and len(value) != 1:
-                raise PatchRejected(PatchRejected.MIXES_SAMPLES)
-            self._tainted.append(value.isnan().any())
-            return value
+            return self._own_samples(value)
 
-        with ExitStack() as shown:
-            args, kwargs = _walk(whole, (args, kwargs))
-            versions = [(half, full, full._version) for half, full in padded.values()]
-            output = _walk(own, patch(*args, **kwargs))
-        return output, [(half, own(full)) for half, full, then in versions if full._version != then]
+        with ExitStack() as restore:
+            args, kwargs = _walk(pad, (args, kwargs))
+            versions = [(own, whole, whole._version) for own, whole in padded.values()]
+            output = _walk(unpad, model_patch(*args, **kwargs))
+        written = [(own, whole) for own, whole, version in versions if whole._version != version]
+        return output, [(own, self._own_samples(whole)) for own, whole in written]
 
     def _padded(self, tensor: Tensor, filler: float) -> Tensor:
         filler = filler if tensor.is_floating_point() else 0
-        with torch.inference_mode(False):  # so that it counts its versions
-            padded = tensor.new_full((self._size, *tensor.shape[1:]), filler)
+        with torch.inference_mode(False):  # An inference tensor would not count its versions.
+            padded = tensor.new_full((self._batch_size, *tensor.shape[1:]), filler)
         padded[self._own] = tensor
         return padded
 
-    def _showing(self, options: Options) -> Any:
+    def _own_samples(self, tensor: Tensor) -> Tensor:
+        if tensor.shape[:1] == (self._batch_size,):
+            tensor = tensor[self._own]
+        elif tensor.ndim and len(tensor) != 1:
+            raise PatchRejected(PatchRejected.MIXES_SAMPLES)
+        self._tainted.append(tensor.isnan().any())
+        return tensor
+
+    def _options_of_whole_batch(self, options: Options) -> AbstractContextManager[None]:
         def whole_shape(shape: Sequence[int]) -> list[int]:
-            return [self._size, *shape[1:]]
+            return [self._batch_size, *shape[1:]]
 
-        shapes = dict.fromkeys(("original_shape", "activations_shape"), whole_shape)
-        return showing(options, cond_or_uncond=lambda _: list(self._chunks), **shapes)
+        return changed_options(
+            options,
+            cond_or_uncond=lambda _: list(self._cond_or_uncond),
+            original_shape=whole_shape,
+            activations_shape=whole_shape,
+        )
 
 
-def _is_options(value: Any) -> bool:
+def _is_options(value: object) -> TypeGuard[Options]:
     return isinstance(value, dict) and "cond_or_uncond" in value
 
 
-def _walk(function: Callable[[Any], Any], value: Any) -> Any:
-    """As `nested.map_leaves`, but the options are a leaf: they are whole, and are not copied."""
-    if isinstance(value, dict) and not _is_options(value):
-        return {name: _walk(function, item) for name, item in value.items()}
+def _walk(function: Callable[[object], object], value: Any) -> Any:
+    """Map as `nested.map_leaves` does, but take the options for a leaf: they must not be copied."""
     if type(value) in (list, tuple):
         return type(value)(_walk(function, item) for item in value)
-    return function(value)
+    if _is_options(value) or not isinstance(value, dict):
+        return function(value)
+    return {name: _walk(function, item) for name, item in value.items()}

@@ -6,10 +6,10 @@ ComfyUI's known one is sent through `forward`. Any other is refused.
 """
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,41 +17,52 @@ from torch import Tensor, nn
 from .. import nested
 from ..overrides import Overrides
 
-_FUSED = "linear_input_act"  # ComfyUI's: an activation and a linear, in one kernel where it can
-# What may be asked of a weight, as none of it reads the values.
+Output = TypeVar("Output")
+
+# This function of ComfyUI runs an activation and a linear, in one kernel where it can.
+_FUSED = "linear_input_act"
+# A model may ask for these attributes of a weight, as none of them reads the values.
 _HARMLESS = {
     *("dtype", "device", "shape", "ndim", "size", "dim", "numel", "element_size", "requires_grad"),
     *("is_cuda", "is_cpu", "is_meta", "is_floating_point"),
     *("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"),
 }
-_CASTS = {"to", "type_as"}  # of another tensor, to the weight's dtype and device
+# A model may also cast another tensor to a weight's dtype and device.
+_CASTS = {"to", "type_as"}
 
 
 class WeightGuard:
+    """During a call, hides the weights of split layers from all but those layers' own forwards.
+
+    Each rank has one for each network that is split, for as long as the split is installed.
+    """
+
     def __init__(self, model: nn.Module, layers: Iterable[nn.Module], overrides: Overrides) -> None:
-        """Make it after all else that wraps `layers`, since those wrappers may read weights."""
+        """Make the guard after all else that wraps `layers`, since wrappers may read weights."""
         self._stand_ins: dict[nn.Module, _StandIn] = {}
+        self._unfused: dict[object, Callable[..., object]] = {}  # The keys are Python modules.
         self._layers = dict.fromkeys(layers)
-        for path, layer in model.named_modules() if self._layers else ():
+        if not self._layers:
+            return
+        for path, layer in model.named_modules():
             if layer in self._layers:
                 name = f"{path or 'the root'} of {type(model).__name__}"
                 # A LoRA's layer keeps its weights in its children.
                 owners = [part for part in layer.modules() if "weight" in part._parameters]
                 self._stand_ins |= {owner: _StandIn.of(owner, name) for owner in owners}
                 overrides.set(layer, "forward", partial(_revealing, owners, layer.forward))
-        homes = {"comfy.ops", *(type(module).__module__ for module in model.modules())}
-        self._routes = {
-            home: partial(self._through_forward, getattr(home, _FUSED))
-            for home in map(sys.modules.get, homes if self._layers else ())
-            if hasattr(home, _FUSED)
-        }
+        module_names = {"comfy.ops", *(type(module).__module__ for module in model.modules())}
+        for python_module in map(sys.modules.get, module_names):
+            if hasattr(python_module, _FUSED):
+                fused = getattr(python_module, _FUSED)
+                self._unfused[python_module] = partial(self._through_forward, fused)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Around a call of the model. Between calls, weights are patched and moved as always."""
+        """Guard one call of the model. Between calls, weights can be changed and moved as ever."""
         with Overrides() as overrides:
-            for home, route in self._routes.items():
-                overrides.set(home, _FUSED, route)
+            for python_module, unfused in self._unfused.items():
+                overrides.set(python_module, _FUSED, unfused)
             # accelerate's offload reads a layer's weight from outside our wrapper, to move it.
             owners = [owner for owner in self._stand_ins if "_hf_hook" not in vars(owner)]
             # An instance's own attribute comes before what `nn.Module` finds among its parameters.
@@ -63,14 +74,18 @@ class WeightGuard:
                 for owner in owners:
                     vars(owner).pop("weight", None)
 
-    def _through_forward(self, fused: Callable[..., Any], linear: Any, *a: Any, **k: Any) -> Any:
-        return fused(_Unfusable(linear) if linear in self._layers else linear, *a, **k)
+    def _through_forward(
+        self, fused: Callable[..., Output], linear: nn.Module, *args: object, **kwargs: object
+    ) -> Output:
+        return fused(_Unfusable(linear) if linear in self._layers else linear, *args, **kwargs)
 
 
-def _revealing(owners: list[nn.Module], forward: Callable[..., Any], *a: Any, **k: Any) -> Any:
+def _revealing(
+    owners: list[nn.Module], forward: Callable[..., Output], *args: object, **kwargs: object
+) -> Output:
     hidden = [(owner, vars(owner).pop("weight")) for owner in owners if "weight" in vars(owner)]
     try:
-        return forward(*a, **k)
+        return forward(*args, **kwargs)
     finally:
         for owner, stand_in in hidden:
             vars(owner)["weight"] = stand_in
@@ -85,14 +100,14 @@ class _Unfusable:
     def __init__(self, linear: nn.Module) -> None:
         self._linear = linear
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Tensor:
         return self._linear(*args, **kwargs)
 
 
 class _StandIn(Tensor):
     """What a layer's `weight` is outside its forward. It tells the dtype, and not the values."""
 
-    _is_param = True  # by which `isinstance` takes a subclass of Tensor for a Parameter
+    _is_param = True  # With this, `isinstance` takes a subclass of Tensor for a Parameter.
     _owner: nn.Module
     _path: str
 
@@ -103,7 +118,13 @@ class _StandIn(Tensor):
         return stand_in
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls,
+        func: Any,
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         if name in _HARMLESS or (name in _CASTS and not isinstance(args[0], cls)):
             real_args, real_kwargs = nested.map_tensors(_real_weight, [args, kwargs or {}])
@@ -116,5 +137,5 @@ class _StandIn(Tensor):
         )
 
 
-def _real_weight(tensor: Tensor) -> Any:
+def _real_weight(tensor: Tensor) -> Tensor | None:
     return tensor._owner._parameters["weight"] if isinstance(tensor, _StandIn) else tensor

@@ -18,7 +18,7 @@ POLICIES = (
     Policy(
         classes=("comfy.ldm.lumina.model.NextDiT",),
         shards=(
-            # By key and value head, each with the query heads that share it.
+            # The unit is a key and value head, together with the query heads that share it.
             Shard(
                 of="JointAttention",
                 units="n_local_kv_heads",

@@ -39,7 +39,8 @@ POLICIES = (
             Shard(of="PixArtMSBlock", columns=("mlp.fc1",), rows=("mlp.fc2",)),
         ),
         signal=Signal("blocks.0.attn"),
-        makes_constants=lambda model: model.micro_conditioning,  # for a prompt without a size
+        # For a prompt that gives no size, the forward makes a tensor of the latent's size.
+        makes_constants=lambda model: model.micro_conditioning,
         stacks=(
             Stack(
                 blocks={"blocks": {"x": IMAGE}},

@@ -14,14 +14,18 @@ POLICIES = (
                 of="SelfAttention",
                 units="num_heads",
                 columns=("qkv",),
-                rows=("proj?",),  # the last block's text stream ends at its keys and values
+                rows=("proj?",),  # The last block's text stream ends at its keys and values.
                 segments={"qkv": 3},
             ),
             Shard(of="Mlp", columns=("fc1",), rows=("fc2",)),
             Shard(of="DismantledBlock", gathered=("adaLN_modulation.1",)),
         ),
         stacks=(
-            Stack(blocks={"joint_blocks": {"0": TEXT, "1": IMAGE}}, whole=("c", "use_checkpoint")),
+            Stack(
+                blocks={"joint_blocks": {"0": TEXT, "1": IMAGE}},
+                whole=("c", "use_checkpoint"),
+                has_image_attention=True,  # SD 3.5 has a second attention, on the image alone.
+            ),
         ),
         signal=Signal("joint_blocks.0.x_block.attn.qkv"),
         residuals=("control",),

@@ -1,7 +1,8 @@
 """ComfyUI's UNet: SD 1.5, SD 2, SDXL and their relatives."""
 
 from dataclasses import replace
-from typing import Any
+
+from torch import nn
 
 from ..layers.attention import comfy_seam
 from ..layers.model_patches import Site
@@ -10,7 +11,7 @@ from .policy import Banding, Policy, of_class
 
 _MODULE = "comfy.ldm.modules.diffusionmodules.openaimodel"
 
-# By whole groups of the second norm, so its statistics stay local.
+# Channels are split by whole groups of the second norm, so that its statistics stay local.
 _RESIDUAL = Shard(
     of="ResBlock",
     units="out_layers.0.num_groups",
@@ -20,32 +21,33 @@ _RESIDUAL = Shard(
 )
 
 
-def _self_attention(unet: Any) -> list[Any]:
-    blocks: list[Any] = of_class(unet, "BasicTransformerBlock")
+def _self_attention(unet: nn.Module) -> list[nn.Module]:
+    blocks = of_class(unet, "BasicTransformerBlock")
     return [block.attn1 for block in blocks if not block.disable_self_attn]
 
 
-def _sites(unet: Any) -> dict[str, Site]:
+def _sites(unet: nn.Module) -> dict[str, Site]:
     sites = {
         "emb_patch": Site(),
-        **dict.fromkeys(("input_block_patch", "input_block_patch_after_skip"), Site(1)),
-        "output_block_patch": Site(2),
-        **dict.fromkeys(("attn1_output_patch", "middle_patch"), Site(1)),
-        **dict.fromkeys(("attn2_patch", "attn2_output_patch"), Site(1)),
-        "attn2": Site(1, by_head=True),
+        **dict.fromkeys(("input_block_patch", "input_block_patch_after_skip"), Site(banded=1)),
+        "output_block_patch": Site(banded=2),
+        **dict.fromkeys(("attn1_output_patch", "middle_patch"), Site(banded=1)),
+        **dict.fromkeys(("attn2_patch", "attn2_output_patch"), Site(banded=1)),
+        "attn2": Site(banded=1, by_head=True),
     }
     # In a few UNets `attn1` reads the text at some levels.
     if len(_self_attention(unet)) == len(of_class(unet, "BasicTransformerBlock")):
-        sites |= {"attn1_patch": Site(3), "attn1": Site(3, by_head=True)}
+        sites |= {"attn1_patch": Site(banded=3), "attn1": Site(banded=3, by_head=True)}
     return sites
 
 
-def _pairs(unet: Any) -> dict[Any, Any]:
-    blocks: list[Any] = of_class(unet, "ResBlock")
-    runs = [block.in_layers for block in blocks if not block.updown]
-    runs += [block.out_layers for block in blocks if not block.use_scale_shift_norm]
-    runs += [unet.out] if hasattr(unet, "out") else []
-    return {run[0]: run[-1] for run in runs if run[-1].kernel_size == (3, 3)}
+def _pairs(unet: nn.Module) -> dict[nn.Module, nn.Module]:
+    blocks = of_class(unet, "ResBlock")
+    sequences = [block.in_layers for block in blocks if not block.updown]
+    sequences += [block.out_layers for block in blocks if not block.use_scale_shift_norm]
+    if hasattr(unet, "out"):  # A ControlNet has no output head.
+        sequences.append(unet.out)
+    return {layers[0]: layers[-1] for layers in sequences if layers[-1].kernel_size == (3, 3)}
 
 
 _BANDING = Banding(
@@ -74,7 +76,7 @@ UNET = Policy(
     residuals=("control",),
     sites=_sites,
 )
-# It runs within its UNet's call. The layers that read the hint run whole, once a run.
+# A ControlNet runs within its UNet's call. The layers that read the hint run whole, once a run.
 CONTROLNET = Policy(
     classes=("comfy.cldm.cldm.ControlNet",),
     shards=UNET.shards,

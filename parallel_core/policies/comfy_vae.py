@@ -1,10 +1,10 @@
 """The VAEs of ComfyUI whose decoders can be cut into bands."""
 
-from typing import Any
-
 from torch import nn
 
-_KL = "comfy.ldm.modules.diffusionmodules.model"  # SD, SDXL, SD3, Flux and HunyuanVideo 1
+# SD, SDXL, SD3, Flux and HunyuanVideo 1 all take their decoder from this module.
+_KL = "comfy.ldm.modules.diffusionmodules.model"
+# These are the classes that are safe on a band, by their Python module.
 _KNOWN = {
     "comfy.ldm.models.autoencoder": ("AutoencoderKL", "AutoencodingEngine"),
     _KL: ("Decoder", "ResnetBlock", "AttnBlock", "Upsample", "CarriedConv3d", "VideoConv3d"),
@@ -21,12 +21,12 @@ _KNOWN = {
 }
 
 
-def unknown_part(vae: Any) -> str | None:
-    """A layer that might mix rows in a way that the band layers do not cover."""
+def unknown_part(vae: nn.Module) -> str | None:
+    """Name a layer that might mix rows in a way that the band layers do not cover, if any does."""
     for layer in (vae, *getattr(vae, "decoder", nn.Identity()).modules()):
         kind = type(layer)
-        home = "torch.nn" if kind.__module__.startswith("torch.nn.") else kind.__module__
-        if kind.__name__ not in _KNOWN.get(home, ()):
+        package = "torch.nn" if kind.__module__.startswith("torch.nn.") else kind.__module__
+        if kind.__name__ not in _KNOWN.get(package, ()):
             return f"{kind.__module__}.{kind.__name__}"
         if isinstance(layer, nn.Conv2d | nn.Conv3d):
             shape = (

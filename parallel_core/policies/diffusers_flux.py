@@ -1,16 +1,17 @@
 """diffusers' Flux."""
 
-from ..caching.signals import FLUX, Signal
+from ..caching.signals import Signal
 from ..layers.attention import dispatch_seam
 from ..layers.sequence.stack import Stack, along
 from ..layers.sequence.tokens import IMAGE, JOINT, TEXT
 from ..layers.tensor.sharding import Shard
+from .comfy_flux import FLUX_FIT
 from .diffusers_parts import ATTENTION, FEED_FORWARD, own_speedups, processors
 from .policy import Policy
 
-_HOME = "diffusers.models.transformers.transformer_flux"
+_MODULE = "diffusers.models.transformers.transformer_flux"
 
-# By heads, as its attention is, so that one sum serves attention and MLP.
+# A single block's MLP is split by heads, as its attention is, so that one sum serves both.
 SINGLE = Shard(
     of="FluxSingleTransformerBlock",
     units="attn.heads",
@@ -24,16 +25,16 @@ _STACK = Stack(
     blocks={"transformer_blocks": _STREAMS, "single_transformer_blocks": _STREAMS},
     follow={"image_rotary_emb": along(JOINT, 0)},
     whole=("temb", "joint_attention_kwargs"),
-    seam=dispatch_seam(_HOME),
+    seam=dispatch_seam(_MODULE),
     obstacle=own_speedups,
 )
 
 POLICIES = (
     Policy(
-        classes=(f"{_HOME}.FluxTransformer2DModel",),
+        classes=(f"{_MODULE}.FluxTransformer2DModel",),
         shards=(ATTENTION, FEED_FORWARD, SINGLE, _MODULATION),
         stacks=(_STACK,),
-        signal=Signal("transformer_blocks.0.attn", lambda *_: FLUX),
+        signal=Signal("transformer_blocks.0.attn", lambda *_: FLUX_FIT),
         tokens=lambda model, shape: shape[1],
         residuals=("controlnet_block_samples", "controlnet_single_block_samples"),
         obstacles=processors,

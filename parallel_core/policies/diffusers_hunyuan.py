@@ -2,16 +2,17 @@
 
 from dataclasses import replace
 
-from ..caching.signals import HUNYUAN, Signal
+from ..caching.signals import Signal
 from ..layers.attention import dispatch_seam
 from ..layers.sequence.stack import Stack, along, boundaries
 from ..layers.sequence.tokens import IMAGE, TEXT
 from ..layers.tensor.sharding import Shard
+from .comfy_hunyuan import HUNYUAN_FIT
 from .diffusers_flux import SINGLE
 from .diffusers_parts import ATTENTION, FEED_FORWARD, own_speedups, processors
-from .policy import Policy, patches
+from .policy import Policy, count_tokens
 
-_HOME = "diffusers.models.transformers.transformer_hunyuan_video"
+_MODULE = "diffusers.models.transformers.transformer_hunyuan_video"
 
 _BLOCKS = ("HunyuanVideoSingleTransformerBlock?", "HunyuanVideoTokenReplaceSingleTransformerBlock?")
 _NORMS = (
@@ -23,22 +24,23 @@ _ROPE = along(IMAGE, 0)
 _STACK = Stack(
     blocks={"transformer_blocks": _STREAMS, "single_transformer_blocks": _STREAMS},
     follow={"freqs_cis": _ROPE, "image_rotary_emb": _ROPE, "num_tokens": boundaries(IMAGE)},
-    whole=("temb", "token_replace_emb", "attention_mask", "6"),  # plain blocks ignore the last
-    seam=dispatch_seam(_HOME),
+    # Plain blocks get the number of tokens as an unnamed seventh argument, which they ignore.
+    whole=("temb", "token_replace_emb", "attention_mask", "6"),
+    seam=dispatch_seam(_MODULE),
     text_first=lambda model: False,
     obstacle=own_speedups,
 )
 
 POLICIES = (
     Policy(
-        classes=(f"{_HOME}.HunyuanVideoTransformer3DModel",),
+        classes=(f"{_MODULE}.HunyuanVideoTransformer3DModel",),
         shards=(
             *(ATTENTION, FEED_FORWARD, replace(SINGLE, of=_BLOCKS)),
             Shard(of=_NORMS, gathered=("linear",)),
         ),
         stacks=(_STACK,),
-        signal=Signal("transformer_blocks.0.attn", lambda *_: HUNYUAN),
-        tokens=lambda model, shape: patches(
+        signal=Signal("transformer_blocks.0.attn", lambda *_: HUNYUAN_FIT),
+        tokens=lambda model, shape: count_tokens(
             shape, (model.config.patch_size_t, *[model.config.patch_size] * 2)
         ),
         obstacles=processors,

@@ -1,13 +1,14 @@
 """The layers that diffusers' models share. Each can also be split on its own."""
 
 from collections.abc import Iterable
-from typing import Any
+
+from torch import nn
 
 from ..layers.tensor.sharding import Shard
 from ..nested import Inputs
 from .policy import Policy
 
-# These treat every sample, query and head alike. Others, such as PAG's, need not.
+# These processors treat every sample, query and head alike. Others, such as PAG's, need not.
 PLAIN_PROCESSORS = (
     *("AttnProcessor2_0", "FusedAttnProcessor2_0", "AttnProcessor", "SlicedAttnProcessor"),
     *("XFormersAttnProcessor", "FluxAttnProcessor", "HunyuanVideoAttnProcessor2_0"),
@@ -15,18 +16,22 @@ PLAIN_PROCESSORS = (
 )
 
 
-def processors(model: Any, inputs: Inputs) -> list[str]:
+def processors(model: nn.Module, inputs: Inputs) -> list[str]:
+    """Name the attention processors whose effect a split might change."""
     names = {type(m.processor).__name__ for m in model.modules() if hasattr(m, "processor")}
     return [f"the attention processor {name}" for name in sorted(names - {*PLAIN_PROCESSORS})]
 
 
-def diffusers_hooks(layers: Iterable[Any]) -> list[str]:
-    registries: list[Any] = [vars(layer).get("_diffusers_hook") for layer in layers]
+def diffusers_hooks(layers: Iterable[nn.Module]) -> list[str]:
+    registries = [vars(layer).get("_diffusers_hook") for layer in layers]
     return [name for registry in registries if registry for name in registry.hooks]
 
 
-def own_speedups(block: Any) -> str | None:
-    """diffusers' caches decide from the tokens at hand, so ranks would disagree and hang."""
+def own_speedups(block: nn.Module) -> str | None:
+    """Name a cache or a split of diffusers' own that is on this block.
+
+    Those caches decide from the tokens at hand, so the ranks would disagree and hang.
+    """
     attention = [layer.processor for layer in block.modules() if hasattr(layer, "processor")]
     if any(getattr(processor, "_parallel_config", None) for processor in attention):
         return "diffusers' context parallelism already splits it"
@@ -35,7 +40,7 @@ def own_speedups(block: Any) -> str | None:
     return f"it has diffusers' hook {found[0]}" if found else None
 
 
-def _own_weights(layer: Any) -> str | None:
+def _own_weights(layer: nn.Module) -> str | None:
     name = type(layer.processor).__name__
     return f"its processor, {name}, has weights" if hasattr(layer.processor, "parameters") else None
 
@@ -47,13 +52,13 @@ ATTENTION = Shard(
         *("to_q", "to_k", "to_v", "add_q_proj?", "add_k_proj?", "add_v_proj?"),
         *("to_qkv?", "to_kv?", "to_added_qkv?"),
     ),
-    rows=("to_out.0?", "to_add_out?"),  # in a single-stream block the sum is the block's
+    rows=("to_out.0?", "to_add_out?"),  # A single-stream block does the sum itself.
     segments={"to_qkv": 3, "to_kv": 2, "to_added_qkv": 3},
     counts=("inner_dim", "inner_kv_dim?"),
     obstacle=_own_weights,
 )
 FEED_FORWARD = Shard(of="FeedForward?", columns=("net.0.proj",), rows=("net.2",))
-# By whole groups of the second norm, so its statistics stay local.
+# Channels are split by whole groups of the second norm, so that its statistics stay local.
 RESIDUAL = Shard(
     of="ResnetBlock2D",
     units="norm2.num_groups",

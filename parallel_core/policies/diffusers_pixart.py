@@ -5,7 +5,7 @@ from ..layers.attention import sdpa_seam
 from ..layers.sequence.stack import Stack
 from ..layers.sequence.tokens import IMAGE
 from .diffusers_parts import ATTENTION, FEED_FORWARD, own_speedups, processors
-from .policy import Policy, patches
+from .policy import Policy, count_tokens
 
 _STACK = Stack(
     blocks={"transformer_blocks": {"hidden_states": IMAGE}},
@@ -22,7 +22,7 @@ POLICIES = (
         shards=(ATTENTION, FEED_FORWARD),
         stacks=(_STACK,),
         signal=Signal("transformer_blocks.0.attn1"),
-        tokens=lambda model, shape: patches(shape, model.config.patch_size),
+        tokens=lambda model, shape: count_tokens(shape, model.config.patch_size),
         obstacles=processors,
     ),
 )

@@ -3,26 +3,28 @@
 from dataclasses import replace
 from typing import Any
 
+from torch import nn
+
 from ..layers.attention import sdpa_seam
 from ..nested import Inputs
 from .diffusers_parts import ATTENTION, FEED_FORWARD, PLAIN_PROCESSORS, RESIDUAL, processors
 from .policy import Banding, Policy, of_class
 
 
-def _self_attention(unet: Any) -> list[Any]:
+def _self_attention(unet: Any) -> list[nn.Module]:
     blocks = (*unet.down_blocks, *filter(None, [unet.mid_block]), *unet.up_blocks)
-    layers: list[Any] = [layer for block in blocks for layer in of_class(block, "Attention")]
+    layers = [layer for block in blocks for layer in of_class(block, "Attention")]
     return [layer for layer in layers if not layer.is_cross_attention]
 
 
-def _prepadded(unet: Any) -> dict[Any, int]:
-    samplers: list[Any] = of_class(unet, "Downsample2D")
+def _prepadded(unet: nn.Module) -> dict[nn.Module, int]:
+    downsamplers = of_class(unet, "Downsample2D")
     # A LoRA's first convolution reads the same input as the one that it wraps.
     return {
         conv: 1
-        for sampler in samplers
-        if sampler.use_conv and sampler.padding == 0
-        for conv in sampler.modules()
+        for downsampler in downsamplers
+        if downsampler.use_conv and downsampler.padding == 0
+        for conv in downsampler.modules()
         if getattr(conv, "stride", None) == (2, 2)
     }
 
@@ -30,8 +32,10 @@ def _prepadded(unet: Any) -> dict[Any, int]:
 def _whole_image_features(unet: Any, inputs: Inputs) -> list[str]:
     extras = (inputs.get("cross_attention_kwargs") or {}).items()
     found = [name for name, value in extras if name != "scale" and value is not None]
-    found += ["attention_mask"] * (inputs.get("attention_mask") is not None)
-    found += ["FreeU"] * any(getattr(block, "s1", None) for block in unet.up_blocks)
+    if inputs.get("attention_mask") is not None:
+        found.append("attention_mask")
+    if any(getattr(block, "s1", None) for block in unet.up_blocks):
+        found.append("FreeU")
     return found
 
 

@@ -9,14 +9,17 @@ from torch import nn
 
 from ..caching.signals import Signal
 from ..layers.attention import Seam
-from ..layers.model_patches import BLOCKS, Site, model_patches_in
+from ..layers.model_patches import BLOCKS, BlockSite, Site, model_patches_in
 from ..layers.sequence.stack import Stack
+from ..layers.sequence.tokens import IMAGE, JOINT, TEXT
 from ..layers.tensor.sharding import Shard
 from ..nested import Inputs
 
-Obstacles = Callable[[nn.Module, Inputs], list[str]]  # names what in a call a split would change
+# Given the model and a call, this names the features whose effect a split would change.
+Obstacles = Callable[[nn.Module, Inputs], list[str]]
 
-# Safe on a band in any family: they work on each position alone, or a band layer replaces them.
+# These classes are safe on a band in any family: they work on each position alone, or a band
+# layer replaces them.
 _COMMON_PARTS = {
     *("Sequential", "ModuleList", "ModuleDict", "ParameterDict", "Identity", "Dropout"),
     *("Linear", "LayerNorm", "RMSNorm", "SiLU", "GELU", "ReLU", "Mish", "GEGLU", "FeedForward"),
@@ -26,19 +29,31 @@ _COMMON_PARTS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Banding:
-    """How a UNet is cut into bands."""
+    """Says how a UNet is cut into horizontal bands. Each function here is given the model.
 
-    body: tuple[str, ...]  # the children that see feature maps
-    parts: tuple[str, ...]  # the family's own classes that may occur in the body
+    Attributes:
+        body: The children that see feature maps. Their convolutions and GroupNorms are replaced.
+        parts: The family's own classes that may occur in the body. Any other is refused.
+        halvings: How many times the UNet halves the height.
+        self_attention: The layers that need the keys and values of every band.
+        seam: How the attention kernel of those layers is reached.
+        odd_heights: Whether the height need not be a multiple of `2**halvings`.
+        prepadded: The convolutions whose input the model pads at the bottom itself, each with the
+            number of rows.
+        pairs: The norms whose output meets nothing but a SiLU on its way to a plain 3x3
+            convolution, each with that convolution. A pair shares one collective.
+        obstacles: Given a call too, names the features that need the whole image.
+    """
+
+    body: tuple[str, ...]
+    parts: tuple[str, ...]
     halvings: Callable[[nn.Module], int]
     self_attention: Callable[[nn.Module], list[nn.Module]]
     seam: Seam
     # The classes that halve (1) or double (-1) the feature map, as `body` runs in its order.
     resamplers: Mapping[str, int] = field(default_factory=dict)
     odd_heights: Callable[[nn.Module], bool] = lambda _: True
-    # Convolutions whose input the model pads at the bottom itself, with the number of rows.
     prepadded: Callable[[nn.Module], dict[nn.Module, int]] = lambda _: {}
-    # Norms whose output meets nothing but a SiLU on its way to a plain 3x3 convolution.
     pairs: Callable[[nn.Module], dict[nn.Module, nn.Module]] = lambda _: {}
     obstacles: Obstacles = lambda *_: []
 
@@ -53,12 +68,12 @@ class Banding:
 
     def body_modules(self, model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         for child in self.body:
-            # An AttributeError, on purpose, if the model has moved on from its policy.
+            # A model that lacks a child which its policy names raises AttributeError, on purpose.
             if (module := getattr(model, child)) is not None:
                 yield from module.named_modules(prefix=child)
 
     def unknown_parts(self, model: nn.Module) -> list[str]:
-        """Layers that might mix rows in a way that the band layers do not cover."""
+        """Name the layers that might mix rows in a way that the band layers do not cover."""
         found = []
         for name, module in self.body_modules(model):
             kind = type(module)
@@ -73,19 +88,27 @@ class Banding:
         return found
 
 
-def comfy_patches(model: nn.Module, inputs: Inputs) -> list[str]:
-    return [
-        f"the model patch {site}" for site in {site: 0 for site, *_ in model_patches_in(inputs)}
-    ]
+def comfy_model_patches(model: nn.Module, inputs: Inputs) -> list[str]:
+    sites = dict.fromkeys(site for site, *_ in model_patches_in(inputs))
+    return [f"the model patch {site}" for site in sites]
+
+
+# ComfyUI's transformers have all taken these names from Flux, whatever their own blocks are called.
+COMFY_BLOCKS = BlockSite(
+    lists=("double_block", "single_block"),
+    streams={IMAGE: "img", JOINT: "img", TEXT: "txt"},
+    image_range="img_slice",
+)
 
 
 def transformer_sites(model: nn.Module) -> Mapping[str, Site]:
-    return {"post_input": Site(), BLOCKS: Site()}
+    """ComfyUI's transformers call model patches after their embeddings, and in a block's place."""
+    return {"post_input": Site(), BLOCKS: Site(blocks=COMFY_BLOCKS)}
 
 
-def patches(shape: Sequence[int], size: int | Sequence[int]) -> int:
-    """How many patches of `size` cover a latent. One number is a square on each frame."""
-    sides = [size, size] if isinstance(size, int) else list(size)
+def count_tokens(shape: Sequence[int], patch_size: int | Sequence[int]) -> int:
+    """Return how many tokens a latent of `shape` makes. One number is a square on each frame."""
+    sides = [patch_size, patch_size] if isinstance(patch_size, int) else list(patch_size)
     sides = [1] * (len(shape) - 2 - len(sides)) + sides
     return math.prod(
         math.ceil(length / side) for length, side in zip(shape[2:], sides, strict=False)
@@ -94,30 +117,46 @@ def patches(shape: Sequence[int], size: int | Sequence[int]) -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
-    classes: tuple[str, ...]  # matched exactly, so a new subclass is refused and not split wrongly
-    shards: tuple[Shard, ...]  # what no rule names stays whole on every rank
-    banding: Banding | None = None  # for a UNet
-    stacks: tuple[Stack, ...] = ()  # for a transformer, in the order in which they run
-    signal: Signal | None = None  # that TeaCache watches, for a transformer
-    # A latent's image tokens, from the model and the latent's shape.
-    tokens: Callable[[Any, Sequence[int]], int] = lambda model, shape: patches(
+    """All that the pack knows about one model family. Each function here is given the model.
+
+    Attributes:
+        classes: The models' full class names. They match exactly, so a new subclass is refused
+            and not split wrongly.
+        shards: The rules of tensor parallel. A layer that no rule names stays whole on every rank.
+        banding: For a UNet, how patch parallel cuts it into bands.
+        stacks: For a transformer, its stacks of blocks, in the order in which they run.
+        signal: For a transformer, what TeaCache watches. No feature cache runs without it.
+        tokens: Given a latent's shape too, the number of image tokens that the latent makes.
+        residuals: The model's arguments that hold a ControlNet's output.
+        obstacles: Given a call too, names the features that `parallelize` must refuse to split.
+        sites: The places where the workers can serve ComfyUI's model patches under a split.
+        reads_schedule: Whether the forward reads the sigmas in `transformer_options`. If not, they
+            are not sent, so that another number of steps costs no new CUDA graph.
+        cpu_factories: Functions beside the model's class that make a tensor on the CPU and copy it
+            to their last argument's device. No CUDA graph can hold that copy, so they are run
+            with that device as the default.
+        makes_constants: Whether the forward may call `torch.tensor` on a list of numbers, which is
+            such a copy too.
+    """
+
+    classes: tuple[str, ...]
+    shards: tuple[Shard, ...]
+    banding: Banding | None = None
+    stacks: tuple[Stack, ...] = ()
+    signal: Signal | None = None
+    tokens: Callable[[Any, Sequence[int]], int] = lambda model, shape: count_tokens(
         shape, model.patch_size
     )
-    residuals: tuple[str, ...] = ()  # arguments that hold a ControlNet's output
-    obstacles: Obstacles = comfy_patches  # to any split by `parallelize`
-    # Where the workers can serve ComfyUI's patches under a split.
+    residuals: tuple[str, ...] = ()
+    obstacles: Obstacles = comfy_model_patches
     sites: Callable[[nn.Module], Mapping[str, Site]] = transformer_sites
-    # Whether it reads the sigmas in `transformer_options`. If not, they are kept from it, so that
-    # another number of steps costs no new CUDA graph.
     reads_schedule: Callable[[nn.Module], bool] = lambda _: False
-    # Functions beside the model's class that make a tensor on the CPU and copy it to their last
-    # argument's device, which no CUDA graph can hold. They are run with that device as default.
     cpu_factories: tuple[str, ...] = ()
-    # Whether its forward may call `torch.tensor` on a list of numbers, which is such a copy too.
     makes_constants: Callable[[Any], bool] = lambda _: False
 
 
-def of_class(model: nn.Module, name: str) -> list[nn.Module]:
+def of_class(model: nn.Module, name: str) -> list[Any]:
+    """Return the modules whose class has this name. A policy reads that class's own attributes."""
     return [module for module in model.modules() if type(module).__name__ == name]
 
 

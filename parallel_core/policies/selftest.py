@@ -6,7 +6,7 @@ from ..layers.sequence.tokens import IMAGE
 from ..layers.tensor.sharding import Shard
 from .policy import Banding, Policy, of_class
 
-_HOME = "parallel_core.selftest.models"
+_MODULE = "parallel_core.selftest.models"
 _SHARDS = (
     Shard(of="Attention", units="heads", columns=("qkv",), rows=("out",), segments={"qkv": 3}),
     Shard(of="Block", columns=("up",), rows=("down",)),
@@ -14,12 +14,12 @@ _SHARDS = (
 
 POLICIES = (
     Policy(
-        classes=(f"{_HOME}.Transformer",),
+        classes=(f"{_MODULE}.Transformer",),
         shards=_SHARDS,
         stacks=(Stack(blocks={"blocks": {"x": IMAGE}}, attention="attention", seam=sdpa_seam),),
     ),
     Policy(
-        classes=(f"{_HOME}.UNet",),
+        classes=(f"{_MODULE}.UNet",),
         shards=_SHARDS,
         banding=Banding(
             body=("first", "middle", "last"),

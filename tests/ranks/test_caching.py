@@ -17,7 +17,7 @@ from parallel_core.caching.decision import MOST_SKIPS_IN_A_ROW, Decider
 from parallel_core.caching.predictor import FeatureCache
 from parallel_core.comm.group import Group
 from parallel_core.layers.branch_state import StepInfo
-from parallel_core.policies import policy_for
+from parallel_core.policies import comfy_flux, comfy_hunyuan, comfy_wan, policy_for
 from support.tiny_models import TINY, TRANSFORMERS
 from support.tolerance import TOLERANCE, relative_error
 
@@ -112,9 +112,9 @@ def splits():
     """The subset turns through families, methods and splits, and takes Flux with each method."""
     three = [{"ulysses": 3}, {"tp": 3}, {"ring": 3}, {"patch": 3, "patch_mode": "sync"}, {"tp": 3}]
     for index, name in enumerate(TRANSFORMERS):
-        for stale_mode, method in enumerate(METHODS):
-            marks = [] if 2 * stale_mode == index % 8 else [full]
-            yield pytest.param(name, method, three[(index + stale_mode) % 5], marks=marks)
+        for offset, method in enumerate(METHODS):
+            marks = [] if 2 * offset == index % 8 else [full]
+            yield pytest.param(name, method, three[(index + offset) % 5], marks=marks)
     for method in METHODS:
         yield FLUX, method, {"ulysses": 2}
         yield FLUX, method, {"ring": 2, "cfg": 2}
@@ -172,24 +172,24 @@ def test_predictor_is_exact_on_polynomials_at_uneven_gaps(order, gaps, seed):
     def feature(position):
         return sum(c * (position / 10) ** power for power, c in enumerate(coefficients.double()))
 
-    memory, position = FeatureCache((), order), 0.0
+    cache, position = FeatureCache((), order), 0.0
     for gap in gaps:
-        memory.will_compute(position)
-        memory.record("x", feature(position))
+        cache.will_compute(position)
+        cache.record("x", feature(position))
         position += gap
-    memory.will_skip(position)
-    assert relative_error(memory.predict("x"), feature(position)) < TOLERANCE
+    cache.will_skip(position)
+    assert relative_error(cache.predict("x"), feature(position)) < TOLERANCE
 
 
 def test_a_repeated_position_and_an_earlier_runs_nan_do_no_harm():
-    memory = FeatureCache((), order=2)
-    memory.record("x", torch.tensor([math.nan]))
-    memory.restart()
+    cache = FeatureCache((), order=2)
+    cache.record("x", torch.tensor([math.nan]))
+    cache.restart()
     for position in (1.0, 1.0):
-        memory.will_compute(position)
-        memory.record("x", torch.tensor([3.0]))
-    memory.will_skip(2.0)
-    assert memory.predict("x") == 3
+        cache.will_compute(position)
+        cache.record("x", torch.tensor([3.0]))
+    cache.will_skip(2.0)
+    assert cache.predict("x") == 3
 
 
 def decisions(changes, curve=signals.PLAIN, steps=None, **fields):
@@ -212,23 +212,23 @@ def test_teacache_accumulates_and_first_block_does_not():
 
 
 def test_a_fit_that_goes_negative_computes():
-    assert signals.WAN_14B(0.2) == pytest.approx(-188, abs=1)
+    assert comfy_wan.FIT_14B(0.2) == pytest.approx(-188, abs=1)
     changes = [0.02] * 5 + [0.2, 0.02, 0.02]
-    assert decisions(changes, signals.WAN_14B, cache="teacache") == "......s."
+    assert decisions(changes, comfy_wan.FIT_14B, cache="teacache") == "......s."
 
 
 @pytest.mark.parametrize(
     ("family", "changes", "inputs", "curve"),
     [
-        ("flux-small", {}, {}, signals.FLUX),
-        ("flux-small", {}, {"ref_latents": [0]}, signals.KONTEXT),
+        ("flux-small", {}, {}, comfy_flux.FLUX_FIT),
+        ("flux-small", {}, {"ref_latents": [0]}, comfy_flux.KONTEXT_FIT),
         ("flux2-small", {}, {}, signals.PLAIN),
-        ("hunyuan-small", {}, {}, signals.HUNYUAN),
+        ("hunyuan-small", {}, {}, comfy_hunyuan.HUNYUAN_FIT),
         ("hunyuan15-small", {}, {}, signals.PLAIN),
-        ("wan", {"dim": 1536, "num_heads": 12}, {}, signals.WAN_1B),
-        ("wan", {}, {}, signals.WAN_14B),
-        ("wan", {"model_type": "i2v"}, {"x": torch.zeros(60, 104)}, signals.WAN_IMAGE_480P),
-        ("wan", {"model_type": "i2v"}, {"x": torch.zeros(90, 160)}, signals.WAN_IMAGE_720P),
+        ("wan", {"dim": 1536, "num_heads": 12}, {}, comfy_wan.FIT_1B),
+        ("wan", {}, {}, comfy_wan.FIT_14B),
+        ("wan", {"model_type": "i2v"}, {"x": torch.zeros(60, 104)}, comfy_wan.FIT_IMAGE_480P),
+        ("wan", {"model_type": "i2v"}, {"x": torch.zeros(90, 160)}, comfy_wan.FIT_IMAGE_720P),
         ("wan", {"dim": 3072, "num_heads": 24}, {}, signals.PLAIN_TIME),
         ("sd3-small", {}, {}, signals.PLAIN),
     ],

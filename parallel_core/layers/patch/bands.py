@@ -6,7 +6,7 @@ from ...plan import Parts, ratios_of, split
 
 
 def band_rows(height: int, halvings: int, parts: Parts) -> list[range]:
-    """Each rank's rows. Edges fall where every level of the UNet has one too."""
+    """Return each rank's rows. Edges fall between rows at every level of the UNet."""
     unit, degree = 2**halvings, len(ratios_of(parts))
     if height // unit < degree:
         raise ValueError(
@@ -15,8 +15,7 @@ def band_rows(height: int, halvings: int, parts: Parts) -> list[range]:
             f"{max(height // unit, 1)}. Lower the degree, or make the latent at least "
             f"{unit * degree} rows high."
         )
-    shares = split(height // unit, parts)
-    rows = [range(share.start * unit, share.stop * unit) for share in shares]
+    rows = [range(span.start * unit, span.stop * unit) for span in split(height // unit, parts)]
     return [*rows[:-1], range(rows[-1].start, height)]
 
 
@@ -43,7 +42,7 @@ class Bands:
             width = (width + 1) // 2
 
     def positions(self, own: int) -> list[int]:
-        """Rows times columns of every band, at the level where this rank's band has `own`."""
+        """Return every band's rows times columns, at the level where this rank's has `own`."""
         if own not in self._positions:
             raise ValueError(
                 f"A layer got a feature map of {own} positions, which is no level of this band. "
@@ -52,14 +51,14 @@ class Bands:
         return self._positions[own]
 
     def heights_at(self, rows: int, width: int) -> list[int]:
-        """Those of every band, at the level where this rank's is `rows` by `width`."""
+        """Return every band's height, at the level where this rank's is `rows` by `width`."""
         return [count // width for count in self.positions(rows * width)]
 
     def has_level(self, whole: Tensor) -> bool:
         return whole.shape[-2] in self._rows_by_height
 
     def cut(self, whole: Tensor) -> Tensor:
-        """This rank's rows of a `[..., H, W]` feature map of any level."""
+        """Return this rank's rows of a `[..., H, W]` feature map of any level."""
         rows = self._rows_by_height.get(whole.shape[-2])
         if rows is None:
             raise ValueError(

@@ -20,15 +20,20 @@ from .stale import Exchange
 
 @dataclass(frozen=True)
 class BandCall:
-    """What the layers need to know about the call in progress."""
+    """What the layers need to know about the call in progress.
+
+    Attributes:
+        everything_lags: Whether halos and norm statistics may be stale too, and not only keys and
+            values.
+    """
 
     bands: Bands
     exchange: Exchange
-    everything_lags: bool  # halos and statistics too, not only keys and values
+    everything_lags: bool
 
 
 def halo_rows(exchange: Exchange, x: Tensor, depth: int, may_lag: bool = False) -> Tensor:
-    """The `depth` rows above and below a band `[..., rows, W]`. Past the image they are zeros."""
+    """Return the `depth` rows above and below a band `[..., rows, W]`: zeros, past the image."""
     shape = (*x.shape[:-2], depth, x.shape[-1])
     with exchange.message(Route.NEIGHBOURS, shape, x.dtype, may_lag) as halo:
         halo.sent[0].copy_(x[..., :depth, :])
@@ -79,17 +84,17 @@ def band_group_norm(
             previous, previous_part = parts.received.sum(0), parts.sent[0].clone()
         parts.sent[0].copy_(part)
     if stale:
-        share = own_positions / positions
-        mean, variance = _drifted(previous, previous_part / share, part / share, share)
+        fraction = own_positions / positions
+        mean, variance = _drifted(previous, previous_part / fraction, part / fraction, fraction)
     else:
         mean, variance = _mean_and_variance(parts.received)
     shift, scale = _shift_and_scale(norm, x, mean, variance)
-    # One pass over the band, computed wide and rounded once.
+    # This makes one pass over the band, computed in fp32 or wider and rounded once.
     return torch.addcmul(shift, x, scale, out=torch.empty_like(x))
 
 
 def norm_with_halo(call: BandCall, norm: nn.GroupNorm, x: Tensor) -> Tensor:
-    """The same, with a row more above and below, for the 3x3 convolution that follows.
+    """Normalise a band, and return it with a halo row on each side for the next 3x3 convolution.
 
     The raw edge rows travel with the statistics. That saves the convolution a collective, and a
     copy of the band. Past the image the rows are zeros, which the activation must leave so.
@@ -99,7 +104,7 @@ def norm_with_halo(call: BandCall, norm: nn.GroupNorm, x: Tensor) -> Tensor:
     edges = {exchange.rank - 1: [x[:, :, 0]], exchange.rank + 1: [x[:, :, -1]]}
     pieces = [[part, *edges.get(peer, ())] for peer in range(exchange.size)]
     sent = torch.cat([as_bytes(tensor) for piece in pieces for tensor in piece])
-    slots = exchange.swap(sent, [sum(tensor.nbytes for tensor in piece) for piece in pieces])
+    slots = exchange.all_to_all(sent, [sum(tensor.nbytes for tensor in piece) for piece in pieces])
     parts = torch.stack([slot[: part.nbytes] for slot in slots]).view(part.dtype)
     shift, scale = _shift_and_scale(norm, x, *_mean_and_variance(parts.view(-1, *part.shape)))
 
@@ -118,11 +123,11 @@ def norm_with_halo(call: BandCall, norm: nn.GroupNorm, x: Tensor) -> Tensor:
 
 
 def _part_of_moments(x: Tensor, groups: int, positions: int) -> Tensor:
-    """This band's part of (mean x, mean x²) over an image of `positions`: `[2, B, groups]`."""
+    """Return `[2, B, groups]`: this band's part of (mean x, mean x²) over all `positions`."""
     (batch, channels), space = x.shape[:2], tuple(range(2, x.ndim))
     # In 16 bits the squares overflow, or the variance cancels to nothing.
     wide = torch.promote_types(x.dtype, torch.float32)
-    # Row by row, since one running sum over a whole picture would lose digits.
+    # Each row is summed first, since one running sum over a whole picture would lose digits.
     squares = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=wide).square_().sum(space)
     sums = torch.stack([x.sum(space, dtype=wide), squares]).view(2, batch, groups, -1).sum(-1)
     return sums.div_(positions * channels // groups)
@@ -148,25 +153,25 @@ def _shift_and_scale(
 
 
 def _per_group(parameter: Tensor, groups: int, dtype: torch.dtype) -> Tensor:
-    return parameter.to(dtype).view(groups, -1)  # it may be stored in fp8
+    return parameter.to(dtype).view(groups, -1)  # The parameter may be stored in fp8.
 
 
 def _drifted(
-    previous: Tensor, own_previous: Tensor, own: Tensor, share: float
+    previous: Tensor, own_previous: Tensor, own: Tensor, fraction: float
 ) -> tuple[Tensor, Tensor]:
-    """Mean and variance, supposing that the image's moments moved as this band's did."""
+    """Estimate mean and variance, supposing that the image's moments moved as this band's did."""
     mean, mean_square = previous + own - own_previous
     variance = mean_square - mean.square()
     spread = (own[1] - own[0].square()).clamp_(min=0) + (own[0] - mean).square()
-    # No true variance is below this band's share of it. Such a guess would blow the band up,
+    # No true variance is below this band's part of it. Such a guess would blow the band up,
     # which is how thin bands turn black; the band's own spread keeps it bounded.
-    return mean, torch.where(variance < share * spread, spread, variance)
+    return mean, torch.where(variance < fraction * spread, spread, variance)
 
 
 def with_all_keys(
     exchange: Exchange, attention: Attention, tokens: Sequence[int], mask: Tensor | None
 ) -> Tensor:
-    """This band's queries against the keys and values of every band, of `tokens[rank]` each."""
+    """Attend to the keys and values of every band, where band r has `tokens[r]` of them."""
     codec, head_size = exchange.codec, attention.key.shape[-1]
     key, value = codec.encode(attention.key), codec.encode(attention.value)
     batch, own, *heads = key.shape
@@ -187,7 +192,7 @@ def with_all_keys(
 def band_attention(
     exchange: Exchange, rank: int, attention: Attention, layout: TokenLayout
 ) -> Tensor:
-    """The same for a transformer, whose band is a run of tokens."""
+    """Attend as `with_all_keys` does, in a transformer, whose band is a range of tokens."""
     mask = layout.mask(range(rank, rank + 1), range(len(layout.counts)))
     if attention.prefix_mask:
         attention = replace(attention, kernel=layout.with_keys_in_order(attention.kernel))

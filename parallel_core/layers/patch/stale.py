@@ -1,10 +1,10 @@
-"""How the layers of one call trade data with the other bands: at once, or one step late."""
+"""How the layers of one call exchange data with the other bands: at once, or one step late."""
 
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Protocol
 
 import torch
 
@@ -13,6 +13,10 @@ from ...comm.group import CommBuffer, Group, Route, rounded_up
 from ..branch_state import Branches, BranchState, Signature, StepInfo
 
 _BUCKETS_PER_ROUTE = 8
+
+
+class _InFlight(Protocol):
+    def wait(self) -> object: ...
 
 
 @dataclass(eq=False)
@@ -27,13 +31,18 @@ class _Bucket:
 
 
 class History(BranchState):
-    """What the layers last sent and received for one branch."""
+    """What one rank's layers last sent and received for one branch. A later run may reuse it.
+
+    Attributes:
+        messages: Each layer's view into its bucket, in the order of the layers.
+        current: Whether the messages are those of the branch's previous call.
+    """
 
     def __init__(self, signature: Signature) -> None:
         super().__init__(signature)
-        self.messages: list[tuple[CommBuffer, _Bucket]] = []  # in the order of the layers
+        self.messages: list[tuple[CommBuffer, _Bucket]] = []
         self.buckets: list[_Bucket] = []
-        self.current = False  # whether it holds the branch's previous call
+        self.current = False
 
     def lay_out(self, first_messages: dict[int, CommBuffer], group: Group) -> None:
         """Move a first call's messages into buckets, freeing each as it goes."""
@@ -44,48 +53,58 @@ class History(BranchState):
                 for index, message in first_messages.items()
                 if message.route is route
             }
-            runs = _runs_of_equal_bytes(sizes)
-            for position, run in enumerate(runs):
-                device = first_messages[run[0]].sent.device
-                comm_buffer = group.comm_buffer(route, sum(sizes[index] for index in run), device)
-                bucket = _Bucket(comm_buffer, run[-1], deferred=position >= len(runs) // 2)
+            groups = _groups_of_equal_bytes(sizes)
+            for position, indices in enumerate(groups):
+                device = first_messages[indices[0]].sent.device
+                comm_buffer = group.comm_buffer(
+                    route, sum(sizes[index] for index in indices), device
+                )
+                bucket = _Bucket(comm_buffer, indices[-1], deferred=position >= len(groups) // 2)
                 self.buckets.append(bucket)
                 offset = 0
-                for index in run:
+                for index in indices:
                     message = first_messages.pop(index)
-                    kept = comm_buffer.view(message.sent.shape[1:], message.sent.dtype, offset)
-                    _keep(message, kept)
-                    placed[index] = (kept, bucket)
+                    stored = comm_buffer.view(message.sent.shape[1:], message.sent.dtype, offset)
+                    _copy_message(message, stored)
+                    placed[index] = (stored, bucket)
                     offset += sizes[index]
         self.messages = [placed[index] for index in sorted(placed)]
         self.buckets.sort(key=lambda bucket: bucket.last_message)
 
 
-def _runs_of_equal_bytes(sizes: dict[int, int]) -> list[list[int]]:
-    runs: dict[int, list[int]] = {}
+def _groups_of_equal_bytes(sizes: dict[int, int]) -> list[list[int]]:
+    """Group the indices of consecutive messages, so that the groups have about equal bytes."""
+    groups: dict[int, list[int]] = {}
     total, done = sum(sizes.values()), 0
     for index, size in sizes.items():
-        runs.setdefault(done * _BUCKETS_PER_ROUTE // total, []).append(index)
+        groups.setdefault(done * _BUCKETS_PER_ROUTE // total, []).append(index)
         done += size
-    return list(runs.values())
+    return list(groups.values())
 
 
-def _keep(fresh: CommBuffer, kept: CommBuffer) -> None:
-    kept.received.copy_(fresh.received)
-    if fresh.route is Route.NEIGHBOURS:  # a deferred bucket is sent again by the next call
-        kept.sent.copy_(fresh.sent)
+def _copy_message(fresh: CommBuffer, stored: CommBuffer) -> None:
+    stored.received.copy_(fresh.received)
+    if fresh.route is Route.NEIGHBOURS:  # The next call sends a deferred bucket again.
+        stored.sent.copy_(fresh.sent)
 
 
 @dataclass(frozen=True)
 class StaleMode:
-    """How one call runs: fresh, fresh and kept in a history, or stale from that history."""
+    """Where one call gets the other bands' data.
+
+    With no history the data is fresh. With one it is fresh and recorded there, or, if `stale`, read
+    from there.
+    """
 
     history: History | None = None
     stale: bool = False
 
 
 class Histories:
-    """Decides which calls may use stale data, and whose."""
+    """Decides which calls may use stale data, and owns each branch's `History`.
+
+    Each rank's split model has one, which lasts from run to run.
+    """
 
     def __init__(self, warmup_steps: int) -> None:
         self._warmup_steps = warmup_steps
@@ -94,7 +113,7 @@ class Histories:
     def stale_mode(
         self, step_info: StepInfo, signature: Signature, skipped: bool = False
     ) -> StaleMode:
-        """A call that a cache has `skipped` sends nothing, so the next one is exact."""
+        """Decide for one call. One that a cache has `skipped` sends nothing: the next is exact."""
         history, known = self._branches.find(step_info, signature)
         if history is None:
             return StaleMode()
@@ -103,11 +122,21 @@ class Histories:
         return StaleMode(history, stale) if history.current else StaleMode()
 
     def is_laid_out(self, signature: Signature) -> bool:
-        return any(kept.signature == signature and kept.messages for kept in self._branches.all())
+        """Tell whether the buffers for calls of this signature have been allocated."""
+        return any(
+            history.signature == signature and history.messages for history in self._branches.all()
+        )
 
 
 class Exchange:
-    """The transfers of one call. Every rank must send the same messages in the same order."""
+    """Carries one call's messages between the bands. Each rank makes one for each call.
+
+    Every rank must send the same messages in the same order, and end with `finish` or `abandon`.
+
+    Attributes:
+        stale: Whether the messages that may lag come from the branch's previous call.
+        codec: The form in which keys and values travel, and in which the history holds them.
+    """
 
     def __init__(
         self,
@@ -124,7 +153,7 @@ class Exchange:
         self._first_messages: dict[int, CommBuffer] = {}
         self._count = 0
         self._filled: _Bucket | None = None
-        self._in_flight: dict[_Bucket, Any] = {}
+        self._in_flight: dict[_Bucket, _InFlight] = {}
         if stale_mode.stale and stale_mode.history:
             for bucket in stale_mode.history.buckets:
                 if bucket.deferred:
@@ -139,15 +168,15 @@ class Exchange:
         In a stale call a message that `may_lag` waits for no rank: `received` holds what the
         others sent in the previous call.
         """
-        self._post_filled()
+        self._send_filled_bucket()
         history = self._history if may_lag else None
         index = self._count
         self._count += history is not None
         if history and self.stale:
-            kept, bucket = history.messages[index]
+            stored, bucket = history.messages[index]
             if bucket in self._in_flight:
                 self._in_flight.pop(bucket).wait()
-            yield kept
+            yield stored
             if index == bucket.last_message and not bucket.deferred:
                 self._filled = bucket
             return
@@ -158,13 +187,13 @@ class Exchange:
         yield fresh
         self._group.transfer(comm_buffer)
         if history and history.messages:
-            _keep(fresh, history.messages[index][0])
+            _copy_message(fresh, history.messages[index][0])
         elif history:
             self._first_messages[index] = fresh
 
-    def swap(self, sent: torch.Tensor, sizes: Sequence[int]) -> Sequence[torch.Tensor]:
-        """Give rank r the next `sizes[r]` values, and get as many from it. Always fresh."""
-        self._post_filled()
+    def all_to_all(self, sent: torch.Tensor, sizes: Sequence[int]) -> Sequence[torch.Tensor]:
+        """Give rank r the next `sizes[r]` values, and get as many from it. This never lags."""
+        self._send_filled_bucket()
         by_rank = dict(enumerate(sizes))
         return self._group.all_to_all(sent, by_rank, by_rank).wait().split(list(sizes))
 
@@ -176,14 +205,16 @@ class Exchange:
         self.finish()
 
     def finish(self) -> None:
-        self._post_filled()
+        """Wait for the call's transfers. After a branch's first call, allocate its history."""
+        self._send_filled_bucket()
         while self._in_flight:
             self._in_flight.popitem()[1].wait()
         if self._history and self._first_messages:
             self._history.lay_out(self._first_messages, self._group)
 
-    def _post_filled(self) -> None:
-        # Not when its last message is written: the transfer overwrites what that layer reads.
+    def _send_filled_bucket(self) -> None:
+        # A bucket cannot leave as soon as its last message is written, because the transfer would
+        # overwrite what that layer has yet to read. So it leaves at the next message.
         if self._filled:
             self._in_flight[self._filled] = self._background.transfer_async(
                 self._filled.comm_buffer

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -12,11 +12,14 @@ from ...overrides import Overrides
 from ..attention import Attention, Seam, through
 from .ops import BandCall, band_group_norm, halo_conv, norm_with_halo, with_all_keys
 
+Output = TypeVar("Output")
+
 
 class BandedLayers:
     """The replaced layers of a model and its ControlNets, and the call that they are serving.
 
-    Modules keep their class, names and parameters, so LoRAs and state dicts are unaffected.
+    Each rank's split UNet has one. Modules keep their class, names and parameters, so LoRAs and
+    state dicts are unaffected.
     """
 
     def __init__(self, overrides: Overrides) -> None:
@@ -27,18 +30,24 @@ class BandedLayers:
     def install(
         self,
         *,
-        convolutions: dict[nn.Conv2d, int],  # with the rows that the model appends itself
+        convolutions: dict[nn.Conv2d, int],
         norms: Iterable[nn.GroupNorm],
-        pairs: dict[nn.Module, nn.Module],  # norms that bring a convolution's halo
+        pairs: dict[nn.Module, nn.Module],
         self_attention: Iterable[nn.Module],
         seam: Seam,
     ) -> None:
-        def replace(layer: nn.Module, name: str, banded: Callable[..., Any]) -> None:
+        """Replace these layers of one network.
+
+        `convolutions` gives the rows of zeros that the model itself appends to each one's input.
+        `pairs` maps a norm to the convolution whose halo travels with that norm's statistics.
+        """
+
+        def replace(layer: nn.Module, name: str, banded: Callable[..., object]) -> None:
             self._overrides.set(layer, name, partial(self._either, getattr(layer, name), banded))
 
         paired = {*pairs, *pairs.values()}
         for conv, appended in convolutions.items():
-            # Below `forward`, where ComfyUI has already cast the weights.
+            # `forward` calls this method after ComfyUI has cast the weights.
             replace(conv, "_conv_forward", partial(self._convolve, conv, appended, conv in paired))
         for norm in norms:
             replace(norm, "forward", partial(self._normalise, norm, norm in paired))
@@ -47,14 +56,20 @@ class BandedLayers:
 
     @contextmanager
     def serving(self, call: BandCall | None) -> Iterator[None]:
-        """With None the layers are their old selves, and take whole feature maps."""
+        """Serve one call. With None the layers run as before the split, on whole feature maps."""
         self._call, self._unsplit = call, call is None
         try:
             yield
         finally:
             self._call, self._unsplit = None, False
 
-    def _either(self, whole: Any, banded: Any, *args: Any, **kwargs: Any) -> Any:
+    def _either(
+        self,
+        whole: Callable[..., Output],
+        banded: Callable[..., Output],
+        *args: object,
+        **kwargs: object,
+    ) -> Output:
         return (whole if self._unsplit else banded)(*args, **kwargs)
 
     def _current(self) -> BandCall:
@@ -63,7 +78,13 @@ class BandedLayers:
         return self._call
 
     def _convolve(
-        self, conv: nn.Conv2d, appended: int, paired: bool, x: Tensor, weight: Tensor, bias: Any
+        self,
+        conv: nn.Conv2d,
+        appended: int,
+        paired: bool,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
     ) -> Tensor:
         call = self._current()
         if paired and not call.everything_lags:

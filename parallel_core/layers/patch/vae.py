@@ -20,8 +20,9 @@ from ..weight_guard import WeightGuard
 from .ops import band_group_norm, halo_rows, with_all_keys
 from .stale import Exchange, StaleMode
 
-_QUERIES_AT_ONCE = 2048  # which bounds the scores where no fused kernel takes so wide a head
+_QUERIES_AT_ONCE = 2048  # This bounds the scores, where no fused kernel takes so wide a head.
 
+# Given this band's number of positions, this returns that of every band.
 Positions = Callable[[int], list[int]]
 
 
@@ -30,18 +31,21 @@ def in_bands(
     decoder: nn.Module, group: Group, heights: Sequence[int], device: torch.device
 ) -> Iterator[None]:
     """Within this, `decoder` turns a band of `heights[rank]` latent rows into its pixels."""
+    if group.size == 1:
+        yield
+        return
     exchange = Exchange(group, group, StaleMode(), device)
 
-    def positions(own: int) -> list[int]:  # bands keep their proportions as they grow
+    def positions(own: int) -> list[int]:  # Bands keep their proportions as they grow.
         return [own * height // heights[group.rank] for height in heights]
 
     with Overrides() as overrides:
         layer: Any
         replaced: list[nn.Module] = []
-        for layer in decoder.modules() if group.size > 1 else ():
+        for layer in decoder.modules():
             if isinstance(layer, nn.Conv2d | nn.Conv3d) and layer.kernel_size[-2] > 1:
                 convolve = _with_mended_edges if layer.padding[-2] else _with_true_margins
-                whole = layer._conv_forward  # below `forward`, where the weights are cast
+                whole = layer._conv_forward  # `forward` calls this once the weights are cast.
                 overrides.set(layer, "_conv_forward", partial(convolve, exchange, group, whole))
                 replaced.append(layer)
             elif isinstance(layer, nn.GroupNorm):
@@ -56,32 +60,45 @@ def in_bands(
 
 
 def _with_mended_edges(
-    exchange: Exchange, _: Group, convolve: Callable[..., Tensor], x: Tensor, *a: Any, **k: Any
+    exchange: Exchange,
+    _: Group,
+    convolve: Callable[..., Tensor],
+    x: Tensor,
+    *args: object,
+    **kwargs: object,
 ) -> Tensor:
-    """Only the two edge rows are done again. To join the halo on would copy the largest map."""
+    """Convolve a band that the layer pads itself, and then redo its two edge rows with the halo.
+
+    To join the halo to the band first would copy the largest feature map.
+    """
     above, below = halo_rows(exchange, x, 1)
     if x.shape[-2] == 1:
-        return convolve(torch.cat([above, x, below], -2), *a, **k)[..., 1:2, :]
-    output = convolve(x, *a, **k)
-    edges = convolve(torch.cat([above, x[..., :2, :], x[..., -2:, :], below], -2), *a, **k)
+        return convolve(torch.cat([above, x, below], -2), *args, **kwargs)[..., 1:2, :]
+    output = convolve(x, *args, **kwargs)
+    edges = convolve(torch.cat([above, x[..., :2, :], x[..., -2:, :], below], -2), *args, **kwargs)
     output[..., 0, :], output[..., -1, :] = edges[..., 1, :], edges[..., 4, :]
     return output
 
 
 def _with_true_margins(
-    exchange: Exchange, group: Group, convolve: Callable[..., Tensor], x: Tensor, *a: Any, **k: Any
+    exchange: Exchange,
+    group: Group,
+    convolve: Callable[..., Tensor],
+    x: Tensor,
+    *args: object,
+    **kwargs: object,
 ) -> Tensor:
-    """The model has padded a copy of the band by a row each way, as if it were the picture."""
+    """Convolve a band that the model has padded like a picture, with the halo in those rows."""
     above, below = halo_rows(exchange, x[..., 1:-1, :], 1)
     if group.rank > 0:
         x[..., :1, :] = above
     if group.rank < group.size - 1:
         x[..., -1:, :] = below
-    return convolve(x, *a, **k)
+    return convolve(x, *args, **kwargs)
 
 
 def _attend(exchange: Exchange, positions: Positions, *qkv: Tensor) -> Tensor:
-    """One head, as wide as the channels."""
+    """Attend over all bands of `[B, C, ...]`, with one head that is as wide as the channels."""
     query, key, value = (tensor.flatten(2).transpose(1, 2)[:, :, None] for tensor in qkv)
     attention = Attention(query, key, value, None, None, _in_pieces)
     output = with_all_keys(exchange, attention, positions(key.shape[1]), None)

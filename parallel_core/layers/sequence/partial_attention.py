@@ -11,10 +11,12 @@ from torch import Tensor
 from torch.backends import cuda
 
 _ATEN = torch.ops.aten
-_QUERIES_AT_ONCE = 1024  # in plain maths, which holds all their scores
+_QUERIES_AT_ONCE = 1024  # The fallback holds the scores of this many queries at a time.
 
 
 class Part(NamedTuple):
+    """The attention to some keys, and the log of its softmax's sum."""
+
     output: Tensor  # [B, queries, heads, size]
     log_sum: Tensor  # [B, queries, heads, 1]
 
@@ -33,7 +35,7 @@ def attend_to_part(
 
 
 def merge(total: Part | None, part: Part) -> Part:
-    """In fp32 or wider. It overwrites `total`."""
+    """Add `part` to the running `total`, which is overwritten, in fp32 or wider."""
     if total is None:
         wide = torch.promote_types(part.output.dtype, torch.float32)
         return Part(part.output.to(wide), part.log_sum)
@@ -43,9 +45,10 @@ def merge(total: Part | None, part: Part) -> Part:
 
 
 def _finite_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
-    """A query may be shut out of a whole chunk, and at minus infinity kernels return 0 or NaN.
+    """Turn a mask into an additive bias that is never minus infinity.
 
-    At this value its part gets a weight of exactly zero, and nothing overflows on the way.
+    A query may be shut out of a whole chunk of keys, and kernels would then return 0 or NaN. At
+    this bias that chunk counts for exactly nothing in `merge`, and no value overflows.
     """
     lowest = torch.finfo(dtype).min / 4
     if mask.dtype == torch.bool:
@@ -68,7 +71,7 @@ def _on_cuda(
     qkv, aligned_heads = (query, key, value), query.shape[3] % 8 == 0
     call = cuda.SDPAParams(*qkv, bias, 0.0, False, False)
     if bias is None and aligned_heads:
-        hopper = torch.cuda.get_device_capability(query.device)[0] >= 9  # cuDNN leads from there
+        hopper = torch.cuda.get_device_capability(query.device)[0] >= 9  # cuDNN is faster there.
         if hopper and cuda.can_use_cudnn_attention(call):
             return _ATEN._scaled_dot_product_cudnn_attention(*qkv, None, True, scale=scale)[:2]
         if cuda.can_use_flash_attention(call):
@@ -79,7 +82,7 @@ def _on_cuda(
 
 
 def aligned(bias: Tensor) -> Tensor:
-    """The same values, in rows that start at multiples of 16, as the efficient kernel needs."""
+    """Copy `bias` into rows that start at multiples of 16, as the efficient kernel needs."""
     return F.pad(bias, (0, -bias.shape[3] % 16))[..., : bias.shape[3]]
 
 

@@ -19,67 +19,81 @@ from ...nested import Inputs
 from ...overrides import Overrides
 from ...plan import Parts
 from ..attention import Attention, through
-from .stack import Block, Run
+from .stack import Block, BlockOutput, Run
 from .tokens import IMAGE, JOINT, TEXT, Kind, TokenLayout, Tokens, check_token_count
 
-SplitAttention = Callable[
-    [Attention, TokenLayout], Tensor
-]  # this rank's queries, against all ranks' keys
+# This attends with this rank's queries to the keys and values of all ranks.
+SplitAttention = Callable[[Attention, TokenLayout], Tensor]
 
 
 @dataclass
 class _Pass:
-    """One way through a stack. Its blocks get the same tables and masks, so each is cut once."""
+    """One pass through a stack. Its blocks get the same tables and masks, so each is cut once.
+
+    Attributes:
+        key_mask: The mask over all ranks' keys, if the blocks build theirs from an argument.
+        arguments: By name, the last whole value of an argument, and this rank's part of it.
+    """
 
     tokens: Tokens
     key_mask: Tensor | None = None
-    cuts: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # by name: whole, and cut
+    arguments: dict[str, tuple[object, object]] = field(default_factory=dict)
     layouts: dict[Hashable, TokenLayout] = field(default_factory=dict)
 
 
 class SplitStacks:
+    """Cuts the tokens where a stack begins, splits each self-attention, and gathers at the end.
+
+    Each rank's split model has one. All that belongs to a call is dropped when `serving` ends.
+
+    Attributes:
+        image_tokens: How many image tokens the last call had, over all ranks.
+    """
+
     def __init__(self, family: str, blocks: Sequence[Block], group: Group, parts: Parts) -> None:
         self._family, self._blocks, self._group, self._parts = family, blocks, group, parts
-        self._spread: SplitAttention | None = None
-        self.image_tokens: int | None = None  # of the last call
+        self._split_attention: SplitAttention | None = None
+        self.image_tokens: int | None = None
         self._pass: _Pass | None = None
-        self._residuals: list[tuple[list[Any], list[Any]]] = []  # the model's list, and its wholes
-        self._unsplit = self._midway = False
+        # Each pair is a list of residuals that the model reads, and the uncut values of that list.
+        self._residuals: list[tuple[list[object], list[object]]] = []
+        self._unsplit = self._inside_model_patch = False
 
     def wrap_attention(self, overrides: Overrides) -> None:
+        """Send each block's self-attention to the function that `serving` is given."""
         for block in self._blocks:
             layer = block.module.get_submodule(block.stack.attention)
             seam = partial(through, block.stack.seam, partial(self._attend, block), layer.forward)
             overrides.set(layer, "forward", seam)
 
     def wrap_blocks(self, overrides: Overrides) -> None:
-        """Whatever wraps the blocks before this sees only this rank's tokens."""
+        """Install the cut and the gather. Earlier wrappers will see only this rank's tokens."""
         for block in self._blocks:
             block.wrap(overrides, self._run_block)
 
     @contextmanager
-    def serving(self, spread: SplitAttention, residuals: list[list[Any]]) -> Iterator[None]:
-        """`residuals` are lists that the model reads between blocks. They are cut in place."""
-        self._spread, self._residuals = spread, [(row, row.copy()) for row in residuals]
+    def serving(self, attend: SplitAttention, residuals: list[list[object]]) -> Iterator[None]:
+        """Serve one call. The lists of `residuals`, read between blocks, are cut in place."""
+        self._split_attention, self._residuals = attend, [(row, row.copy()) for row in residuals]
         try:
             yield
             if self._pass is not None:
                 raise RuntimeError(f"{self._family} left out its last block, which gathers.")
         finally:
-            self._spread, self._pass, self._residuals = None, None, []
+            self._split_attention, self._pass, self._residuals = None, None, []
 
     @contextmanager
     def unsplit(self) -> Iterator[None]:
-        """The blocks are their old selves, and take all tokens."""
+        """Within this, the blocks run as they did before the split, on all tokens."""
         with Overrides() as overrides:
             overrides.set(self, "_unsplit", True)
             yield
 
     @contextmanager
-    def midway(self) -> Iterator[None]:
-        """No block enters or leaves the stack: a patch in its place does."""
+    def inside_model_patch(self) -> Iterator[None]:
+        """Within this no block cuts or gathers, as the model patch that replaces it does so."""
         with Overrides() as overrides:
-            overrides.set(self, "_midway", True)
+            overrides.set(self, "_inside_model_patch", True)
             yield
 
     @property
@@ -87,17 +101,17 @@ class SplitStacks:
         return self._current().tokens
 
     def gathered(self, own: Tensor, kind: Kind) -> Tensor:
-        """The inverse of cutting a stream `[B, tokens, ...]`."""
+        """Join all ranks' parts of a stream `[B, tokens, ...]`. This undoes `Tokens.cut`."""
         layout = TokenLayout(self.tokens.owned(kind), None)
         count = layout.counts[self._group.rank]
         real = own[:, own.shape[1] - count :] if self.tokens.text_first else own[:, :count]
         return layout.in_order(self._group.gather(real, 1, layout.counts), 1)
 
-    def _run_block(self, block: Block, run: Run, arguments: Inputs) -> Any:
+    def _run_block(self, block: Block, run: Run, arguments: Inputs) -> BlockOutput:
         if self._unsplit:
             return run(arguments)
-        first, last = (end and not self._midway for end in (block.first, block.last))
-        if first and self._spread is not None:
+        first, last = (end and not self._inside_model_patch for end in (block.first, block.last))
+        if first and self._split_attention is not None:
             self.enter(block, arguments)
         current = self._current()
         for name, value in arguments.items():
@@ -105,9 +119,9 @@ class SplitStacks:
                 if first:
                     arguments[name] = current.tokens.cut(value, block.streams[name], 1)
             elif value is not None and name not in ("transformer_options", *block.stack.whole):
-                if name not in current.cuts or current.cuts[name][0] is not value:
-                    current.cuts[name] = (value, self._cut(block, name, value))
-                arguments[name] = current.cuts[name][1]
+                if name not in current.arguments or current.arguments[name][0] is not value:
+                    current.arguments[name] = (value, self._cut(block, name, value))
+                arguments[name] = current.arguments[name][1]
         output = run(arguments)
         return self.leave(block, output) if last else output
 
@@ -117,20 +131,21 @@ class SplitStacks:
         return self._pass
 
     def enter(self, block: Block, arguments: Inputs) -> None:
-        if obstacle := block.stack.obstacle(block.module):  # it may have come since the plan did
+        """Begin a pass at a stack's first block: divide the tokens, and cut the residuals."""
+        if obstacle := block.stack.obstacle(block.module):  # One may have been added since.
             raise ValueError(f"The tokens of {self._family} cannot be split: {obstacle}.")
         streams = (block.stream(arguments, kind) for kind in (IMAGE, TEXT))
         image, text = (0 if stream is None else stream.shape[1] for stream in streams)
         check_token_count(self._family, image, self._group.size)
         tokens = Tokens(image, text, block.text_first, self._parts, self._group.rank)
         self._pass = _Pass(tokens)
-        # A slice, because a residual may stop short of the reference tokens.
+        # A residual may stop short of the reference tokens, which a slice allows.
         own, self.image_tokens = slice(tokens.image.start, tokens.image.stop), image
 
-        def own_part(residual: Any) -> Any:
+        def own_part(residual: object) -> object:
             if not isinstance(residual, tuple):
                 return nested.map_tensors(lambda whole: whole[:, own], residual)
-            part, assumed = residual  # the host has cut it, for so many image tokens
+            part, assumed = residual  # The host has cut this one, for `assumed` image tokens.
             if assumed != image:
                 raise RuntimeError(f"A residual was cut for {assumed} tokens, and not {image}.")
             return part
@@ -138,15 +153,16 @@ class SplitStacks:
         for row, wholes in self._residuals:
             row[:] = map(own_part, wholes)
 
-    def leave(self, block: Block, output: Any) -> Any:
+    def leave(self, block: Block, output: BlockOutput) -> BlockOutput:
+        """End the pass at a stack's last block: return `output` with all ranks' image tokens."""
         tokens, self._pass = self._current().tokens, None
-        for row, wholes in self._residuals:  # the last block's is added after the gather
+        for row, wholes in self._residuals:  # The last block's residual is added after the gather.
             row[:] = wholes
         own = len(tokens.image)
         image = self._group.gather(block.image_of(output, own), 1, tokens.image_counts)
         return block.with_image(output, own, image)
 
-    def _cut(self, block: Block, name: str, value: Any) -> Any:
+    def _cut(self, block: Block, name: str, value: Any) -> object:
         current, stack = self._current(), block.stack
         if name in stack.follow:
             return stack.follow[name](current.tokens, value)
@@ -165,22 +181,28 @@ class SplitStacks:
         if self._unsplit:
             return attention.kernel(attention.query, attention.key, attention.value, attention.mask)
         tokens = self.tokens
-        assert self._spread
-        # SD 3.5 has a second attention, on the image alone. A joint one is always longer.
-        kind = IMAGE if attention.query.shape[1] == len(tokens.image) else JOINT
+        assert self._split_attention
+        # In a stack that has no text, the joint sequence is the image.
+        kind = JOINT
+        if block.stack.has_image_attention and attention.query.shape[1] == len(tokens.image):
+            kind = IMAGE
         layout = self._layout(kind, attention.mask)
         if kind is IMAGE or not tokens.stand_ins:
-            return self._spread(attention, layout)
+            return self._split_attention(attention, layout)
+        # The stand-in for the text stays out of the attention, and gets zeros.
         real, sides = (slice(1, None), (1, 0)) if block.text_first else (slice(-1), (0, 1))
         query, key, value = (t[:, real] for t in (attention.query, attention.key, attention.value))
-        output = self._spread(replace(attention, query=query, key=key, value=value), layout)
+        output = self._split_attention(
+            replace(attention, query=query, key=key, value=value), layout
+        )
         return F.pad(output, (0, 0, 0, 0, *sides))
 
     def _layout(self, kind: Kind, mask: Tensor | None) -> TokenLayout:
         current = self._current()
         if mask is not None and current.key_mask is not None:
-            mask = current.key_mask  # the block built its own for this rank's keys alone
-        # By address, as each layer passes a new view. The layout keeps that memory taken.
+            mask = current.key_mask  # The block's own mask covers only this rank's keys.
+        # Each layer passes a new view of the mask, so the key is its address. No other tensor can
+        # get that address, since the layout keeps the mask alive.
         key = (kind, None if mask is None else (mask.data_ptr(), mask.shape))
         if key not in current.layouts:
             current.layouts[key] = TokenLayout(current.tokens.owned(kind), mask)

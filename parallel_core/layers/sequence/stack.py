@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -16,39 +16,47 @@ from ...overrides import Overrides
 from ..attention import Seam, comfy_seam
 from .tokens import IMAGE, JOINT, TEXT, Kind, Tokens
 
-Follow = Callable[[Tokens, Any], Any]  # from a whole argument to this rank's
+# This turns a whole argument of a block into the part that goes with this rank's tokens.
+Follow = Callable[[Tokens, Any], object]
+# This is one position, or a list of `(start, end, ...)` in which `end` may be None.
+Boundaries = int | Sequence[Sequence[int | None]]
+# A block returns its one stream, or a tuple of its streams. A text stream that has ended is None.
+BlockOutput = Tensor | tuple[Tensor | None, ...]
 
 
 def along(kind: Kind, dim: int) -> Follow:
-    """Tensors with an entry for each token, such as RoPE's tables."""
+    """Cut tensors that have an entry for each token along `dim`, such as RoPE's tables."""
     return lambda tokens, value: nested.map_tensors(lambda t: tokens.cut(t, kind, dim), value)
 
 
 def boundaries(kind: Kind) -> Follow:
-    """A position in the stream, or a list of `(start, end, ...)` in which `end` may be None."""
+    """Move `Boundaries` in the whole stream to where they fall among this rank's tokens."""
     return lambda tokens, value: _moved(value, partial(tokens.position, kind))
 
 
-def boundaries_past_text(tokens: Tokens, value: Any) -> Any:
-    """Positions in the image, to which the model has added the length of this rank's text."""
+def boundaries_past_text(tokens: Tokens, value: Boundaries) -> Boundaries:
+    """Move positions in the image to which the model has added the length of this rank's text."""
     (text,) = map(len, tokens.held(TEXT))
     return _moved(value, lambda edge: text + tokens.position(IMAGE, edge - text))
 
 
-def _moved(value: Any, position: Callable[[int], int]) -> Any:
+def _moved(value: Boundaries, position: Callable[[int], int]) -> Boundaries:
     if isinstance(value, int):
         return position(value)
     return [(*(edge and position(edge) for edge in span[:2]), *span[2:]) for span in value]
 
 
 def per_frame(tokens: Tokens, value: Tensor) -> Tensor:
-    """`[B, frames, ...]`, which a block stretches evenly over however many tokens it has."""
+    """Cut `[B, frames, ...]`, which a block stretches evenly over however many tokens it has."""
     if value.ndim < 4 or value.shape[1] == 1:
         return value
     own, frame = tokens.image, math.ceil(sum(tokens.image_counts) / value.shape[1])
-    # The longest runs that no frame or share ends in. An entry for each token is six activations.
-    run = math.gcd(frame, own.start, own.stop)
-    return value[:, torch.arange(own.start, own.stop, run, device=value.device) // frame]
+    # The block repeats each row of `value` over equally many tokens. Take the largest group size
+    # that divides the frame length and both ends of this rank's range, so that no group spans two
+    # frames. A row for each token would also be right, but takes six times the hidden state's
+    # memory.
+    group_size = math.gcd(frame, own.start, own.stop)
+    return value[:, torch.arange(own.start, own.stop, group_size, device=value.device) // frame]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,8 +72,10 @@ class Stack:
             kernel untouched. Any argument that is in none of these lists is refused.
         key_masks: Arguments `[B, ..., tokens]` that a block builds its mask from.
         attention: The part of a block in which every attention is self-attention.
-        seam: The way to its kernel.
-        text_first: Given the model, the order of a joint sequence.
+        seam: How the kernel of that attention is reached.
+        has_image_attention: Whether a block that has text may also attend to the image alone.
+            Such an attention is recognised by its length, since a joint one is always longer.
+        text_first: Given the model, whether the text comes first in a joint sequence.
         obstacle: Given a block, names what keeps it from splitting, or returns None.
     """
 
@@ -75,18 +85,20 @@ class Stack:
     key_masks: Mapping[str, Kind] = field(default_factory=dict)
     attention: str = ""
     seam: Seam = comfy_seam
+    has_image_attention: bool = False
     text_first: Callable[[Any], bool] = lambda model: True
     obstacle: Callable[[Any], str | None] = lambda block: None
 
     def blocks_of(self, model: nn.Module) -> list["Block"]:
-        """Raises LookupError, with the reason, if the model does not match."""
-        found: list[tuple[nn.Module, Mapping[str, Kind]]] = []
-        for name, streams in self.blocks.items():
+        """Find the blocks. Raise LookupError, with the reason, if the model does not match."""
+        found: list[tuple[nn.Module, str]] = []
+        for name in self.blocks:
             modules = getattr(model, name, None)
             if modules is None or not (found or modules):
                 raise LookupError(f"it has no {name}, which its policy names")
-            found += [(module, streams) for module in modules]
-        for module, streams in found:
+            found += [(module, name) for module in modules]
+        for module, list_name in found:
+            streams = self.blocks[list_name]
             names = inspect.signature(type(module).forward).parameters
             missing = [name for name in streams if name not in names and not name.isdigit()]
             missing += {self.attention} - dict(module.named_modules()).keys()
@@ -96,29 +108,42 @@ class Stack:
                 raise LookupError(obstacle)
         text_first, end = self.text_first(model), len(found) - 1
         return [
-            Block(module, self, streams, text_first, first=index == 0, last=index == end)
-            for index, (module, streams) in enumerate(found)
+            Block(module, self, list_name, text_first, first=index == 0, last=index == end)
+            for index, (module, list_name) in enumerate(found)
         ]
 
 
-Run = Callable[[Inputs], Any]
+Run = Callable[[Inputs], BlockOutput]  # This calls a block's forward with its arguments by name.
 
 
 @dataclass(frozen=True, eq=False)
 class Block:
+    """One of a model's blocks, with what its policy says about it.
+
+    Attributes:
+        list_name: The model's attribute that holds this block, which is a key of `stack.blocks`.
+        first: Whether the stack begins with this block, so that the tokens are cut here.
+        last: Whether the stack ends with this block, so that the tokens are gathered here.
+    """
+
     module: nn.Module
     stack: Stack
-    streams: Mapping[str, Kind]
+    list_name: str
     text_first: bool
     first: bool
     last: bool
 
-    def wrap(self, overrides: Overrides, around: Callable[["Block", Run, Inputs], Any]) -> None:
+    @property
+    def streams(self) -> Mapping[str, Kind]:
+        """The arguments that carry tokens, in the order in which the block returns them."""
+        return self.stack.blocks[self.list_name]
+
+    def wrap(self, overrides: Overrides, around: Callable[["Block", Run, Inputs], object]) -> None:
         """Have `around(block, run, arguments)` stand in for the forward, which `run` calls."""
         inner = self.module.forward
         signature = inspect.signature(partial(type(self.module).forward, None))
 
-        def forward(*args: Any, **kwargs: Any) -> Any:
+        def forward(*args: object, **kwargs: object) -> object:
             run = partial(nested.call_named, inner, len(args))
             return around(self, run, nested.name_arguments(signature, args, kwargs))
 
@@ -127,24 +152,24 @@ class Block:
     def stream(self, arguments: Inputs, kind: Kind) -> Tensor | None:
         return next((arguments[name] for name, own in self.streams.items() if own is kind), None)
 
-    def unchanged(self, arguments: Inputs) -> Any:
-        """What the block would return if it did nothing."""
+    def unchanged(self, arguments: Inputs) -> BlockOutput:
+        """Return what the block would return if it did nothing."""
         streams = tuple(arguments[name] for name in self.streams)
         return streams if len(streams) > 1 else streams[0]
 
-    def image_of(self, output: Any, count: int) -> Tensor:
-        """The `count` image tokens in a result."""
+    def image_of(self, output: BlockOutput, count: int) -> Tensor:
+        """Return the `count` image tokens in the block's output."""
         stream = self._image_stream(output)
         return stream[:, -count:] if self.text_first else stream[:, :count]
 
-    def with_image(self, output: Any, count: int, image: Tensor) -> Any:
-        """A result with `image`, of any length, in place of its `count` image tokens."""
+    def with_image(self, output: BlockOutput, count: int, image: Tensor) -> BlockOutput:
+        """Return `output` with `image`, of any length, in place of its `count` image tokens."""
         stream = self._image_stream(output)
         if JOINT in self.streams.values():
             parts = (stream[:, :-count], image) if self.text_first else (image, stream[:, count:])
             image = torch.cat(parts, 1)
         return nested.map_leaves(lambda part: image if part is stream else part, output)
 
-    def _image_stream(self, output: Any) -> Tensor:
+    def _image_stream(self, output: BlockOutput) -> Tensor:
         pairs = zip(nested.leaves(output), self.streams.values(), strict=True)
         return next(stream for stream, kind in pairs if kind is not TEXT)

@@ -14,9 +14,11 @@ from ..attention import Kernel
 
 
 class Kind(Enum):
-    IMAGE = auto()  # with reference images, and whatever else is in the same stream
+    """What a stream of tokens holds."""
+
+    IMAGE = auto()  # This includes reference images, and whatever else is in the same stream.
     TEXT = auto()
-    JOINT = auto()  # the two in one sequence
+    JOINT = auto()  # Image and text are in one sequence.
 
 
 IMAGE, TEXT, JOINT = Kind
@@ -31,10 +33,10 @@ def check_token_count(family: str, tokens: int, degree: int) -> None:
 
 
 class Tokens:
-    """The tokens of one call, as one rank sees them.
+    """The tokens of one pass through a stack of blocks, as one rank sees them.
 
     Few forwards accept an empty stream. So a rank that is left without text holds a stand-in,
-    a copy of the first word, which takes no part in attention.
+    a copy of the first text token, which takes no part in attention.
     """
 
     def __init__(self, image: int, text: int, text_first: bool, parts: Parts, rank: int) -> None:
@@ -42,19 +44,20 @@ class Tokens:
         self.text_first = text_first
         self._images, self._texts = split(image, parts), split(text, parts)
         self.image = self._images[rank]
-        self.image_counts = [len(share) for share in self._images]
+        self.image_counts = [len(span) for span in self._images]
         self.stand_ins = int(text > 0 and not self._texts[rank])
         self._text = range(1) if self.stand_ins else self._texts[rank]
 
     def owned(self, kind: Kind) -> list[list[range]]:
-        """By rank, the positions of its tokens in the whole stream."""
+        """Return, for each rank, the positions of its tokens in the whole stream."""
         return [self._spans(kind, *pair) for pair in zip(self._images, self._texts, strict=True)]
 
     def held(self, kind: Kind) -> list[range]:
-        """This rank's positions, a stand-in's among them."""
+        """Return the positions of this rank's tokens, including a stand-in."""
         return self._spans(kind, self.image, self._text)
 
     def cut(self, whole: Tensor, kind: Kind, dim: int) -> Tensor:
+        """Return the entries of `whole`, along `dim`, for the tokens that this rank holds."""
         if whole.shape[dim] != self.lengths[kind]:
             raise ValueError(
                 f"A block got a tensor of shape {tuple(whole.shape)}, where its policy expects "
@@ -63,7 +66,7 @@ class Tokens:
         return select(whole, dim, self.held(kind))
 
     def position(self, kind: Kind, whole: int) -> int:
-        """Where a boundary in the whole stream falls in this rank's part."""
+        """Return where a boundary in the whole stream falls in this rank's part."""
         return sum(min(max(whole - span.start, 0), len(span)) for span in self.held(kind))
 
     def _spans(self, kind: Kind, image: range, text: range) -> list[range]:
@@ -75,17 +78,24 @@ class Tokens:
 
 
 def select(tensor: Tensor, dim: int, spans: Iterable[range]) -> Tensor:
-    """A copy, which lets the whole go. Not by index, which would take an upload."""
+    """Join some spans of `tensor` into a copy, so that the whole tensor can be freed.
+
+    `index_select` would upload its indices, which a CUDA graph cannot hold.
+    """
     return torch.cat([tensor.narrow(dim, span.start, len(span)) for span in spans], dim)
 
 
 class TokenLayout:
-    """The tokens of one attention. Whatever several ranks hold lies in the order of the ranks."""
+    """Which rank owns each token of one attention, and the mask between any two runs of ranks.
+
+    Tokens that have been gathered lie by rank, which is not the unsplit model's order if there is
+    text. A layout lasts for one pass through a stack, whose layers all share it.
+    """
 
     def __init__(self, spans: Sequence[Sequence[range]], mask: Tensor | None) -> None:
         self.counts = [sum(map(len, own)) for own in spans]
         self._spans, self._whole_mask = spans, mask
-        self._masks: dict[tuple[range, range], Tensor] = {}  # every layer asks for the same
+        self._masks: dict[tuple[range, range], Tensor] = {}  # Every layer asks for the same masks.
         if mask is not None and mask.shape[3] != sum(self.counts):
             raise ValueError(
                 f"An attention mask of shape {tuple(mask.shape)} does not cover the "
@@ -96,7 +106,7 @@ class TokenLayout:
         return sum(self.counts[ranks.start : ranks.stop])
 
     def mask(self, queries: range, keys: range, heads: range | None = None) -> Tensor | None:
-        """The mask between the tokens of two runs of ranks."""
+        """Return the mask between the tokens of two runs of ranks."""
         if self._whole_mask is None:
             return None
         if (queries, keys) not in self._masks:
@@ -107,7 +117,7 @@ class TokenLayout:
         return mask[:, heads.start : heads.stop] if heads and mask.shape[1] > 1 else mask
 
     def with_keys_in_order(self, kernel: Kernel) -> Kernel:
-        """A kernel that takes all ranks' keys, and passes them on as the unsplit model would."""
+        """Wrap `kernel`, so that it gets all ranks' keys in the order of the unsplit model."""
 
         def ordered(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
             mask = None if mask is None else self.in_order(mask, 3)
@@ -116,10 +126,11 @@ class TokenLayout:
         return ordered
 
     def by_rank(self, in_order: Tensor, dim: int, ranks: range) -> Tensor:
+        """From tokens in the unsplit model's order, take those of `ranks`, rank by rank."""
         return select(in_order, dim, (span for rank in ranks for span in self._spans[rank]))
 
     def in_order(self, by_rank: Tensor, dim: int) -> Tensor:
-        """All ranks' tokens, as the unsplit model has them."""
+        """Put all ranks' tokens into the order of the unsplit model."""
         spans = [span for own in self._spans for span in own]
         pieces = zip(spans, by_rank.split([len(span) for span in spans], dim), strict=True)
         return torch.cat([piece for _, piece in sorted(pieces, key=lambda p: p[0].start)], dim)

@@ -1,13 +1,17 @@
 """Tensor-parallel layers to build a model from, with gradients. After Megatron-LM. Exact.
 
-Each takes a `torch.distributed` process group, the default one if none is given. Channels are
-shared out as evenly as they go.
+These are public building blocks, and the pack itself uses none of them. To see how the nodes,
+`parallelize` and `shard` split an existing model, read `sharding.py`.
+
+Each layer takes a `torch.distributed` process group, the default one if none is given. Channels
+are shared out as evenly as they go.
 """
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -20,9 +24,9 @@ _Step = Callable[[Tensor], Tensor]
 
 
 class _Paired(torch.autograd.Function):
-    """One step forward and its adjoint backward.
+    """Runs one step in the forward pass, and its adjoint in the backward pass.
 
-    Not torch's differentiable all-reduce: that sums the gradients too, but here every rank
+    torch's differentiable all-reduce does not serve, as it sums the gradients too. Here every rank
     holds the same loss, so they would come out too large by the number of ranks.
     """
 
@@ -37,18 +41,22 @@ class _Paired(torch.autograd.Function):
 
 
 class _Channels:
-    """An axis that is shared out in `units`, and the four ways across its border."""
+    """One axis of a layer, divided among the ranks in `units`.
+
+    `replicated`, `summed`, `gathered` and `scattered` are Megatron's four mappings into and out of
+    the split region, each with its gradient.
+    """
 
     def __init__(self, group: Group, channels: int, units: int, dim: int) -> None:
         self._group, self._dim = group, dim
-        shares = split(units, group.size)
-        self._share, self._units, self._channels = shares[group.rank], units, channels
-        self.sizes = [len(share) * channels // max(units, 1) for share in shares]
+        spans = split(units, group.size)
+        self._span, self._units, self._channels = spans[group.rank], units, channels
+        self.sizes = [len(span) * channels // max(units, 1) for span in spans]
         self.own = self.sizes[group.rank]
 
-    def keep(self, weight: Tensor, dim: int) -> nn.Parameter:
-        cut = ShardSpec.of_segments(dim, [self._channels], self._share, self._units)
-        return nn.Parameter(cut.take(weight.detach()), weight.requires_grad)
+    def shard(self, weight: Tensor, dim: int) -> nn.Parameter:
+        spec = ShardSpec.of_segments(dim, [self._channels], self._span, self._units)
+        return nn.Parameter(spec.take(weight.detach()), weight.requires_grad)
 
     def replicated(self, x: Tensor) -> Tensor:
         return _Paired.apply(x, lambda same: same.view_as(same), self._sum)
@@ -78,8 +86,8 @@ class _Channels:
         return x.narrow(self._dim, sum(self.sizes[: self._group.rank]), self.own).clone()
 
 
-def _agreed(layer: Layer, group: Group) -> Layer:
-    """The first rank's random weights, so that seeds need be neither equal nor different."""
+def _broadcast_weights(layer: Layer, group: Group) -> Layer:
+    """Give every rank the first rank's random weights, so that their seeds do not matter."""
     for weight in layer.parameters():
         if not weight.is_meta:
             staged = weight.detach().to(group.device)
@@ -106,8 +114,8 @@ class ColumnParallelLinear(nn.Module):
         bias: bool = True,
         *,
         gather_output: bool = False,
-        group: Any = None,
-        device: Any = None,
+        group: "dist.ProcessGroup | None" = None,
+        device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
@@ -115,21 +123,27 @@ class ColumnParallelLinear(nn.Module):
         self.gather_output = gather_output
         ranks = Group.of(group)
         self._outputs = _Channels(ranks, out_features, out_features, dim=-1)
-        self._adopt(_agreed(nn.Linear(in_features, out_features, bias, device, dtype), ranks))
+        self._adopt(
+            _broadcast_weights(nn.Linear(in_features, out_features, bias, device, dtype), ranks)
+        )
 
     @classmethod
     def from_linear(
-        cls, linear: nn.Linear, *, gather_output: bool = False, group: Any = None
+        cls,
+        linear: nn.Linear,
+        *,
+        gather_output: bool = False,
+        group: "dist.ProcessGroup | None" = None,
     ) -> "ColumnParallelLinear":
-        """This rank's share of `linear`, which must be the same on all ranks."""
+        """Return this rank's shard of `linear`, which must be the same on all ranks."""
         sizes = linear.in_features, linear.out_features
         layer = cls(*sizes, gather_output=gather_output, group=group, device="meta")
         layer._adopt(linear)
         return layer
 
     def _adopt(self, linear: nn.Linear) -> None:
-        self.weight = self._outputs.keep(linear.weight, 0)
-        self.bias = None if linear.bias is None else self._outputs.keep(linear.bias, 0)
+        self.weight = self._outputs.shard(linear.weight, 0)
+        self.bias = None if linear.bias is None else self._outputs.shard(linear.bias, 0)
 
     def forward(self, x: Tensor) -> Tensor:
         y = F.linear(self._outputs.replicated(x), self.weight, self.bias)
@@ -150,8 +164,8 @@ class RowParallelLinear(nn.Module):
         bias: bool = True,
         *,
         parallel_input: bool = True,
-        group: Any = None,
-        device: Any = None,
+        group: "dist.ProcessGroup | None" = None,
+        device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
@@ -159,20 +173,26 @@ class RowParallelLinear(nn.Module):
         self.parallel_input = parallel_input
         ranks = Group.of(group)
         self._inputs = _Channels(ranks, in_features, in_features, dim=-1)
-        self._adopt(_agreed(nn.Linear(in_features, out_features, bias, device, dtype), ranks))
+        self._adopt(
+            _broadcast_weights(nn.Linear(in_features, out_features, bias, device, dtype), ranks)
+        )
 
     @classmethod
     def from_linear(
-        cls, linear: nn.Linear, *, parallel_input: bool = True, group: Any = None
+        cls,
+        linear: nn.Linear,
+        *,
+        parallel_input: bool = True,
+        group: "dist.ProcessGroup | None" = None,
     ) -> "RowParallelLinear":
-        """This rank's share of `linear`, which must be the same on all ranks."""
+        """Return this rank's shard of `linear`, which must be the same on all ranks."""
         sizes = linear.in_features, linear.out_features
         layer = cls(*sizes, parallel_input=parallel_input, group=group, device="meta")
         layer._adopt(linear)
         return layer
 
     def _adopt(self, linear: nn.Linear) -> None:
-        self.weight, self.bias = self._inputs.keep(linear.weight, 1), _copy(linear.bias)
+        self.weight, self.bias = self._inputs.shard(linear.weight, 1), _copy(linear.bias)
 
     def forward(self, x: Tensor) -> Tensor:
         y = self._inputs.summed(
@@ -182,13 +202,19 @@ class RowParallelLinear(nn.Module):
 
 
 class InputParallelConv2d(nn.Module):
-    """This rank's share of `conv`, split by input channel. Every rank returns the whole output.
+    """This rank's shard of `conv`, split by input channel. Every rank returns the whole output.
 
     A grouped convolution splits by group. With fewer channels or groups than ranks it stays
     whole, and then takes the whole input whatever `parallel_input` says.
     """
 
-    def __init__(self, conv: nn.Conv2d, *, parallel_input: bool = False, group: Any = None) -> None:
+    def __init__(
+        self,
+        conv: nn.Conv2d,
+        *,
+        parallel_input: bool = False,
+        group: "dist.ProcessGroup | None" = None,
+    ) -> None:
         super().__init__()
         ranks, self._grouped = Group.of(group), conv.groups > 1
         units = conv.groups if self._grouped else conv.in_channels
@@ -211,7 +237,7 @@ class InputParallelConv2d(nn.Module):
         )
         weight, self.bias = conv.weight, _copy(conv.bias)
         self.conv.weight = (
-            self._outputs.keep(weight, 0) if self._grouped else self._inputs.keep(weight, 1)
+            self._outputs.shard(weight, 0) if self._grouped else self._inputs.shard(weight, 1)
         )
 
     def forward(self, x: Tensor) -> Tensor:

@@ -9,18 +9,27 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class ShardSpec:
+    """Says which slices of one weight make a rank's shard.
+
+    Attributes:
+        dim: The axis that is cut.
+        spans: The slices along `dim`: one for each segment of a fused matrix.
+        whole: The uncut length along `dim`.
+        zeroed: Whether the shard is all zeros, as for a bias that another rank adds to the sum.
+    """
+
     dim: int
-    spans: tuple[range, ...]  # one for each segment of a fused matrix
-    whole: int  # the uncut length along `dim`
-    zeroed: bool = False  # for a bias that another rank adds to the sum
+    spans: tuple[range, ...]
+    whole: int
+    zeroed: bool = False
 
     @classmethod
-    def of_segments(cls, dim: int, sizes: Sequence[int], share: range, units: int) -> "ShardSpec":
-        """The same `share` of the `units` in each of some segments that lie end to end."""
+    def of_segments(cls, dim: int, sizes: Sequence[int], own: range, units: int) -> "ShardSpec":
+        """Divide each of some consecutive segments into `units`, and take the `own` ones."""
         spans, start = [], 0
         for size in sizes:
             unit = size // units
-            spans.append(range(start + share.start * unit, start + share.stop * unit))
+            spans.append(range(start + own.start * unit, start + own.stop * unit))
             start += size
         return cls(dim, tuple(spans), start)
 
@@ -29,10 +38,10 @@ class ShardSpec:
         return sum(map(len, self.spans))
 
     def take(self, tensor: Tensor) -> Tensor:
-        """Always a copy, since a view would keep the whole weight alive."""
+        """Return the shard of `tensor` as a copy. A view would keep the whole weight alive."""
         if self.zeroed:
             return torch.zeros_like(tensor)
-        # As bytes, because few operators take fp8.
+        # Few operators take fp8, so such values are moved as bytes.
         source = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
         pieces = [source.narrow(self.dim, span.start, len(span)) for span in self.spans]
         return torch.cat(pieces, self.dim).view(tensor.dtype)

@@ -1,13 +1,14 @@
 """Tensor parallelism for existing modules, after Megatron-LM (Shoeybi et al., 2019). Exact.
 
 A module keeps its class and its forward. It gets narrower weights, smaller head counts, and an
-all-reduce after each layer whose inputs are split.
+all-reduce after each layer whose inputs are split. A policy's `Shard` rules name the layers, and
+`Sharding` turns those rules into a `ShardSpec` for each weight.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,9 +18,10 @@ from ...overrides import Overrides
 from ...plan import Parts, ratios_of, split
 from .shard_spec import ShardSpec
 
-Segments = int | Sequence[int]  # a number of equal segments, or their sizes
+Output = TypeVar("Output")
+Segments = int | Sequence[int]  # This is a number of equal segments, or their sizes.
 
-# The attribute that holds a layer's size along its weight's dimensions 0 and 1.
+# One of these attributes holds a layer's size along its weight's dimensions 0 and 1.
 _SIZES = (("out_features", "out_channels", "num_channels"), ("in_features", "in_channels"))
 
 
@@ -38,7 +40,7 @@ class Shard:
         rows: Linears and convolutions that split by input channel, and are summed over the ranks.
         segments: For fused layers: the number of equal segments, or a function of the module that
             gives that number or the sizes.
-        counts: More attributes that shrink with the share.
+        counts: More attributes that shrink with the shard.
         norms: RMS or layer norms of the columns' output. Those that span heads share their sums.
         gathered: Linears that split by output and are joined at once, as for modulation.
         narrowed: For a forward that takes its inner width from its first argument: the column
@@ -59,14 +61,21 @@ class Shard:
 
 
 class Sharding:
-    """What some rules do to one rank's copy of a model. Working that out changes nothing."""
+    """What some rules do to one rank's copy of a model.
+
+    Making one changes nothing and reads no weight, so the host also makes one to check a plan. On a
+    rank, `install` wraps the layers, and whoever owns the weights cuts them as `specs` says.
+
+    Attributes:
+        specs: This rank's shard of each weight that is split, by its module and parameter name.
+    """
 
     def __init__(self, model: nn.Module, rules: Sequence[Shard], rank: int, parts: Parts) -> None:
-        self.specs: dict[tuple[nn.Module, str], ShardSpec] = {}  # by owner and parameter name
-        self._rank, self._weights = rank, ratios_of(parts)
-        self._attributes: list[tuple[Any, str, Any]] = []
-        # Each takes (group, the original forward, *args, **kwargs).
-        self._wrappers: list[tuple[nn.Module, Callable[..., Any]]] = []
+        self.specs: dict[tuple[nn.Module, str], ShardSpec] = {}
+        self._rank, self._ratios = rank, ratios_of(parts)
+        self._attributes: list[tuple[nn.Module, str, int]] = []
+        # Each wrapper takes (group, the original forward, *args, **kwargs).
+        self._wrappers: list[tuple[nn.Module, Callable[..., object]]] = []
         for rule in rules:
             for path, module in _matches(model, rule):
                 try:
@@ -79,29 +88,29 @@ class Sharding:
 
     @property
     def wrapped_layers(self) -> list[nn.Module]:
-        """Those with a weight that is of no use without what `install` puts around them."""
+        """The layers whose weight gives a wrong result without the wrapper from `install`."""
         return [layer for layer, _ in self._wrappers if hasattr(layer, "weight")]
 
     def install(self, group: Group, overrides: Overrides) -> None:
-        """Everything but the cutting of weights, which the owner of the weights does."""
+        """Lower the head counts and widths, and add the collectives. This cuts no weight."""
         for owner, name, value in self._attributes:
             overrides.set(owner, name, value)
         for layer, wrapper in self._wrappers:
             overrides.set(layer, "forward", partial(wrapper, group, layer.forward))
 
     def cut_weights(self) -> None:
-        """Cut in place, for good."""
+        """Replace each weight by its shard. This cannot be undone."""
         for owner, name in self.specs:
             if type(weight := getattr(owner, name)) is not nn.Parameter:
                 raise ValueError(
                     f"Tensor parallel cannot split weights of type {type(weight).__name__}. "
                     "Load the model unquantised, or use another split."
                 )
-        for (owner, name), cut in self.specs.items():
+        for (owner, name), spec in self.specs.items():
             weight = getattr(owner, name)
-            setattr(owner, name, nn.Parameter(cut.take(weight.detach()), weight.requires_grad))
+            setattr(owner, name, nn.Parameter(spec.take(weight.detach()), weight.requires_grad))
 
-    def _add(self, rule: Shard, module: Any) -> None:
+    def _add(self, rule: Shard, module: nn.Module) -> None:
         if obstacle := rule.obstacle(module):
             raise _Unsplittable(obstacle)
         for layer in _find(module, rule.gathered).values():
@@ -111,12 +120,14 @@ class Sharding:
             return
         hidden = 0 if rule.units else width_of(next(iter(rows.values())), 1)
         counted = [rule.units] if rule.units else []
-        units = next(iter(_find(module, counted).values())) if counted else self._blocks(hidden)
-        share = split(units, self._weights)[self._rank]
-        # With fewer heads than ranks, a rank left over repeats one and adds zeros to each sum.
-        silent, share = not share, share or range(1)
+        units = (
+            next(iter(_find(module, counted).values())) if counted else self._count_units(hidden)
+        )
+        own = split(units, self._ratios)[self._rank]
+        # With fewer heads than ranks, a spare rank repeats the first and adds zeros to each sum.
+        is_spare, own = not own, own or range(1)
 
-        inner = 0  # the width of the first column's first segment: all heads of the queries
+        inner = 0  # This becomes the width of the first column's first segment: all query heads.
         for dim, layers in enumerate((columns, rows)):
             for name, layer in layers.items():
                 width = width_of(layer, dim)
@@ -125,78 +136,86 @@ class Sharding:
                 sizes = [width // sizes] * sizes if isinstance(sizes, int) else sizes
                 if sum(sizes) != width or any(size % units for size in sizes):
                     raise _Unsplittable(f"{name}, of width {width}, is not {units} equal parts")
-                self._cut_layer(layer, ShardSpec.of_segments(dim, sizes, share, units))
+                self._shard_layer(layer, ShardSpec.of_segments(dim, sizes, own, units))
                 inner = inner or sizes[0]
-        self._wrappers += [(layer, partial(_summed, silent)) for layer in rows.values()]
+        self._wrappers += [(layer, partial(_summed, is_spare)) for layer in rows.values()]
         for path, count in _find(module, [*counted, *rule.counts]).items():
             owner, _, name = path.rpartition(".")
-            shrunk = count * len(share) // units
+            shrunk = count * len(own) // units
             self._attributes.append((module.get_submodule(owner), name, shrunk))
         for norm in _find(module, rule.norms).values():
-            self._add_norm(norm, inner // units, share, units, silent)
+            self._add_norm(norm, inner // units, own, units, is_spare)
         if rule.narrowed:
-            view = _Narrowed(inner * len(share) // units)
+            view = _Narrowed(inner * len(own) // units)
             self._wrappers += [(module, view.hide), (columns[rule.narrowed], view.reveal)]
 
-    def _blocks(self, channels: int) -> int:
-        """Channels go in the largest blocks that share out evenly enough: kernels like those."""
+    def _count_units(self, channels: int) -> int:
+        """Return the number of units in which `channels` are divided among the ranks.
+
+        A unit is the largest power of two that divides them evenly enough, as kernels prefer those.
+        """
         fitting = (2**power for power in range(8, 0, -1) if channels % 2**power == 0)
-        fewest = 4 * sum(self._weights) / min(self._weights)
+        fewest = 4 * sum(self._ratios) / min(self._ratios)
         return next((channels // b for b in fitting if channels // b >= fewest), channels)
 
     def _add_gathered(self, layer: nn.Module) -> None:
         width = width_of(layer, 0)
-        units = self._blocks(width)
-        if units >= len(self._weights):
-            shares = split(units, self._weights)
-            self._cut_layer(layer, ShardSpec.of_segments(0, [width], shares[self._rank], units))
-            sizes = [len(share) * width // units for share in shares]
+        units = self._count_units(width)
+        if units >= len(self._ratios):
+            spans = split(units, self._ratios)
+            self._shard_layer(layer, ShardSpec.of_segments(0, [width], spans[self._rank], units))
+            sizes = [len(span) * width // units for span in spans]
             self._wrappers.append((layer, partial(_joined, sizes)))
 
-    def _add_norm(self, norm: Any, per_head: int, share: range, units: int, silent: bool) -> None:
+    def _add_norm(
+        self, norm: nn.Module, per_head: int, own: range, units: int, is_spare: bool
+    ) -> None:
         shape = getattr(norm, "normalized_shape", None) or getattr(norm, "dim", None)
         if shape is None or shape[-1] <= per_head:
-            return  # an identity, or a norm of each head, which needs nothing
-        cut = ShardSpec.of_segments(0, [shape[-1]], share, units)
-        self.specs |= {(norm, name): cut for name, _ in norm.named_parameters(recurse=False)}
-        _has_wide_epsilon()  # now, since a call must not read a value
-        self._wrappers.append((norm, partial(_spanning_norm, norm, shape[-1], silent)))
+            return  # An identity, or a norm of each head, needs no change.
+        spec = ShardSpec.of_segments(0, [shape[-1]], own, units)
+        self.specs |= {(norm, name): spec for name, _ in norm.named_parameters(recurse=False)}
+        _has_wide_epsilon()  # This is cached now, since a call must not read a value.
+        self._wrappers.append((norm, partial(_spanning_norm, norm, shape[-1], is_spare)))
 
-    def _cut_layer(self, layer: Any, cut: ShardSpec) -> None:
+    def _shard_layer(self, layer: Any, spec: ShardSpec) -> None:
         leaves = [layer]
-        if hasattr(layer, "base_layer"):  # PEFT
+        if hasattr(layer, "base_layer"):  # PEFT has wrapped this layer.
             if not hasattr(layer, "lora_A") or len(layer.lora_magnitude_vector):
                 raise _Unsplittable("its adapter is no plain LoRA, so fuse that into the weights")
             # B·A splits as the weight does: B by its outputs, or A by its inputs.
-            leaves = [layer.base_layer, *(layer.lora_A if cut.dim else layer.lora_B).values()]
-            if cut.dim:
+            leaves = [layer.base_layer, *(layer.lora_A if spec.dim else layer.lora_B).values()]
+            if spec.dim:
                 for up in layer.lora_B.values():
                     self._add_bias_once(up)
         for leaf in leaves:
             if getattr(leaf, "groups", 1) != 1:
                 raise _Unsplittable("it has a grouped convolution")
-            self._attributes.append((leaf, _size_attribute(leaf, cut.dim), cut.length))
-            for name in ("weight",) if cut.dim else ("weight", "bias"):
+            self._attributes.append((leaf, _size_attribute(leaf, spec.dim), spec.length))
+            for name in ("weight",) if spec.dim else ("weight", "bias"):
                 if getattr(leaf, name, None) is not None:
-                    self.specs[leaf, name] = cut
-            if cut.dim:
+                    self.specs[leaf, name] = spec
+            if spec.dim:
                 self._add_bias_once(leaf)
 
     def _add_bias_once(self, layer: Any) -> None:
+        """Zero the bias on all ranks but the first, since the ranks' outputs are summed."""
         if layer.bias is not None and self._rank > 0:
             width = len(layer.bias)
             self.specs[layer, "bias"] = ShardSpec(0, (range(width),), width, zeroed=True)
 
 
 class Layers(NamedTuple):
-    columns: list[Any]
-    rows: list[Any]
-    norms: list[Any]
-    gathered: list[Any]
+    """Layers by their role in a `Shard`."""
+
+    columns: list[nn.Module]
+    rows: list[nn.Module]
+    norms: list[nn.Module]
+    gathered: list[nn.Module]
 
 
 def split_layers(blocks: Iterable[nn.Module], rules: Sequence[Shard]) -> Layers:
-    """Those that `rules` name within some blocks, which do nearly all of their work."""
+    """Find the layers that `rules` name in `blocks`. They do nearly all of the blocks' work."""
     found = Layers([], [], [], [])
     for module in (module for block in blocks for module in block.modules()):
         for rule in rules:
@@ -211,7 +230,7 @@ def _classes(rule: Shard) -> Sequence[str]:
 
 
 class _Unsplittable(Exception):
-    pass
+    """Carries the reason why a module cannot be split, until the module's path can be added."""
 
 
 def _matches(model: nn.Module, rule: Shard) -> Iterator[tuple[str, nn.Module]]:
@@ -226,9 +245,10 @@ def _matches(model: nn.Module, rule: Shard) -> Iterator[tuple[str, nn.Module]]:
 
 
 def _find(module: nn.Module, names: Sequence[str]) -> dict[str, Any]:
+    """Look up attributes by dotted path. A path that ends in `?` may be absent."""
     found = {}
     for name in names:
-        value: Any = module
+        value: object = module
         for step in name.rstrip("?").split("."):
             value = getattr(value, step, None)
         if value is not None:
@@ -246,29 +266,32 @@ def _size_attribute(layer: nn.Module, dim: int) -> str:
 
 
 def width_of(layer: nn.Module, dim: int) -> int:
+    """Return the layer's output channels for `dim` 0, and its input channels for `dim` 1."""
     layer = getattr(layer, "base_layer", layer)
     return getattr(layer, _size_attribute(layer, dim))
 
 
 def _summed(
-    silent: bool, group: Group, forward: Callable[..., Tensor], *a: Any, **k: Any
+    is_spare: bool, group: Group, forward: Callable[..., Tensor], *args: object, **kwargs: object
 ) -> Tensor:
-    part = forward(*a, **k)
-    return group.all_reduce(part.zero_() if silent else part)
+    part = forward(*args, **kwargs)
+    return group.all_reduce(part.zero_() if is_spare else part)
 
 
 def _joined(sizes: list[int], group: Group, forward: Callable[..., Tensor], x: Tensor) -> Tensor:
     return group.gather(forward(x), -1, sizes)
 
 
-def _spanning_norm(norm: Any, width: int, silent: bool, group: Group, _: Any, x: Tensor) -> Tensor:
-    """A norm over the last axis of all ranks together. Per token, one or two fp32 sums travel."""
+def _spanning_norm(
+    norm: Any, width: int, is_spare: bool, group: Group, _: object, x: Tensor
+) -> Tensor:
+    """Normalise over the last axis of all ranks together. One or two sums per token travel."""
     wide = torch.promote_types(x.dtype, torch.float32)
     centred = isinstance(norm, nn.LayerNorm)
     sums = [torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=wide).square()]
     if centred:
         sums.append(x.sum(-1, keepdim=True, dtype=wide))
-    moments = group.all_reduce(torch.stack(sums) * (0 if silent else 1 / width))
+    moments = group.all_reduce(torch.stack(sums) * (0 if is_spare else 1 / width))
     variance = (moments[0] - moments[1].square()).clamp_(min=0) if centred else moments[0]
     epsilon = norm.eps
     if epsilon is None:
@@ -284,21 +307,26 @@ def _spanning_norm(norm: Any, width: int, silent: bool, group: Group, _: Any, x:
 
 @cache
 def _has_wide_epsilon() -> bool:
-    """Whether an RMS norm of 16-bit values defaults to fp32's epsilon. It depends on the torch."""
+    """Tell whether this release of torch gives an RMS norm of 16-bit values fp32's epsilon."""
     small = torch.full((1,), 2.0**-8, dtype=torch.bfloat16, device="cpu")
     return bool(torch.nn.functional.rms_norm(small, (1,)) > 0.5)
 
 
 class _Narrowed:
-    """Shows a module an argument of its rank's width, and the layer that reads it the real one."""
+    """Serves `Shard.narrowed`: a module sees its argument at this rank's width, a column all of it.
+
+    It holds the whole argument only from the module's call until that column's.
+    """
 
     def __init__(self, width: int) -> None:
         self._width = width
         self._whole: list[Tensor] = []
 
-    def hide(self, _: Group, forward: Callable[..., Any], x: Tensor, *a: Any, **k: Any) -> Any:
+    def hide(
+        self, _: Group, forward: Callable[..., Output], x: Tensor, *args: object, **kwargs: object
+    ) -> Output:
         self._whole[:] = [x]
-        return forward(x[..., : self._width], *a, **k)
+        return forward(x[..., : self._width], *args, **kwargs)
 
-    def reveal(self, _: Group, forward: Callable[..., Any], narrow: Tensor) -> Any:
+    def reveal(self, _: Group, forward: Callable[..., Output], narrow: Tensor) -> Output:
         return forward(self._whole.pop())
