@@ -17,6 +17,7 @@ def main(user: argparse.Namespace) -> None:
 
     import random_models
     from activations import ram_growth
+    from parallel_core.runtime.protocol import Requests, request
     from workload import pack_host, pack_module, seconds
 
     on_gpu = torch.cuda.is_available()
@@ -49,8 +50,9 @@ def main(user: argparse.Namespace) -> None:
         with ram_growth(session.pids) as ram:
             split = seconds(lambda: ours(latent))
     if on_gpu:
-        session._pool.send(range(user.degree), "memory", model=None)
-        peaks = [used["peak"] for used in session._pool.collect().values()]
+        memory = request(Requests.memory, model=None)
+        reports = session.worker_group.pool.ask(dict.fromkeys(range(user.degree), memory))
+        peaks = [used["peak"] for used in reports.values()]
         whole = torch.cuda.max_memory_allocated()
     else:
         peaks, whole = [weights + own for own in ram.values()], weights + max(stock_ram.values())

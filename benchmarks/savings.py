@@ -56,7 +56,7 @@ def offload_cost(
     with through_workers(source, plan, workload, loading, percent) as call:
         private = _ram(session.pids)["Pss_Anon"] - before["Pss_Anon"]
         streamed, shared = steady(call), _ram(session.pids)["Pss_Shmem"]
-    report, whole = session.reports[0], session._placement._weights[0].total * plan.tp
+    report, whole = session.reports[0], session._placement.sizes[0].total * plan.tp
     traffic = report.get("streamed_bytes", 0) / (_WARM_CALLS + repeats)
     held = report["memory"].get("peak") or report["memory"]["held"]
     print(f"  measured    {traffic / 1e9:.2f} GB streamed a call, {held / 1e9:.2f} GB on a device")

@@ -127,7 +127,7 @@ def through_workers(
     session = pack_host().session
     job = patcher.remote.clone.job
     patcher.remote.planner.machine_for(job, None)  # Measuring is not a part of loading.
-    session.worker_group.arrange(job)
+    session.worker_group.ensure_groups(job.plan, job.devices)
     with loading(session.pids):
         latent_shape = (1, workload.family.channels, *workload.size)
         patcher.remote.open_run(latent_shape, {"positive": []}).begin()

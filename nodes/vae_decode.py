@@ -128,13 +128,13 @@ def _decode(
     bar, pictures = comfy.utils.ProgressBar(len(latent)), None
     with (
         _explaining_out_of_memory(max(needs)),
-        host.session.apart(devices, "decoding", needs=needs) as ask,
+        host.session.auxiliary(devices, "decoding", needs=needs) as workers,
     ):
-        if not all(ask("has_decoder", name=name)):
+        if not workers.have_decoder(name):
             weights, outline = dict(model.state_dict()), str(model.decoder)
-            ask("open_decoder", name=name, weights=weights, dtype=dtype, outline=outline)
+            workers.open_decoder(name, weights, dtype, outline)
         for index, sample in enumerate(latent.split(1)):
-            bands = ask("decode", latent=sample, heights=heights)
+            bands = workers.decode(sample, heights)
             if pictures is None:
                 rows = sum(band.shape[-2] for band in bands)
                 shape = (len(latent), *bands[0].shape[1:-2], rows, bands[0].shape[-1])
@@ -171,6 +171,6 @@ def _band_heights(host: HostServices, rows: int, devices: Sequence[str]) -> list
     """The latent rows of each band. Unequal GPUs share by free memory, which limits a decode."""
     ratios = [1.0] * len(devices)
     if len(set(map(name_of, devices))) > 1:
-        free_bytes = host.profiler.rooms(devices)
+        free_bytes = host.profiler.free_bytes(devices)
         ratios = [max(free_bytes[device], 1) for device in devices]
     return [len(band) for band in split(rows, ratios)]

@@ -182,7 +182,7 @@ class AutoPlanner:
         try:
             return choose(workload, machine, options_for, self._loaded(shares))
         except ValueError:
-            self._profiler.forget_rooms()  # The user may free some memory before the next try.
+            self._profiler.forget_free_bytes()  # The user may free some memory before the next try.
             raise
 
     def _loaded(self, given_shares: Sequence[float]) -> Option | None:

@@ -43,7 +43,7 @@ class Budget:
         # The instance's own method has been replaced by one that asks this budget.
         self._estimate = type(model).memory_required
         self._model_plan, self._plan = model_plan, job.plan
-        self._controlnets = tuple(controlnet.nbytes for controlnet in job.controls)
+        self._controlnets = tuple(controlnet.nbytes for controlnet in job.controlnets)
         self._min_activations = 0 if is_cpu(job.devices[0]) else MIN_ACTIVATIONS_ON_A_GPU
         self._prompts = math.ceil(max(len(conds), 1) / job.plan.cfg)  # A CFG group has these.
 

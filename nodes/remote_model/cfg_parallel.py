@@ -30,6 +30,7 @@ from ...parallel_core import nested
 from ...parallel_core.layers.model_patches import PatchRejected
 from ...parallel_core.plan import split
 from ...parallel_core.runtime.job import Call
+from ...parallel_core.runtime.payloads import CfgSlice
 from . import refusals
 from .comfy_types import StepConds
 from .run_warnings import RunWarnings
@@ -101,17 +102,17 @@ class CfgParallel:
         """Return the output of a call whose batch holds `chunks` conditionings."""
         if call.job.plan.cfg == 1:
             return self._send({0: call})[0]
-        if chunks == 1 or not call.patches:
+        if chunks == 1 or not call.model_patches:
             return self._pair_or_cut(call, chunks)
         # A model patch may need the whole batch. The workers tell, at the first attempt to cut.
-        origins = refusals.origins(call.patches)
+        origins = refusals.origins(call.model_patches)
         if self._has_policy and origins not in self._mixing_patches:
             try:
                 return self._pair_or_cut(call, chunks)
             except PatchRejected:
                 self._mixing_patches.add(origins)
         self._warnings.warn(
-            f"{refusals.nodes_of(call.patches)} may mix the prompts of a batch, "
+            f"{refusals.nodes_of(call.model_patches)} may mix the prompts of a batch, "
             "so CFG parallel leaves them together"
         )
         return self._pair_or_cut(call, chunks=1)
@@ -174,6 +175,13 @@ def _cut(call: Call, chunks: int) -> list[Call]:
         inputs["transformer_options"] = dict(options)
         if cond_or_uncond:
             inputs["transformer_options"]["cond_or_uncond"] = cond_or_uncond[own.start : own.stop]
-        half = (samples, batch, cond_or_uncond, call.step_info.step == 0) if call.patches else None
-        parts.append(replace(call, inputs=inputs, half=half))
+        cfg_slice = None
+        if call.model_patches:
+            cfg_slice = CfgSlice(
+                samples=samples,
+                batch_size=batch,
+                cond_or_uncond=cond_or_uncond,
+                is_first_step=call.step_info.step == 0,
+            )
+        parts.append(replace(call, inputs=inputs, cfg_slice=cfg_slice))
     return parts

@@ -3,14 +3,14 @@
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import comfy.model_management as memory
 import comfy.utils
 import torch
 from comfy.model_patcher import ModelPatcher
 
-from ...parallel_core.comfyui.setup import describe_host
+from ...parallel_core.comfyui.setup import HostDescription, describe_host
 from ...parallel_core.hardware.devices import machine_of
 from ...parallel_core.hardware.gpus import counts_other_processes
 
@@ -60,7 +60,7 @@ class ComfyAdapter:
         if (page := server()) and known_ids:
             page.send_sync("distri.plan", {"nodes": known_ids, "text": text}, page.client_id)
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> HostDescription:
         return describe_host()
 
     def check_cancel(self) -> None:
@@ -75,7 +75,7 @@ class ComfyAdapter:
         bar.update_absolute(0)
         return lambda: bar.update(1)
 
-    def make_room(self, devices: Sequence[str], nbytes: int) -> None:
+    def free_memory(self, devices: Sequence[str], nbytes: int) -> None:
         models = memory.current_loaded_models
         # To ask about any other device would create a CUDA context on it.
         in_use = {str(memory.get_torch_device()), *(str(loaded.device) for loaded in models)}
@@ -87,7 +87,7 @@ class ComfyAdapter:
             )
             memory.soft_empty_cache()  # A worker cannot use what torch caches in this process.
 
-    def spare_bytes(self, device: str) -> float:
+    def reclaimable_bytes(self, device: str) -> float:
         if not _is_visible_gpu(device):
             return 0
         here = [m for m in memory.current_loaded_models if str(m.device) == device and m.model]

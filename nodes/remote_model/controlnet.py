@@ -114,11 +114,11 @@ def deferring(rows: Iterable[list[Cond] | None], model_options: Options, job: Jo
     It changes nothing unless the workers hold every ControlNet of the step.
     """
     overrides = Overrides()
-    if not job.controls or _obstacle_in_run(job.devices, model_options):
+    if not job.controlnets or _obstacle_in_run(job.devices, model_options):
         return overrides
     controlnets = controlnets_of(rows)
     numbers = [_number_of(controlnet) for controlnet in controlnets]
-    if set(numbers) <= {spec.number for spec in job.controls}:
+    if set(numbers) <= {spec.number for spec in job.controlnets}:
         for controlnet, number in zip(controlnets, numbers, strict=True):
             overrides.set(controlnet, "control_model", _ArgumentRecorder(controlnet, number))
             overrides.set(controlnet, "control_merge", _append_to_chain)

@@ -26,7 +26,7 @@ def load_shared_layers(
         return
     denoiser, device = patcher.model.diffusion_model, patcher.load_device
     weights = {n: w for n, w in denoiser.named_parameters() if n.startswith(prefixes)}
-    comfy.make_room([str(device)], sum(weight.nbytes for weight in weights.values()))
+    comfy.free_memory([str(device)], sum(weight.nbytes for weight in weights.values()))
     # A stock patcher applies the LoRAs. It makes no backup of a key that seems to have one.
     stock = ModelPatcher(patcher.model, device, device)
     stock.patches, stock.backup = patcher.patches, dict.fromkeys(patcher.patches)

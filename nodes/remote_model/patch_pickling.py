@@ -36,7 +36,7 @@ def serialize_patches(
     """Pickle options that hold code. `entries` has them by kind, as "override" or "patches"."""
     with _nodes_by_value():
         try:
-            return serializer.pack(entries, _check_part)
+            return serializer.serialize(entries, _check_part)
         except Exception as error:
             # Try each part by itself, so that the error names the right node.
             for kind, values in entries.items():
@@ -47,7 +47,7 @@ def serialize_patches(
 
 def _check_serializable(kind: str, value: object) -> None:
     try:
-        PatchSerializer().pack({kind: value}, _check_part)
+        PatchSerializer().serialize({kind: value}, _check_part)
     except Exception as error:
         reason = str(error) if isinstance(error, _CannotTravel) else f"cannot be pickled ({error})"
         if kind == "override":

@@ -118,7 +118,7 @@ class RemotePatcher(ModelPatcher):
 
     def lies_on_other_cards(self) -> bool:
         """Whether workers hold some of this model on another device than ComfyUI's."""
-        return self._session.lies_beyond(self.remote.model_id, str(self.load_device))
+        return self._session.holds_on_other_devices(self.remote.model_id, str(self.load_device))
 
     # These override how nodes add to a patcher, and how they read it.
 
@@ -224,7 +224,7 @@ class RemotePatcher(ModelPatcher):
     def partially_unload(self, device_to: object, memory_to_free: float = 0, **_: object) -> int:
         """Only ranks on ComfyUI's device give up weights, and only as many as ComfyUI asks for."""
         before = self.loaded_size()
-        self._session.give_way(self.remote.model_id, str(self.load_device), memory_to_free)
+        self._session.evict(self.remote.model_id, str(self.load_device), memory_to_free)
         return before - self.loaded_size()
 
     def detach(self, unpatch_all: bool = True) -> object:

@@ -104,7 +104,7 @@ class Run:
 
         self._hooks_id: Hashable = ()  # This names the hook LoRAs of the next call.
         self._loras_by_hooks: dict[Hashable, hook_loras.HookedLoras | None] = {}
-        self._set_job(replace(clone.job, controls=controlnets))
+        self._set_job(replace(clone.job, controlnets=controlnets))
 
         self._machine: Machine | None = None  # `begin` measures it for `plan`.
         self._is_plan_chosen = False  # True once the planner has replaced the clone's plan.
@@ -170,13 +170,13 @@ class Run:
         """Give the following calls the hook LoRAs that ComfyUI has just switched to."""
         self._hooks_id = hook_loras.identity(hooks)
         if self._hooks_id and self._hooks_id not in self._loras_by_hooks:
-            own_loras = self._clone.job.patches
+            own_loras = self._clone.job.lora_patches
             self._loras_by_hooks[self._hooks_id] = hook_loras.combine(own_loras, patcher, hooks)
         self._set_job(self._job_without_hooks)
 
     def use_clone(self, clone: LoadedClone) -> None:
         """Follow a clone that a node has loaded in mid-run, as a stock model's weights would."""
-        job = replace(clone.job, controls=self.job.controls)
+        job = replace(clone.job, controlnets=self.job.controlnets)
         if self._is_plan_chosen:
             job = replace(job, plan=self.job.plan, devices=self.job.devices)
         self._clone = clone
@@ -223,7 +223,9 @@ class Run:
     def _set_job(self, job_without_hooks: Job) -> None:
         self.job = self._job_without_hooks = job_without_hooks
         if hooked := self._loras_by_hooks.get(self._hooks_id):
-            self.job = replace(self.job, patches=hooked.lora_patches, patches_id=hooked.id)
+            self.job = replace(
+                self.job, lora_patches=hooked.lora_patches, lora_patches_id=hooked.id
+            )
 
     def _set_up_for_plan(self) -> None:
         """Make the parts that depend on the job's plan."""
@@ -262,7 +264,7 @@ class Run:
         reserved = max(state.total, self._model.last_state_bytes.get(key, 0))
         self._reserved_state_bytes, self._model.last_state_bytes = reserved, {key: reserved}
         self._session.prepare(job, self._budget.need(reserved))
-        self._free_state_bytes = self._session.room_to_keep()
+        self._free_state_bytes = self._session.free_bytes_for_state()
 
 
 def call_outside_run(session: Session, model_plan: ModelPlan, job: Job, inputs: Inputs) -> object:

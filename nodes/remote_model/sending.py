@@ -18,7 +18,7 @@ def send_calls(
     samples of a cut batch raises `PatchRejected`, for `CfgParallel`, which has the whole batch.
     Any other rejection is an error that names the node.
     """
-    if len({call.job.patches_id for call in calls.values()}) > 1:
+    if len({call.job.lora_patches_id for call in calls.values()}) > 1:
         # Hook LoRAs give these calls different weights, and the workers hold one set at a time.
         return {
             cfg_rank: send_calls(session, warnings, {cfg_rank: call})[cfg_rank]
@@ -36,8 +36,8 @@ def send_calls(
     for cfg_rank, reason in reasons.items():
         call = calls[cfg_rank]
         if reason != PatchRejected.CHANGES_SIZE:
-            refusals.refuse_model_patches(call.patches, reason)
-        warnings.warn_unsplit(f"{refusals.nodes_of(call.patches)} {reason}")
+            refusals.refuse_model_patches(call.model_patches, reason)
+        warnings.warn_unsplit(f"{refusals.nodes_of(call.model_patches)} {reason}")
         unsplit_calls[cfg_rank] = replace(call, unsplit=True)
     if unsplit_calls:
         outputs |= send_calls(session, warnings, unsplit_calls)

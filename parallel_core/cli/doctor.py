@@ -7,12 +7,11 @@ import os
 import platform
 import re
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -22,16 +21,18 @@ from ..extras import require_diffusers
 from ..hardware.memory import available_ram, gigabytes, total_bytes
 from ..hardware.selection import name_of
 from ..planning.machine import Machine
+from ..runtime.host.interface import StandaloneHost
 from ..runtime.host.profiler import HardwareProfiler
 from ..runtime.host.session import Session
+from ..runtime.host.worker_group import WorkerGroup
 from . import options
 from .forecast import forecast, in_words
 from .models import COMMON
 from .verify import verify
 
-_MOST_LINES = 5  # of an error: a heading, and the failure of each transport
+_MOST_LINES = 5  # This fits an error's heading, and the failure of each transport.
 _PACKAGES = ("comfyui-distri", "torch", "diffusers", "transformers", "accelerate", "peft")
-# By name, since others of ours and of NCCL's hold secrets, addresses and paths.
+# Only these are printed, since other variables hold secrets, addresses and paths.
 _SETTINGS = (
     *("DISTRI_TRANSPORT", "DISTRI_MEMORY_GB", "DISTRI_EAGER"),
     *("CUDA_VISIBLE_DEVICES", "PYTORCH_CUDA_ALLOC_CONF"),
@@ -54,17 +55,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     devices = options.devices_on_offer(arguments.devices)
     if devices == ["cpu"] or (arguments.verify and len(devices) == 1):
-        devices *= 2  # or there is nothing to join
+        devices *= 2  # One worker would have no link to test.
     print("```")
     _versions()
     _devices(devices)
     try:
         dtypes = {getattr(torch, options.dtype_for(device)) for device in devices}
-    except RuntimeError as error:  # torch can count cards whose driver it cannot start
+    except RuntimeError as error:  # torch can count cards whose driver it cannot start.
         _problem("CUDA", error)
         print("```")
         return 1
-    dtype = dtypes.pop() if len(dtypes) == 1 else torch.float16  # which cards without bf16 have
+    dtype = dtypes.pop() if len(dtypes) == 1 else torch.float16  # Cards without bf16 have this.
     if arguments.verify:
         is_well = _verify(devices, torch.bfloat16 if dtype == torch.float32 else dtype)
     else:
@@ -76,14 +77,14 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def anonymous(text: str) -> str:
-    """Errors quote paths, and the names and addresses of machines."""
+    """Hide the paths, and the names and addresses of machines, that errors quote."""
     text = re.sub(r"""(["'])(?:[A-Za-z]:)?[\\/].*?\1""", "<path>", text)
-    text = text.replace(str(Path.home()), "/")  # it may have spaces
+    text = text.replace(str(Path.home()), "/")  # The next pattern would stop at a space in it.
     text = re.sub(r"(?<![\w>])(?:[A-Za-z]:)?[\\/]+[^\s:,;)\]]+", "<path>", text)
     text = re.sub(r"GPU-[0-9a-f-]{8,}", "<card>", text)
     text = re.sub(r"(?<![\w.])(?!127\.)\d{1,3}(\.\d{1,3}){3}\b", "<address>", text)
     names = [platform.node()]
-    with suppress(OSError, KeyError):  # an account with no name
+    with suppress(OSError, KeyError):  # An account may have no name.
         names.append(getpass.getuser())
     for name in filter(None, names):
         text = re.sub(rf"(?<![\w-]){re.escape(name)}(?![\w-])", "<name>", text)
@@ -130,28 +131,6 @@ def _devices(devices: Sequence[str]) -> None:
             _problem(card, error)
 
 
-class _NoHost:
-    """What a `Session` needs of its host, where there is no ComfyUI."""
-
-    def describe(self) -> None: ...
-
-    def check_cancel(self) -> None: ...
-
-    def is_cancelled(self) -> bool:
-        return False
-
-    def progress(self, total: int) -> Callable[[], None]:
-        return lambda: None
-
-    def make_room(self, devices: Sequence[str], nbytes: int) -> None: ...
-
-    def spare_bytes(self, device: str) -> float:
-        return 0
-
-    def reserved_bytes(self, device: str) -> float:
-        return 0
-
-
 class _Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         _problem("problem", record.getMessage().removeprefix("Distri: "))
@@ -159,9 +138,9 @@ class _Warnings(logging.Handler):
 
 @contextmanager
 def _workers() -> Iterator[Session]:
-    """What the log would warn of goes into the report."""
-    host: Any = _NoHost()
-    session, log, warnings = Session(host), logging.getLogger("distri"), _Warnings(logging.WARNING)
+    """Give a session whose warnings go into the report."""
+    session = Session(StandaloneHost())
+    log, warnings = logging.getLogger("distri"), _Warnings(logging.WARNING)
     log.addHandler(warnings)
     try:
         yield session
@@ -170,27 +149,28 @@ def _workers() -> Iterator[Session]:
         log.removeHandler(warnings)
 
 
-def _transports(session: Session, devices: Sequence[str], are_joined: bool) -> None:
-    """Those that have failed, and then the one that is in use."""
-    failed = {name for name, _ in session.worker_group.broken}
-    for way in transports_for(devices) if len(devices) > 1 else ():
-        works = are_joined and way.name not in failed
-        _line("transport", f"{way.name}: {'passed' if works else 'FAILED'}")
+def _transports(worker_group: WorkerGroup, devices: Sequence[str], are_joined: bool) -> None:
+    """List the transports that have failed, and then the one that is in use."""
+    if len(devices) == 1:
+        return
+    for transport in transports_for(devices):
+        works = are_joined and not worker_group.has_failed(transport, devices)
+        _line("transport", f"{transport.name}: {'passed' if works else 'FAILED'}")
         if works:
             break
 
 
-def _verify(devices: Sequence[str], narrow: torch.dtype) -> bool:
+def _verify(devices: Sequence[str], half_dtype: torch.dtype) -> bool:
     print("Each split's relative distance from one device in float32 (measured)", flush=True)
     verdicts = []
     try:
         with _workers() as session:
-            for verdict in verify(session.worker_group, devices, narrow):
+            for verdict in verify(session.worker_group, devices, half_dtype):
                 verdicts.append(verdict.passed)
                 text = f"{verdict.subject}: {verdict.figures}"
                 _problem("passed" if verdict.passed else "FAILED", text)
-            _transports(session, devices, session.worker_group.has_joined)
-    except Exception as error:  # whatever it is, it belongs in the report
+            _transports(session.worker_group, devices, session.worker_group.has_joined)
+    except Exception as error:  # Whatever it is, it belongs in the report.
         _problem("failed", error)
         return False
     if devices[0] == "cpu" or wants_eager():
@@ -200,16 +180,14 @@ def _verify(devices: Sequence[str], narrow: torch.dtype) -> bool:
 
 
 def _measure(devices: Sequence[str], dtype: torch.dtype) -> tuple[Machine | None, bool]:
-    """The machine, as far as it can be measured, and whether all was well."""
+    """Return the machine, as far as it can be measured, and whether all was well."""
     print(f"Self-test and speeds in {str(dtype).removeprefix('torch.')} (measured)", flush=True)
-    host: Any = _NoHost()
     try:
-        with _workers() as session, tempfile.TemporaryDirectory() as unused:  # nothing is kept
-            machine = HardwareProfiler(host, session, Path(unused, "speeds")).measure(
-                devices, dtype
-            )
-            _transports(session, devices, machine.link is not None)
-    except Exception as error:  # whatever it is, it belongs in the report
+        with _workers() as session, tempfile.TemporaryDirectory() as unused:
+            profiler = HardwareProfiler(StandaloneHost(), session, Path(unused, "speeds"))
+            machine = profiler.measure(devices, dtype)  # The doctor keeps no measurement.
+            _transports(session.worker_group, devices, machine.link is not None)
+    except Exception as error:  # Whatever it is, it belongs in the report.
         _problem("failed", error)
         return None, False
     if link := machine.link:
@@ -240,5 +218,5 @@ def _forecasts(names: Sequence[str], machine: Machine, dtype: torch.dtype) -> No
             try:
                 advice = forecast(model, machine, dtype, replays)
                 _line(model.title, f"{host}at {model.size}, {in_words(advice)}")
-            except Exception as error:  # no plan fits, or this diffusers lacks the class
+            except Exception as error:  # No plan fits, or this diffusers lacks the class.
                 _problem(model.title, error)

@@ -2,21 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..comfyui.source import Source
 from ..env import wants_eager
-from ..plan import Plan, describe, is_exact, split
+from ..plan import Plan, cfg_group_plan, describe, is_exact, layout_of, split
 from ..runtime.host.pool import WorkerError
 from ..runtime.host.worker_group import LINK_TEST_SECONDS, WorkerGroup
-from ..runtime.job import Job
-from ..selftest.calls import BATCH
+from ..runtime.protocol import Requests, request
+from ..selftest.calls import BATCH, SelfTestResult
 
-_TOLERANCE = 1e-4  # in fp32, relative to the size of the result
-_ROUNDING_FACTOR = 1.5  # in 16 bits, on the distance from fp32 that one device has
+_TOLERANCE = 1e-4  # This holds in fp32, relative to the size of the result.
+_ROUNDING_FACTOR = 1.5  # In 16 bits a split may be this much further from fp32 than one device.
 
 
 @dataclass(frozen=True)
@@ -27,10 +25,10 @@ class Verdict:
 
 
 def verify(
-    worker_group: WorkerGroup, devices: Sequence[str], narrow: torch.dtype
+    worker_group: WorkerGroup, devices: Sequence[str], half_dtype: torch.dtype
 ) -> Iterator[Verdict]:
-    """Each split in fp32 and in the 16-bit dtype `narrow`. A failure does not stop the others."""
-    count, dtypes = len(devices), (torch.float32, narrow)
+    """Check each split in fp32 and in the 16-bit dtype `half_dtype`, and go on after a failure."""
+    count, dtypes = len(devices), (torch.float32, half_dtype)
     plans = [
         ("transformer", Plan(cfg=2)),
         ("transformer", Plan(ulysses=count)),
@@ -53,13 +51,10 @@ def verify(
             try:
                 found = _run(worker_group, name, plan, devices, dtype)
             except (WorkerError, ValueError, torch.cuda.OutOfMemoryError) as error:
-                if (
-                    worker_group.pool
-                    and worker_group.pool.transport.backend == "nccl"
-                    and plan.cfg == 1
-                ):
-                    # It has passed its link test, and the next check shows if another one works.
-                    worker_group.give_up(worker_group.pool.transport, tuple(devices))
+                pool = worker_group.pool
+                if pool and pool.transport.backend == "nccl" and plan.cfg == 1:
+                    # NCCL has passed its link test, so the next check shows if another one works.
+                    worker_group.give_up(pool.transport, devices)
                 worker_group.close()
                 yield Verdict(subject, False, str(error))
                 continue
@@ -71,40 +66,43 @@ def verify(
 
 
 def judge(
-    subject: str, found: dict[str, Any], expected: Tensor | None, allowed: float, must_replay: bool
+    subject: str, found: SelfTestResult, expected: Tensor | None, allowed: float, must_replay: bool
 ) -> Verdict:
     errors, report = {}, found["report"]
     if expected is not None:
         errors["eager"] = _distance(found["eager"], expected)
     label = "replayed" if report["replayed"] else "again"
     errors[label] = _distance(
-        found["with graphs"], found["eager"] if expected is None else expected
+        found["with_graphs"], found["eager"] if expected is None else expected
     )
-    figures = ", ".join(f"{way} {error:.1e}" for way, error in errors.items())
+    figures = ", ".join(f"{name} {error:.1e}" for name, error in errors.items())
     figures += f" (limit {allowed:.1e})"
     lacks_replay = must_replay and not report["replayed"]
     if lacks_replay:
         figures += f"; not replayed, because {report['eager_because']}"
-    is_close = all(error <= allowed for error in errors.values())  # which NaN is not
+    is_close = all(error <= allowed for error in errors.values())  # A NaN fails this too.
     return Verdict(subject, is_close and not lacks_replay, figures)
 
 
 def _run(
     worker_group: WorkerGroup, name: str, plan: Plan, devices: Sequence[str], dtype: torch.dtype
-) -> dict[str, Any]:
-    """As a run does it, the halves of CFG parallel are joined here."""
-    job = Job(None, Source("", ""), None, {}, plan, tuple(devices[: plan.world_size]))
+) -> SelfTestResult:
+    """Run one split. The outputs of the CFG groups are joined here, as the host does in a run."""
     if worker_group.pool:
-        worker_group.pool.collect()  # the answers to an early start
-    pool, size = worker_group.arrange(job), job.team.world_size
-    for half, samples in enumerate(split(BATCH, plan.cfg)):
-        arguments = {"name": name, "plan": asdict(job.team), "dtype": dtype, "samples": samples}
-        pool.send(range(half * size, (half + 1) * size), "self_test", **arguments)
-    answers = pool.collect(at_most=LINK_TEST_SECONDS)
-    halves = [answers[half * size] for half in range(plan.cfg)]
-    joined = {way: torch.cat([half[way] for half in halves], 1) for way in ("eager", "with graphs")}
-    reports = (answer["report"] for answer in answers.values())
-    return joined | {"report": min(reports, key=lambda report: report["replayed"])}
+        worker_group.pool.collect()  # An early start may still be unanswered.
+    pool = worker_group.ensure_groups(plan, tuple(devices[: plan.world_size]))
+    layout, fields, tests = layout_of(plan), asdict(cfg_group_plan(plan)), {}
+    for cfg_rank, samples in enumerate(split(BATCH, layout.cfg)):
+        test = request(Requests.self_test, name=name, plan=fields, dtype=dtype, samples=samples)
+        tests.update(dict.fromkeys(layout.cfg_group(cfg_rank), test))
+    results = pool.ask(tests, timeout=LINK_TEST_SECONDS)
+    parts = [results[layout.cfg_group(cfg_rank)[0]] for cfg_rank in range(layout.cfg)]
+    reports = (result["report"] for result in results.values())
+    return SelfTestResult(
+        eager=torch.cat([part["eager"] for part in parts], 1),
+        with_graphs=torch.cat([part["with_graphs"] for part in parts], 1),
+        report=min(reports, key=lambda report: report["replayed"]),
+    )
 
 
 def _distance(actual: Tensor, expected: Tensor) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import torch
 
@@ -27,7 +27,15 @@ _FLAGS = (
 )
 
 
-def describe_host() -> dict[str, Any]:
+class HostDescription(TypedDict):
+    """What a worker needs to import the host's ComfyUI and configure it alike."""
+
+    root: str
+    flags: dict[str, Any]
+    fast: list[str]
+
+
+def describe_host() -> HostDescription:
     """In the host, return the arguments of `imitate_host` as plain data."""
     import comfy.cli_args
 

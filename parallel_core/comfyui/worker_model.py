@@ -14,7 +14,7 @@ from ..hardware.shared_memory import attach
 from ..layers.tensor.shard_spec import ShardSpec
 from ..nested import Inputs
 from ..offload.packing import Packing, WeightRef, bind
-from ..offload.residency import eviction_order
+from ..offload.residency import OffloadBuffer, eviction_order
 from ..offload.streaming import Streamed, Streamer, pin_blocks
 from . import loader as comfy_loader
 from . import quantised
@@ -25,8 +25,6 @@ from .source import Source
 _PREFIX = "diffusion_model."
 
 Cuts = Mapping[WeightRef, ShardSpec]
-# A `SharedMemory`'s address and size, whether it is in RAM, and how many there are in all.
-Store = tuple[str, int, bool, int]
 
 
 class WorkerModel:
@@ -57,7 +55,7 @@ class WorkerModel:
         self.streamer: Streamer | None = None
         self._offered: Sequence[nn.Module] = ()
         self._packings: dict[nn.Module, Packing] = {}
-        self._store: tuple[Store, Tensor] | None = None
+        self._buffer: tuple[OffloadBuffer, Tensor] | None = None
         self._streamed: dict[WeightRef, Streamed] = {}
         self._fills = False  # whether this rank writes what it streams, for all that share it
         self._pins = Pins()
@@ -84,18 +82,18 @@ class WorkerModel:
             self._packings[block] = Packing(templates)
         return [self._packings[blocks[index]].nbytes for index in eviction_order(len(blocks))]
 
-    def stream(self, store: Store | None, count: int, fill: bool, pinned: int = 0) -> None:
-        """Take `count` of the offered blocks off the device, to stream them from `store`.
+    def stream(self, buffer: OffloadBuffer | None, count: int, fill: bool, pinned: int = 0) -> None:
+        """Take `count` of the offered blocks off the device, to stream them from `buffer`.
 
         Other models have `pinned` bytes of RAM already.
         """
         self._stop_streaming()
         self._fills = fill
-        if store is None:
+        if buffer is None:
             return
-        if self._store is None or self._store[0] != store:
-            self._store = (store, attach(*store[:2]))
-        memory, blocks = self._store[1], {}
+        if self._buffer is None or self._buffer[0] != buffer:
+            self._buffer = (buffer, attach(buffer["address"], buffer["size"]))
+        memory, blocks = self._buffer[1], {}
         for index in eviction_order(len(self._offered))[:count]:
             packing = self._packings[self._offered[index]]
             blocks[index] = Streamed(self._offered[index], packing, memory[: packing.nbytes])
@@ -103,10 +101,10 @@ class WorkerModel:
             self._streamed |= dict.fromkeys(packing, blocks[index])
             bind(blocks[index].at_home)
         self._unpatched -= {name for name, slot in self._slots.items() if slot in self._streamed}
-        if self._device.type == "cuda" and store[2]:
+        if self._device.type == "cuda" and buffer["in_ram"]:
             # ComfyUI's limit, which allows none under --disable-pinned-memory.
             most = getattr(comfy.model_management, "MAX_PINNED_MEMORY", math.inf)
-            pin_blocks(self._pins, blocks.values(), max(most - pinned, 0) / store[3])
+            pin_blocks(self._pins, blocks.values(), max(most - pinned, 0) / buffer["count"])
         in_order = [blocks[index] for index in sorted(blocks)]
         self.streamer = Streamer(in_order, self._device, copies_for(self._device))
 
@@ -114,7 +112,7 @@ class WorkerModel:
         """Let go of the host memory."""
         self._stop_streaming()
         self._pins.clear()
-        self._store = None
+        self._buffer = None
 
     def place(self, patched_keys: Collection[str] = ()) -> None:
         """Put in its place all that is not there yet, but for what `patch` is about to bring."""

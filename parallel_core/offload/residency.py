@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypedDict
 
 _GOLDEN = (5**0.5 - 1) / 2
 
@@ -9,6 +10,15 @@ _GOLDEN = (5**0.5 - 1) / 2
 def eviction_order(count: int) -> list[int]:
     """However many of these go, they lie evenly among those that stay, which hide their copies."""
     return sorted(range(count), key=lambda index: (index + 1) * _GOLDEN % 1)
+
+
+class OffloadBuffer(TypedDict):
+    """Tells a worker which shared RAM its blocks stream from."""
+
+    address: str  # `shared_memory.attach` takes it.
+    size: int
+    in_ram: bool  # If not, it is a file on disk, which cannot be pinned.
+    count: int  # The model has so many buffers on this machine, which share the limit on pinning.
 
 
 @dataclass(frozen=True)

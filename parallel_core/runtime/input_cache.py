@@ -1,101 +1,138 @@
-"""Turns a call into requests that hold only what its team does not have yet."""
+"""Delta encoding of a call's arguments: only what has changed since the last step travels.
+
+A worker keeps the last tensors of each branch, and the host keeps copies to compare with. So
+conditioning crosses the pipe once in a run, and the latent at every step.
+"""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
-from dataclasses import asdict
-from typing import Any
 
+import torch
 from torch import Tensor
 
 from .. import nested
-from ..plan import split, token_ratios, token_shares
+from ..nested import Inputs
+from ..plan import layout_of, split, token_ratios
 from .job import Call
-from .patch_serializer import SerializedPatches, same_values
+from .patch_serializer import PatchDeserializer, SerializedPatches, same_values
+from .payloads import EncodedInputs, EncodedPatches
 
-_INPUT_SLOTS = 8
+_MAX_ENTRIES = 8  # Branches beyond this many share entries, and send more.
+
+Residuals = dict[str, list[Tensor | None]]  # ComfyUI's `control`: by stack, one for each block.
 
 
-class InputCache:
-    """For one run."""
+class InputEncoder:
+    """The host's copy of what each CFG group's workers have cached. It lasts for one run."""
 
     def __init__(self) -> None:
-        self._slots: dict[Hashable, int] = {}  # by branch
-        self._inputs: dict[tuple[int, int], list[Tensor]] = {}  # by team and slot
-        self._numbers: defaultdict[int, set[int]] = defaultdict(set)  # of functions' tensors
+        self._entries: dict[Hashable, int] = {}  # Each branch has one entry.
+        self._sent: dict[tuple[int, int], list[Tensor]] = {}  # The key is (cfg_rank, entry).
+        self._patch_tensors: defaultdict[int, set[int]] = defaultdict(set)  # The key is cfg_rank.
 
-    def requests(
-        self, team: int, call: Call, image_tokens: int | None = None
-    ) -> Iterator[tuple[range, dict[str, Any]]]:
-        """Ranks, and the arguments of `Worker.call` for them.
+    def encode(
+        self, cfg_rank: int, call: Call, image_tokens: int | None = None
+    ) -> Iterator[tuple[range, EncodedInputs]]:
+        """Yield the ranks of one CFG group with their inputs, which differ only in residuals.
 
         `image_tokens` is the number that a transformer makes of these inputs, once that is known.
         """
-        plan, residuals = call.job.team, call.inputs.get("control")
+        layout, residuals = layout_of(call.job.plan), call.inputs.get("control")
         # Residuals are large and new at every step, so they are neither compared nor kept.
         inputs = call.inputs if residuals is None else call.inputs | {"control": None}
-        slot = self._slots.setdefault(call.step_info.branch, len(self._slots) % _INPUT_SLOTS)
-        arguments = {
-            "model": call.job.model_id,
-            "plan": asdict(plan),
-            "step_info": tuple(call.step_info),
-            "skeleton": nested.tree_spec(inputs),
-            "slot": slot,
-            "changed": self._changed((team, slot), nested.tensors(inputs)),
-            "functions": call.functions and self._functions(team, call.functions),
-            "unsplit": call.unsplit,
-            "half": call.half,
-        }
-        ranks = range(team * plan.world_size, (team + 1) * plan.world_size)
+        entry = self._entries.setdefault(call.step_info.branch, len(self._entries) % _MAX_ENTRIES)
+        patches = call.serialized_patches
+        encoded = EncodedInputs(
+            tree_spec=nested.tree_spec(inputs),
+            entry=entry,
+            tensors=self._changed_tensors(cfg_rank, entry, nested.tensors(inputs)),
+            residuals=residuals,
+            patches=self._encode_patches(cfg_rank, patches) if patches else None,
+        )
         if residuals is None or call.unsplit or not (call.bands or image_tokens):
-            yield ranks, arguments | {"control": residuals}
+            yield layout.cfg_group(cfg_rank), encoded
             return
-        for band in range(token_shares(plan)):
+        for token_rank in range(layout.tokens):
             if call.bands:
-                own = nested.map_tensors(call.bands(band).cut, residuals)
+                own = nested.map_tensors(call.bands(token_rank).cut, residuals)
             else:
-                own = _cut_by_token(residuals, call, image_tokens or 0, band)
-            yield ranks[band * plan.tp : (band + 1) * plan.tp], arguments | {"control": own}
+                own = _own_tokens(residuals, call, image_tokens or 0, token_rank)
+            yield layout.tp_group(cfg_rank, token_rank), encoded | {"residuals": own}
 
-    def _changed(self, key: tuple[int, int], tensors: list[Tensor]) -> list[Any]:
-        """`tensors`, with None for each that the workers have. So conditioning goes once a run."""
-        known = self._inputs.get(key, [])
+    def _changed_tensors(
+        self, cfg_rank: int, entry: int, tensors: list[Tensor]
+    ) -> list[Tensor | None]:
+        """Return `tensors` with None for each that the workers have, and remember the others."""
+        known = self._sent.get((cfg_rank, entry), [])
         changed = [
             None if index < len(known) and same_values(known[index], tensor) else tensor
             for index, tensor in enumerate(tensors)
         ]
-        self._inputs[key] = [
+        self._sent[cfg_rank, entry] = [
             known[index] if tensor is None else tensor.clone()
             for index, tensor in enumerate(changed)
         ]
         return changed
 
-    def _functions(
-        self, team: int, packed: SerializedPatches
-    ) -> tuple[dict[str, bytes], dict[int, Any]]:
-        kept = self._numbers[team] & packed.alive
-        self._numbers[team] = kept | packed.tensors.keys()
-        new = {number: (t, not t.is_cpu) for number, t in packed.tensors.items()}
-        return packed.pickles, new | dict.fromkeys(kept)
+    def _encode_patches(self, cfg_rank: int, patches: SerializedPatches) -> EncodedPatches:
+        kept = self._patch_tensors[cfg_rank] & patches.alive
+        self._patch_tensors[cfg_rank] = kept | patches.tensors.keys()
+        new = {number: (tensor, not tensor.is_cpu) for number, tensor in patches.tensors.items()}
+        return EncodedPatches(pickles=patches.pickles, tensors=new | dict.fromkeys(kept))
 
 
-def _cut_by_token(
-    residuals: dict[str, list[Tensor | None]], call: Call, image_tokens: int, band: int
-) -> dict[str, list[Any]]:
+class InputDecoder:
+    """A worker's cache of inputs and model patches, on its device. It lasts for one run."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._entries: dict[int, list[Tensor]] = {}
+        self._deserializer = PatchDeserializer(device)
+
+    def decode(self, encoded: EncodedInputs, run: int) -> tuple[Inputs, object]:
+        """Return the call's arguments, and the model patches among them, if there are any."""
+        entry, patches = encoded["entry"], encoded["patches"]
+        tensors = self._entries[entry] = [
+            self._entries[entry][index] if tensor is None else tensor.to(self._device)
+            for index, tensor in enumerate(encoded["tensors"])
+        ]
+        if patches:
+            # A model patch may write into its arguments, and these are kept for the next step.
+            tensors = [tensor.clone() for tensor in tensors]
+        inputs = nested.unflatten(encoded["tree_spec"], tensors)
+        if (residuals := encoded["residuals"]) is not None:
+            inputs["control"] = nested.map_distinct(lambda t: t.to(self._device), residuals)
+        if not patches:
+            return inputs, None
+        self._deserializer.receive(patches["tensors"])
+        options = {
+            kind: self._deserializer.deserialize(kind, pickled, run)
+            for kind, pickled in patches["pickles"].items()
+        }
+        for entries in options.values():
+            inputs["transformer_options"] |= entries
+        return inputs, options.get("patches")
+
+
+def residual_key(call: Call) -> Hashable:
+    """What fixes a transformer's image tokens, or None if its residuals cannot be cut by them."""
+    # A model patch may add tokens, so their number is then not known in advance.
+    is_known = call.last_block is not None and not call.serialized_patches
+    if call.inputs.get("control") is None or not is_known:
+        return None
+    inputs = call.inputs | {"control": None}
+    return (call.job.model_id, *(tensor.shape for tensor in nested.tensors(inputs)))
+
+
+def _own_tokens(
+    residuals: Residuals, call: Call, image_tokens: int, token_rank: int
+) -> dict[str, list[object]]:
     """One rank's tokens of each `[B, tokens, width]`, with the count that they were cut for."""
-    own = split(image_tokens, token_ratios(call.job.team))[band]
+    own = split(image_tokens, token_ratios(call.job.plan))[token_rank]
 
-    def cut(index: int, residual: Tensor | None) -> Any:
+    def cut(index: int, residual: Tensor | None) -> object:
         if residual is None or index == call.last_block:
             return residual
         return (residual[:, own.start : own.stop], image_tokens)
 
     return {name: [cut(*entry) for entry in enumerate(row)] for name, row in residuals.items()}
-
-
-def residual_key(call: Call) -> Hashable:
-    """What fixes a transformer's image tokens, or None if its residuals cannot be cut by them."""
-    is_known = call.last_block is not None and not call.functions  # a patch may add tokens
-    if call.inputs.get("control") is None or not is_known:
-        return None
-    inputs = call.inputs | {"control": None}
-    return (call.job.model_id, *(tensor.shape for tensor in nested.tensors(inputs)))

@@ -1,8 +1,10 @@
-"""What a host asks of the workers, and what they need from it."""
+"""What the host wants computed: a `Job` lasts for a run, and a `Call` for one forward.
+
+These objects stay in the host. `input_cache.py` and `host/placement.py` turn them into requests.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -13,72 +15,56 @@ from ..layers.patch.bands import Bands
 from ..nested import Inputs
 from ..plan import Plan, cfg_group_plan, tp_ratios
 from .patch_serializer import SerializedPatches
-
-
-class Host(Protocol):
-    def describe(self) -> dict[str, Any] | None:
-        """The arguments of `imitate_host`, or None if there is no ComfyUI."""
-
-    def check_cancel(self) -> None:
-        """Raise if the user has cancelled."""
-
-    def is_cancelled(self) -> bool:
-        """The same, for where an exception has no node to end."""
-
-    def progress(self, total: int) -> Callable[[], None]:
-        """Show a bar, and return the function that advances it."""
-
-    def make_room(self, devices: Sequence[str], nbytes: int) -> None:
-        """Free `nbytes` for each of `devices` that is the host's own."""
-
-    def spare_bytes(self, device: str) -> float:
-        """What `make_room` could free there."""
-
-    def reserved_bytes(self, device: str) -> float:
-        """What to leave free on a GPU."""
+from .payloads import CfgSlice, Fields, ModelId
 
 
 @dataclass(frozen=True, eq=False)
 class ControlNetSpec:
-    """A ControlNet that the workers run."""
+    """A ControlNet that the workers run, with all that they need to build it."""
 
-    number: int
-    config: dict[str, Any]
+    number: int  # The workers know it by this number for as long as ComfyUI keeps it.
+    config: Fields
     weights: dict[str, Tensor]
-    nbytes: int  # on a device
+    nbytes: int  # This is its whole size on a device, before any sharding.
 
     def share_of(self, plan: Plan) -> float:
-        """The bytes on the rank that has the most."""
-        heads = tp_ratios(plan)
-        return self.nbytes * max(heads) / sum(heads)
+        """The bytes on the rank that has the largest shard."""
+        ratios = tp_ratios(plan)
+        return self.nbytes * max(ratios) / sum(ratios)
 
 
 @dataclass(frozen=True)
 class Job:
-    model_id: Hashable
+    """A model with its LoRAs, and the plan and devices that it runs on."""
+
+    model_id: ModelId
     source: Source
-    patches_id: Hashable
-    patches: Patches
+    lora_patches_id: Hashable  # Equal ids mean equal `lora_patches`, which are slow to compare.
+    lora_patches: Patches
     plan: Plan
-    devices: tuple[str, ...]
-    resident_percent: int | None = None  # None keeps as many blocks on the device as fit
-    controls: tuple[ControlNetSpec, ...] = ()
+    devices: tuple[str, ...]  # There is one for each rank.
+    resident_percent: int | None = None  # None keeps as many blocks on the device as fit.
+    controlnets: tuple[ControlNetSpec, ...] = ()
 
     @property
-    def team(self) -> Plan:
+    def group_plan(self) -> Plan:
+        """The plan that a worker sees. The host does CFG parallel, so this one has none."""
         return cfg_group_plan(self.plan)
 
 
 @dataclass(frozen=True)
 class Call:
-    """One team's part of a denoiser call."""
+    """One CFG group's part of a denoiser call."""
 
     job: Job
     inputs: Inputs
     step_info: StepInfo
-    functions: SerializedPatches | None = None  # entries for `transformer_options`
-    patches: Sequence[Any] = ()  # those among them, for messages
-    bands: Callable[[int], Bands] | None = None  # as each band's ranks see them, in a UNet
-    last_block: int | None = None  # in a transformer: its residual is added to all tokens
-    unsplit: bool = False  # every rank takes all bands or tokens
-    half: tuple[range, int, list[int], bool] | None = None  # the arguments of `BatchPadding`
+    # The entries of `transformer_options` that hold code travel pickled, and not in `inputs`.
+    serialized_patches: SerializedPatches | None = None
+    model_patches: Sequence[object] = ()  # The originals stay here, so errors can name the nodes.
+    # In a UNet this gives the bands as a token rank sees them, to cut a ControlNet's residuals.
+    bands: Callable[[int], Bands] | None = None
+    # In a transformer the residual with this index is added after the gather, so it stays whole.
+    last_block: int | None = None
+    unsplit: bool = False  # If set, every rank computes all bands or tokens.
+    cfg_slice: CfgSlice | None = None  # It is set only if model patches see a cut batch.

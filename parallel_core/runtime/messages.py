@@ -7,34 +7,39 @@ of this package, because ComfyUI imports the package under another name than the
 import io
 import pickle
 import struct
-from collections.abc import Sequence
-from typing import IO, Any
+from collections.abc import Hashable, Sequence
+from typing import IO, Any, TypeGuard, cast
 
 import torch
 
 from ..comm.group import as_bytes
 
+# A message's first frame is its structure, and each further one the bytes of a tensor.
+Frames = list[bytes | memoryview]
+
 # Python's start-up may print before the worker has the pipe to itself. Messages follow this line.
 GREETING = b"distri worker\n"
 # The host's answer to a vote. No pickle is this short, so a worker can tell it from a request.
-VERDICTS: tuple[list[Any], list[Any]] = ([b"n"], [b"y"])
+VERDICTS: tuple[Frames, Frames] = ([b"n"], [b"y"])
 
 _LENGTH = struct.Struct("<Q")
+_Reference = tuple[int, tuple[int, ...], torch.dtype]  # A frame's index, a shape and a dtype.
 
 
 class _Pickler(pickle.Pickler):
     def __init__(self, head: IO[bytes]) -> None:
         super().__init__(head, pickle.HIGHEST_PROTOCOL)
-        self.frames: list[Any] = []
-        # A ControlNet repeats one residual for several blocks. A held tensor keeps its address.
-        self._known: dict[Any, tuple[int, torch.Tensor]] = {}
+        self.frames: Frames = []
+        # A ControlNet repeats one residual for several blocks, so a tensor is known by its address.
+        # Holding the tensor keeps that address from being used again.
+        self._known: dict[Hashable, tuple[int, torch.Tensor]] = {}
 
-    def persistent_id(self, value: Any) -> Any:
-        if type(value) not in (torch.Tensor, torch.nn.Parameter):
+    def persistent_id(self, value: object) -> _Reference | None:
+        if not is_plain_tensor(value):
             return None
         key = (value.device, value.data_ptr(), value.shape, value.stride(), value.dtype)
         if key not in self._known:
-            self.frames.append(as_bytes(value.detach().cpu()).numpy())  # not a view's whole storage
+            self.frames.append(tensor_frame(value))
             self._known[key] = (len(self.frames), value)
         return (self._known[key][0], tuple(value.shape), value.dtype)
 
@@ -43,18 +48,33 @@ class _Unpickler(pickle.Unpickler):
     def __init__(self, frames: Sequence[bytearray]) -> None:
         super().__init__(io.BytesIO(frames[0]))
         self._frames = frames
-        self._tensors: dict[int, torch.Tensor] = {}  # by frame, so that a repeat stays one tensor
+        self._tensors: dict[int, torch.Tensor] = {}  # A repeated tensor stays one tensor.
 
-    def persistent_load(self, reference: Any) -> torch.Tensor:
+    def persistent_load(self, reference: _Reference) -> torch.Tensor:
         index, shape, dtype = reference
-        if not self._frames[index]:
-            return torch.empty(shape, dtype=dtype)
         if index not in self._tensors:
-            self._tensors[index] = torch.frombuffer(self._frames[index], dtype=dtype).view(shape)
+            self._tensors[index] = frame_tensor(self._frames[index], shape, dtype)
         return self._tensors[index]
 
 
-def encode(message: Any) -> list[Any]:
+def is_plain_tensor(value: object) -> TypeGuard[torch.Tensor]:
+    """A subclass, such as a quantised tensor, is more than its bytes."""
+    return type(value) in (torch.Tensor, torch.nn.Parameter)
+
+
+def tensor_frame(tensor: torch.Tensor) -> memoryview:
+    """The bytes of the tensor's own values. A view does not take its whole storage along."""
+    return as_bytes(tensor.detach().cpu()).numpy().data
+
+
+def frame_tensor(frame: bytearray, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """The inverse of `tensor_frame`. The tensor shares the frame's memory."""
+    if not frame:  # `frombuffer` refuses an empty buffer.
+        return torch.empty(shape, dtype=dtype)
+    return torch.frombuffer(frame, dtype=dtype).view(shape)
+
+
+def encode(message: object) -> Frames:
     head = io.BytesIO()
     pickler = _Pickler(head)
     pickler.dump(message)
@@ -65,19 +85,19 @@ def decode(frames: Sequence[bytearray]) -> Any:
     return _Unpickler(frames).load()
 
 
-def write(stream: IO[bytes], frames: Sequence[Any]) -> None:
+def write(stream: IO[bytes], frames: Frames) -> None:
     stream.write(b"".join(map(_LENGTH.pack, [len(frames), *map(len, frames)])))
     for frame in frames:
         stream.write(frame)
     stream.flush()
 
 
-def read(stream: Any) -> list[bytearray]:
+def read(stream: IO[bytes]) -> list[bytearray]:
     """The next message's frames. Raises EOFError once the other process is gone."""
 
     def exactly(size: int) -> bytearray:
         buffer = bytearray(size)
-        if stream.readinto(buffer) != size:
+        if cast(io.BufferedIOBase, stream).readinto(buffer) != size:
             raise EOFError
         return buffer
 

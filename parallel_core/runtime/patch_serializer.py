@@ -1,4 +1,4 @@
-"""Nodes' functions and objects on their way to the workers.
+"""Nodes' model patches and attention overrides, on their way to the workers.
 
 They are pickled at every call, since their pack may change them. Their tensors go by number, and
 travel only when they are new, so a patch with weights costs little after its first call.
@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Literal
 
 import cloudpickle
 import torch
@@ -20,6 +20,10 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..layers.model_patches import PatchRejected
+from .messages import is_plain_tensor
+
+# A pickle refers to the worker's GPU, or to a tensor by its number and whether it is a parameter.
+_Reference = Literal["device"] | tuple[int, bool]
 
 _numbers = itertools.count()
 
@@ -29,20 +33,21 @@ def same_values(a: Tensor, b: Tensor) -> bool:
 
 
 class _Pickler(cloudpickle.Pickler):
-    reference: Callable[[Any], Any]
+    reference: Callable[[object], object]
 
-    def persistent_id(self, value: Any) -> Any:
+    def persistent_id(self, value: object) -> object:
         return self.reference(value)
 
 
 class _Unpickler(pickle.Unpickler):
-    resolve: Callable[[Any], Any]
+    resolve: Callable[[_Reference], object]
 
-    def persistent_load(self, reference: Any) -> Any:
+    def persistent_load(self, reference: _Reference) -> object:
         return self.resolve(reference)
 
 
-def _dumps(value: Any, reference: Callable[[Any], Any]) -> bytes:
+def _dumps(value: object, reference: Callable[[object], object]) -> bytes:
+    """Pickle `value`. Where `reference` returns anything but None, that stands for the part."""
     pickler = _Pickler(stream := io.BytesIO())
     pickler.reference = reference
     pickler.dump(value)
@@ -51,43 +56,45 @@ def _dumps(value: Any, reference: Callable[[Any], Any]) -> bytes:
 
 @dataclass(frozen=True)
 class SerializedPatches:
-    pickles: dict[str, bytes]  # by kind
-    tensors: dict[int, Tensor]  # that they refer to
-    alive: frozenset[int]  # the numbers that a later call may refer to
+    pickles: dict[str, bytes]  # There is one for each kind: "patches" and "override".
+    tensors: dict[int, Tensor]  # The pickles refer to these by their numbers.
+    alive: frozenset[int]  # A later call may refer to these numbers, so workers keep them.
 
 
 class PatchSerializer:
-    """The host's side, for one run."""
+    """The host's side, for one run, in which a tensor keeps its number until it changes."""
 
     def __init__(self) -> None:
-        self._known = WeakIdKeyDictionary()  # each tensor's number, and how it was then
+        # Each tensor has its number, and a copy or an address by which a change is found.
+        self._known = WeakIdKeyDictionary()
 
-    def pack(
-        self, values: Mapping[str, Any], inspect: Callable[[str, Any], None]
+    def serialize(
+        self, values: Mapping[str, object], inspect: Callable[[str, object], None]
     ) -> SerializedPatches:
-        """`inspect` sees every object on the way, with its kind, and may raise."""
+        """`values` are by kind. `inspect` sees every part of them, with its kind, and may raise."""
         tensors: dict[int, Tensor] = {}
 
-        def reference(kind: str, value: Any) -> Any:
-            if type(value) in (Tensor, nn.Parameter):
+        def reference(kind: str, value: object) -> _Reference | None:
+            if is_plain_tensor(value):
                 tensors[number := self._number(value)] = value
                 return (number, isinstance(value, nn.Parameter))
             if isinstance(value, torch.device) and value.type != "cpu":
                 return "device"
-            return inspect(kind, value)
+            inspect(kind, value)
+            return None
 
         pickles = {kind: _dumps(value, partial(reference, kind)) for kind, value in values.items()}
-        return SerializedPatches(
-            pickles, tensors, frozenset(number for number, _ in self._known.values())
-        )
+        alive = frozenset(number for number, _ in self._known.values())
+        return SerializedPatches(pickles, tensors, alive)
 
     def _number(self, tensor: Tensor) -> int:
-        number, then = self._known.get(tensor, (None, None))
-        # Inference tensors count no versions. Weights are too large to compare, and stay put.
+        number, earlier = self._known.get(tensor, (None, None))
+        # Inference tensors count no versions, so a change is found by value. Parameters are too
+        # large for that, and are not written in place, so their address is enough.
         if isinstance(tensor, nn.Parameter):
-            if then != tensor.data_ptr():
+            if earlier != tensor.data_ptr():
                 number, _ = self._known[tensor] = (next(_numbers), tensor.data_ptr())
-        elif then is None or not same_values(then, tensor):
+        elif earlier is None or not same_values(earlier, tensor):
             number, _ = self._known[tensor] = (next(_numbers), tensor.clone())
         return number
 
@@ -98,57 +105,64 @@ class PatchDeserializer:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._tensors: dict[int, Tensor] = {}
-        self._values: dict[str, tuple[Any, Any]] = {}
+        # Each kind has its last options, with the run and the pickle that they came from.
+        self._sources: dict[str, tuple[int, bytes]] = {}
+        self._options: dict[str, dict[str, object]] = {}
 
     def receive(self, tensors: Mapping[int, tuple[Tensor, bool] | None]) -> None:
-        """Each with whether it was on a GPU. None is one to keep, and all others go."""
-        with torch.inference_mode(False):  # so that they count their versions
-            self._tensors = {
-                number: self._tensors[number]
-                if new is None
-                else new[0].to(self._device if new[1] else "cpu", copy=True)
-                for number, new in tensors.items()
-            }
+        """Take the `tensors` of `EncodedPatches`, and drop all others."""
+        received = {}
+        with torch.inference_mode(False):  # They must count versions, for `requiring_purity`.
+            for number, new in tensors.items():
+                if new is None:
+                    received[number] = self._tensors[number]
+                else:
+                    tensor, was_on_gpu = new
+                    received[number] = tensor.to(self._device if was_on_gpu else "cpu", copy=True)
+        self._tensors = received
 
-    def unpack(self, kind: str, pickled: bytes, run: int) -> Any:
-        """The same object as last time, while its run and its pickle are the same."""
-        if self._values.get(kind, (None,))[0] != (run, pickled):
+    def deserialize(self, kind: str, pickled: bytes, run: int) -> dict[str, object]:
+        """Return entries for `transformer_options`: the same objects, while nothing has changed."""
+        if self._sources.get(kind) != (run, pickled):
             unpickler = _Unpickler(io.BytesIO(pickled))
             unpickler.resolve = self._resolve
             with torch.inference_mode(False):
-                self._values[kind] = ((run, pickled), unpickler.load())
-            # A first pickling leaves notes on classes, which `pure` would take for a change.
-            _dumps(self._values[kind][1], lambda part: 0 if isinstance(part, Tensor) else None)
-        return self._values[kind][1]
+                self._options[kind] = unpickler.load()
+            self._sources[kind] = (run, pickled)
+            # A first pickling leaves notes on classes, which `requiring_purity` would take for a
+            # change. So that one is done here.
+            _dumps(self._options[kind], lambda part: 0 if isinstance(part, Tensor) else None)
+        return self._options[kind]
 
-    def _resolve(self, reference: Any) -> Any:
+    def _resolve(self, reference: _Reference) -> object:
         if reference == "device":
             return self._device
-        tensor = self._tensors[reference[0]]
-        return nn.Parameter(tensor, requires_grad=False) if reference[1] else tensor
+        number, is_parameter = reference
+        tensor = self._tensors[number]
+        return nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor
 
 
 @contextmanager
-def pure(value: Any, device: torch.device) -> Iterator[None]:
-    """Objects if `value` changes in the block, or draws random numbers.
+def requiring_purity(patches: object, device: torch.device) -> Iterator[None]:
+    """Raise `PatchRejected` if `patches` change within the block, or random numbers are drawn.
 
     The host's own copy would know nothing of either, and its nodes may count on both.
     """
-    seen: list[Tensor] = []  # so that no id is used twice
+    seen: list[Tensor] = []  # Holding them keeps their ids from being used again.
 
-    def reference(part: Any) -> Any:
+    def reference(part: object) -> object:
         if not isinstance(part, Tensor):
             return None
         seen.append(part)
         return (id(part), 0 if part.is_inference() else part._version)
 
-    def chance() -> Any:
+    def generator_states() -> object:
         on_gpu = [torch.cuda.get_rng_state()] if device.type == "cuda" else []
         return random.getstate(), [s.numpy().tobytes() for s in (torch.get_rng_state(), *on_gpu)]
 
-    state, dice = _dumps(value, reference), chance()
+    state, generators = _dumps(patches, reference), generator_states()
     yield
-    if chance() != dice:
+    if generator_states() != generators:
         raise PatchRejected(PatchRejected.USES_RANDOMNESS)
-    if _dumps(value, reference) != state:
+    if _dumps(patches, reference) != state:
         raise PatchRejected(PatchRejected.KEEPS_STATE)

@@ -9,7 +9,6 @@ import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -17,29 +16,38 @@ from ..env import SECRET
 from ..hardware.gpus import worker_view
 from ..hardware.memory import MORE_MEMORY
 from . import messages
+from .messages import Frames
+from .payloads import ReplyKind
 
-_PIPE_BYTES = 1 << 20  # a latent fits, so it leaves in one piece
-_F_SETPIPE_SZ = 1031  # Linux's own number, for a Python whose fcntl was built without the name
-# Windows' exit codes for an access violation, for no memory and for the commit limit.
+_PIPE_BYTES = 1 << 20  # A latent fits into this, so it leaves in one piece.
+_F_SETPIPE_SZ = 1031  # This is Linux's own number, since some builds of fcntl lack the name.
+# These are Windows' exit codes for an access violation, for no memory and for the commit limit.
 _SHORT_OF_COMMIT = (0xC0000005, 0xC0000017, 0xC000012D)
-_COMPILED = "TORCHINDUCTOR_CACHE_DIR"
+_COMPILER_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 
 
 class Process:
-    """Threads serve both pipes, so that a worker which has stopped cannot stop the host."""
+    """A parent's handle on one worker process. The parent is the host, or another machine's agent.
+
+    A thread serves each of the two pipes, so that a worker which has stopped cannot block it.
+    """
 
     def __init__(
-        self, device: str, variables: Mapping[str, str], on_message: Callable[[str, Any], None]
+        self,
+        device: str,
+        variables: Mapping[str, str],
+        on_message: Callable[[ReplyKind, object], None],
     ) -> None:
         script = Path(__file__).parent / "worker" / "main.py"
+        flags = ["-s"] if sys.flags.no_user_site else []  # ComfyUI's portable build runs so.
         self._process = subprocess.Popen(
-            [sys.executable, *["-s"] * sys.flags.no_user_site, script],
+            [sys.executable, *flags, script],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=worker_environment(os.environ, device) | dict(variables),
         )
         self.pid = self._process.pid
-        self._outbox: queue.SimpleQueue[list[Any] | None] = queue.SimpleQueue()
+        self._send_queue: queue.SimpleQueue[Frames | None] = queue.SimpleQueue()
         self._widen_pipes()
         threading.Thread(target=self._write, daemon=True).start()
         threading.Thread(target=self._read, args=(on_message,), daemon=True).start()
@@ -47,6 +55,10 @@ class Process:
     @property
     def alive(self) -> bool:
         return self._process.poll() is None
+
+    @property
+    def exit_code(self) -> int | None:
+        return self._process.poll()
 
     def cause_of_death(self) -> str:
         code = self._process.poll()
@@ -62,18 +74,18 @@ class Process:
     def exit_message(self) -> str:
         return f"died {self.cause_of_death()}. ComfyUI's console has its last words"
 
-    def encode(self, method: str, arguments: dict[str, Any]) -> list[Any]:
-        return messages.encode((method, arguments))
+    def encode(self, name: str, arguments: Mapping[str, object]) -> Frames:
+        return messages.encode((name, arguments))
 
     def vote(self, verdict: bool) -> None:
         self.send(messages.VERDICTS[verdict])
 
-    def send(self, frames: list[Any]) -> None:
-        self._outbox.put(frames)
+    def send(self, frames: Frames) -> None:
+        self._send_queue.put(frames)
 
     def kill(self) -> None:
-        self._process.kill()  # it may be stuck in a collective, and holds nothing to save
-        self._outbox.put(None)
+        self._process.kill()  # It may be stuck in a collective, and holds nothing to save.
+        self._send_queue.put(None)
 
     def wait(self) -> None:
         with suppress(subprocess.TimeoutExpired):
@@ -81,12 +93,12 @@ class Process:
 
     def _write(self) -> None:
         assert self._process.stdin
-        with suppress(OSError), self._process.stdin as pipe:  # a death is for `_read` to report
-            while frames := self._outbox.get():
+        with suppress(OSError), self._process.stdin as pipe:  # `_read` reports a death.
+            while frames := self._send_queue.get():
                 messages.write(pipe, frames)
                 del frames
 
-    def _read(self, on_message: Callable[[str, Any], None]) -> None:
+    def _read(self, on_message: Callable[[ReplyKind, object], None]) -> None:
         assert self._process.stdout
         try:
             with self._process.stdout as pipe, suppress(EOFError):
@@ -98,7 +110,7 @@ class Process:
             on_message("exit", None)
 
     def _widen_pipes(self) -> None:
-        # Not Popen's `pipesize`, which raises where the system's limit is lower.
+        # Popen's `pipesize` would raise where the system's limit is lower.
         if sys.platform == "linux":
             import fcntl
 
@@ -124,11 +136,13 @@ def worker_environment(host: Mapping[str, str], device: str) -> dict[str, str]:
         # glibc would hand each freed activation back to the system, and fault it in again.
         heap = dict.fromkeys(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"), str(1 << 30))
         variables = heap | variables
-    # torch's default is a temporary folder, and torch writes that into the host's variables.
-    if Path(variables.get(_COMPILED) or "torchinductor_").name.startswith("torchinductor_"):
-        with suppress(OSError, RuntimeError):  # no home to write in, as in many containers
+    # Compiled kernels should outlast a reboot. torch's default is a temporary folder, and torch
+    # writes that default into the host's variables, so it is told from a user's choice by name.
+    if Path(variables.get(_COMPILER_CACHE) or "torchinductor_").name.startswith("torchinductor_"):
+        with suppress(OSError, RuntimeError):  # Many containers have no home folder to write in.
             caches = Path(variables.get("XDG_CACHE_HOME") or Path.home() / ".cache")
             (folder := caches / "distri" / "compiled").mkdir(parents=True, exist_ok=True)
-            variables |= {_COMPILED: str(folder)} if os.access(folder, os.W_OK) else {}
-    variables.setdefault("OMP_WAIT_POLICY", "passive")  # ranks that share cores must not spin
+            if os.access(folder, os.W_OK):
+                variables[_COMPILER_CACHE] = str(folder)
+    variables.setdefault("OMP_WAIT_POLICY", "passive")  # Ranks that share cores must not spin.
     return variables

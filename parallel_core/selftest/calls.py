@@ -1,7 +1,7 @@
 """One rank's part of a self-test: a few steps of a small model, through the workers' own engine."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ..comm.mesh import Mesh
 from ..engine.engine import Engine
 from ..engine.model_plan import sharding_for
+from ..engine.reports import EngineReport
 from ..layers.branch_state import StepInfo
 from ..nested import Inputs
 from ..plan import Plan
@@ -27,29 +28,35 @@ class _Denoiser:
         return self.network(**inputs)
 
 
+class SelfTestResult(TypedDict):
+    """The outputs `[steps, samples, ...]` of the same steps, run twice."""
+
+    eager: Tensor
+    with_graphs: Tensor
+    report: EngineReport  # This is the second run's, and says how many calls were replayed.
+
+
 def run_steps(
     name: str, plan: Plan, mesh: Mesh, device: torch.device, dtype: torch.dtype, samples: range
-) -> dict[str, Any]:
-    """The results `[steps, samples, ...]`, both eager and with graphs, and how many replayed."""
+) -> SelfTestResult:
     network = seeded(name).to(device, dtype)
     sharding_for(network, plan, mesh.tp.rank).cut_weights()
     generator = torch.Generator().manual_seed(1)
     latents = torch.randn(_STEPS, BATCH, CHANNELS, *_SIDES, generator=generator)
     latents = latents[:, samples.start : samples.stop].to(device, dtype)
 
-    def results(engine: Engine) -> Tensor:
+    def run(eager_because: str | None) -> tuple[Tensor, EngineReport]:
+        engine = Engine(_Denoiser(network), plan, mesh, device)
+        if eager_because:
+            engine.run_eagerly(eager_because)
         calls = (({"x": x}, StepInfo(0, step, -step, None)) for step, x in enumerate(latents))
-        return torch.stack(
-            [engine.call(*call).to("cpu", torch.float32, copy=True) for call in calls]
-        )
+        outputs = [engine.call(*call).to("cpu", torch.float32, copy=True) for call in calls]
+        report = engine.report()
+        engine.close()
+        return torch.stack(outputs), report
 
-    found: dict[str, Any] = {}
     # TF32, which convolutions use by default, is further from fp32 than a split may be.
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        for mode in ("eager", "with graphs"):
-            engine = Engine(_Denoiser(network), plan, mesh, device)
-            if mode == "eager":
-                engine.run_eagerly("this is the reference")
-            found |= {mode: results(engine), "report": engine.report()}
-            engine.close()
-    return found
+        eager, _ = run("this is the reference")
+        with_graphs, report = run(None)
+    return SelfTestResult(eager=eager, with_graphs=with_graphs, report=report)

@@ -179,12 +179,13 @@ def test_no_process_and_no_folder_is_left(tmp_path, event):
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # even in a background job
     ) as parent:
         assert any("/999" in line for line in parent.stderr)
-        workers = psutil.Process(parent.pid).children()
+        children = psutil.Process(parent.pid).children()
+        workers = [child for child in children if child.cmdline()[-1].endswith("main.py")]
         assert len(workers) == 2 and any(tmp_path.glob("distri-*"))
         victim = workers[1] if event == "killed worker" else parent
         victim.send_signal(signal.SIGINT if event == "Ctrl+C" else signal.SIGKILL)
         printed = parent.communicate(timeout=60)[1]
-    alive = psutil.wait_procs(workers, timeout=10)[1]
+    alive = psutil.wait_procs(children, timeout=10)[1]
     assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in alive)
     assert not any(tmp_path.glob("distri-*")) and "Traceback" not in printed
     assert parent.returncode == {"Ctrl+C": 130, "killed parent": -9, "killed worker": 1}[event]
@@ -362,7 +363,7 @@ def test_verify_fails_a_wrong_result_and_a_call_that_was_not_replayed(
     eager, graphs, replayed, passes
 ):
     exact, report = torch.ones(3), {"replayed": replayed, "eager_because": "a capture failed"}
-    found = {"eager": eager * exact, "with graphs": graphs * exact, "report": report}
+    found = {"eager": eager * exact, "with_graphs": graphs * exact, "report": report}
     verdict = verify.judge("a split", found, exact, 1e-4, must_replay=True)
     assert verdict.passed == passes and ("a capture failed" in verdict.figures) == (not replayed)
 
@@ -376,7 +377,7 @@ def test_verify_goes_on_without_a_transport_that_hangs_after_its_link_test(monke
         worker_group.pool = mock.Mock(transport=worker_group._usable(devices)[0])
         if worker_group.pool.transport.backend == "nccl" and plan.world_size > plan.cfg:
             raise WorkerError("Distri worker 0 hangs")
-        return {"eager": torch.ones(1), "with graphs": torch.ones(1), "report": report}
+        return {"eager": torch.ones(1), "with_graphs": torch.ones(1), "report": report}
 
     monkeypatch.setattr(verify, "_run", run)
     monkeypatch.setattr(worker_group, "start_early", mock.Mock())

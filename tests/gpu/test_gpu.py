@@ -243,7 +243,7 @@ def test_a_controlnet_replays_within_the_unets_graph(fast, kind):
     workflow = features.controlled(WORKFLOW, (kind, 0, 1), steps=6)
     assert fast.error(workflow, on_gpus(2), patch(2)) < TOLERANCE
     assert min(replays(fast)) > 3
-    assert all(report["control_bytes"] for report in fast.state()["reports"])
+    assert all(report["controlnet_bytes"] for report in fast.state()["reports"])
 
 
 @pytest.mark.parametrize(

@@ -18,10 +18,10 @@ from parallel_core.layers.branch_state import StepInfo
 from parallel_core.layers.patch.bands import Bands
 from parallel_core.planning.memory import MemoryNeed
 from parallel_core.runtime import messages
-from parallel_core.runtime.host import profiler, worker_group
+from parallel_core.runtime.host import measurements, profiler, worker_group
 from parallel_core.runtime.host.pool import CaptureError, Pool
 from parallel_core.runtime.host.session import Session
-from parallel_core.runtime.input_cache import InputCache
+from parallel_core.runtime.input_cache import InputEncoder
 from parallel_core.runtime.job import Call, Job
 from parallel_core.runtime.process import worker_environment
 from parallel_core.runtime.worker.worker import Worker
@@ -89,7 +89,7 @@ def test_a_transformers_rank_gets_its_own_tokens_of_each_residual_once():
     residual, last = torch.randn(2, 2, 7, 4)
     inputs = {"x": torch.zeros(1), "control": {"output": [residual, residual, None, last]}}
     call = Call(job, inputs, StepInfo(0, 0, 0, None), last_block=3)
-    requests = [arguments["control"] for _, arguments in InputCache().requests(0, call, 9)]
+    requests = [encoded["residuals"] for _, encoded in InputEncoder().encode(0, call, 9)]
     for tokens, control in zip([slice(0, 3), slice(3, 6), slice(6, 7)], requests, strict=True):
         frames = messages.encode(control)
         assert list(map(len, frames[1:])) == [residual[:, tokens].nbytes, last.nbytes]
@@ -111,7 +111,7 @@ def test_cublas_workspaces_go_with_the_last_engine(monkeypatch):
 
 class RecordingHost:
     def __init__(self):
-        self.bars, self.room = [], []
+        self.bars, self.freed = [], []
 
     def describe(self):
         random_models.import_comfy()
@@ -127,10 +127,10 @@ class RecordingHost:
         self.bars.append(bar := [0, total])
         return lambda: bar.__setitem__(0, bar[0] + 1)
 
-    def make_room(self, devices, nbytes):
-        self.room.append(nbytes)
+    def free_memory(self, devices, nbytes):
+        self.freed.append(nbytes)
 
-    def spare_bytes(self, device):
+    def reclaimable_bytes(self, device):
         return 0
 
     def reserved_bytes(self, device):
@@ -150,7 +150,7 @@ def test_session_falls_back_makes_room_and_sends_only_what_changed(small_sd15, m
         assert host.bars == [[2, 2], [2, 2], [4, 4]]
         weights = session.held_bytes("model", "cpu") // 2
         session.prepare(replace(job, plan=Plan(patch=2)), MemoryNeed(preferred_bytes=500))
-        assert host.room[2:] == [weights + 1000, 500]  # after room for the two starts
+        assert host.freed[2:] == [weights + 1000, 500]  # after room for the two starts
 
         session.prepare(job, MemoryNeed())
         sent, write = [], messages.write
@@ -200,6 +200,7 @@ def test_auto_leaves_out_a_card_whose_worker_fails(tmp_path, caplog):
     try:
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(profiler, "name_of", str)
+            patch.setattr(measurements, "name_of", str)
             found = profiler.HardwareProfiler(host, session, tmp_path / "measured.json").of_usable(
                 ["cpu", "cuda:99"], torch.float32
             )
@@ -219,7 +220,7 @@ def test_running_out_of_memory_costs_only_runs_as_large_their_graphs(small_sd15)
         inputs = {"x": torch.zeros(1, 4, 8, 2), "timesteps": torch.ones(1)}
         inputs["context"] = torch.zeros(1, 77, 768)
         if fails:
-            with mock.patch.object(Pool, "collect", side_effect=[{}, fails]):
+            with mock.patch.object(Pool, "collect", side_effect=fails):
                 session.call({0: Call(job, inputs, StepInfo(0, 0, 0, None))})
         session.call({0: Call(job, inputs, StepInfo(0, 0, 0, None))})
         session.finish()

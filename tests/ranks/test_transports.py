@@ -151,10 +151,10 @@ def test_ranks_meet_under_any_letters_and_their_errors_stay_their_own(ranks, tmp
     ranks(2, check_meeting_and_error, str(folder / "meeting"), backend)
 
 
-def test_the_group_apart_is_shut_down_as_it_is_left():
+def test_the_auxiliary_group_is_shut_down_as_it_is_left():
     worker = Worker(bool, lambda: None)
-    worker._group_apart = group = mock.Mock()
-    worker.leave_apart()
+    worker._groups._aux_process_group = group = mock.Mock()
+    worker.leave_aux()
     group.shutdown.assert_called_once_with()
 
 
@@ -162,16 +162,16 @@ def test_a_rank_that_waits_for_its_gpu_is_not_the_one_that_hangs():
     beats, leave = {}, threading.Event()
 
     def synchronize(rank):
-        pulse = Heartbeat(lambda beat: beats.setdefault(rank, beat))
-        pulse.working.set()
+        heartbeat = Heartbeat(lambda beat: beats.setdefault(rank, beat))
+        heartbeat.working.set()
         leave.wait()
-        pulse.working.clear()
+        heartbeat.working.clear()
 
     def compute(rank):
-        pulse = Heartbeat(lambda beat: beats.setdefault(rank, beat))
-        pulse.working.set()
+        heartbeat = Heartbeat(lambda beat: beats.setdefault(rank, beat))
+        heartbeat.working.set()
         leave.wait()
-        pulse.working.clear()
+        heartbeat.working.clear()
 
     for rank, function in enumerate([synchronize, compute]):
         threading.Thread(target=function, args=(rank,)).start()

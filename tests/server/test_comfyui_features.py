@@ -82,7 +82,7 @@ def test_feature_equals_stock(server, name, workflow, split):
     unsplit = shares_tokens and name in UNSPLIT
     assert (reports[0]["unsplit"] > 0) == unsplit
     if name.startswith("controlnet"):
-        assert reports[0]["control_bytes"] > 0 and "ControlNets run in ComfyUI" not in log
+        assert reports[0]["controlnet_bytes"] > 0 and "ControlNets run in ComfyUI" not in log
     assert not unsplit or UNSPLIT[name] in log
     assert ("may mix the prompts" in log) == (CFG in split and name.endswith(("nag", "clamp")))
     if name not in ("flux nag", "t2i adapter, odd size", "longer keys") and nodes != {CFG[0]}:

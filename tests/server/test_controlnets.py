@@ -15,7 +15,7 @@ ONE = controlled(SD15, ("unet", 0, 1))
 
 
 def control_bytes(server):
-    return [report["control_bytes"] for report in server.last_reports()]
+    return [report["controlnet_bytes"] for report in server.last_reports()]
 
 
 def received(server):
@@ -112,11 +112,11 @@ def test_an_idle_controlnet_stays_while_there_is_room(server, limit):
 
     server.sample(ONE.but(custom=two_passes), patch(2))
     report = server.last_reports()[0]
-    assert report["control_bytes"] > 0
-    limit(report["memory"]["held"] - report["control_bytes"] // 2)
+    assert report["controlnet_bytes"] > 0
+    limit(report["memory"]["held"] - report["controlnet_bytes"] // 2)
     server.sample(SD15, patch(2))
     assert control_bytes(server) == [0, 0]
-    limit(2.5 * report["control_bytes"])
+    limit(2.5 * report["controlnet_bytes"])
     assert server.error(ONE, patch(2)) < TOLERANCE
     assert "over a third of a worker's memory" in server.log()
 

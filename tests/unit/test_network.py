@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from parallel_core import Plan
 from parallel_core.comm.rendezvous import check_rendezvous
 from parallel_core.comm.transport import nccl_version, transports_for
+from parallel_core.env import read_secret
 from parallel_core.hardware.devices import RemoteDevice
 from parallel_core.hardware.selection import choose_devices, parse_devices
 from parallel_core.runtime.network import identity, wire
@@ -171,7 +172,7 @@ def test_ranks_meet_only_on_one_network_and_one_system():
 def test_the_operators_settings(monkeypatch):
     monkeypatch.setenv("DISTRI_SECRET", "short")
     with pytest.raises(ValueError, match="at least 16 characters"):
-        identity.read_secret()
+        read_secret()
     assert identity.parse_address(" server.lan:29600 ") == ("server.lan", 29600)
     for text in ("29600", "server", "http://server:1", "server:0", "server:70000", ":1"):
         with pytest.raises(ValueError, match="Write HOST:PORT"):

@@ -234,7 +234,7 @@ def test_a_figure_for_gloo_is_kept_but_not_taken_for_shared_memorys(tmp_path, mo
     stored = entry(1, None) | entry(2, {"rate": 7e8, "latency": 1e-3})
     (file := tmp_path / "measured.json").write_text(json.dumps(stored))
     survey = HardwareProfiler(
-        None, SimpleNamespace(worker_group=SimpleNamespace(broken=set())), file
+        None, SimpleNamespace(worker_group=SimpleNamespace(has_fallen_back=False)), file
     )
     faster = Machine((Device("cpu", speed),) * 2, Link(3e9, 1e-4))
     monkeypatch.setattr(survey, "measure", lambda devices, _: {2: faster}[len(devices)])

@@ -110,7 +110,7 @@ def test_the_card_that_comfyui_hides_is_found_and_each_worker_sees_its_own(drive
     process = pack_module("parallel_core.runtime.process")
     assert devices.visible_gpus() == ["RTX 4090", "GTX 1660"]
     assert pack_module("parallel_core.hardware.memory").total_bytes("cuda:1") == 6 * GB
-    assert pack_host().comfy.spare_bytes("cuda:1") == 0
+    assert pack_host().comfy.reclaimable_bytes("cuda:1") == 0
     for device, uuid in (("cuda:0", "GPU-aa"), ("cuda:1", "GPU-bb")):
         assert process.worker_environment(os.environ, device)["CUDA_VISIBLE_DEVICES"] == uuid
 
@@ -118,7 +118,8 @@ def test_the_card_that_comfyui_hides_is_found_and_each_worker_sees_its_own(drive
     with mock.patch.object(worker_group, "Pool") as pool:
         pool().devices = []
         worker_group.WorkerGroup(mock.Mock(), mock.Mock()).start_early(("cuda:0", "cuda:1"))
-    assert [call.kwargs["device"] for call in pool().send.call_args_list] == ["cuda:0"] * 2
+    sent = [message for call in pool().send.call_args_list for message in call.args[0].values()]
+    assert [message.arguments["device"] for message in sent] == ["cuda:0"] * 2
 
 
 @pytest.mark.parametrize("how", ["cuda_device", "default_device", "Cuda_Visible_Devices"])
@@ -198,7 +199,7 @@ def test_room_is_kept_for_a_controlnet_whose_weights_have_yet_to_come(driver, mo
     for loaded in (3 * GB, 0):
         sizes = {"model_size": lambda: 3 * GB, "loaded_size": lambda loaded=loaded: loaded}
         host.keep_memory_for(HostModels([SimpleNamespace(load_device=FIRST, **sizes)], GB))
-        host.make_room(["cuda:0"], GB)
+        host.free_memory(["cuda:0"], GB)
         found.append((asked[-1], host.reserved_bytes("cuda:0"), host.reserved_bytes("cuda:1")))
     host.keep_memory_for(HostModels())
     assert [later - earlier for earlier, later in zip(*found, strict=True)] == [3 * GB, 3 * GB, 0]

@@ -1,4 +1,7 @@
-"""The host's record of the weights that workers hold, and the way from there to a job's."""
+"""Brings one model's weights onto the workers' devices, and takes them off again.
+
+`placement_decision.py` names the states and makes the decision. This module sends the requests.
+"""
 
 import logging
 import math
@@ -6,323 +9,373 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, TypeVar
 
-import torch
-
-from ...comfyui.lora import in_batches, portable
+from ...comfyui.lora import Patches, in_batches, portable
 from ...env import memory_limit
 from ...hardware.devices import is_cpu, machine_of
 from ...hardware.memory import available_ram, gigabytes
 from ...hardware.shared_memory import fits_in_ram
 from ...offload.residency import WeightSizes
-from ...plan import tp_ratios
+from ...plan import Plan, layout_of, tp_ratios
 from ...planning.memory import MemoryNeed
-from ..job import ControlNetSpec, Host, Job
+from ..job import Job
 from ..network.identity import model_digest
+from ..payloads import MemoryUse
+from ..protocol import Request, Requests, request
+from .controlnets import PlacedControlNets
+from .interface import Host
 from .offload_buffers import OffloadBuffers
+from .placement_decision import Action, Decision, State, WeightsRecord, decide
 from .pool import Pool
+
+_Result = TypeVar("_Result")
 
 log = logging.getLogger("distri")
 
 
+class _LoadKey(NamedTuple):
+    """The parts of a job that a load depends on, and that can change within a run."""
+
+    lora_patches_id: Hashable
+    plan: Plan
+    resident_percent: int | None
+    controlnets: frozenset[int]
+
+    @staticmethod
+    def of(job: Job) -> "_LoadKey":
+        numbers = frozenset(controlnet.number for controlnet in job.controlnets)
+        return _LoadKey(job.lora_patches_id, job.plan, job.resident_percent, numbers)
+
+
 class WeightPlacement:
-    """For one model on one set of ranks. Anything else gets a new one."""
+    """The host's handle on one model in the workers of one pool.
+
+    It lasts over runs, until the model is discarded, the pool ends, or a job needs other shards.
+    Where its methods take `other_models`, those are the pool's other placements, least recently
+    used first. They give up their memory in that order, as far as they must.
+    """
 
     def __init__(self, host: Host, pool: Pool, job: Job) -> None:
         self.model_id = job.model_id
-        self.memory: dict[int, dict[str, int]] = {}  # by rank, as last reported
+        self.memory: dict[int, MemoryUse] = {}  # This is what each rank last reported.
+        self.sizes: list[WeightSizes] = []  # There is one for each rank, once the file is open.
+        self.offload_buffers = OffloadBuffers(job.devices, layout_of(job.plan))
         self._host, self._pool, self._source = host, pool, job.source
-        self._ranks, self._heads = range(len(job.devices)), _proportions(job)
-        self._weights: list[WeightSizes] = []  # by rank; empty until the model is open
-        self._surveyed: Hashable = None
-        self._placed: Hashable = None  # None while the weights are not on the devices
-        self._evicted: dict[int, set[str]] = {}  # by rank, the keys of placed weights that left
-        self._occupies = False  # the devices, be it with a placing that was cancelled
-        self._trimmed = False  # and not used since
-        self._loaded: Any = None  # the request that they were last checked for
-        self._counts = [0] * len(self._ranks)  # of streamed blocks
-        self._rooms = [math.inf] * len(self._ranks)
-        self._last: tuple[Hashable, MemoryNeed] = (None, MemoryNeed())
-        self._stores = OffloadBuffers(job.devices, job.plan.tp)
-        self._stored: Hashable = None  # what is in them, once they are complete
-        self._controls: dict[
-            int, ControlNetSpec
-        ] = {}  # that are whole in the workers, less the weights
-        self._control_bytes = 0.0
-        self._half_sent = False  # a ControlNet, by a run that was cancelled
+        self._ranks, self._shard_fractions = range(len(job.devices)), _shard_fractions(job.plan)
+        self._record = WeightsRecord(streamed_blocks=(0,) * len(self._ranks))
+        self._controlnets = PlacedControlNets(self.model_id, self._ask)
+        self._sized_for: Plan | None = None  # `sizes` holds for this plan.
+        self._loaded_for: _LoadKey | None = None  # It is None if anything has left since.
+        self._usable_bytes = [math.inf] * len(self._ranks)  # They are free, or this model's.
+        self._last_plan: Plan | None = None
+        self._last_need = MemoryNeed()
+
+    @property
+    def name(self) -> str:
+        return Path(self._source.path).name
 
     @property
     def is_lost(self) -> bool:
+        """Whether the workers that held the model are gone."""
         return self._pool.closed
 
+    @property
+    def occupies_devices(self) -> bool:
+        return self._record.occupies_devices
+
     def serves(self, job: Job) -> bool:
-        shape = (job.source, _proportions(job), len(job.devices))
-        return shape == (self._source, self._heads, len(self._ranks))
+        """Whether the job has the same file, cut into the same shards, on as many ranks."""
+        wanted = (job.source, _shard_fractions(job.plan), len(job.devices))
+        return wanted == (self._source, self._shard_fractions, len(self._ranks))
 
     def held_bytes(self, device: str) -> int:
         devices = self._pool.devices
         return sum(used["held"] for rank, used in self.memory.items() if devices[rank] == device)
 
     def spare_bytes(self) -> float:
-        """What the fullest device has beside its weights. CPU workers are not limited."""
-        used = map(WeightSizes.on_device, self._weights, self._counts)
-        rooms = (room - self._control_bytes for room in self._rooms)
-        return min((room - held for room, held in zip(rooms, used, strict=False)), default=0)
+        """What the fullest device has beside this model's weights. A CPU has no limit."""
+        ranks = zip(self._usable_bytes, self.sizes, self._record.streamed_blocks, strict=False)
+        spare = (usable - sizes.on_device(count) for usable, sizes, count in ranks)
+        return min((nbytes - self._controlnets.nbytes for nbytes in spare), default=0)
 
-    def load(self, job: Job, need: MemoryNeed | None, rivals: Sequence["WeightPlacement"]) -> None:
-        """Without a `need` it follows a run in progress: a release, or a hook LoRA's turn.
+    def load(self, job: Job, need: MemoryNeed, other_models: Sequence["WeightPlacement"]) -> None:
+        """Have the job's weights in place, with `need` bytes free beside them if that can be."""
+        self._load(job, need, other_models, mid_run=False)
 
-        `rivals` are the workers' other models. They give way in their order, as far as they must.
-        """
-        numbers = {control.number for control in job.controls}
-        self._trimmed, request = False, (job.patches_id, job.plan, job.resident_percent, numbers)
-        if need is None and self._placed and self._loaded == request:
-            return
-        mid_run, need, self._loaded = need is None, need or self._last[1], None
-        advance = (lambda: None) if self._placed else self._host.progress(2 * len(self._ranks))
-        if self._surveyed != job.plan:  # a cache decides which blocks may stream
-            self._survey(job, advance)
-        self._make_room(job, need, rivals)
-        if self._idle_controls_must_go(job, need):
-            self._keep_controls(job, [c for c in job.controls if c.number in self._controls])
-        counts = [self._count(job, rank, need.for_rank(job.plan, rank)) for rank in self._ranks]
-        contents = (job.patches_id, len(self._weights[0].blocks) if any(counts) else 0)
-        if self._placed != contents or counts != self._counts:
-            # Stale state and caches can stay while only resident weights change.
-            if not (mid_run and self._placed) or any((*counts, *self._counts)):
-                self._ask("trim")
-            self._place(job, counts, contents, advance, rivals)
-        elif self._evicted:
-            self._restore(job, rivals)
-        if numbers - self._controls.keys():
-            self._keep_controls(job, job.controls)
-        self._loaded = request
-        self.memory = self._ask("memory")
+    def keep_loaded(self, job: Job, other_models: Sequence["WeightPlacement"]) -> None:
+        """Before each call: load again if weights were evicted, or a hook LoRA takes over."""
+        if self._record.is_placed and self._loaded_for == _LoadKey.of(job):
+            self._mark_used()
+        else:
+            self._load(job, self._last_need, other_models, mid_run=True)
 
     def trim(self) -> None:
-        if self._occupies and not self._trimmed:
-            self._trimmed = True
-            self.memory = self._ask("trim", cancellable=False)
+        """Free the graphs, stale buffers and caches."""
+        if not self.occupies_devices or self._record.state is State.TRIMMED:
+            return
+        if self._record.state is State.PLACED:
+            self._enter(State.TRIMMED)
+        self.memory = self._ask(request(Requests.trim, model=self.model_id), cancellable=False)
 
-    def give_way(self, device: str, nbytes: float) -> None:
-        """Free `nbytes` on `device`: graphs and buffers first, and then weights of its ranks."""
+    def evict(self, device: str, nbytes: float) -> None:
+        """Free `nbytes` on one device: graphs and buffers first, then weights, then ControlNets."""
         target = self.held_bytes(device) - nbytes
         self.trim()
-        for rank in (rank for rank in self.memory if self._pool.devices[rank] == device):
-            # In rounds, since the allocator keeps memory that a remaining weight has a part of.
-            while self._occupies and (lacking := self.held_bytes(device) - target) > 0:
-                self._pool.send(range(rank, rank + 1), "evict", model=self.model_id, nbytes=lacking)
-                keys, self.memory[rank] = self._pool.collect()[rank]
-                if not keys:
+        for rank in [rank for rank in self.memory if self._pool.devices[rank] == device]:
+            # This takes rounds, since the allocator keeps a segment that still holds any weight.
+            while self.occupies_devices and (lacking := self.held_bytes(device) - target) > 0:
+                if not self._evict_weights(rank, lacking):
                     break
-                self._evicted.setdefault(rank, set()).update(keys)
-                self._loaded = None
-        if self._controls and self.held_bytes(device) > target:
-            self._controls, self._control_bytes, self._loaded = {}, 0, None
-            self._ask("keep_controls", cancellable=False, configs={})
-            self.memory = self._ask("memory", cancellable=False)
+        if self._controlnets and self.held_bytes(device) > target:
+            self._loaded_for = None
+            self._controlnets.forget()
+            drop = request(Requests.keep_controlnets, model=self.model_id, configs={})
+            self._ask(drop, cancellable=False)
+            memory = request(Requests.memory, model=self.model_id)
+            self.memory = self._ask(memory, cancellable=False)
 
     def release(self) -> None:
         """Free the devices. Streamed weights stay in RAM, as ComfyUI's unloaded ones do."""
-        self._placed, self.memory, self._controls = None, {}, {}
-        self._control_bytes = 0
-        if self._occupies:
-            self._occupies = False
-            self._ask("release", cancellable=False)
+        self.memory = {}
+        self._controlnets.forget()
+        if self.occupies_devices:
+            self._enter(State.MAPPED)
+            self._ask(request(Requests.release, model=self.model_id), cancellable=False)
+
+    def drop_offload_buffers(self) -> None:
+        """Free the RAM from which blocks stream. The weights must be placed anew after this."""
+        assert not self._record.is_placed
+        try:
+            self._ask(request(Requests.drop_offload_buffer, model=self.model_id))
+        finally:  # A cancel does not stop other machines from dropping theirs, so ours go too.
+            self.offload_buffers.close()
 
     def close(self) -> None:
-        """It waits for no answer."""
-        self._close_stores()
+        """Have the workers forget the model, and do not wait for their answers."""
+        self.offload_buffers.close()
         if not self._pool.closed:
-            self._pool.send(self._ranks, "close", model=self.model_id)
+            close = request(Requests.close, model=self.model_id)
+            self._pool.send(dict.fromkeys(self._ranks, close))
 
-    def _close_stores(self) -> None:
-        self._stored = None
-        self._stores.close()
+    def _load(
+        self, job: Job, need: MemoryNeed, other_models: Sequence["WeightPlacement"], mid_run: bool
+    ) -> None:
+        self._mark_used()
+        self._loaded_for = None
+        # Each rank advances the bar twice: as it opens the file, and as it places the weights.
+        is_placed, steps = self._record.is_placed, 2 * len(self._ranks)
+        advance = (lambda: None) if is_placed else self._host.progress(steps)
+        if self._sized_for != job.plan:
+            self._ask_for_sizes(job, advance)
+        self._free_devices(job, need, other_models)
+        pairs = zip(self._usable_bytes, self.sizes, strict=True)
+        spare = min(usable - sizes.total - need.preferred_bytes for usable, sizes in pairs)
+        self._controlnets.drop_idle(job, spare)
 
-    def _drop_streamed(self) -> None:
-        self._placed = None
-        try:
-            self._ask("drop_streamed")
-        finally:  # after a cancel too, as other machines have dropped theirs
-            self._close_stores()
+        decision = decide(self._record, job, self.sizes, self._usable_bytes, need, mid_run)
+        if decision.trim_first:
+            self._ask(request(Requests.trim, model=self.model_id))
+        if decision.action is Action.PLACE:
+            self._place(job, decision, advance, other_models)
+        elif decision.action is Action.RESTORE:
+            self._restore(job, other_models)
 
-    def _ask(self, method: str, cancellable: bool = True, **arguments: Any) -> dict[int, Any]:
-        self._pool.send(self._ranks, method, model=self.model_id, **arguments)
+        self._controlnets.add_missing(job)
+        self._loaded_for = _LoadKey.of(job)
+        self.memory = self._ask(request(Requests.memory, model=self.model_id))
+
+    def _enter(self, state: State) -> None:
+        self._record = replace(self._record, state=state)
+
+    def _mark_used(self) -> None:
+        if self._record.state is State.TRIMMED:
+            self._enter(State.PLACED)
+
+    def _ask(self, message: Request[_Result], cancellable: bool = True) -> dict[int, _Result]:
+        """Ask all of this model's ranks the same."""
         check_cancel = self._host.check_cancel if cancellable else lambda: None
-        return dict(sorted(self._pool.collect(check_cancel).items()))
+        return self._pool.ask(dict.fromkeys(self._ranks, message), check_cancel)
 
-    def _survey(self, job: Job, advance: Callable[[], None]) -> None:
-        opens, plan = not self._weights, asdict(job.team)
-        if opens:
+    def _ask_for_sizes(self, job: Job, advance: Callable[[], None]) -> None:
+        """The sizes depend on the plan, as a feature cache keeps some blocks from streaming."""
+        must_open = self._record.state is State.CLOSED
+        if must_open:
             self._open(job, advance)
-        self._surveyed = None
-        self._weights = [WeightSizes(*sizes) for sizes in self._ask("survey", plan=plan).values()]
-        self._surveyed = job.plan
-        if opens:
-            name, size = Path(job.source.path).name, max(w.total for w in self._weights) / 1e6
-            log.info("Distri: opened %s, up to %.0f MB of weights for each worker", name, size)
+        self._sized_for = None  # After a cancel, the workers may be on either plan.
+        asked = request(Requests.weight_sizes, model=self.model_id, plan=asdict(job.group_plan))
+        self.sizes = [WeightSizes(**sizes) for sizes in self._ask(asked).values()]
+        self._sized_for = job.plan
+        if must_open:
+            self._enter(State.MAPPED)
+            size = max(sizes.total for sizes in self.sizes) / 1e6
+            log.info("Distri: opened %s, up to %.0f MB of weights for each worker", self.name, size)
 
     def _open(self, job: Job, advance: Callable[[], None]) -> None:
-        sources = {False: asdict(job.source)}
-        if any(map(machine_of, job.devices)):  # those find their own copy, by its name and bytes
-            path = Path(job.source.path)
-            digest = model_digest(path, self._host.check_cancel)
-            sources[True] = sources[False] | {"path": (path.name, digest)}
-        for rank, device in enumerate(job.devices):
-            arguments = {"source": sources[bool(machine_of(device))], "plan": asdict(job.team)}
-            self._pool.send(range(rank, rank + 1), "open", model=self.model_id, **arguments)
-        self._pool.collect(self._host.check_cancel, advance)
+        local = remote = asdict(job.source)
+        if any(map(machine_of, job.devices)):
+            # Another machine finds its own copy of the file, by name and digest.
+            digest = model_digest(Path(job.source.path), self._host.check_cancel)
+            remote = local | {"path": (self.name, digest)}
+        opens = {
+            rank: request(
+                Requests.open,
+                model=self.model_id,
+                source=remote if machine_of(device) else local,
+                plan=asdict(job.group_plan),
+            )
+            for rank, device in enumerate(job.devices)
+        }
+        self._pool.ask(opens, self._host.check_cancel, advance)
 
-    def _make_room(self, job: Job, need: MemoryNeed, rivals: Sequence["WeightPlacement"]) -> None:
-        percent, wanted, lacking = job.resident_percent, [], defaultdict(list)
-        changed, self._last = self._last != (job.plan, need), (job.plan, need)
+    def _free_devices(
+        self, job: Job, need: MemoryNeed, other_models: Sequence["WeightPlacement"]
+    ) -> None:
+        """Unload ComfyUI's models, and then ours, until the job has the memory that it prefers."""
+        is_another_kind_of_run = (self._last_plan, self._last_need) != (job.plan, need)
+        self._last_plan, self._last_need = job.plan, need
         needs = [need.for_rank(job.plan, rank) for rank in self._ranks]
-        for rank, weights in enumerate(self._weights):
-            count = 0 if percent is None else weights.count_for(percent)
-            wanted.append(weights.on_device(count) + needs[rank].preferred_bytes)
-            usable = weights.on_device(self._counts[rank]) if self._placed else 0
-            # What a rank holds beyond its weights serves only runs like the one that it came from.
-            if self._placed and (not changed or rank in self._evicted):
-                usable = self.memory.get(rank, {"held": 0})["held"]
-            lacking[job.devices[rank]].append(int(max(wanted[rank] - usable, 0)))
-        for device, sizes in lacking.items():
-            self._host.make_room([device] * len(sizes), max(sizes))
-        memory = self._measure(job)
-        for rival in (rival for rival in rivals if rival._occupies):
-            ram = available_ram() / len(self._ranks) if is_cpu(job.devices[0]) else math.inf
-            if all(min(self._rooms[r], memory[r]["held"] + ram) >= wanted[r] for r in self._ranks):
-                break
-            log.info("Distri: unloading %s to make room", Path(rival._source.path).name)
-            rival.release()
-            memory = self._measure(job)
-        # Graphs and buffers count as room, but another kind of run cannot use their memory.
-        short = (self._rooms[r] - used["held"] < needs[r].min_bytes for r, used in memory.items())
-        if changed and any(short):
-            self._ask("trim")
+        wanted = []
+        lacking: defaultdict[str, list[int]] = defaultdict(list)
+        for rank, sizes in enumerate(self.sizes):
+            count = 0 if job.resident_percent is None else sizes.count_for(job.resident_percent)
+            wanted.append(sizes.on_device(count) + needs[rank].preferred_bytes)
+            reusable = self._reusable_bytes(rank, is_another_kind_of_run)
+            lacking[job.devices[rank]].append(int(max(wanted[rank] - reusable, 0)))
+        for device, by_rank in lacking.items():
+            self._host.free_memory([device] * len(by_rank), max(by_rank))
 
-    def _measure(self, job: Job) -> dict[int, dict[str, int]]:
-        """Find the room that this model has on each device."""
+        memory = self._measure_usable_bytes(job)
+        for other in other_models:
+            if not other.occupies_devices:
+                continue
+            ram = available_ram() / len(self._ranks) if is_cpu(job.devices[0]) else math.inf
+            usable = (min(self._usable_bytes[r], memory[r]["held"] + ram) for r in self._ranks)
+            if all(have >= want for have, want in zip(usable, wanted, strict=True)):
+                break
+            log.info("Distri: unloading %s to make room", other.name)
+            other.release()
+            memory = self._measure_usable_bytes(job)
+
+        # Our own graphs and buffers count as usable, but another kind of run cannot use them.
+        free = {rank: self._usable_bytes[rank] - used["held"] for rank, used in memory.items()}
+        if is_another_kind_of_run and any(free[rank] < needs[rank].min_bytes for rank in free):
+            self._ask(request(Requests.trim, model=self.model_id))
+
+    def _reusable_bytes(self, rank: int, is_another_kind_of_run: bool) -> float:
+        """What a rank holds beyond its weights serves only runs like the one that it came from."""
+        if not self._record.is_placed:
+            return 0
+        if is_another_kind_of_run and rank not in self._record.evicted:
+            return self.sizes[rank].on_device(self._record.streamed_blocks[rank])
+        return self.memory[rank]["held"] if rank in self.memory else 0
+
+    def _measure_usable_bytes(self, job: Job) -> dict[int, MemoryUse]:
+        """Update `_usable_bytes`, and return the reports that they come from."""
         limit = memory_limit()
-        memory = self._ask("cap", nbytes=limit)
+        memory = self._ask(request(Requests.limit_memory, model=self.model_id, nbytes=limit))
         for rank, used in memory.items():
             device = job.devices[rank]
             free = used.get("free", math.inf) - self._host.reserved_bytes(device)
-            room = used["held"] + free / job.devices.count(device)
-            self._rooms[rank] = min(room, limit - used["others"])
+            usable = used["held"] + free / job.devices.count(device)
+            self._usable_bytes[rank] = min(usable, limit - used["others"])
         return memory
-
-    def _count(self, job: Job, rank: int, need: MemoryNeed) -> int:
-        weights, room, percent = self._weights[rank], self._rooms[rank], job.resident_percent
-        if percent is not None:
-            count, remedy = weights.count_for(percent), "Lower resident_percent, or use"
-        else:
-            count, remedy = weights.count_to_fit(room - need.min_bytes), "Use"
-            now, most = self._counts[rank], len(weights.blocks)
-            if count:  # one to spare, and then a block either way is no reason to place again
-                count = now if count <= now <= min(count + 2, most) else min(count + 1, most)
-        # Activations are only estimated, so a run that might fit is given its try.
-        if weights.on_device(count) > room:
-            raise torch.cuda.OutOfMemoryError(
-                f"With {count} of its {len(weights.blocks)} blocks streamed, this model still "
-                f"needs {gigabytes(weights.on_device(count))} on {job.devices[rank]}, which has "
-                f"{gigabytes(max(room, 0))}. {remedy} an fp8 weight_dtype, tensor parallel or a "
-                "device with more free memory."
-            )
-        return count
 
     def _place(
         self,
         job: Job,
-        counts: list[int],
-        contents: Hashable,
+        decision: Decision,
         advance: Callable[[], None],
-        rivals: Sequence["WeightPlacement"],
+        other_models: Sequence["WeightPlacement"],
     ) -> None:
-        self._placed, self._counts, self._occupies, self._evicted = None, counts, True, {}
-        sizes = list(map(WeightSizes.streamed, self._weights, counts))
-        fillers = self._stores.fillers(sizes)
-        fill = self._stored != contents or not self._stores.hold(sizes) or not any(counts)
-        if fill and (any(counts) or self._stores):
-            self._drop_streamed()
-            nbytes = self._stores.local_need(sizes)
-            for rival in rivals:
-                if rival._stores and nbytes and not fits_in_ram(nbytes):
-                    rival.release()
-                    rival._drop_streamed()
-            self._stores.make(sizes, fits_in_ram(nbytes), self._pool.folder)
-        for rank in self._ranks:
-            self._send_place(job, rank, rivals, fill=fill and rank in fillers)
-        self._pool.collect(self._host.check_cancel, advance)
-        for batch in in_batches(portable(job.patches)):
-            self._ask("patch", patches=batch)
-        self._stored = self._placed = contents
+        counts, buffers = decision.streamed_blocks, self.offload_buffers
+        self._record = WeightsRecord(counts, State.PLACING)
+        streamed = [sizes.streamed(count) for sizes, count in zip(self.sizes, counts, strict=True)]
+        writers: Sequence[int] = ()
+        if not any(counts):
+            if buffers:
+                self.drop_offload_buffers()
+        elif not buffers.hold(decision.contents, streamed):
+            self._make_offload_buffers(streamed, other_models)
+            writers = buffers.writers(streamed)
+        places = {
+            rank: self._place_request(job, rank, other_models, fill=rank in writers)
+            for rank in self._ranks
+        }
+        self._pool.ask(places, self._host.check_cancel, advance)
+        self._apply_loras(job.lora_patches, self._ranks)
+        buffers.contents = decision.contents
+        self._record = WeightsRecord(counts, State.PLACED, decision.contents)
         if any(counts):
-            self._log_offload(job, sizes)
+            self._log_offload(job, streamed)
 
-    def _restore(self, job: Job, rivals: Sequence["WeightPlacement"]) -> None:
-        """Place and patch the evicted weights, and no others. After a cancel, all is placed."""
-        placed, self._placed = self._placed, None
-        evicted, self._evicted = self._evicted, {}
-        for rank, keys in evicted.items():
-            log.info("Distri: placing %d weights on worker %d again", len(keys), rank)
-            self._send_place(job, rank, rivals, fill=False)
-            self._pool.collect(self._host.check_cancel)
-            patches = {key: row for key, row in job.patches.items() if key in keys}
-            for batch in in_batches(portable(patches)):
-                self._pool.send(range(rank, rank + 1), "patch", model=self.model_id, patches=batch)
-                self._pool.collect(self._host.check_cancel)
-        self._placed = placed
-
-    def _send_place(
-        self, job: Job, rank: int, rivals: Sequence["WeightPlacement"], fill: bool
+    def _make_offload_buffers(
+        self, streamed: Sequence[int], other_models: Sequence["WeightPlacement"]
     ) -> None:
-        self._pool.send(
-            range(rank, rank + 1),
-            "place",
+        self.drop_offload_buffers()
+        nbytes = self.offload_buffers.local_need(streamed)
+        for other in other_models:
+            if other.offload_buffers and nbytes and not fits_in_ram(nbytes):
+                other.release()
+                other.drop_offload_buffers()
+        self.offload_buffers.allocate(streamed, fits_in_ram(nbytes), self._pool.folder)
+
+    def _restore(self, job: Job, other_models: Sequence["WeightPlacement"]) -> None:
+        """Place the evicted weights, and no others. After a cancel, the next load places all."""
+        placed = self._record
+        self._record = WeightsRecord(placed.streamed_blocks, State.PLACING)
+        for rank, keys in placed.evicted.items():
+            log.info("Distri: placing %d weights on worker %d again", len(keys), rank)
+            place = self._place_request(job, rank, other_models, fill=False)
+            self._pool.ask({rank: place}, self._host.check_cancel)
+            self._apply_loras({k: row for k, row in job.lora_patches.items() if k in keys}, [rank])
+        self._record = replace(placed, evicted={})
+
+    def _place_request(
+        self, job: Job, rank: int, other_models: Sequence["WeightPlacement"], fill: bool
+    ) -> Request[None]:
+        count = self._record.streamed_blocks[rank]
+        return request(
+            Requests.place,
             model=self.model_id,
-            patched_keys=list(job.patches),
-            store=self._stores.of(rank) if self._counts[rank] else None,
-            pinned=sum(rival._stores.local_bytes for rival in rivals),
-            count=self._counts[rank],
+            lora_keys=list(job.lora_patches),
+            streamed_blocks=count,
+            buffer=self.offload_buffers.for_rank(rank) if count else None,
             fill=fill,
+            pinned_bytes=sum(other.offload_buffers.local_bytes for other in other_models),
         )
 
-    def _idle_controls_must_go(self, job: Job, need: MemoryNeed) -> bool:
-        """They stay while there is room, as a workflow's next pass may use them again."""
-        used = {control.number for control in job.controls}
-        idle = sum(c.share_of(job.plan) for n, c in self._controls.items() if n not in used)
-        pairs = zip(self._rooms, self._weights, strict=True)
-        is_tight = any(
-            room - weights.total - need.preferred_bytes < idle for room, weights in pairs
-        )
-        return self._half_sent or (idle > 0 and (is_tight or not used <= self._controls.keys()))
+    def _apply_loras(self, lora_patches: Patches, ranks: Sequence[int]) -> None:
+        """The host only sends LoRAs. Each worker applies them, in `comfyui/worker_model.py`."""
+        for batch in in_batches(portable(lora_patches)):
+            apply = request(Requests.apply_loras, model=self.model_id, lora_patches=batch)
+            self._pool.ask(dict.fromkeys(ranks, apply), self._host.check_cancel)
 
-    def _keep_controls(self, job: Job, controls: Sequence[ControlNetSpec]) -> None:
-        new = [control for control in controls if control.number not in self._controls]
-        self._controls = {c.number: self._controls[c.number] for c in controls if c not in new}
-        self._control_bytes = sum(control.share_of(job.plan) for control in controls)
-        self._half_sent = True
-        self._ask("keep_controls", configs={c.number: c.config for c in controls})
-        for control in new:
-            for batch in in_batches(control.weights.items()):
-                self._ask("fill_control", number=control.number, weights=batch)
-            self._controls[control.number] = replace(control, weights={})
-        self._half_sent = False
+    def _evict_weights(self, rank: int, nbytes: float) -> bool:
+        """Return whether the rank had any weight left to evict."""
+        evict = request(Requests.evict, model=self.model_id, nbytes=nbytes)
+        eviction = self._pool.ask({rank: evict})[rank]
+        self.memory[rank] = eviction["memory"]
+        if eviction["keys"]:
+            keys = self._record.evicted.get(rank, frozenset()).union(eviction["keys"])
+            self._record = replace(self._record, evicted={**self._record.evicted, rank: keys})
+            self._loaded_for = None
+        return bool(eviction["keys"])
 
-    def _log_offload(self, job: Job, sizes: list[int]) -> None:
-        rank = sizes.index(max(sizes))
+    def _log_offload(self, job: Job, streamed: list[int]) -> None:
+        rank = streamed.index(max(streamed))
         log.info(
             "Distri: %s, so up to %d of %d blocks (%s) stream to each worker at every step",
             "the model does not fit" if job.resident_percent is None else "Set Offload is on",
-            *(self._counts[rank], len(self._weights[rank].blocks), gigabytes(sizes[rank])),
+            self._record.streamed_blocks[rank],
+            len(self.sizes[rank].blocks),
+            gigabytes(streamed[rank]),
         )
-        if self._stores.on_disk:
+        if self.offload_buffers.on_disk:
             log.warning("Distri: they do not fit in RAM, so they come from disk, which is slow")
 
 
-def _proportions(job: Job) -> list[float]:
-    """In which the weights are cut."""
-    weights = tp_ratios(job.plan)
-    return [weight / sum(weights) for weight in weights]
+def _shard_fractions(plan: Plan) -> list[float]:
+    """Each tensor-parallel rank's fraction of a weight that is cut."""
+    ratios = tp_ratios(plan)
+    return [ratio / sum(ratios) for ratio in ratios]

@@ -1,4 +1,4 @@
-"""The workers together: asking them, and noticing when one fails."""
+"""The worker processes together: sending them requests, and noticing when one fails or hangs."""
 
 import json
 import logging
@@ -12,24 +12,30 @@ import tempfile
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+import torch.distributed as dist
 
 from ...comm.rendezvous import Rendezvous, check_rendezvous, serve_rendezvous
 from ...comm.transport import Transport, require_distributed
 from ...env import hang_timeout
 from ...hardware.devices import RemoteDevice
 from ..heartbeat import Watchdog
+from ..messages import Frames
 from ..network.hub import RemoteProcess
+from ..payloads import Failure, ReplyKind
 from ..process import Process
+from ..protocol import Request
 
 _POLL_SECONDS = 0.05
 _AFTERWARDS = "The next run starts new workers."
+
+_Result = TypeVar("_Result")
 
 log = logging.getLogger("distri")
 
@@ -42,22 +48,47 @@ class CaptureError(WorkerError):
     """A capture failed in a way that has left its worker unfit to go on."""
 
 
+class WorkerInfo(NamedTuple):
+    device: str
+    pid: int
+    is_alive: bool
+
+
+class FailedWorker(NamedTuple):
+    """A worker that has raised `failure`, or else has died with `exit_code`."""
+
+    rank: int
+    device: str
+    failure: Failure | None = None
+    exit_code: int | None = None
+
+
+def _do_nothing() -> None:
+    pass
+
+
 class Pool:
-    """Processes that answer requests in order. One thread at a time may use it."""
+    """The host's worker processes, which share one transport and end together.
+
+    A pool lasts over many runs. It is closed when a worker fails, since the others may be inside a
+    collective, and the next run makes a new one. One thread at a time may use it.
+    """
 
     def __init__(self, transport: Transport) -> None:
         self.transport = transport
-        self.devices: list[str] = []
-        self._folder: Path | None = None
-        self.closed = self.stopped = False
-        self.failed_device: str | None = None  # the device of the last worker that raised or died
-        self.grace = 0.0  # seconds that a request may go without progress, beyond the setting
+        self.devices: list[str] = []  # There is one for each rank.
+        self.closed = False
+        self.stopped = False  # The user has ended the workers, so their deaths are no fault.
+        self.failed: FailedWorker | None = None  # This is the last worker that raised or died.
+        self.grace_seconds = 0.0  # A request may go this much beyond the hang timeout.
         self._processes: list[Process | RemoteProcess] = []
-        self._meetings: Any = None  # the server, if there are workers on other machines
-        self._inbox: queue.SimpleQueue[tuple[int, str, Any]] = queue.SimpleQueue()
-        self._owing: Counter[int] = Counter()  # answers, by rank
+        self._folder: Path | None = None
+        self._store_server: dist.TCPStore | None = None  # Only other machines need it.
+        self._replies: queue.SimpleQueue[tuple[int, ReplyKind, Any]] = queue.SimpleQueue()
+        self._unanswered: Counter[int] = Counter()  # This counts each rank's open requests.
         self._votes: dict[int, bool] = {}
-        self._watch, self._at_most = Watchdog(), math.inf
+        self._watchdog = Watchdog()
+        self._timeout = math.inf  # This is the shortest that was given for the open requests.
         reaper = [Path(__file__).with_name("reaper.py"), os.getpid()]
         self._reaper = subprocess.Popen(
             [sys.executable, "-I", "-S", *map(str, reaper)], stdin=subprocess.PIPE, bufsize=0
@@ -65,25 +96,22 @@ class Pool:
 
     @property
     def folder(self) -> Path:
-        """A private one, for the rendezvous. A disk cleaner may have removed the last."""
+        """A private folder for the rendezvous. It is made anew if a disk cleaner has removed it."""
         if self._folder is None or not self._folder.is_dir():
             self._folder = Path(tempfile.mkdtemp(prefix="distri-"))
-            self._leave_to_reaper(str(self._folder))
+            self._tell_reaper(str(self._folder))
         return self._folder
 
     @property
-    def pids(self) -> list[int]:
-        return [process.pid for process in self._processes]
-
-    @property
-    def workers(self) -> list[tuple[str, int, bool]]:
-        """Each worker's device and process id, and whether it lives."""
-        return [(d, p.pid, p.alive) for d, p in zip(self.devices, self._processes, strict=False)]
+    def workers(self) -> list[WorkerInfo]:
+        """Any thread may read this, also while a worker is being added."""
+        pairs = zip(self.devices, self._processes, strict=False)
+        return [WorkerInfo(device, process.pid, process.alive) for device, process in pairs]
 
     @property
     def busy(self) -> bool:
-        """Whether workers still owe answers to a request that was cancelled."""
-        return self._owing.total() > 0
+        """Whether a request is still unanswered, as after a cancel or an early start."""
+        return self._unanswered.total() > 0
 
     @property
     def healthy(self) -> bool:
@@ -96,97 +124,109 @@ class Pool:
         if isinstance(device, RemoteDevice):
             self._processes.append(RemoteProcess(device, self.transport, rank, receive))
             return
-        self._processes.append(
-            process := Process(device, self.transport.environment(rank), receive)
-        )
-        self._leave_to_reaper(process.pid)
+        process = Process(device, self.transport.environment(rank), receive)
+        self._processes.append(process)
+        self._tell_reaper(process.pid)
 
-    def send(self, ranks: range, method: str, **arguments: Any) -> None:
-        """Have each of `ranks` run a method of `Worker`. `collect` gets the results."""
-        processes, encoded = [self._processes[rank] for rank in ranks], {}
-        keys = [process if isinstance(process, RemoteProcess) else None for process in processes]
-        for key, process in zip(keys, processes, strict=True):  # once for all local ones
-            if key not in encoded:
-                try:
-                    encoded[key] = process.encode(method, arguments)
-                except ValueError:
-                    if self.busy:  # others have their part, and would wait for these
-                        self.close()
-                    raise
-        for rank, key in zip(ranks, keys, strict=True):
-            self._owing[rank] += 1
-            self._processes[rank].send(encoded[key])
-
-    def meeting(self, devices: Sequence[str]) -> Rendezvous:
-        """A new one, for the workers on `devices`."""
-        if len(devices) == 1:
-            return ""
+    def new_rendezvous(self, devices: Sequence[str]) -> Rendezvous:
+        """Where the workers on `devices` can find each other, to form one process group."""
         require_distributed()
-        name = uuid.uuid4().hex
+        name, address = uuid.uuid4().hex, self.transport.address
         if not any(isinstance(device, RemoteDevice) for device in devices):
             return str(self.folder / name)
-        check_rendezvous(devices, self.transport.address)
-        self._meetings = self._meetings or serve_rendezvous(self.transport.address)
-        return (self.transport.address, self._meetings.port, name)
+        check_rendezvous(devices, address)
+        self._store_server = self._store_server or serve_rendezvous(address)
+        return (address, self._store_server.port, name)
+
+    def ask(
+        self,
+        requests: Mapping[int, Request[_Result]],
+        check_cancel: Callable[[], None] = _do_nothing,
+        on_answer: Callable[[], None] = _do_nothing,
+        timeout: float = math.inf,
+    ) -> dict[int, _Result]:
+        """Send each rank its request, and wait for the results as `collect` does."""
+        self.send(requests)
+        results = self.collect(check_cancel, on_answer, timeout)
+        return {rank: results[rank] for rank in requests}
+
+    def send(self, requests: Mapping[int, Request[_Result]]) -> None:
+        """Send each rank its request, and do not wait. If one cannot be encoded, none is sent."""
+        # Local ranks that get the same request share its frames, so its tensors are copied once.
+        encoded: dict[tuple[Request[_Result], RemoteProcess | None], Frames] = {}
+        frames_by_rank = {}
+        for rank, request in requests.items():
+            process = self._processes[rank]
+            key = (request, process if isinstance(process, RemoteProcess) else None)
+            if key not in encoded:
+                encoded[key] = process.encode(request.name, request.arguments)
+            frames_by_rank[rank] = encoded[key]
+        for rank, frames in frames_by_rank.items():
+            self._unanswered[rank] += 1
+            self._processes[rank].send(frames)
 
     def collect(
         self,
-        check_cancel: Callable[[], None] = lambda: None,
-        on_answer: Callable[[], None] = lambda: None,
-        at_most: float = math.inf,
+        check_cancel: Callable[[], None] = _do_nothing,
+        on_answer: Callable[[], None] = _do_nothing,
+        timeout: float = math.inf,
     ) -> dict[int, Any]:
-        """The results of all that was sent, by rank. `at_most` shortens the wait for progress.
+        """Wait until all requests are answered, and return each rank's last result.
 
-        If a rank fails where others may be waiting for it, the pool is closed. On cancel the
-        workers carry on, and the next `collect` waits for them.
+        If a rank dies or hangs, or raises where others may be waiting for it, the pool is closed.
+        `timeout` shortens the time without progress that counts as a hang. If `check_cancel`
+        raises, the workers carry on, and the next `collect` waits for them.
         """
-        results, refusal = {}, None
-        self._at_most = min(self._at_most, at_most)  # it holds on after a cancel
-        limit = min(hang_timeout() + self.grace, self._at_most)
-        self._watch.reset()
+        results = {}
+        refusal = None
+        self._timeout = min(self._timeout, timeout)
+        limit = min(hang_timeout() + self.grace_seconds, self._timeout)
+        self._watchdog.reset()
         while self.busy:
             self._count_votes()
             check_cancel()
             try:
-                rank, kind, value = self._inbox.get(timeout=_POLL_SECONDS)
+                rank, kind, value = self._replies.get(timeout=_POLL_SECONDS)
             except queue.Empty:
-                self.check_alive()  # a pipe may live on in a worker's child
-                if self._watch.quiet_seconds() > limit:
-                    raise self._ended_by(self._hang(limit)) from None
+                self.check_alive()  # A dead worker's pipe may stay open in a child of its own.
+                if self._watchdog.quiet_seconds() > limit:
+                    raise self._close_with(self._hang_error(limit)) from None
                 continue
-            self._watch.reset()
-            if kind == "exit" or (kind == "error" and value["fatal"]):
-                death = self._death(rank if kind == "exit" else None)
-                raise self._ended_by(death or self._error(rank, value))
+            self._watchdog.reset()
+            if kind == "exit":
+                raise self._close_with(self._death_error(rank))
+            if kind == "error" and value["fatal"]:
+                raise self._close_with(self._death_error() or self._raised_error(rank, value))
             if kind == "vote":
                 self._votes[rank] = value
                 continue
-            self._owing[rank] -= 1
+            self._unanswered[rank] -= 1
             if kind == "error":
-                refusal = refusal or self._error(rank, value)
+                refusal = refusal or self._raised_error(rank, value)
             else:
                 results[rank] = value
                 on_answer()
-        self._at_most = math.inf
+        self._timeout = math.inf
         if refusal:
             raise refusal
         return results
 
     def check_alive(self) -> None:
         if not self.healthy:
-            raise self._ended_by(self._death(None)) from None
+            raise self._close_with(self._death_error()) from None
 
     def stop(self) -> None:
-        """From any thread. Whoever waits for the workers gets an error."""
+        """Kill the workers, from any thread. Whoever is waiting for them gets an error."""
         self.stopped = True
         for process in self._processes:
             process.kill()
 
     def close(self) -> None:
-        self.closed, self._owing, self._meetings = True, Counter(), None
+        self.closed, self._unanswered, self._store_server = True, Counter(), None
         for process in self._processes:
             process.kill()
-        # Before the workers' ids are given back to the system, for it would end whoever has them.
+        # The reaper goes before the workers' ids are given back to the system, since it would
+        # otherwise kill whichever processes get those ids next.
         self._reaper.kill()
         self._reaper.communicate()
         for process in self._processes:
@@ -194,27 +234,35 @@ class Pool:
         if self._folder:
             shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _leave_to_reaper(self, pid_or_folder: int | str) -> None:
+    def _tell_reaper(self, pid_or_folder: int | str) -> None:
         assert self._reaper.stdin
-        with suppress(OSError):  # someone has ended it, and workers still follow their input
+        # If someone has killed the reaper, healthy workers still end when their input does.
+        with suppress(OSError):
             self._reaper.stdin.write(json.dumps(pid_or_folder).encode() + b"\n")
 
-    def _receive(self, rank: int, kind: str, value: Any) -> None:
+    def _receive(self, rank: int, kind: ReplyKind, value: Any) -> None:
+        """Take one reply. This runs on the thread that reads that worker's pipe."""
         if kind == "log":
-            log.log(value[0], "Distri worker %d: %s", rank, value[1])
-        elif kind == "pulse":
-            self._watch.note(rank, value)
+            level, text = value
+            log.log(level, "Distri worker %d: %s", rank, text)
+        elif kind == "heartbeat":
+            self._watchdog.note(rank, value)
         else:
-            self._inbox.put((rank, kind, value))
+            self._replies.put((rank, kind, value))
 
     def _count_votes(self) -> None:
-        """The halves share no process group, so what they decide together goes through here."""
-        if self._votes.keys() == (+self._owing).keys():
+        """CFG groups share no process group, so the host counts what they decide together."""
+        if self._votes.keys() == self._busy_ranks():
             verdict = all(self._votes.values())
             while self._votes:
-                self._processes[self._votes.popitem()[0]].vote(verdict)
+                rank, _ = self._votes.popitem()
+                self._processes[rank].vote(verdict)
 
-    def _ended_by(self, error: Exception | None) -> Exception:
+    def _busy_ranks(self) -> set[int]:
+        return {rank for rank, count in self._unanswered.items() if count > 0}
+
+    def _close_with(self, error: Exception | None) -> Exception:
+        """Close the pool, and return the error to raise for that."""
         self.close()
         if error is None or self.stopped:
             return WorkerError(f"The workers were stopped. {_AFTERWARDS}")
@@ -223,31 +271,34 @@ class Pool:
     def _name(self, rank: int) -> str:
         return f"Distri worker {rank} ({self.devices[rank]})"
 
-    def _death(self, silent_rank: int | None) -> Exception | None:
-        """The error for a dead worker. Its peers' broken connections are only the symptom."""
-        time.sleep(4 * _POLL_SECONDS)
+    def _death_error(self, rank_with_closed_pipe: int | None = None) -> Exception | None:
+        """The error for a dead worker, if any. Its peers' broken links are only the symptom."""
+        time.sleep(4 * _POLL_SECONDS)  # A process closes its links before it counts as dead.
         for rank, process in enumerate(self._processes):
-            if not process.alive or rank == silent_rank:
+            if not process.alive or rank == rank_with_closed_pipe:
                 process.wait()
-                self.failed_device = self.devices[rank]
+                code = process.exit_code if isinstance(process, Process) else None
+                self.failed = FailedWorker(rank, self.devices[rank], exit_code=code)
                 return WorkerError(f"{self._name(rank)} {process.exit_message()}. {_AFTERWARDS}")
         return None
 
-    def _hang(self, seconds: float) -> Exception:
-        (rank, doing), *others = sorted(self._watch.suspects(+self._owing).items())
+    def _hang_error(self, seconds: float) -> Exception:
+        (rank, doing), *others = sorted(self._watchdog.suspects(self._busy_ranks()).items())
         doubts = "".join(f"It may be waiting for worker {n}, which {text}. " for n, text in others)
         return WorkerError(
             f"{self._name(rank)} hangs: it {doing}, and nothing has advanced for {seconds:.0f} s. "
             f"{doubts}{_AFTERWARDS} If it was only slow, raise DISTRI_HANG_SECONDS."
         )
 
-    def _error(self, rank: int, failure: dict[str, Any]) -> Exception:
+    def _raised_error(self, rank: int, failure: Failure) -> Exception:
         text = f"{self._name(rank)}: {failure['summary']}"
-        # ComfyUI answers its own kind of out-of-memory error by unloading models.
-        error: Exception = WorkerError(text)
-        if failure.get("broke_capture"):
+        error: Exception
+        if failure["broke_capture"]:
             error = CaptureError(text)
         elif failure["out_of_memory"]:
-            error = torch.cuda.OutOfMemoryError(text)
-        error.__cause__, self.failed_device = WorkerError(failure["traceback"]), self.devices[rank]
+            error = torch.cuda.OutOfMemoryError(text)  # ComfyUI unloads models for this class.
+        else:
+            error = WorkerError(text)
+        error.__cause__ = WorkerError(failure["traceback"])
+        self.failed = FailedWorker(rank, self.devices[rank], failure)
         return error

@@ -16,19 +16,19 @@ from contextlib import suppress
 
 
 def main(host: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl+C is for the host
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl+C is for the host.
     entries: list[int | str] = []
     lines = map(json.loads, sys.stdin)
     reader = threading.Thread(target=entries.extend, args=(lines,), daemon=True)
     reader.start()
-    # A process that the host has forked would keep the pipe open.
+    # A process that the host has forked would keep the pipe open, so the parent is watched too.
     while reader.is_alive() and (os.name == "nt" or os.getppid() == host):
         reader.join(0.5)
     folders = [entry for entry in entries if isinstance(entry, str)]
     for worker in (entry for entry in entries if isinstance(entry, int)):
         with suppress(OSError):
             os.kill(worker, getattr(signal, "SIGKILL", signal.SIGTERM))
-    for _ in range(10):  # Windows keeps a file until the last process that maps it is gone
+    for _ in range(10):  # Windows keeps a file until the last process that maps it is gone.
         for folder in folders:
             shutil.rmtree(folder, ignore_errors=True)
         if not any(map(os.path.exists, folders)):

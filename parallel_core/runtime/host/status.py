@@ -1,12 +1,12 @@
-"""What the workers are doing, as plain data. Any thread may read it, without waiting."""
+"""What the workers are doing, as the JSON of the status route. docs/panel.md describes its keys."""
 
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Literal, TypedDict
 
 import psutil
 import torch
@@ -19,26 +19,86 @@ from ...planning.advice import Advice
 from ...planning.cost import waiting_seconds
 from ...planning.machine import Link
 from ..job import Job
+from ..payloads import CallResult
 from .pool import Pool, WorkerError
 
 _STEPS_KEPT = 1000
 
 
+class StepStatus(TypedDict):
+    step: int
+    seconds: float
+    waiting: float
+    skipped: bool
+
+
+class RankShare(TypedDict):
+    rank: int
+    device: str
+    half: int
+    tokens: list[float]  # This and `weights` are a start and an end, between 0 and 1.
+    weights: list[float]
+
+
+class RunStatus(TypedDict):
+    model: str
+    plan: str
+    exact: bool
+    running: bool
+    degrees: dict[str, int]
+    split: list[RankShare]
+    reason: str | None
+    warning: str | None
+    predicted_speedup: float | None
+    waiting_is: Literal["measured", "estimated"]
+    fast_path: bool
+    eager_because: str | None
+    steps: list[StepStatus]
+
+
+class WorkerStatus(TypedDict):
+    rank: int
+    device: str
+    name: str
+    pid: int
+    state: str
+    memory: dict[str, int] | None
+
+
+class ErrorStatus(TypedDict):
+    message: str
+    time: float
+
+
+class Snapshot(TypedDict):
+    transport: str | None
+    workers: list[WorkerStatus]
+    run: RunStatus | None
+    last_error: ErrorStatus | None
+
+
 class Status:
+    """A session's record of its present activity, its last run and its last error.
+
+    The thread that executes prompts writes it. Any thread may take a `snapshot`, without a lock.
+    """
+
     def __init__(self) -> None:
-        self._activity, self._active = "idle", 0  # and the number of workers that it concerns
-        self._run: dict[str, Any] | None = None
-        self._steps: deque[dict[str, Any]] = deque(maxlen=_STEPS_KEPT)
+        self._activity = "idle"
+        self._active_workers = 0  # The activity concerns the ranks below this number.
+        self._run: RunStatus | None = None
+        self._steps: deque[StepStatus] = deque(maxlen=_STEPS_KEPT)
         self._link: Link | None = None
-        self._error: dict[str, Any] | None = None
+        self._error: ErrorStatus | None = None
 
     @contextmanager
     def doing(self, activity: str, workers: int) -> Iterator[None]:
-        earlier, self._activity, self._active = (self._activity, self._active), activity, workers
+        earlier = (self._activity, self._active_workers)
+        self._activity, self._active_workers = activity, workers
         try:
             yield
         finally:
-            self._activity, self._active = earlier
+            self._activity, self._active_workers = earlier
 
     @contextmanager
     def noting_errors(self) -> Iterator[None]:
@@ -49,89 +109,97 @@ class Status:
             raise
 
     def note_error(self, message: str) -> None:
-        self._error = {"message": message, "time": time.time()}
+        self._error = ErrorStatus(message=message, time=time.time())
 
     def begin(self, job: Job, advice: Advice | None = None) -> None:
         plan = job.plan
         self._steps = deque(maxlen=_STEPS_KEPT)
         self._link = advice.option.machine.link_for(plan) if advice else None
-        self._run = {
-            "model": Path(job.source.path).name,
-            "plan": describe(plan),
-            "exact": is_exact(plan),
-            "running": True,
-            "degrees": {n: getattr(plan, n) for n in ("cfg", "tp", "patch", "ulysses", "ring")},
-            "split": [_part_of(job, rank) for rank in range(len(job.devices))],
-            "reason": advice and advice.reason,
-            "warning": advice and advice.warning,
-            "predicted_speedup": advice and advice.speedup,
-            "waiting_is": "measured",
-            "fast_path": False,
-            "eager_because": None,
-        }
+        self._run = RunStatus(
+            model=Path(job.source.path).name,
+            plan=describe(plan),
+            exact=is_exact(plan),
+            running=True,
+            degrees={n: getattr(plan, n) for n in ("cfg", "tp", "patch", "ulysses", "ring")},
+            split=[_share_of(job, rank) for rank in range(len(job.devices))],
+            reason=advice.reason if advice else None,
+            warning=advice.warning if advice else None,
+            predicted_speedup=advice.speedup if advice else None,
+            waiting_is="measured",
+            fast_path=False,
+            eager_because=None,
+            steps=[],  # `snapshot` fills this in.
+        )
 
-    def note_call(self, step: int, paces: Sequence[dict[str, Any]], backend: str) -> None:
-        """`paces` are the ranks' accounts of one call."""
+    def note_call(self, step: int, results: Sequence[CallResult], backend: str) -> None:
+        """Add one call to its step, from the results of the ranks that ran it."""
         if self._run is None:
             return
+        stats = [result["stats"] for result in results]
         # The rank that waits least is the slowest, so what it waits for is the link.
-        waiting = min(pace["waited"] for pace in paces)
-        if backend == "nccl" and self._link:  # only the GPU waits, inside a graph
-            waiting = max(waiting_seconds(Traffic(**pace["traffic"]), self._link) for pace in paces)
+        waiting = min(result["waited"] for result in results)
+        if backend == "nccl" and self._link:
+            # Under NCCL only the GPU waits, inside a graph, so the time follows from the bytes.
+            waiting = max(waiting_seconds(Traffic(**own["traffic"]), self._link) for own in stats)
             self._run["waiting_is"] = "estimated"
         if not self._steps or self._steps[-1]["step"] != step:
-            self._steps.append({"step": step, "seconds": 0.0, "waiting": 0.0, "skipped": True})
-        entry, seconds = self._steps[-1], max(pace["seconds"] for pace in paces)
+            self._steps.append(StepStatus(step=step, seconds=0.0, waiting=0.0, skipped=True))
+        entry, seconds = self._steps[-1], max(result["seconds"] for result in results)
         entry["seconds"] += seconds
         entry["waiting"] += min(waiting, seconds)
-        entry["skipped"] &= all(pace["skipped"] for pace in paces)
-        reason = paces[0]["eager_because"]
-        self._run |= {"fast_path": reason is None, "eager_because": reason}
+        entry["skipped"] &= all(own["skipped"] for own in stats)
+        reason = stats[0]["eager_because"]
+        self._run.update({"fast_path": reason is None, "eager_because": reason})
 
     def end(self) -> None:
         if self._run:
             self._run["running"] = False
 
-    def snapshot(self, pool: Pool | None, held: dict[int, int]) -> dict[str, Any]:
-        """`held` is what each rank last had on its device."""
-        pool = None if pool is None or pool.closed else pool
+    def snapshot(self, pool: Pool | None, held: Mapping[int, int]) -> Snapshot:
+        """`held` is the bytes that each rank last had on its device."""
+        if pool and pool.closed:
+            pool = None
         workers = [
-            {
-                "rank": rank,
-                "device": device,
-                "name": name_of(device),
-                "pid": pid,
-                "state": self._state_of(rank) if alive else "dead",
-                "memory": _memory_of(device, pid, held.get(rank, 0)) if alive else None,
-            }
-            for rank, (device, pid, alive) in enumerate(pool.workers if pool else ())
+            WorkerStatus(
+                rank=rank,
+                device=device,
+                name=name_of(device),
+                pid=pid,
+                state=self._state_of(rank) if is_alive else "dead",
+                memory=_memory_of(device, pid, held.get(rank, 0)) if is_alive else None,
+            )
+            for rank, (device, pid, is_alive) in enumerate(pool.workers if pool else [])
         ]
-        return {
-            "transport": pool and pool.transport.name,
-            "workers": workers,
-            "run": self._run and self._run | {"steps": [dict(s) for s in self._steps.copy()]},
-            "last_error": self._error,
-        }
+        run = self._run
+        if run:
+            run = run | {"steps": [step.copy() for step in self._steps.copy()]}
+        return Snapshot(
+            transport=pool.transport.name if pool else None,
+            workers=workers,
+            run=run,
+            last_error=self._error,
+        )
 
     def _state_of(self, rank: int) -> str:
-        if rank < self._active:
+        if rank < self._active_workers:
             return self._activity
         run = self._run
         return "sampling" if run and run["running"] and rank < len(run["split"]) else "idle"
 
 
-def _part_of(job: Job, rank: int) -> dict[str, Any]:
-    def span(weights: Sequence[float], index: int) -> list[float]:
-        return [e / sum(weights) for e in accumulate(weights, initial=0)][index : index + 2]
+def _share_of(job: Job, rank: int) -> RankShare:
+    def span(ratios: Sequence[float], index: int) -> list[float]:
+        edges = [edge / sum(ratios) for edge in accumulate(ratios, initial=0)]
+        return edges[index : index + 2]
 
-    half, band, shard = layout_of(job.plan).position(rank)
-    return {
-        "rank": rank,
-        "device": job.devices[rank],
-        "half": half,
-        "tokens": span(token_ratios(job.plan), band),
-        "weights": span(tp_ratios(job.plan), shard),
-    }
+    position = layout_of(job.plan).position(rank)
+    return RankShare(
+        rank=rank,
+        device=job.devices[rank],
+        half=position.cfg,
+        tokens=span(token_ratios(job.plan), position.tokens),
+        weights=span(tp_ratios(job.plan), position.tp),
+    )
 
 
 def _memory_of(device: str, pid: int, held: int) -> dict[str, int] | None:

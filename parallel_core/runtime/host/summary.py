@@ -1,17 +1,17 @@
 """The log's account of a run, from the workers' reports."""
 
 import logging
-from typing import Any
 
 from ...plan import describe
 from ..job import Job
+from ..payloads import RunReport
 
 log = logging.getLogger("distri")
 
 
-def log_run(job: Job, reports: list[dict[str, Any]]) -> None:
+def log_run(job: Job, reports: list[RunReport]) -> None:
     first = reports[0]
-    if "exact" not in first:
+    if "exact" not in first:  # The run made no call.
         return
     path = f"{first['replayed']} replayed as CUDA graphs"
     if first["eager_because"]:

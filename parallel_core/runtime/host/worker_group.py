@@ -1,168 +1,230 @@
-"""Starts workers on a job's devices, and has them meet over the best transport that works."""
+"""The one launcher: it starts workers, and joins them over the best transport that works."""
 
 import logging
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import partial
+from typing import NamedTuple
 
 from ...comm.transport import SHARED_MEMORY, Transport, transports_for
 from ...hardware.devices import RemoteDevice, machine_of, need_other_workers
 from ...hardware.gpus import worker_view
-from ...plan import Plan, token_shares
-from ..job import Host, Job
+from ...layout import RankLayout
+from ...plan import Plan, cfg_group_plan, layout_of
 from ..process import threads_for
+from ..protocol import Requests, request
+from .interface import Host
 from .pool import Pool, WorkerError
 from .status import Status
 
 LINK_TEST_SECONDS = 90
-_CONTEXT_BYTES = 1 << 29  # roughly a process's CUDA context and communicators
+_CONTEXT_BYTES = 1 << 29  # This is roughly what a CUDA context and its communicators take.
 
 log = logging.getLogger("distri")
 
 
+class LinkError(WorkerError):
+    """The workers have started, and no transport can join them."""
+
+
+class GroupsKey(NamedTuple):
+    """Plans that have the same key can share their process groups."""
+
+    devices: tuple[str, ...]
+    layout: RankLayout
+
+
+def groups_key(plan: Plan, devices: tuple[str, ...]) -> GroupsKey:
+    return GroupsKey(devices, layout_of(plan))
+
+
 class WorkerGroup:
+    """Owns the host's `Pool` and its process groups, and replaces either when it has to.
+
+    It lives as long as its session, so it remembers which transports have failed.
+    """
+
     def __init__(self, host: Host, status: Status) -> None:
         self.pool: Pool | None = None
-        self.ranks = range(0)  # that have met. The pool keeps idle workers beyond them
+        self.ranks = range(0)  # These are in the plan's groups. The pool may have idle ones beyond.
+        self.failed_device: str | None = None  # Its worker ended the last pool.
+        self.has_joined = False  # True once any two workers have formed a plan's group.
         self._host, self._status = host, status
-        self.failed_device: str | None = None  # the device whose worker ended the last pool
-        self.has_joined = False  # any two workers so far
-        self._apart = 0  # ranks that have also met outside any plan
-        self._layout: Hashable = None
-        # The transports that have failed, each with the machines concerned.
-        self.broken: set[tuple[str, frozenset[str]]] = set()
+        self._groups: GroupsKey | None = None
+        self._aux_size = 0  # So many ranks are in the auxiliary group.
+        # A transport that fails between two machines may still work within one.
+        self._failed_transports: dict[frozenset[str], set[str]] = {}
 
-    def has_met_for(self, job: Job) -> bool:
-        return self._layout == groups_key(job.plan, job.devices)
+    @property
+    def has_fallen_back(self) -> bool:
+        """Whether any transport has been given up."""
+        return any(self._failed_transports.values())
 
-    def arrange(self, job: Job) -> Pool:
-        """The pool is another one than before if its devices or its transport had to change."""
-        if self.pool and _is_far(self.pool.devices[len(job.devices) :]):
-            self.close()  # or a machine that this run does not use could end it by leaving
-        if self.pool and self.has_met_for(job):
+    def has_failed(self, transport: Transport, devices: Sequence[str]) -> bool:
+        return transport.name in self._failed_transports.get(_machines(devices), ())
+
+    def give_up(self, transport: Transport, devices: Sequence[str]) -> None:
+        """Keep later pools on the machines of these devices from using that transport."""
+        self._failed_transports.setdefault(_machines(devices), set()).add(transport.name)
+
+    def has_groups_for(self, plan: Plan, devices: tuple[str, ...]) -> bool:
+        return self._groups == groups_key(plan, devices)
+
+    def ensure_groups(self, plan: Plan, devices: tuple[str, ...]) -> Pool:
+        """Return a pool with the plan's groups: a new one, if devices or transport must change."""
+        if self.pool and _has_remote(self.pool.devices[len(devices) :]):
+            self.close()  # Otherwise a machine that this run does not use could end it by leaving.
+        if self.pool and self.has_groups_for(plan, devices):
             return self.pool
-        pool = self._meet(job.devices, partial(self._join, job))
-        self.has_joined |= job.team.world_size > 1
-        self._layout = groups_key(job.plan, job.devices)
+        pool = self._connect(devices, partial(self._join, plan, devices))
+        self.has_joined |= layout_of(plan).cfg_group_size > 1
+        self._groups = groups_key(plan, devices)
         return pool
 
-    def arrange_apart(self, devices: tuple[str, ...], joined: bool) -> Pool:
-        """For work between runs. The groups of the last plan, and so its graphs, stay."""
-        return self._meet(devices, partial(self._join_apart, len(devices) if joined else 1))
+    def ensure_aux_group(self, devices: tuple[str, ...], joined: bool) -> Pool:
+        """Return a pool for auxiliary tasks. The last plan's groups, and so its graphs, stay."""
+        return self._connect(devices, partial(self._join_aux, len(devices) if joined else 1))
+
+    def ensure_world(self, devices: tuple[str, ...]) -> Pool:
+        """Return a pool whose workers form torch's default group, as under `torchrun`."""
+        return self._connect(devices, self._join_world)
 
     def start_early(self, devices: tuple[str, ...]) -> None:
-        """It waits for nothing. The next `collect` does."""
-        if self.pool is None and not _is_far(devices):
-            self._launch(devices, self._usable(devices))
-
-    def give_up(self, transport: Transport, devices: tuple[str, ...]) -> None:
-        """No later pool for the machines of these devices uses it."""
-        self.broken.add((transport.name, frozenset(map(machine_of, devices))))
+        """Start workers if there are none, and do not wait for them. The next `collect` does."""
+        if self.pool is None and not _has_remote(devices):
+            self._add_workers(devices, self._usable(devices)[0])
 
     def close(self) -> None:
         if self.pool:
             self.pool.close()
-            self.failed_device = self.pool.failed_device
-        self.pool, self._layout, self.ranks, self._apart = None, None, range(0), 0
+            self.failed_device = self.pool.failed.device if self.pool.failed else None
+        self.pool, self._groups, self.ranks, self._aux_size = None, None, range(0), 0
 
-    def _meet(self, devices: tuple[str, ...], join: Callable[[Pool], None]) -> Pool:
-        machines, failures = frozenset(map(machine_of, devices)), []
+    def _connect(self, devices: tuple[str, ...], join: Callable[[Pool], None]) -> Pool:
+        """Start workers and `join` them. After a failure, new workers try the next transport."""
+        failures = []
         while True:
             usable = self._usable(devices)
             with self._status.doing("starting", len(devices)):
-                pool = self._start(devices, usable)
+                pool = self._start(devices, usable[0])
                 try:
                     join(pool)
                     return pool
                 except WorkerError as error:
-                    if pool.stopped or any(
-                        d.peer.lost for d in devices if isinstance(d, RemoteDevice)
-                    ):
+                    remote = (device for device in devices if isinstance(device, RemoteDevice))
+                    if pool.stopped or any(device.peer.lost for device in remote):
                         raise
                     name, reason = pool.transport.name, pool.transport.explain(str(error))
                     failures.append(f"Over {name}: {reason}")
                     if name == usable[-1].name:
-                        # The user may free the memory that it lacked, and it fails in no time.
-                        self.broken.discard((SHARED_MEMORY.name, machines))
+                        # Shared memory gets another try next time. The user may have freed the
+                        # RAM that it lacked, and it fails at once if not.
+                        failed = self._failed_transports.get(_machines(devices), set())
+                        failed.discard(SHARED_MEMORY.name)
                         lines = ["The workers cannot reach each other.", *failures]
-                        raise WorkerError("\n".join(lines)) from error
+                        raise LinkError("\n".join(lines)) from error
                     log.warning("Distri: %s failed, so trying the next: %s", name, reason)
                     self.give_up(pool.transport, devices)
                     self.close()
 
-    def _start(self, devices: tuple[str, ...], usable: list[Transport]) -> Pool:
-        """A pool whose first workers are on `devices`."""
-        if pool := self.pool:
-            # One that also reaches other machines serves this machine's errands as well.
-            is_local, reaches_others = not _is_far(devices), _is_far(pool.devices)
-            serves = pool.transport == usable[0] or (
-                is_local and (reaches_others or len(devices) == 1)
-            )
-            if not serves or need_other_workers(pool.devices, devices):
-                self.close()
-        added = self._launch(devices, usable)
+    def _usable(self, devices: tuple[str, ...]) -> list[Transport]:
+        return [each for each in transports_for(devices) if not self.has_failed(each, devices)]
+
+    def _start(self, devices: tuple[str, ...], transport: Transport) -> Pool:
+        """Return a pool whose first workers are on `devices`, and have finished starting."""
+        if self.pool and not _can_serve(self.pool, devices, transport):
+            self.close()
+        added = self._add_workers(devices, transport)
         assert self.pool
         if added:
             self.pool.collect(self._host.check_cancel, self._host.progress(added))
         return self.pool
 
-    def _launch(self, devices: tuple[str, ...], usable: list[Transport]) -> int:
-        """Returns how many workers it has added. They all start at once."""
-        pool = self.pool = self.pool or Pool(usable[0])
-        if added := range(len(pool.devices), len(devices)):
-            names = ", ".join(devices[added.start :])
-            log.info("Distri: starting workers on %s, joined by %s", names, pool.transport.name)
-            self._host.make_room(devices[added.start :], _CONTEXT_BYTES)
-            host = self._host.describe()
-            for rank in added:
-                pool.add_worker(devices[rank])
-                device = worker_view(devices[rank])[0]
-                pool.send(range(rank, rank + 1), "start", device=device, host=host)
-        return len(added)
-
-    def _usable(self, devices: tuple[str, ...]) -> list[Transport]:
-        machines = frozenset(map(machine_of, devices))
-        return [way for way in transports_for(devices) if (way.name, machines) not in self.broken]
-
-    def _join(self, job: Job, pool: Pool) -> None:
-        ranks, size = range(len(job.devices)), job.team.world_size
-        meetings = [pool.meeting(job.devices[start : start + size]) for start in ranks[::size]]
-        former, self.ranks, self._layout = self.ranks, ranks, None
-        pool.send(former, "leave")
+    def _add_workers(self, devices: tuple[str, ...], transport: Transport) -> int:
+        """Start the workers that the pool lacks, all at once, and return how many those are."""
+        pool = self.pool = self.pool or Pool(transport)
+        ranks = range(len(pool.devices), len(devices))
+        if not ranks:
+            return 0
+        new_devices = devices[ranks.start :]
+        names = ", ".join(new_devices)
+        log.info("Distri: starting workers on %s, joined by %s", names, pool.transport.name)
+        self._host.free_memory(new_devices, _CONTEXT_BYTES)
+        host = self._host.describe()
         for rank in ranks:
-            pool.send(
-                range(rank, rank + 1),
-                "join",
-                plan=asdict(job.team),
-                rank=rank % size,
-                store=meetings[rank // size],
-                backend=pool.transport.backend,
-                cpu_backend=pool.transport.cpu_backend,
-                threads=threads_for(local_count(job.devices)),
-            )
-        pool.collect(self._host.check_cancel, at_most=LINK_TEST_SECONDS)
+            pool.add_worker(devices[rank])
+            device = worker_view(devices[rank])[0]
+            pool.send({rank: request(Requests.start, device=device, host=host)})
+        return len(ranks)
 
-    def _join_apart(self, size: int, pool: Pool) -> None:
-        if size in (1, self._apart):
+    def _join(self, plan: Plan, devices: tuple[str, ...], pool: Pool) -> None:
+        """Each CFG group is a world of its own, so that none can wait for an idle one."""
+        layout, joins = layout_of(plan), {}
+        for cfg_rank in range(layout.cfg):
+            ranks = layout.cfg_group(cfg_rank)
+            members = [devices[rank] for rank in ranks]
+            rendezvous = pool.new_rendezvous(members) if len(members) > 1 else None
+            for rank_in_group, rank in enumerate(ranks):
+                joins[rank] = request(
+                    Requests.join,
+                    plan=asdict(cfg_group_plan(plan)),
+                    rank=rank_in_group,
+                    rendezvous=rendezvous,
+                    backend=pool.transport.backend,
+                    cpu_backend=pool.transport.cpu_backend,
+                    threads=local_threads(devices),
+                )
+        former, self.ranks, self._groups = self.ranks, range(len(devices)), None
+        pool.send(dict.fromkeys(former, request(Requests.leave)))
+        pool.ask(joins, self._host.check_cancel, timeout=LINK_TEST_SECONDS)
+
+    def _join_aux(self, size: int, pool: Pool) -> None:
+        if size in (1, self._aux_size):
             return
-        store, backend = pool.meeting(pool.devices[:size]), pool.transport.backend
-        former, self._apart = range(self._apart), 0
-        pool.send(former, "leave_apart")
-        for rank in range(size):
-            where = {"store": store, "backend": backend, "rank": rank, "size": size}
-            pool.send(range(rank, rank + 1), "join_apart", **where)
-        self._apart = size
-        pool.collect(self._host.check_cancel, at_most=LINK_TEST_SECONDS)
+        rendezvous, backend = pool.new_rendezvous(pool.devices[:size]), pool.transport.backend
+        joins = {
+            rank: request(
+                Requests.join_aux, rendezvous=rendezvous, backend=backend, rank=rank, size=size
+            )
+            for rank in range(size)
+        }
+        former, self._aux_size = range(self._aux_size), size
+        pool.send(dict.fromkeys(former, request(Requests.leave_aux)))
+        pool.ask(joins, self._host.check_cancel, timeout=LINK_TEST_SECONDS)
+
+    def _join_world(self, pool: Pool) -> None:
+        size, rendezvous = len(pool.devices), pool.new_rendezvous(pool.devices)
+        joins = {
+            rank: request(
+                Requests.join_world,
+                rendezvous=rendezvous,
+                backend=pool.transport.backend,
+                rank=rank,
+                size=size,
+                threads=local_threads(pool.devices),
+            )
+            for rank in range(size)
+        }
+        pool.ask(joins, self._host.check_cancel, timeout=LINK_TEST_SECONDS)
 
 
-def _is_far(devices: Sequence[str]) -> bool:
+def local_threads(devices: Sequence[str]) -> int:
+    """The CPU threads of each worker on this machine. Another machine's agent counts its own."""
+    return threads_for(sum(not machine_of(device) for device in devices))
+
+
+def _can_serve(pool: Pool, devices: tuple[str, ...], transport: Transport) -> bool:
+    if need_other_workers(pool.devices, devices):
+        return False
+    if pool.transport == transport:
+        return True
+    # A lone worker uses no transport, and one that reaches other machines works within this one.
+    return not _has_remote(devices) and (len(devices) == 1 or _has_remote(pool.devices))
+
+
+def _machines(devices: Sequence[str]) -> frozenset[str]:
+    return frozenset(map(machine_of, devices))
+
+
+def _has_remote(devices: Sequence[str]) -> bool:
     return any(map(machine_of, devices))
-
-
-def local_count(devices: Sequence[str]) -> int:
-    return sum(not machine_of(device) for device in devices)
-
-
-def groups_key(plan: Plan, devices: tuple[str, ...]) -> Hashable:
-    """Plans with the same one share their process groups."""
-    return (devices, token_shares(plan), plan.tp)

@@ -14,13 +14,14 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
+from ..messages import Frames
 from . import wire
 
-SILENCE_SECONDS = 20  # after which a link counts as cut
+SILENCE_SECONDS = 20  # A link that is silent for this long counts as cut.
 GREETING_SECONDS = 5
 
 _MAGIC = b"distri/1"
-_HEARTBEAT_SECONDS = 2
+_KEEP_ALIVE_SECONDS = 2
 _TAG_BYTES = 32
 _MAX_FRAMES = 1 << 16
 _PIECE_BYTES = 1 << 20
@@ -31,7 +32,10 @@ class Refused(ConnectionError):
 
 
 class Channel:
-    """One thread receives. Any may send, and none waits for that."""
+    """One end of the link between the host and an agent, until either closes it.
+
+    One thread receives. Any thread may send, and none waits for that.
+    """
 
     def __init__(self, connection: socket.socket, secret: bytes, is_host: bool) -> None:
         self._socket = connection
@@ -45,21 +49,21 @@ class Channel:
         self._sending_key, self._receiving_key = keys if is_host else reversed(keys)
         connection.settimeout(SILENCE_SECONDS)
         self._received = 0
-        self._outbox: queue.SimpleQueue[list[Any] | None] = queue.SimpleQueue()
+        self._send_queue: queue.SimpleQueue[Frames | None] = queue.SimpleQueue()
         self._writer = threading.Thread(target=self._write, daemon=True)
         self._writer.start()
 
-    def send(self, *message: Any) -> None:
+    def send(self, *message: object) -> None:
         self.send_frames(wire.encode(message))
 
-    def send_frames(self, frames: list[Any]) -> None:
-        self._outbox.put(frames)
+    def send_frames(self, frames: Frames) -> None:
+        self._send_queue.put(frames)
 
     def receive(self) -> Any:
         """The next message. Raises ConnectionError, with the cause, once there will be none."""
         try:
             while not (count := struct.unpack("<I", self._signed([4])[0])[0]):
-                pass  # a heartbeat
+                pass  # A message with no frames only shows that the link is alive.
             if count > _MAX_FRAMES:
                 raise ValueError(f"a message has {count} parts")
             sizes = struct.unpack(f"<{count}Q", self._signed([8 * count])[0])
@@ -71,7 +75,7 @@ class Channel:
             raise ConnectionError(str(error)) from None
 
     def close(self, after_sending: bool = False) -> None:
-        self._outbox.put(None)
+        self._send_queue.put(None)
         if after_sending:
             self._writer.join(GREETING_SECONDS)
         with suppress(OSError):
@@ -79,7 +83,7 @@ class Channel:
         self._socket.close()
 
     def _greet(self, secret: bytes, is_host: bool) -> list[bytes]:
-        """The host's key and the worker's. The host shows nothing to one who lacks the secret."""
+        """Return the host's key and the worker's. The worker must prove the secret first."""
         own = secrets.token_bytes(_TAG_BYTES)
         self._socket.sendall(_MAGIC + own)
         if self._exactly(len(_MAGIC)) != _MAGIC:
@@ -100,7 +104,7 @@ class Channel:
         return keys
 
     def _signed(self, sizes: Iterable[int]) -> list[bytearray]:
-        """Sizes are signed apart, so that no memory is taken on a stranger's word."""
+        """Read one signed record. Sizes are records too, so a stranger can allocate no memory."""
         parts = [self._exactly(size) for size in sizes]
         expected = _signature(self._receiving_key, self._received, parts)
         self._received += 1
@@ -118,31 +122,33 @@ class Channel:
 
     def _write(self) -> None:
         number = 0
-        with suppress(OSError):  # the receiving thread reports a dead link
+        with suppress(OSError):  # The receiving thread reports a dead link.
             while (frames := self._next()) is not None:
                 sizes = struct.pack(f"<{len(frames)}Q", *map(len, frames))
-                records = [[struct.pack("<I", len(frames))], [sizes], frames]
-                for parts in records if frames else records[:1]:
+                records: list[Frames] = [[struct.pack("<I", len(frames))]]
+                if frames:
+                    records += [[sizes], frames]
+                for parts in records:
                     self._put(parts)
                     self._put([_signature(self._sending_key, number, parts)])
                     number += 1
                 del frames, records, parts
 
-    def _put(self, parts: Iterable[Any]) -> None:
-        for part in (
-            memoryview(part) for part in parts
-        ):  # in pieces, as the timeout is for each call
-            for start in range(0, len(part), _PIECE_BYTES):
-                self._socket.sendall(part[start : start + _PIECE_BYTES])
+    def _put(self, parts: Iterable[bytes | bytearray | memoryview]) -> None:
+        # The socket's timeout is for each `sendall`, so a large frame goes in pieces.
+        for part in parts:
+            view = memoryview(part)
+            for start in range(0, len(view), _PIECE_BYTES):
+                self._socket.sendall(view[start : start + _PIECE_BYTES])
 
-    def _next(self) -> list[Any] | None:
+    def _next(self) -> Frames | None:
         try:
-            return self._outbox.get(timeout=_HEARTBEAT_SECONDS)
+            return self._send_queue.get(timeout=_KEEP_ALIVE_SECONDS)
         except queue.Empty:
             return []
 
 
-def _signature(key: bytes, number: int, parts: Iterable[Any]) -> bytes:
+def _signature(key: bytes, number: int, parts: Iterable[bytes | bytearray | memoryview]) -> bytes:
     signer = hmac.new(key, struct.pack("<Q", number), "sha256")
     for part in parts:
         signer.update(part)

@@ -14,7 +14,7 @@ _SUBFOLDERS = {
 
 
 class ModelFolders:
-    """Each is laid out as ComfyUI's `models`."""
+    """The folders in which an agent looks for models. Each is laid out as ComfyUI's `models`."""
 
     def __init__(self, roots: Sequence[Path]) -> None:
         self._roots = roots

@@ -5,14 +5,17 @@ import logging
 import re
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
 from ...comm.transport import Transport
 from ...hardware.devices import RemoteDevice, local_name
+from ..messages import Frames
+from ..payloads import ReplyKind
 from . import wire
 from .channel import Channel, Refused
+from .identity import Hello
 
 NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,62}")
 _GREETINGS_AT_ONCE = 32
@@ -22,6 +25,8 @@ log = logging.getLogger("distri")
 
 
 class Hub:
+    """Listens for other machines' agents, in the host, from its start until the process ends."""
+
     def __init__(
         self,
         address: tuple[str, int],
@@ -37,7 +42,7 @@ class Hub:
 
     @property
     def devices(self) -> list[RemoteDevice]:
-        """By their machines' names, so that one which comes back takes its old place."""
+        """The joined devices, sorted by machine, so that one which comes back keeps its place."""
         with self._lock:
             return [device for _, peer in sorted(self._peers.items()) for device in peer.devices]
 
@@ -45,7 +50,7 @@ class Hub:
         while self._greetings.acquire():
             try:
                 connection, (address, _) = self._listener.accept()
-            except OSError:  # as when the caller has hung up already
+            except OSError:  # The caller may have hung up already.
                 self._greetings.release()
                 continue
             threading.Thread(target=self._serve, args=(connection, address), daemon=True).start()
@@ -82,7 +87,7 @@ class Hub:
             peer = Peer(channel, hello)
             with self._lock:
                 is_free = self._peers.setdefault(peer.name, peer) is peer
-            if not is_free:  # its own earlier link, perhaps, which is about to time out
+            if not is_free:  # The name may be held by its own earlier link, about to time out.
                 channel.send("busy", f"a machine called {peer.name} has joined already")
                 raise ConnectionError
         except BaseException:
@@ -93,15 +98,15 @@ class Hub:
 
 
 class Peer:
-    """A machine that has joined."""
+    """The host's record of a machine that has joined, until its link is lost."""
 
-    def __init__(self, channel: Channel, hello: dict[str, Any]) -> None:
+    def __init__(self, channel: Channel, hello: Hello) -> None:
         self.name, self.nccl, self.platform = hello["name"], hello["nccl"], hello["platform"]
         self.channel = channel
         if not NAME.fullmatch(self.name):
             raise ValueError(self.name)
-        self.address = channel.own_address  # at which it reaches the host
-        self.lost: str | None = None
+        self.address = channel.own_address  # The machine reaches the host at this address.
+        self.lost: str | None = None  # Once the link is lost, this says why.
         self.processes: dict[int, RemoteProcess] = {}
         self.devices = []
         for local, name, total, has_bf16 in hello["devices"]:
@@ -109,7 +114,7 @@ class Peer:
             device.peer, device.name, device.total, device.has_bf16 = self, name, total, has_bf16
 
     def relay(self) -> str:
-        """Hands on its workers' answers until the link is lost, and then says why."""
+        """Hand on its workers' replies until the link is lost, and then return why."""
         try:
             while True:
                 number, kind, value = self.channel.receive()
@@ -125,16 +130,16 @@ class Peer:
 
 
 class RemoteProcess:
-    """To a pool it is like a `Process`."""
+    """Stands in for a worker on another machine. To its pool it is like a `Process`."""
 
     def __init__(
         self,
         device: RemoteDevice,
         transport: Transport,
         rank: int,
-        on_message: Callable[[str, Any], None],
+        on_message: Callable[[ReplyKind, object], None],
     ) -> None:
-        self.pid = 0  # on its machine, once that has said so
+        self.pid = 0  # The agent reports the id that the worker has on its own machine.
         self._peer: Peer = device.peer
         self._number, self._on_message = next(_ids), on_message
         self._ended: str | None = None
@@ -151,10 +156,10 @@ class RemoteProcess:
             return f"died {self._ended}. The console of {name} has its last words"
         return f"is cut off: {self._peer.lost}. Check the network, and `distri worker` on {name}"
 
-    def encode(self, method: str, arguments: dict[str, Any]) -> list[Any]:
-        return wire.encode((self._number, "request", method, arguments))
+    def encode(self, name: str, arguments: Mapping[str, object]) -> Frames:
+        return wire.encode((self._number, "request", name, arguments))
 
-    def send(self, frames: list[Any]) -> None:
+    def send(self, frames: Frames) -> None:
         self._peer.channel.send_frames(frames)
 
     def vote(self, verdict: bool) -> None:
@@ -168,7 +173,7 @@ class RemoteProcess:
         with suppress(KeyError):
             del self._peer.processes[self._number]
 
-    def receive(self, kind: str, value: Any) -> None:
+    def receive(self, kind: ReplyKind, value: Any) -> None:
         if kind == "pid":
             self.pid = value
             return
@@ -176,5 +181,5 @@ class RemoteProcess:
             self._ended = self._ended or value
         self._on_message(kind, value)
 
-    def _tell(self, *message: Any) -> None:
+    def _tell(self, *message: object) -> None:
         self._peer.channel.send(self._number, *message)

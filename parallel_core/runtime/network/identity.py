@@ -1,11 +1,23 @@
-"""What two machines must have in common: a secret, this code, ComfyUI, and each model file."""
+"""What two machines must have in common: this code, ComfyUI, and each model file."""
 
 import hashlib
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypedDict
 
-_digests: dict[tuple[Path, int, int], bytes] = {}  # by file, size and time
+_digests: dict[tuple[Path, int, int], bytes] = {}  # The key is a file, its size and its time.
+
+
+class Hello(TypedDict):
+    """An agent's first message, by which the host admits it."""
+
+    name: str
+    versions: dict[str, str]
+    nccl: str | None
+    platform: str
+    # Each device comes with its product name, its bytes, and whether it has bfloat16.
+    devices: list[tuple[str, str, float, bool]]
 
 
 def parse_address(text: str) -> tuple[str, int]:
@@ -16,7 +28,7 @@ def parse_address(text: str) -> tuple[str, int]:
 
 
 def versions(comfyui: Path) -> dict[str, str]:
-    """The pack's is a digest of its source, as two clones may differ under one number."""
+    """The pack's version is a digest of its source, as two clones may differ under one number."""
     root, digest = Path(__file__).parents[2], hashlib.sha256()
     for name in sorted(file.relative_to(root).as_posix() for file in root.rglob("*.py")):
         digest.update((root / name).read_bytes().replace(b"\r\n", b"\n"))
@@ -26,7 +38,7 @@ def versions(comfyui: Path) -> dict[str, str]:
 
 
 def model_digest(path: Path, on_progress: Callable[[], None]) -> str:
-    """Of every byte. A diffusers folder counts by its UNet and its settings."""
+    """A digest of every byte. A diffusers folder counts by its UNet and its settings."""
     files = [path]
     if path.is_dir():
         patterns = ("*.json", "*.safetensors", "*.bin", "unet/*", "scheduler/*")

@@ -2,12 +2,12 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from ...comm.group import as_bytes
+from ..messages import Frames, frame_tensor, is_plain_tensor, tensor_frame
 
 MAX_MESSAGE_BYTES = 2 << 30
 MAX_JSON_BYTES = 16 << 20
@@ -15,17 +15,17 @@ MAX_JSON_BYTES = 16 << 20
 _DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 
 
-def encode(message: Any) -> list[Any]:
-    """Frames: the JSON, and then each tensor's bytes. Raises for anything but data."""
-    frames: list[Any] = [b""]
-    known: dict[int, Any] = {}  # a ControlNet repeats one residual for several blocks
+def encode(message: object) -> Frames:
+    """Return the JSON, and then each tensor's bytes. Raises for anything but data."""
+    frames: Frames = [b""]
+    known: dict[int, object] = {}  # A ControlNet repeats one residual for several blocks.
 
-    def plain(value: Any) -> Any:
+    def plain(value: object) -> object:
         if value is None or isinstance(value, bool | int | float | str):
             return value
-        if type(value) in (torch.Tensor, torch.nn.Parameter):
+        if is_plain_tensor(value):
             if id(value) not in known:
-                frames.append(as_bytes(value.detach().cpu()).numpy())
+                frames.append(tensor_frame(value))
                 known[id(value)] = {"tensor": [len(frames) - 1, str(value.dtype), [*value.shape]]}
             return known[id(value)]
         if isinstance(value, list):
@@ -67,11 +67,9 @@ def decode(frames: Sequence[bytearray]) -> Any:
         dtype = _DTYPES[name]
         if index < 1 or math.prod(shape) * dtype.itemsize != len(frames[index]):
             raise ValueError("a tensor's bytes do not match its shape")
-        if not frames[index]:
-            return torch.empty(shape, dtype=dtype)
-        return torch.frombuffer(frames[index], dtype=dtype).view(shape)
+        return frame_tensor(frames[index], shape, dtype)
 
-    builders: dict[str, Any] = {
+    builders: dict[str, Callable[..., object]] = {
         "tensor": lambda fields: tensor(*fields),
         "tuple": tuple,
         "dict": dict,
@@ -80,7 +78,7 @@ def decode(frames: Sequence[bytearray]) -> Any:
         "gap": lambda _: ...,
     }
 
-    def rebuilt(tagged: dict[str, Any]) -> Any:
+    def rebuilt(tagged: dict[str, object]) -> object:
         ((tag, fields),) = tagged.items()
         return builders[tag](fields)
 

@@ -13,9 +13,10 @@ def main() -> None:
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl+C is for the host; we follow it out
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl+C is for the host, and a worker follows.
 
-    # By location: the pack's root must stay off sys.path, and an installed copy may differ.
+    # The package is imported by its location. The pack's root must stay off sys.path, where its
+    # `nodes` would hide ComfyUI's, and an installed copy of the package may be another version.
     here = Path(__file__).resolve().parent
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != here]
     spec = importlib.util.spec_from_file_location("parallel_core", here.parents[1] / "__init__.py")

@@ -1,4 +1,4 @@
-"""A worker process's loop: it runs the host's requests, one after another."""
+"""A worker's loop: it reads the host's requests from a pipe, and answers them one after another."""
 
 import logging
 import os
@@ -6,7 +6,7 @@ import queue
 import threading
 import traceback
 from functools import partial
-from typing import IO, Any
+from typing import IO
 
 import torch
 
@@ -14,31 +14,31 @@ from ...engine.cuda_graphs import BrokenCapture
 from ...hardware.memory import MORE_MEMORY, is_out_of_memory, is_refusal_of_ram
 from .. import messages
 from ..heartbeat import Heartbeat
+from ..payloads import Failure, ReplyKind
+from ..protocol import RULES
 from .worker import Worker
-
-# These involve no other rank, so after a failure in them the pool can stay.
-_SOLITARY = {"open", "survey", "place", "patch"}
 
 
 def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
+    """Run until `requests` ends, which it does when the host does."""
     pending: queue.SimpleQueue[list[bytearray]] = queue.SimpleQueue()
     verdicts: queue.SimpleQueue[list[bytearray]] = queue.SimpleQueue()
     lock = threading.Lock()
 
     def listen() -> None:
-        # On its own thread, so that the host's end is noticed even inside a collective.
+        # This has its own thread, so that the host's end is noticed even inside a collective.
         try:
             while True:
                 frames = messages.read(requests)
                 (verdicts if frames in messages.VERDICTS else pending).put(frames)
-                del frames
+                del frames  # Its tensors must not stay in memory while this thread waits.
         except (EOFError, OSError):
             os._exit(0)
         except BaseException:
             traceback.print_exc()
             os._exit(1)
 
-    def reply(kind: str, value: Any) -> None:
+    def reply(kind: ReplyKind, value: object) -> None:
         frames = messages.encode((kind, value))
         with lock:
             messages.write(replies, frames)
@@ -47,35 +47,41 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
         reply("vote", verdict)
         return verdicts.get() == messages.VERDICTS[True]
 
-    class ToHost(logging.Handler):
+    class LogToHost(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
             reply("log", (record.levelno, record.getMessage()))
 
     replies.write(messages.GREETING)
-    logging.root.addHandler(ToHost())
+    logging.root.addHandler(LogToHost())
     logging.getLogger("distri").setLevel(logging.INFO)
     threading.Thread(target=listen, daemon=True).start()
-    pulse = Heartbeat(partial(reply, "pulse"))
-    worker = Worker(vote, pulse.advance)
+    heartbeat = Heartbeat(partial(reply, "heartbeat"))
+    worker = Worker(vote, heartbeat.advance)
+    handlers = {name: getattr(worker, name) for name in RULES}
     while True:
-        method = ""
+        name = ""
         try:
             frames = pending.get()
-            pulse.working.set()
+            heartbeat.working.set()
             with torch.inference_mode():
-                method, arguments = messages.decode(frames)
-                reply("result", getattr(worker, method)(**arguments))
+                name, arguments = messages.decode(frames)
+                reply("result", handlers[name](**arguments))
             del frames, arguments
         except Exception as error:
-            summary = f"{type(error).__name__}: {error}"
-            if is_refusal_of_ram(error) and MORE_MEMORY not in summary:
-                summary += f" {MORE_MEMORY}"
-            failure = {
-                "summary": summary,
-                "broke_capture": isinstance(error, BrokenCapture),
-                "traceback": traceback.format_exc(),
-                "out_of_memory": is_out_of_memory(error),
-                "fatal": method not in _SOLITARY or not isinstance(error, ValueError),
-            }
-            reply("error", failure)
-        pulse.working.clear()
+            reply("error", _failure(name, error))
+        heartbeat.working.clear()
+
+
+def _failure(request_name: str, error: Exception) -> Failure:
+    summary = f"{type(error).__name__}: {error}"
+    if is_refusal_of_ram(error) and MORE_MEMORY not in summary:
+        summary += f" {MORE_MEMORY}"
+    may_refuse = request_name in RULES and RULES[request_name].may_refuse
+    return Failure(
+        summary=summary,
+        refusal=str(error) if isinstance(error, ValueError | OSError) else None,
+        traceback=traceback.format_exc(),
+        out_of_memory=is_out_of_memory(error),
+        broke_capture=isinstance(error, BrokenCapture),
+        fatal=not (may_refuse and isinstance(error, ValueError)),
+    )

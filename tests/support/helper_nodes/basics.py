@@ -119,15 +119,17 @@ def AnyText(text):
 def WorkerState(nonce):
     session = pack_session()
     with session._lock:
-        session._settle()
+        session._wait_until_idle()
         held = []
         if pool := session.worker_group.pool:
-            pool.send(session.worker_group.ranks, "memory", model=None)
-            held = [used["held"] + used["others"] for _, used in sorted(pool.collect().items())]
-            if pool.devices[0] != "cpu":  # there graphs and buffers count too
-                room = {"name": "room", "arguments": {}, "joined": False, "threads": 1}
-                pool.send(session.worker_group.ranks, "errand", **room)
-                held = [reserved for _, (_, reserved) in sorted(pool.collect().items())]
+
+            def ask(name, **arguments):
+                message = sys.modules[type(pool).__module__].Request(name, arguments)
+                return pool.ask(dict.fromkeys(session.worker_group.ranks, message)).values()
+
+            held = [used["held"] + used["others"] for used in ask("memory", model=None)]
+            if pool.devices[0] != "cpu":  # There graphs and buffers count too.
+                held = [gpu["reserved"] for gpu in ask("gpu_memory")]
     state = {
         "pids": session.pids,
         "reports": session.reports,

@@ -1,0 +1,59 @@
+"""Sends a model's ControlNets to its workers, and drops those that no run uses."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from ...comfyui.lora import in_batches
+from ..job import ControlNetSpec, Job
+from ..payloads import ModelId
+from ..protocol import Request, Requests, request
+
+
+class PlacedControlNets:
+    """The host's record of the ControlNets that are beside one model. Its placement owns it."""
+
+    def __init__(self, model_id: ModelId, ask_all: Callable[[Request[None]], object]) -> None:
+        self.nbytes = 0.0  # This is their size on the rank with the largest shards.
+        self._model_id, self._ask_all = model_id, ask_all
+        self._complete: dict[int, ControlNetSpec] = {}  # These specs hold no weights.
+        self._has_incomplete = False  # A run was cancelled while one was being sent.
+
+    def __bool__(self) -> bool:
+        return bool(self._complete)
+
+    def drop_idle(self, job: Job, spare_bytes: float) -> None:
+        """Drop those that the job does not use, if memory is short or new ones are coming.
+
+        Otherwise they stay, since a workflow's next sampler may use them again.
+        """
+        used = {controlnet.number for controlnet in job.controlnets}
+        idle = [spec for number, spec in self._complete.items() if number not in used]
+        idle_bytes = sum(spec.share_of(job.plan) for spec in idle)
+        must_go = spare_bytes < idle_bytes or not used <= self._complete.keys()
+        if self._has_incomplete or (idle_bytes > 0 and must_go):
+            self._hold_only(job, [c for c in job.controlnets if c.number in self._complete])
+
+    def add_missing(self, job: Job) -> None:
+        if any(controlnet.number not in self._complete for controlnet in job.controlnets):
+            self._hold_only(job, job.controlnets)
+
+    def forget(self) -> None:
+        """Note that the workers drop them all."""
+        self._complete, self.nbytes = {}, 0
+
+    def _hold_only(self, job: Job, wanted: Sequence[ControlNetSpec]) -> None:
+        new = [spec for spec in wanted if spec.number not in self._complete]
+        self._complete = {s.number: self._complete[s.number] for s in wanted if s not in new}
+        self.nbytes = sum(spec.share_of(job.plan) for spec in wanted)
+        self._has_incomplete = True
+        model, configs = self._model_id, {spec.number: spec.config for spec in wanted}
+        self._ask_all(request(Requests.keep_controlnets, model=model, configs=configs))
+        for spec in new:
+            for batch in in_batches(spec.weights.items()):
+                self._ask_all(
+                    request(
+                        Requests.fill_controlnet, model=model, number=spec.number, weights=batch
+                    )
+                )
+            self._complete[spec.number] = replace(spec, weights={})
+        self._has_incomplete = False

@@ -1,0 +1,113 @@
+"""`measured.json`, which keeps the speeds of devices and links across restarts.
+
+The file is one JSON object. A key names a machine, devices, a dtype and versions. Its value has
+`speeds`, with the fields of a `Speed` for each device, and `link`, `alone` and `inner`, each of
+which may be null. Released versions have written this format, so those names must stay.
+"""
+
+import json
+import logging
+import math
+import os
+import platform
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...comm.transport import SHARED_MEMORY, transports_for
+from ...env import transport_setting
+from ...hardware.devices import is_cpu
+from ...hardware.selection import name_of
+from ...planning.machine import Device, Link, Machine, Speed
+
+_METHOD = 1  # Raise this when the way of measuring changes, so that older figures are void.
+
+log = logging.getLogger("distri")
+
+
+class MeasurementFile:
+    """The host's view of the file, with the entries that must not outlast this process."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._unsaved: dict[str, object] = {}
+
+    def get(self, devices: Sequence[str], dtype: torch.dtype) -> Machine | None:
+        """Return None if these devices have not been measured, or their entry is damaged."""
+        key, entries = _key(devices, dtype), self._read(warn=not self._unsaved)
+        if key not in entries:
+            return None
+        machine = _parsed(entries[key], devices)
+        if machine is None:
+            self._warn_of_damage()
+        return machine
+
+    def put(self, machine: Machine, dtype: torch.dtype, is_lasting: bool) -> None:
+        """Keep a measurement until the process ends, and in the file too if it `is_lasting`."""
+        key = _key(machine.names, dtype)
+        self._unsaved[key] = _plain(machine)
+        if not is_lasting:
+            return
+        entries = self._read(warn=False)
+        lasting = {k: v for k, v in entries.items() if k == key or k not in self._unsaved}
+        scratch = self._path.with_suffix(f".{os.getpid()}")
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            scratch.write_text(json.dumps(lasting, indent=1), encoding="utf-8")
+            scratch.replace(self._path)
+            del self._unsaved[key]
+        except OSError as error:
+            log.warning("Distri: the measurements last only until a restart: %s", error)
+
+    def _read(self, warn: bool) -> dict[str, object]:
+        try:
+            return {**json.loads(self._path.read_text(encoding="utf-8")), **self._unsaved}
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except (OSError, ValueError, TypeError, RecursionError):
+            if warn:
+                self._warn_of_damage()
+        return dict(self._unsaved)
+
+    def _warn_of_damage(self) -> None:
+        log.warning("Distri: %s is damaged, so the devices are measured again", self._path)
+
+
+def _key(devices: Sequence[str], dtype: torch.dtype) -> str:
+    names = [f"{device} {name_of(device)}" for device in devices]
+    if is_cpu(devices[0]):
+        names.append(f"{torch.get_num_threads()} threads")
+    transport = transport_setting() or "any transport"
+    if len(devices) > 1 and transports_for(devices)[0] == SHARED_MEMORY:
+        # Where there is no NCCL, an older release's figure for "any transport" is gloo's.
+        transport = SHARED_MEMORY.name
+    facts = [platform.node(), *names, dtype, transport, torch.__version__, f"method {_METHOD}"]
+    return ", ".join(map(str, facts))
+
+
+def _plain(machine: Machine) -> dict[str, object]:
+    return {
+        "speeds": [vars(device.speed) for device in machine.devices],
+        "link": machine.link and vars(machine.link),
+        "alone": machine.alone and vars(machine.alone),
+        "inner": machine.inner and vars(machine.inner),
+    }
+
+
+def _parsed(entry: Any, devices: Sequence[str]) -> Machine | None:
+    """Return None unless `entry` has a positive, finite number for every figure."""
+    try:
+        speeds = [Speed(**speed) for speed in entry["speeds"]]
+        machine = Machine(
+            tuple(Device(name, speed) for name, speed in zip(devices, speeds, strict=True)),
+            None if entry["link"] is None else Link(**entry["link"]),
+            None if entry["alone"] is None else Speed(**entry["alone"]),
+            None if entry.get("inner") is None else Link(**entry["inner"]),
+        )
+        parts = filter(None, (machine.link, machine.inner, machine.alone, *speeds))
+        figures = (figure for part in parts for figure in vars(part).values())
+        return machine if all(1e-12 < figure < math.inf for figure in figures) else None
+    except (AttributeError, KeyError, TypeError, ValueError):
+        return None
