@@ -3,6 +3,9 @@
 Ulysses, ring and patch parallel send through a `Codec`, and the planner asks the same codec for
 its sizes. To add one, subclass `Codec`, return it from `codec_for`, and let `Plan` and the nodes
 offer it. Halos, norm statistics and the sums of tensor parallel always travel as they are.
+
+Today's codecs keep nothing between calls. One that does must be chosen for each branch before the
+call runs, and be part of the `ExecutionMode`, as the stale history of patch parallel is.
 """
 
 from abc import ABC, abstractmethod

@@ -37,6 +37,8 @@ class Banding:
         halvings: How many times the UNet halves the height.
         self_attention: The layers that need the keys and values of every band.
         seam: How the attention kernel of those layers is reached.
+        resamplers: The classes that halve (1) or double (-1) the feature map. The memory model
+            counts them along `body`, which must then be in the order in which it runs.
         odd_heights: Whether the height need not be a multiple of `2**halvings`.
         prepadded: The convolutions whose input the model pads at the bottom itself, each with the
             number of rows.
@@ -50,7 +52,6 @@ class Banding:
     halvings: Callable[[nn.Module], int]
     self_attention: Callable[[nn.Module], list[nn.Module]]
     seam: Seam
-    # The classes that halve (1) or double (-1) the feature map, as `body` runs in its order.
     resamplers: Mapping[str, int] = field(default_factory=dict)
     odd_heights: Callable[[nn.Module], bool] = lambda _: True
     prepadded: Callable[[nn.Module], dict[nn.Module, int]] = lambda _: {}
