@@ -2,30 +2,37 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from parallel_core import nested
 
 
-def peak_bytes(call: Callable[[], Any]) -> int:
-    """It leaves out weights, inputs and a kernel's own scratch space."""
+def peak_bytes(call: Callable[[], object]) -> int:
+    """Count the peak of the tensors that `call` makes, without any kernel's scratch space."""
     with _Tally() as tally:
         call()
     return tally.peak
 
 
 class _Tally(TorchDispatchMode):
+    """Follows the storages that one call's operators make, until each is freed."""
+
     def __init__(self) -> None:
         super().__init__()
         self.peak = 0
         self._alive: dict[int, int] = {}
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         output = func(*args, **kwargs or {})
         given = [tensor.untyped_storage() for tensor in nested.tensors([args, kwargs])]
         for storage in (tensor.untyped_storage() for tensor in nested.tensors(output)):
@@ -37,7 +44,7 @@ class _Tally(TorchDispatchMode):
 
 
 def process_bytes(pid: int, field: str) -> int:
-    """Bytes, from Linux's account of a process. 0 on other systems."""
+    """Read a size from Linux's account of a process. On other systems it is 0."""
     with suppress(OSError):
         status = Path(f"/proc/{pid}/status").read_text()
         return int(status.partition(f"{field}:")[2].split()[0]) * 1024
@@ -46,7 +53,7 @@ def process_bytes(pid: int, field: str) -> int:
 
 @contextmanager
 def ram_growth(pids: list[int], growth: dict[int, int] | None = None) -> Iterator[dict[int, int]]:
-    """Samples every millisecond, and leaves each process's private peak above its start."""
+    """Yield a dict that gets each process's peak of private RAM, above what it began with."""
     peaks = {} if growth is None else growth
     before, done = {pid: process_bytes(pid, "RssAnon") for pid in pids}, threading.Event()
 

@@ -10,16 +10,19 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
 
 import environment
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 _RANKS, _IMAGE_TOKENS, _TEXT_TOKENS = 2, 2304, 128
 
 
-def contenders() -> dict[str, Callable[[], Any]]:
+def contenders() -> dict[str, Callable[[], tuple["Tensor"]]]:
     import torch
     from diffusers import ContextParallelConfig, FluxTransformer2DModel
 
@@ -66,7 +69,8 @@ def run_rank(repeats: int) -> None:
         torch.testing.assert_close(call()[0], expected, atol=1e-4, rtol=0)
     times: dict[str, list[float]] = {name: [] for name in calls}
     for repeat in range(repeats):
-        for name, call in list(calls.items())[:: 1 if repeat % 2 else -1]:
+        # The order alternates, so that no contender always follows the same other one.
+        for name, call in calls.items() if repeat % 2 else reversed(calls.items()):
             dist.barrier()
             started = time.perf_counter()
             if name != "unsplit" or dist.get_rank() == 0:
@@ -74,9 +78,10 @@ def run_rank(repeats: int) -> None:
             dist.barrier()
             times[name].append(time.perf_counter() - started)
     medians = {name: statistics.median(row) for name, row in times.items()}
-    for name, seconds in medians.items() if dist.get_rank() == 0 else ():
-        gain = medians["unsplit"] / seconds
-        print(f"  measured    {name}: {seconds * 1e3:.0f} ms, {gain:.2f} times")
+    if dist.get_rank() == 0:
+        for name, seconds in medians.items():
+            gain = medians["unsplit"] / seconds
+            print(f"  measured    {name}: {seconds * 1e3:.0f} ms, {gain:.2f} times")
     dist.destroy_process_group()
 
 

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterator, Sequence
 
-Panel = dict[tuple[str, bool], list[float]]  # speed-ups, by link and by whether approximate
+# A panel has a line of speed-ups for each link, and for whether approximate plans are allowed.
+Panel = dict[tuple[str, bool], list[float]]
 
 _INK, _COLOURS = "#768390", ("#768390", "#2f81f7", "#1a9e6e", "#d9730d")
 _LEFT, _PITCH, _WIDTH, _TOP, _HEIGHT = 40, 220, 180, 88, 300
@@ -38,7 +39,8 @@ def _panel(
 
     def point(count: float, gain: float) -> tuple[float, float]:
         across, up = (math.log(value, cards[-1]) for value in (count, gain))
-        return left + _WIDTH * across, _TOP + _HEIGHT * (1 - up) * 0.6  # room down to a quarter
+        # The factor leaves space for speed-ups down to a quarter.
+        return left + _WIDTH * across, _TOP + _HEIGHT * (1 - up) * 0.6
 
     yield _text(left + _WIDTH / 2, _TOP - 14, name, size=13)
     yield _text(left + _WIDTH / 2, _TOP + _HEIGHT + 34, "cards")
@@ -59,7 +61,9 @@ def _line(
     points: list[tuple[float, float]], colour: str, dashed: bool = False, width: float = 1.8
 ) -> str:
     path = " ".join(f"{x:.1f},{y:.1f}" for x, y in points)
-    style = f'stroke="{colour}" stroke-width="{width}"' + ' stroke-dasharray="5 4"' * dashed
+    style = f'stroke="{colour}" stroke-width="{width}"'
+    if dashed:
+        style += ' stroke-dasharray="5 4"'
     return f'<polyline points="{path}" fill="none" {style}/>'
 
 

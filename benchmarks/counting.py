@@ -1,10 +1,9 @@
 """Traffic and shares of the weights. They follow from shapes, so the meta device will do."""
 
-from collections.abc import Mapping
 from types import SimpleNamespace
-from typing import Any
 
 import torch
+from torch import nn
 
 import random_models
 from activations import peak_bytes
@@ -12,10 +11,12 @@ from parallel_core import Plan, nested
 from parallel_core.comfyui.setup import route_attention
 from parallel_core.comm.mesh import Mesh
 from parallel_core.engine.model_plan import sharding_for
-from workload import Case, as_one_rank, busiest_rank
+from parallel_core.engine.reports import EngineReport
+from workload import Case, LocalGroup, as_one_rank, busiest_rank
 
 
-def steady_traffic(report: Mapping[str, Any]) -> dict[str, int]:
+def steady_traffic(report: EngineReport) -> dict[str, int]:
+    """Return the traffic of a stale call if the plan makes those, or else of an exact one."""
     return report["traffic"].get("stale") or report["traffic"]["exact"]
 
 
@@ -28,10 +29,10 @@ def describe_traffic(traffic: dict[str, int]) -> str:
     )
 
 
-def count(workload: Case, plan: Plan) -> None:
-    network = random_models.build(workload.family, torch.float16).to("meta")
-    inputs = workload.inputs(network, torch.float16, torch.device("meta"))
-    mesh = busiest_rank(network, plan, workload.size[-2])
+def count(case: Case, plan: Plan) -> None:
+    network = random_models.build(case.family, torch.float16).to("meta")
+    inputs = case.inputs(network, torch.float16, torch.device("meta"))
+    mesh = busiest_rank(network, plan, case.size[-2])
     seam = getattr(network, "_forward", network.forward)
     model = SimpleNamespace(network=network, forward=lambda named: seam(**named))
     whole = sum(weight.nbytes for weight in network.parameters())
@@ -42,31 +43,35 @@ def count(workload: Case, plan: Plan) -> None:
         sharding_for(network, plan, rank=0).cut_weights()
         blocks = _watch_blocks(network, mesh) if plan.tp > 1 else {}
         with as_one_rank(model, plan, mesh, inputs) as (call, engine):
-            peak = peak_bytes(call)  # an exact step
-            call()  # and a stale one, if the plan has those
+            peak = peak_bytes(call)  # The first step is exact.
+            call()  # The second is stale, if the plan allows that.
             print(describe_traffic(steady_traffic(engine.report())), "(16-bit)")
     print(f"  counted     {peak / 1e9:.2f} GB of activations at most: {peak / unsplit:.1%} of one")
     if plan.tp > 1:
-        share = sum(weight.nbytes for weight in network.parameters())
-        print(f"  counted     {share / 1e9:.2f} GB on the largest rank: {share / whole:.1%}")
+        shard = sum(weight.nbytes for weight in network.parameters())
+        print(f"  counted     {shard / 1e9:.2f} GB on the largest rank: {shard / whole:.1%}")
     for name, (sums, activations) in blocks.items():
         print(f"  counted     {name}: {sums} all-reduces, of {activations:.2f} activations")
 
 
-def _fused_attention(_: Any, query: torch.Tensor, *__: Any, **___: Any) -> torch.Tensor:
-    """As a GPU's kernels do it. On the meta device torch would hold all the scores."""
+def _fused_attention(_: object, query: torch.Tensor, *__: object, **___: object) -> torch.Tensor:
+    """Allocate only the output, as a GPU's kernels do. On meta, torch would hold all scores."""
     return query.new_empty(query.transpose(1, 2).shape).transpose(1, 2)
 
 
-def _watch_blocks(network: torch.nn.Module, mesh: Any) -> dict[str, tuple[int, float]]:
-    """By class of block: its all-reduces, and their size in units of its own output."""
-    found, starts = {}, {}
+def _watch_blocks(network: nn.Module, mesh: Mesh) -> dict[str, tuple[int, float]]:
+    """Return a dict that a call fills with each kind of block's all-reduces and their size.
 
-    def before(block: Any, _: Any) -> None:
-        starts[block] = mesh.traffic.all_reduces, mesh.tp.summed_bytes
+    The size is in units of the block's own output.
+    """
+    found, starts, tp = {}, {}, mesh.tp
+    assert isinstance(tp, LocalGroup)
 
-    def after(block: Any, _: Any, output: Any) -> None:
-        sums, summed = mesh.traffic.all_reduces - starts[block][0], mesh.tp.summed_bytes
+    def before(block: nn.Module, _: object) -> None:
+        starts[block] = mesh.traffic.all_reduces, tp.summed_bytes
+
+    def after(block: nn.Module, _: object, output: object) -> None:
+        sums, summed = mesh.traffic.all_reduces - starts[block][0], tp.summed_bytes
         if sums:
             size = sum(tensor.nbytes for tensor in nested.tensors(output))
             found[type(block).__name__] = sums, (summed - starts[block][1]) / size

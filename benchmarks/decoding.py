@@ -5,7 +5,6 @@ import os
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
 
@@ -29,12 +28,10 @@ def main(user: argparse.Namespace) -> None:
         path = random_models.write_vae(Path(folder, "vae.safetensors"), user.vae, wan_width=96)
         vae = comfy.sd.VAE(sd=comfy.utils.load_torch_file(str(path)))
     latent = torch.randn(1, vae.latent_channels, *user.latent)
-    node, session = (
-        pack_module("nodes.vae_decode").DistriVAEDecode(),
-        pack_host().session,
-    )
+    node = pack_module("nodes.vae_decode").DistriVAEDecode()
+    session = pack_host().session
     weights = sum(weight.nbytes for weight in vae.first_stage_model.decoder.parameters())
-    pictures: list[Any] = []
+    pictures: list[torch.Tensor] = []
 
     def ours(samples: torch.Tensor) -> None:
         pictures.append(node.decode({"samples": samples}, vae, user.degree)[0])
@@ -46,7 +43,7 @@ def main(user: argparse.Namespace) -> None:
         torch.set_num_threads(1)
         with ram_growth([os.getpid()]) as stock_ram:
             stock = seconds(lambda: pictures.append(vae.decode(latent)))
-        torch.set_num_threads(user.degree)  # workers share out the host's threads
+        torch.set_num_threads(user.degree)  # The workers divide the host's threads.
         with ram_growth(session.pids) as ram:
             split = seconds(lambda: ours(latent))
     if on_gpu:

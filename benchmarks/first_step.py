@@ -24,7 +24,7 @@ _FILE = "random.safetensors"
 
 
 def workflow(name: str, side: str, user: argparse.Namespace, seed: int) -> Graph:
-    """Only the first, with seed 0, is decoded."""
+    """Build the workflow of one run. Only the first run, which has seed 0, is decoded."""
     graph, family = Graph(), FAMILIES[name]
     if side == "ours" and not user.stock_loader:
         file = f"diffusion_models/{_FILE}"
@@ -61,7 +61,7 @@ def compare(name: str, user: argparse.Namespace, folder: Path, stack: ExitStack)
     ]
     modules = len(list(random_models.build(name).modules()))
     print(f"\n{name} ({modules} modules) at {user.size}, one step; ours on two workers", flush=True)
-    # A server each, as ComfyUI forgets the nodes that are not in its latest prompt.
+    # Each side has a server, as ComfyUI forgets the nodes that are not in its latest prompt.
     servers, cold = {}, {}
     for side in ("stock", "ours"):
         server = ComfyServer(folder / side, ["--cpu", "--use-pytorch-cross-attention"], [_HELPER])

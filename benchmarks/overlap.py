@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import TypedDict
 
 import torch
 import torch.distributed as dist
@@ -25,8 +25,15 @@ from throttle import set_rate
 from workload import Call, Case, as_one_rank, seconds
 
 
+class _Event(TypedDict):
+    """An entry of a Chrome trace. Its times are in microseconds."""
+
+    ts: float
+    dur: float
+
+
 def timed(call: Call, rate: float | None) -> float:
-    """Until both ranks are done. They get the same answer, and so choose the same rates."""
+    """Return the slower rank's seconds. Both ranks get that answer, and so choose one rate."""
     if dist.get_rank() == 0:
         set_rate(rate)
     dist.barrier()
@@ -34,11 +41,11 @@ def timed(call: Call, rate: float | None) -> float:
 
 
 def transfers_of(call: Call) -> Call:
-    """Repeats the collectives of one call, one after another, with no compute between them."""
-    seen: list[Call] = []
+    """Return a function that repeats the collectives of `call`, with no compute between them."""
+    seen: list[Callable[[], dist.Work | None]] = []
 
-    def noting(method: Callable[..., Any]) -> Callable[..., Any]:
-        def noted(*args: Any, **kwargs: Any) -> Any:
+    def noting(method: Callable[..., dist.Work | None]) -> Callable[..., dist.Work | None]:
+        def noted(*args: object, **kwargs: object) -> dist.Work | None:
             seen.append(partial(method, *args, **kwargs))
             return method(*args, **kwargs)
 
@@ -52,25 +59,26 @@ def transfers_of(call: Call) -> Call:
 
 
 def overlapped_share(call: Call, rate: float, path: Path) -> float:
-    """Of the time in which a collective was under way, the share in which an operator ran."""
+    """Return the fraction of the collectives' time during which an operator ran as well."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         timed(call, rate)
     profile.export_chrome_trace(str(path))
     events = [e for e in json.loads(path.read_text())["traceEvents"] if e["ph"] == "X"]
     main = next(e["tid"] for e in events if e["name"] == "aten::linear")
 
-    def ticks(chosen: list[Any]) -> set[int]:  # of 10 us
+    def ticks(chosen: list[_Event]) -> set[int]:
+        """Return the intervals of 10 microseconds that these events cover."""
         spans = ((round(e["ts"] / 10), round((e["ts"] + e["dur"]) / 10)) for e in chosen)
         return {tick for span in spans for tick in range(*span)}
 
-    # The first and the last are those of `timed`.
+    # The first and the last collective are those of `timed`.
     moving = sorted((e for e in events if e["name"].startswith("gloo:")), key=lambda e: e["ts"])
     busy = ticks([e for e in events if e["name"].startswith("aten::") and e["tid"] == main])
     return len(ticks(moving[1:-1]) & busy) / len(ticks(moving[1:-1]))
 
 
 def prepared(plan: Plan, user: argparse.Namespace, stack: ExitStack) -> tuple[str, Call, Call, int]:
-    """The work in words, a call in its steady state, its transfers alone, and their bytes."""
+    """Return the work in words, a call in its steady state, its transfers, and their bytes."""
     from parallel_core.comfyui.worker_model import WorkerModel
 
     name = user.model or ("sd15-small" if plan.patch > 1 else "flux-small")
@@ -96,7 +104,8 @@ def compare(texts: list[str], user: argparse.Namespace, stack: ExitStack) -> Non
     _, call, transfers, nbytes = plans[texts[0]]
     wanted = median(timed(call, None) for _ in range(3)) / 2
     rate = -Group.of(None).all_reduce_min(-nbytes) / wanted
-    rate *= median(timed(transfers, rate) for _ in range(3)) / wanted  # headers and latency
+    # Headers and latency take time too, so the rate is corrected once by a measurement.
+    rate *= median(timed(transfers, rate) for _ in range(3)) / wanted
     rows: dict[str, list[list[float]]] = {text: [] for text in texts}
     for _ in range(user.repeats):
         for text, (_, call, transfers, _) in plans.items():
@@ -105,7 +114,8 @@ def compare(texts: list[str], user: argparse.Namespace, stack: ExitStack) -> Non
     for text, (work, call, transfers, nbytes) in plans.items():
         free, slow, alone = map(median, zip(*rows[text], strict=True))
         hidden = sorted(1 - (row[1] - row[0]) / row[2] for row in rows[text])
-        least = median(timed(transfers, None) for _ in range(3))  # even `sync` seems to hide it
+        # The free link takes this long too, so even `sync` seems to hide that much.
+        least = median(timed(transfers, None) for _ in range(3))
         lines = [
             f"\n{text}: {work}, {rate / 1e6:.1f} MB/s each way; medians of {user.repeats}",
             f"  counted     {nbytes / 1e6:.1f} MB received by a rank per call",
@@ -128,7 +138,7 @@ def compare(texts: list[str], user: argparse.Namespace, stack: ExitStack) -> Non
 
 @torch.inference_mode()
 def run_rank(user: argparse.Namespace) -> None:
-    kinds: dict[Any, list[str]] = {}
+    kinds: dict[tuple[int, int, int, str], list[str]] = {}
     for text in user.plan:
         plan = parse_plan(text)
         if plan.world_size != 2 or plan.cfg > 1 or user.repeats < 1:

@@ -1,6 +1,6 @@
 """Checks the planner on two CPU ranks of one thread: its predictions, and its shares."""
 
-# ruff: noqa: E402  the environment and ComfyUI come before the imports that need them
+# ruff: noqa: E402  The environment and ComfyUI come before the imports that need them.
 
 import argparse
 import os
@@ -10,7 +10,6 @@ import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
 
@@ -28,6 +27,7 @@ from parallel_core.comfyui.source import Source
 from parallel_core.plan import describe
 from parallel_core.planning.choice import assess
 from parallel_core.planning.cost import predict
+from parallel_core.planning.machine import Machine
 from report import parse_plan, parse_size
 from workload import Case, pack_host, seconds, through_workers
 
@@ -42,6 +42,8 @@ UNEQUAL = {("flux-small", "768"): "ring=2", ("sd15-small", "384"): "patch=2,patc
 
 
 class Bench:
+    """One model at one size, with the planner's input for it and the means to time it."""
+
     def __init__(self, folder: Path, name: str, size: str, repeats: int) -> None:
         path = random_models.write_model_quickly(
             folder / "diffusion_models" / f"{name}.safetensors", name
@@ -51,9 +53,9 @@ class Bench:
         network = random_models.build(name, torch.float32)
         self.workload, _ = self._case.for_the_planner(network, torch.float32)
 
-    def machine(self, workers: int) -> Any:
-        """Measured anew and by rank, as the speed of a shared machine drifts."""
-        torch.set_num_threads(workers)  # workers share out the host's threads
+    def machine(self, workers: int) -> Machine:
+        """Measure each rank anew, because the speed of a shared machine drifts."""
+        torch.set_num_threads(workers)  # The workers divide the host's threads.
         return replace(HOST.profiler.measure(["cpu"] * workers, torch.float32), alone=None)
 
     def seconds(self, plan: Plan) -> float:

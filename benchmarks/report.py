@@ -1,4 +1,4 @@
-"""Turns the command's options into a workload, and runs it under each plan."""
+"""Turns the command's options into a `Case`, and runs it under each plan."""
 
 import argparse
 import tempfile
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -21,6 +21,9 @@ from parallel_core.plan import describe
 from savings import offload_cost, skip_cost
 from workload import Case, pack_host
 
+if TYPE_CHECKING:  # ComfyUI can be imported only after `import_comfy`.
+    from comfy.model_patcher import ModelPatcher
+
 
 def parse_plan(text: str) -> Plan:
     """The steady state is what is timed, so the warm-up is cut short."""
@@ -28,20 +31,24 @@ def parse_plan(text: str) -> Plan:
 
 
 def parse_size(text: str, family: Family) -> tuple[int, ...]:
-    """The latent's frames, if it has any, height and width."""
+    """Return the latent's frames, if it has any, height and width."""
     width, height, frames = options.parse_pixels(text)
     if min(width, height) < 64:
         raise ValueError(f"--size {text}: write at least 64 pixels, as 1024 or as 1216x832")
     if frames and not family.video:
         raise ValueError(f"--size {text}: this model makes no video, so leave out the frames")
-    return (*[((frames or 1) + 3) // 4] * family.video, height // 8, width // 8)
+    if family.video:
+        return ((frames or 1) + 3) // 4, height // 8, width // 8
+    return height // 8, width // 8
 
 
-def family_of_checkpoint(stock: Any) -> Family:
+def family_of_checkpoint(stock: "ModelPatcher") -> Family:
     config = stock.model.model_config.unet_config
     if "model_channels" not in config:
         raise ValueError("--model: a file must be an SD or SDXL checkpoint")
-    extras: Any = {"y": (config["adm_in_channels"],)} if config["adm_in_channels"] else {}
+    extras: dict[str, tuple[int, ...]] = (
+        {"y": (config["adm_in_channels"],)} if config["adm_in_channels"] else {}
+    )
     return Family("", {}, config["context_dim"], channels=config["in_channels"], extras=extras)
 
 
@@ -54,7 +61,7 @@ def main(user: argparse.Namespace) -> None:
         raise ValueError(f"--model {name}: use a file, or one of {', '.join(FAMILIES)}")
     if user.repeats < 1 or min(user.link) <= 0:
         raise ValueError("--repeats and --link must be above zero")
-    workload = Case(FAMILIES[name], parse_size(size, FAMILIES[name])) if name in FAMILIES else None
+    case = Case(FAMILIES[name], parse_size(size, FAMILIES[name])) if name in FAMILIES else None
 
     def for_each_plan(run: Callable[[Plan], None]) -> None:
         for plan in plans:
@@ -74,9 +81,9 @@ def main(user: argparse.Namespace) -> None:
     CACHE.mkdir(exist_ok=True)
     scratch = tempfile.TemporaryDirectory(dir=CACHE, ignore_cleanup_errors=True)
     with torch.inference_mode(), scratch as folder:
-        if workload and user.count_only:
-            return for_each_plan(partial(count, workload))
-        if workload:
+        if case and user.count_only:
+            return for_each_plan(partial(count, case))
+        if case:
             path = Path(folder, "diffusion_models", "random.safetensors")
             source = Source("diffusion_models", str(random_models.write_model_quickly(path, name)))
             stock = comfy.sd.load_diffusion_model(source.path)
@@ -84,16 +91,16 @@ def main(user: argparse.Namespace) -> None:
             source = Source("checkpoints", str(Path(name).resolve()))
             stock = comfy.sd.load_checkpoint_guess_config(source.path, False, False)[0]
             family = family_of_checkpoint(stock)
-            workload = Case(family, parse_size(size, family))
-        timing = Timing(stock, source, workload, user)
+            case = Case(family, parse_size(size, family))
+        timing = Timing(stock, source, case, user)
 
         def measure(plan: Plan) -> None:
             if user.resident is not None or user.cap:
-                offload_cost(source, workload, plan, user.repeats, user.resident, user.cap)
+                offload_cost(source, case, plan, user.repeats, user.resident, user.cap)
             elif user.controlnet:
-                controlnet.compare(stock, source, workload, plan, user.repeats)
+                controlnet.compare(stock, source, case, plan, user.repeats)
             elif plan.cache != "none":
-                skip_cost(source, workload, plan, user.repeats)
+                skip_cost(source, case, plan, user.repeats)
             else:
                 timing.run(plan)
 
@@ -101,9 +108,9 @@ def main(user: argparse.Namespace) -> None:
             for_each_plan(measure)
             if any(plan.cfg > 1 for plan in plans):
                 print("\nComfyUI's own CFG split beside ours, through the sampler", flush=True)
-                if reason := own_split.obstacle(workload, on_gpu):
+                if reason := own_split.obstacle(case, on_gpu):
                     print(f"  measured    not run: {reason}")
                 else:
-                    own_split.compare(stock, source, workload, user.repeats)
+                    own_split.compare(stock, source, case, user.repeats)
         finally:
             pack_host().session.close()

@@ -2,10 +2,9 @@
 
 import os
 import statistics
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -15,16 +14,16 @@ from parallel_core.plan import MAX_THRESHOLD
 from workload import Call, Case, pack_host, seconds, through_workers
 
 _WARM_CALLS = 3
-_WARM_STEPS = 12  # every way through the model has run, and been captured
+_WARM_STEPS = 12  # After these, every execution mode has run and been captured.
 
 
-def skip_cost(source: Source, workload: Case, plan: Plan, repeats: int) -> None:
-    """At the highest threshold. How many steps a real model skips, random weights cannot say."""
+def skip_cost(source: Source, case: Case, plan: Plan, repeats: int) -> None:
+    """Time skipped and computed steps. The highest threshold makes even random weights skip."""
     session = pack_host().session
     if plan.cache != "taylorseer":
         plan = replace(plan, cache_threshold=MAX_THRESHOLD)
     torch.set_num_threads(plan.world_size)
-    with through_workers(source, plan, workload) as call:
+    with through_workers(source, plan, case) as call:
         times = [seconds(call) for _ in range(_WARM_STEPS + 5 * repeats)]
     skips = {*session.reports[0]["skipped_steps"]}
     steady = range(_WARM_STEPS, len(times))
@@ -40,20 +39,20 @@ def skip_cost(source: Source, workload: Case, plan: Plan, repeats: int) -> None:
 
 
 def offload_cost(
-    source: Source, workload: Case, plan: Plan, repeats: int, percent: int | None, cap: str
+    source: Source, case: Case, plan: Plan, repeats: int, percent: int | None, cap: str
 ) -> None:
-    """Streamed and then resident, on the same workers. `cap` holds for the first only."""
+    """Time calls with offload and then without, on the same workers. `cap` is for the first."""
     session, before = pack_host().session, {}
     torch.set_num_threads(plan.world_size)
 
     def steady(call: Call) -> float:
         return statistics.median([seconds(call) for _ in range(_WARM_CALLS + repeats)][-repeats:])
 
-    def loading(pids: list[int]) -> Any:
+    def loading(pids: list[int]) -> AbstractContextManager[None]:
         return nullcontext(before.update(_ram(pids)))
 
     os.environ["DISTRI_MEMORY_GB"] = cap
-    with through_workers(source, plan, workload, loading, percent) as call:
+    with through_workers(source, plan, case, loading, percent) as call:
         private = _ram(session.pids)["Pss_Anon"] - before["Pss_Anon"]
         streamed, shared = steady(call), _ram(session.pids)["Pss_Shmem"]
     report, whole = session.reports[0], session._placement.sizes[0].total * plan.tp
@@ -66,7 +65,7 @@ def offload_cost(
     )
     del os.environ["DISTRI_MEMORY_GB"]
     if plan.world_size <= (torch.cuda.device_count() or os.cpu_count() or 1):
-        with through_workers(source, plan, workload, resident_percent=100) as call:
+        with through_workers(source, plan, case, resident_percent=100) as call:
             resident = steady(call)
         print(
             f"  measured    {streamed * 1e3:.1f} ms streamed against {resident * 1e3:.1f} ms "
@@ -76,7 +75,7 @@ def offload_cost(
 
 
 def _ram(pids: list[int]) -> dict[str, int]:
-    """Each process's share of its pages, summed. The file's cache is not in it. 0 off Linux."""
+    """Sum the processes' proportional set sizes, without the file cache. Off Linux they are 0."""
     paths = [path for pid in pids if (path := Path(f"/proc/{pid}/smaps_rollup")).exists()]
     texts = [path.read_text() for path in paths]
     return {

@@ -1,9 +1,10 @@
 """Projects the speed-up on 2, 4 and 8 cards with the planner, and draws it. Nothing is measured.
 
-The work is traced at the real shapes, in 16 bits. The baseline is the projection for one card.
+The work is traced at the real shapes, in 16 bits, and every model is taken to fit one card. The
+baseline is the projection for one card.
 """
 
-# ruff: noqa: E402  the environment and ComfyUI come before the imports that need them
+# ruff: noqa: E402  The environment and ComfyUI come before the imports that need them.
 
 import argparse
 import math
@@ -28,7 +29,7 @@ from parallel_core.planning.machine import Device, Link, Machine, Speed
 from report import parse_size
 from workload import Case
 
-# Assumed for an H200 with cuDNN's attention and CUDA graphs, on which the model fits whole.
+# These speeds are assumed for an H200 with cuDNN's attention and CUDA graphs.
 SPEED = Speed(
     matmul=650e12, convolution=500e12, attention=600e12, memory=3e12,
     upload=50e9, kernel=2e-6, launch=25e-6,
@@ -49,7 +50,7 @@ CARDS = (1, 2, 4, 8)
 
 
 def fastest_plans(name: str, size: str) -> dict[tuple[str, bool], list[Option]]:
-    """By link and by whether `displaced` is allowed: the best option for each of `CARDS`."""
+    """Return the best option for each of `CARDS`, by link and by whether `displaced` may run."""
     family, network = FAMILIES[name], random_models.build(name, torch.float16)
     case = Case(family, parse_size(size, family))
     workload, model_allows = case.for_the_planner(network, torch.float16)
@@ -57,10 +58,10 @@ def fastest_plans(name: str, size: str) -> dict[tuple[str, bool], list[Option]]:
     def allows(plan: Plan) -> bool:
         return plan.world_size in CARDS and plan.patch_mode != "distrifusion" and model_allows(plan)
 
-    cards, found = tuple(Device(f"cuda:{index}", SPEED) for index in range(CARDS[-1])), {}
+    devices, found = tuple(Device(f"cuda:{index}", SPEED) for index in range(CARDS[-1])), {}
     for stale in (False, True) if family.is_unet else (False,):
         for label, link in LINKS.items():
-            options = all_options(workload, Machine(cards, link), allows, approximate=stale)
+            options = all_options(workload, Machine(devices, link), allows, approximate=stale)
             options.sort(key=lambda option: option.prediction.seconds)
             found[label, stale] = [
                 next(o for o in options if o.plan.world_size == n) for n in CARDS
@@ -82,7 +83,8 @@ def main(output: Path) -> None:
             alone = options[0].prediction.seconds
             gains = panels[title][link, stale] = [alone / o.prediction.seconds for o in options]
             cells = [f"{gain:.2f}: {option}" for gain, option in zip(gains, options, strict=True)]
-            row = [title + ", `displaced` allowed" * stale, link, f"{alone * 1e3:.0f} ms"]
+            label = f"{title}, `displaced` allowed" if stale else title
+            row = [label, link, f"{alone * 1e3:.0f} ms"]
             print("|", " | ".join([*row, *cells[1:]]), "|", flush=True)
     output.write_text(draw(panels, CARDS, card), encoding="utf-8")
 

@@ -25,7 +25,7 @@ if __name__ == "__main__":
     add("--size", help="default: 256 for a UNet, else 768")
     add("--repeats", type=int, default=7)
     add("--trace", type=Path, metavar="FILE", help="a Chrome trace for each plan: FILE, numbered")
-    add("--folder", type=Path, help=argparse.SUPPRESS)  # where the ranks meet
+    add("--folder", type=Path, help=argparse.SUPPRESS)  # Only the ranks are given this.
     arguments = parser.parse_args()
     environment.enter()
     if arguments.folder:
@@ -34,7 +34,7 @@ if __name__ == "__main__":
         run_rank(arguments)
     else:
         heap = dict.fromkeys(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"), str(1 << 30))
-        os.environ.update(heap, OMP_NUM_THREADS="1")  # as CPU workers have it
+        os.environ.update(heap, OMP_NUM_THREADS="1")  # CPU workers have these settings too.
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
         with tempfile.TemporaryDirectory(dir=environment.CACHE) as folder:
             command = [*torchrun, "--master-addr=127.0.0.1", *sys.argv, "--folder", folder]

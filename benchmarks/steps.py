@@ -3,18 +3,20 @@
 import statistics
 import time
 from itertools import pairwise
-from typing import Any
 
 import comfy.model_management
 import comfy.sample
 import torch
+from comfy.controlnet import ControlNet
+from comfy.model_patcher import ModelPatcher
 
 from parallel_core import Plan
 from parallel_core.comfyui.source import Source
 from workload import Case, pack_host, pack_module
 
 
-def remote_model(source: Source, plan: Plan) -> Any:
+def remote_model(source: Source, plan: Plan) -> ModelPatcher:
+    """Return the MODEL that the pack's nodes would make for this plan."""
     loaded = pack_module("parallel_core.comfyui.loader").load(source)
     return (
         pack_module("nodes.remote_model.patcher")
@@ -23,23 +25,25 @@ def remote_model(source: Source, plan: Plan) -> Any:
     )
 
 
-def step_seconds(patcher: Any, workload: Case, repeats: int, control: Any = None) -> float:
-    family, ends = workload.family, []
+def step_seconds(
+    patcher: ModelPatcher, case: Case, repeats: int, controlnet: ControlNet | None = None
+) -> float:
+    """Return the median seconds of a step, once the run is in its steady state."""
+    family, ends = case.family, []
+    warm = 1 if patcher.load_device.type == "cpu" else 4  # Then CUDA graphs replay.
 
-    warm = 1 if patcher.load_device.type == "cpu" else 4  # until graphs replay
-
-    def prompt() -> list[Any]:
+    def prompt() -> list[list[object]]:
         pooled = {"pooled_output": torch.randn(1, family.pooled_width or 1280)}
-        guide = {"control": control} if control else {}
+        guide = {"control": controlnet} if controlnet else {}
         return [[torch.randn(1, family.tokens, family.context_width), pooled | guide]]
 
-    def on_step(*_: Any) -> None:
+    def on_step(*_: object) -> None:
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
         ends.append(time.perf_counter())
 
     channels = patcher.get_model_object("latent_format").latent_channels
-    noise = torch.randn(1, channels, *workload.size)
+    noise = torch.randn(1, channels, *case.size)
     comfy.sample.sample(
         patcher, noise, warm + repeats, 5.0, "euler", "simple", prompt(), prompt(),
         torch.zeros_like(noise), callback=on_step, disable_pbar=True, seed=0,

@@ -4,7 +4,7 @@ Each rank and stock have one CPU thread, torch's attention and the same malloc s
 Linux with glibc.
 """
 
-# ruff: noqa: E402  the environment and ComfyUI come before the imports that need them
+# ruff: noqa: E402  The environment and ComfyUI come before the imports that need them.
 
 import argparse
 import ctypes
@@ -16,7 +16,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
 
@@ -30,6 +29,7 @@ import random_models
 random_models.import_comfy(use_pytorch_cross_attention=True)
 import comfy.model_management
 import comfy.sd
+from comfy.model_patcher import ModelPatcher
 
 from activations import ram_growth
 from families import FAMILIES
@@ -40,11 +40,12 @@ from report import parse_plan, parse_size
 from workload import Call, Case, pack_host, sampler_calls, seconds, through_workers
 
 SESSION = pack_host().session
-_MALLOC = {"MALLOC_TRIM_THRESHOLD_": -1, "MALLOC_MMAP_THRESHOLD_": -3}  # numbers from malloc.h
+# These are the numbers by which malloc.h knows the two options.
+_MALLOC = {"MALLOC_TRIM_THRESHOLD_": -1, "MALLOC_MMAP_THRESHOLD_": -3}
 
 
 def keep_freed_blocks(below: int) -> None:
-    """In this process, and in the workers that start from now on."""
+    """Have glibc keep freed blocks below that size, here and in workers that start from now on."""
     SESSION.close()
     for name, option in _MALLOC.items():
         os.environ[name] = str(below)
@@ -52,10 +53,10 @@ def keep_freed_blocks(below: int) -> None:
 
 
 @contextmanager
-def on_workers(source: Source, plan: Plan, workload: Case) -> Iterator[Call]:
-    gc.collect()  # or the last model might leave the workers while this one is measured
-    torch.set_num_threads(plan.world_size)  # workers share out the host's threads
-    with through_workers(source, plan, workload) as call:
+def on_workers(source: Source, plan: Plan, case: Case) -> Iterator[Call]:
+    gc.collect()  # Otherwise the last model might be freed while this one is measured.
+    torch.set_num_threads(plan.world_size)  # The workers divide the host's threads.
+    with through_workers(source, plan, case) as call:
         torch.set_num_threads(1)
         yield call
 
@@ -68,18 +69,18 @@ def growth(call: Call, pids: list[int], calls: int = 1) -> int:
     return max(peaks.values())
 
 
-def rank_bytes(source: Source, plan: Plan, workload: Case) -> tuple[int, int]:
-    """The weights, and the peak above them. A second call shows what is kept between steps."""
-    with on_workers(source, plan, workload) as call:
+def rank_bytes(source: Source, plan: Plan, case: Case) -> tuple[int, int]:
+    """Return the weights and the peak above them. A second call shows the stale buffers."""
+    with on_workers(source, plan, case) as call:
         weights = max(used["held"] for used in SESSION.memory.values())
         return weights, growth(call, SESSION.pids, 2 if plan.patch > 1 else 1)
 
 
-def times(stock: Any, source: Source, plan: Plan, workload: Case, repeats: int) -> list[float]:
-    with on_workers(source, plan, workload) as call:
-        whole = sampler_calls(stock, workload)
+def times(stock: ModelPatcher, source: Source, plan: Plan, case: Case, repeats: int) -> list[float]:
+    with on_workers(source, plan, case) as call:
+        whole = sampler_calls(stock, case)
         if plan.patch > 1:
-            call()  # the exact step
+            call()  # The first step is exact, and is not timed.
         pairs = [(seconds(whole), seconds(call)) for _ in range(repeats)]
     return [median(column) for column in zip(*pairs, strict=True)]
 
@@ -97,13 +98,13 @@ def main(user: argparse.Namespace, folder: Path) -> None:
     weights = sum(weight.nbytes for weight in stock.model.diffusion_model.parameters())
     print(f"{user.model}, one denoiser call; medians of {user.repeats}", flush=True)
 
-    keep_freed_blocks(1 << 16)  # so that private RAM follows the tensors that are alive
+    keep_freed_blocks(1 << 16)  # Private RAM then follows the tensors that are alive.
     torch.set_num_threads(1)
-    sampler_calls(stock, usual)()  # libraries set themselves up in a first call
+    sampler_calls(stock, usual)()  # Libraries set themselves up in a first call.
     whole = [growth(sampler_calls(stock, work), [os.getpid()]) for work in (usual, large)]
     rank_bytes(source, next(iter(plans.values())), usual)
     ranks = {t: [rank_bytes(source, p, work) for work in (usual, large)] for t, p in plans.items()}
-    keep_freed_blocks(1 << 30)  # as CPU workers have it
+    keep_freed_blocks(1 << 30)  # CPU workers have this setting.
     for text, plan in plans.items():
         for work, alone, (held, peak) in zip((usual, large), whole, ranks[text], strict=True):
             theirs, ours = times(stock, source, plan, work, user.repeats)

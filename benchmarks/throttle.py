@@ -17,8 +17,10 @@ _SETUP = (
 
 
 def run_privately(command: Sequence[str]) -> int:
-    """Runs `command` in a new network namespace, which ends with it."""
-    unshare = ["unshare", "--net", *["--map-root-user"] * (os.name == "posix" and os.getuid() > 0)]
+    """Run `command` in a new network namespace, which ends with it."""
+    unshare = ["unshare", "--net"]
+    if os.name == "posix" and os.getuid() > 0:
+        unshare.append("--map-root-user")
     variables = os.environ | {"PATH": _PATH, "GLOO_SOCKET_IFNAME": "lo"}
     if not shutil.which("unshare", path=_PATH) or subprocess.call(
         [*unshare, "sh", "-c", _SETUP], env=variables
@@ -34,7 +36,7 @@ def run_privately(command: Sequence[str]) -> int:
 
 
 def set_rate(rate: float | None) -> None:
-    """Bytes/s for each of two ranks that send at once, as both directions share one queue."""
+    """Give each of two ranks `rate` bytes/s. Both directions share one queue, of twice that."""
     here = os.readlink("/proc/self/ns/net")
     if os.environ.get("DISTRI_OUTER_NETWORK", here) == here:
         raise SystemExit("This is the machine's own network. Start the script without torchrun.")

@@ -3,10 +3,10 @@
 import argparse
 import os
 import statistics
-from typing import Any
 
 import comfy.model_management
 import torch
+from comfy.model_patcher import ModelPatcher
 
 from activations import process_bytes, ram_growth
 from counting import describe_traffic, steady_traffic
@@ -30,14 +30,17 @@ from workload import (
     through_workers,
 )
 
-_WARM_CALLS = 3  # exact, stale and eager, stale and captured
+# The first call is exact, the second is stale and eager, and the third is captured.
+_WARM_CALLS = 3
 
 
 class Timing:
+    """Times one case under one plan after another, and prints the figures of each."""
+
     def __init__(
-        self, stock: Any, source: Source, workload: Case, user: argparse.Namespace
+        self, stock: ModelPatcher, source: Source, case: Case, user: argparse.Namespace
     ) -> None:
-        self._stock, self._source, self._workload, self._user = stock, source, workload, user
+        self._stock, self._source, self._case, self._user = stock, source, case, user
         self._on_gpu = stock.load_device.type == "cuda"
         self._devices = torch.cuda.device_count() if self._on_gpu else os.cpu_count() or 1
         self._attention = FastestAttention()
@@ -57,9 +60,9 @@ class Timing:
             self._rank_share(plan)
 
     def _against_stock(self, contender: Call) -> tuple[float, float]:
-        """Seconds of stock and of the contender. They take turns, so drift hits both alike."""
+        """Return the seconds of stock and the contender. They take turns, to share any drift."""
         comfy.model_management.load_models_gpu([self._stock])
-        stock = sampler_calls(self._stock, self._workload)
+        stock = sampler_calls(self._stock, self._case)
         stock()
         for _ in range(_WARM_CALLS if self._on_gpu else 1):
             contender()
@@ -70,9 +73,9 @@ class Timing:
     def _measured(self, plan: Plan) -> None:
         session, overheads = pack_host().session, []
         growth: dict[int, int] = {}
-        torch.set_num_threads(plan.world_size)  # workers share out the host's threads
+        torch.set_num_threads(plan.world_size)  # The workers divide the host's threads.
         with through_workers(
-            self._source, plan, self._workload, lambda pids: ram_growth(pids, growth)
+            self._source, plan, self._case, lambda pids: ram_growth(pids, growth)
         ) as call:
             torch.set_num_threads(1)
             share = max(used["held"] for used in session.memory.values())
@@ -96,9 +99,9 @@ class Timing:
 
     def _rank_share(self, plan: Plan) -> None:
         base, device = self._stock.model, self._stock.load_device
-        inputs = self._workload.inputs(base.diffusion_model, compute_dtype(base), device)
+        inputs = self._case.inputs(base.diffusion_model, compute_dtype(base), device)
         model = WorkerModel(self._source, device, lambda net: sharding_for(net, plan, 0).specs)
-        mesh, peak = busiest_rank(model.network, plan, self._workload.size[-2]), ""
+        mesh, peak = busiest_rank(model.network, plan, self._case.size[-2]), ""
         model.place()
         with as_one_rank(model, plan, mesh, inputs) as (call, engine):
 
@@ -106,7 +109,7 @@ class Timing:
                 with route_attention(self._attention):
                     call()
 
-            if self._on_gpu:  # before stock's weights are there too
+            if self._on_gpu:  # The peak is taken before stock's weights are there too.
                 torch.cuda.reset_peak_memory_stats()
                 for _ in range(_WARM_CALLS):
                     as_in_a_worker()
@@ -118,7 +121,9 @@ class Timing:
         eager = f"; eager, as {report['eager_because']}" if report["eager_because"] else ""
         print(f"  rank share  {_ratio(stock, share)}{peak}{eager if self._on_gpu else ''}")
         print(describe_traffic(traffic))
-        for rate in self._user.link if traffic["blocking_collectives"] else []:
+        if not traffic["blocking_collectives"]:
+            return
+        for rate in self._user.link:
             time = over_link(share, Traffic(**traffic), Link(rate * 1e9, latency * 1e-6))
             print(f"  projected   {_ratio(stock, time)}, at {rate:g} GB/s and {latency:g} us")
 

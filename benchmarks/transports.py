@@ -8,18 +8,17 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
 
 import environment
 
-_CALLS = {"all-to-all": 10, "small all-reduce": 300}  # in a row, for one timing
+_CALLS = {"all-to-all": 10, "small all-reduce": 300}  # One timing makes so many calls.
 _SMALL_VALUES = 64
 
 
 def time_collectives(device: str, megabytes: float, repeats: int) -> dict[str, dict[str, float]]:
-    """On each rank. The median seconds of each collective, by transport."""
+    """Run on each rank, and return the median seconds of each collective by transport."""
     import torch
     import torch.distributed as dist
 
@@ -29,12 +28,12 @@ def time_collectives(device: str, megabytes: float, repeats: int) -> dict[str, d
     groups = {"shared memory": Group.of(None), "gloo": Group(dist.new_group(backend="gloo"))}
     sizes = dict.fromkeys(range(2), int(megabytes * 1e6))
     large, small = torch.ones(2 * sizes[0], dtype=torch.uint8), torch.zeros(_SMALL_VALUES)
-    collectives: dict[str, Callable[[Group], Any]] = {
+    collectives: dict[str, Callable[[Group], object]] = {
         "all-to-all": lambda group: group.all_to_all(large, sizes, sizes).wait(),
         "small all-reduce": lambda group: group.all_reduce(small),
     }
 
-    def seconds(call: Callable[[], Any], calls: int) -> float:
+    def seconds(call: Callable[[], object], calls: int) -> float:
         call()
         dist.barrier()
         started = time.perf_counter()
@@ -55,9 +54,8 @@ def time_collectives(device: str, megabytes: float, repeats: int) -> dict[str, d
 
 
 def main(megabytes: float, repeats: int) -> None:
-
     sys.path.append(str(environment.ROOT))
-    import transports  # this file, under a name by which the ranks can import it
+    import transports  # It is this file, under a name by which the ranks can import it.
     from parallel_core.cli.launcher import run_on_ranks
 
     os.environ.update(DISTRI_TRANSPORT="shm", PYTHONPATH=str(Path(__file__).resolve().parent))

@@ -7,10 +7,11 @@ import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -33,8 +34,11 @@ from parallel_core.planning.model_plans import ModelPlans
 from parallel_core.planning.workload import Workload, build_workload
 from random_models import random_inputs
 
-Call = Callable[[], Any]
-_STEPS = 1000  # of the imagined run, so that no benchmark reaches its end
+if TYPE_CHECKING:  # ComfyUI can be imported only after `import_comfy`.
+    from comfy.model_patcher import ModelPatcher
+
+Call = Callable[[], object]
+_STEPS = 1000  # The imagined run has so many, so that no benchmark reaches its end.
 
 
 @dataclass(frozen=True)
@@ -42,15 +46,15 @@ class Case:
     """One call as ComfyUI makes it: cond and uncond in one batch, where the model has both."""
 
     family: Family
-    size: tuple[int, ...]  # of the latent
+    size: tuple[int, ...]  # This is the latent's shape, without batch and channels.
 
     @property
     def batch(self) -> int:
         return 2 if self.family.guided else 1
 
-    def inputs(self, denoiser: Any, dtype: torch.dtype, device: torch.device) -> Inputs:
+    def inputs(self, denoiser: nn.Module, dtype: torch.dtype, device: torch.device) -> Inputs:
         args, named = random_inputs(self.family, self.batch, self.size, dtype, device)
-        # From the class, since the host's copy of a model has ours in place of this method.
+        # The method is taken from the class, since the host replaces it on its model.
         seam = getattr(type(denoiser), "_forward", type(denoiser).forward)
         return nested.name_arguments(inspect.signature(partial(seam, denoiser)), args, named)
 
@@ -75,17 +79,17 @@ def seconds(call: Call) -> float:
     return time.perf_counter() - started
 
 
-def sampler_calls(patcher: Any, workload: Case) -> Call:
-    """Successive steps of a run on a MODEL, entered where ComfyUI's sampler enters the denoiser."""
+def sampler_calls(patcher: "ModelPatcher", case: Case) -> Call:
+    """Return a function that calls a MODEL's denoiser for one step after another of a run."""
     model, device = patcher.model, patcher.load_device
-    inputs = workload.inputs(model.diffusion_model, compute_dtype(model), device)
+    inputs = case.inputs(model.diffusion_model, compute_dtype(model), device)
     (_, x), (_, timestep), *others = inputs.items()
     sigmas = torch.linspace(14, 0, _STEPS + 1, device=device)
-    chunks = [1, 0][-workload.batch :]
+    chunks = [1, 0][-case.batch :]
     branch = {"cond_or_uncond": chunks, "uuids": [uuid.uuid4() for _ in chunks]}
     steps = iter(range(_STEPS))
 
-    def call() -> Any:
+    def call() -> object:
         step = next(steps)
         options = {"sigmas": sigmas[step : step + 1], "sample_sigmas": sigmas, **branch}
         moved = x + step * 1e-3, timestep - step * 1e-4
@@ -94,8 +98,8 @@ def sampler_calls(patcher: Any, workload: Case) -> Call:
     return call
 
 
-def pack_module(name: str) -> Any:
-    """A module of the pack, imported as ComfyUI does it."""
+def pack_module(name: str) -> ModuleType:
+    """Import a module of the pack as ComfyUI does it."""
     if "distri_pack" not in sys.modules:
         spec = importlib.util.spec_from_file_location("distri_pack", ROOT / "__init__.py")
         assert spec
@@ -104,7 +108,7 @@ def pack_module(name: str) -> Any:
 
 
 def pack_host() -> Any:
-    """The pack's `HostServices`, started as the pack does when ComfyUI imports it."""
+    """Return the pack's `HostServices`, started as the pack does when ComfyUI imports it."""
     return pack_module("nodes.remote_model.host").start_host()
 
 
@@ -112,11 +116,11 @@ def pack_host() -> Any:
 def through_workers(
     source: Source,
     plan: Plan,
-    workload: Case,
-    loading: Callable[[list[int]], Any] = nullcontext,
+    case: Case,
+    loading: Callable[[list[int]], AbstractContextManager[object]] = nullcontext,
     resident_percent: int | None = None,
 ) -> Iterator[Call]:
-    """The pack's own MODEL. `loading(pids)` is a context around the workers' loading of it."""
+    """Begin a run on the pack's own MODEL. The workers load it within `loading(pids)`."""
     loaded = pack_module("parallel_core.comfyui.loader").load(source)
     patcher = pack_module("nodes.remote_model.patcher").RemotePatcher.adopt(
         loaded, source, pack_host()
@@ -129,10 +133,10 @@ def through_workers(
     patcher.remote.planner.machine_for(job, None)  # Measuring is not a part of loading.
     session.worker_group.ensure_groups(job.plan, job.devices)
     with loading(session.pids):
-        latent_shape = (1, workload.family.channels, *workload.size)
+        latent_shape = (1, case.family.channels, *case.size)
         patcher.remote.open_run(latent_shape, {"positive": []}).begin()
     try:
-        yield sampler_calls(patcher, workload)
+        yield sampler_calls(patcher, case)
     finally:
         patcher.remote.end_run()
 
@@ -154,7 +158,7 @@ class LocalGroup(Group):
             comm_buffer.received[slots].copy_(comm_buffer.sent[slots])
         return self
 
-    def _all_to_all(self, received: torch.Tensor, sent: torch.Tensor, *_: Any) -> "LocalGroup":
+    def _all_to_all(self, received: torch.Tensor, sent: torch.Tensor, *_: object) -> "LocalGroup":
         for piece in received.split(len(sent)):
             piece.copy_(sent[: len(piece)])
         return self
@@ -166,8 +170,8 @@ class LocalGroup(Group):
         pass
 
 
-def busiest_rank(network: Any, plan: Plan, height: int) -> Mesh:
-    """The first share of weights and tokens, or the tallest band with the most neighbours."""
+def busiest_rank(network: nn.Module, plan: Plan, height: int) -> Mesh:
+    """Pose as the rank with the most work: the first, or the tallest band with most neighbours."""
     band, traffic, model_plan = 0, Traffic(), ModelPlan(network, plan)
     if model_plan.banding:
         bands = band_rows(height, model_plan.halvings, token_ratios(plan))
@@ -180,13 +184,13 @@ def busiest_rank(network: Any, plan: Plan, height: int) -> Mesh:
 def as_one_rank(
     model: Any, plan: Plan, mesh: Mesh, inputs: Inputs
 ) -> Iterator[tuple[Call, Engine]]:
-    """The workers' own engine, in this process."""
+    """Run the workers' own engine in this process. Yield a function for each next call, and it."""
     batch, device = len(inputs["x"]), inputs["x"].device
     engine = Engine(model, replace(plan, cfg=1), mesh, device)
     share = nested.take_samples(inputs, batch, split(batch, plan.cfg)[0])
     steps = iter(range(_STEPS))
 
-    def call() -> Any:
+    def call() -> object:
         step = next(steps)
         return engine.call(share | {"transformer_options": {}}, StepInfo(0, step, -step, None))
 
