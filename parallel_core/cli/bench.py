@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    offered = options.devices_on_offer("cpu" if arguments.cpu else "auto")
+    offered = options.offered_devices("cpu" if arguments.cpu else "auto")
     on_cpu = offered == ["cpu"]
     name = arguments.model or ("sdxl-small" if on_cpu else "sdxl")
     is_unet = name.startswith(("sd15", "sdxl")) or Path(name).is_file()

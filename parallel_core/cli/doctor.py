@@ -53,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    devices = options.devices_on_offer(arguments.devices)
+    devices = options.offered_devices(arguments.devices)
     if devices == ["cpu"] or (arguments.verify and len(devices) == 1):
         devices *= 2  # One worker would have no link to test.
     print("```")

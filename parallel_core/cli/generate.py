@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    offered = options.devices_on_offer(arguments.devices)
+    offered = options.offered_devices(arguments.devices)
     plan = options.parse_plan(arguments.plan) if arguments.plan else None
     options.devices_for(plan or Plan(), offered)
     check_whole("--resident", arguments.resident, 0, 100)

@@ -73,14 +73,22 @@ def add_devices(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def devices_on_offer(text: str) -> list[str]:
+def listed_or_all_gpus(text: str) -> list[str]:
+    """Read a list of devices, without checking it. `auto` is every GPU, and so may be none."""
+    return list(parse_devices(text)) or _all_gpus()
+
+
+def _all_gpus() -> list[str]:
+    return [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+
+
+def offered_devices(text: str) -> list[str]:
     """Read `--devices`. In the result, a lone `cpu` stands for any number of CPU workers."""
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    listed = list(parse_devices(text))
-    for device in listed:
+    devices, gpus = listed_or_all_gpus(text), _all_gpus()
+    for device in devices:
         if device not in ("cpu", *gpus):
             raise ValueError(f"There is no {device}. Visible GPUs: {', '.join(gpus) or 'none'}.")
-    return listed or gpus or ["cpu"]
+    return devices or ["cpu"]
 
 
 def devices_for(plan: Plan, offered: list[str]) -> list[str]:

@@ -58,12 +58,13 @@ def _name(given: str | None) -> str:
 
 def _devices(text: str) -> tuple[str, ...]:
     from ..hardware.devices import machine_of
-    from ..hardware.selection import check_visible, parse_devices, visible_gpus
+    from ..hardware.selection import check_visible, visible_gpus
+    from .options import listed_or_all_gpus
 
-    listed, gpus = parse_devices(text), visible_gpus()
-    if any(map(machine_of, listed)):
+    devices = tuple(listed_or_all_gpus(text))
+    if any(map(machine_of, devices)):
         raise ValueError("--devices takes this machine's own, such as cuda:0,cuda:1.")
-    if not listed and not gpus:
+    if not devices:
         raise ValueError("torch sees no GPU here. To lend the CPU, add --devices cpu.")
-    check_visible(listed, gpus)
-    return listed or tuple(f"cuda:{index}" for index in range(len(gpus)))
+    check_visible(devices, visible_gpus())
+    return devices

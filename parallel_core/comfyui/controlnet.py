@@ -5,15 +5,15 @@ weights.
 """
 
 import sys
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
-import comfy.cldm.cldm
 import comfy.controlnet
 import comfy.model_detection
 import comfy.ops
 import torch
+from comfy.cldm.cldm import ControlNet
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
@@ -22,13 +22,16 @@ from ..nested import CONTROLS, Inputs
 from ..offload.packing import WeightRef
 from ..overrides import Overrides
 
-Config = dict[str, Any]
-CutsFor = Callable[[nn.Module], Mapping[WeightRef, ShardSpec]]
+Config = dict[str, Any]  # These are the arguments of ComfyUI's `ControlNet`.
+# ComfyUI lists the residuals by the part of the UNet that they are added to.
+Residuals = dict[str, list[Tensor | None]]
+# Given a network, it returns the shards that this rank keeps of its weights.
+SpecsFor = Callable[[nn.Module], Mapping[WeightRef, ShardSpec]]
 
 
-def config_of(network: Any, cast: torch.dtype | None) -> Config:
-    """What `build` needs to make the same network. It is empty if that cannot be done."""
-    if type(network) is not comfy.cldm.cldm.ControlNet:
+def config_of(network: ControlNet, cast: torch.dtype | None) -> Config:
+    """In the host, return what `build` needs to make the same network, or {} if it cannot."""
+    if type(network) is not ControlNet:
         return {}
     weights = network.state_dict()
     config = comfy.model_detection.detect_unet_config(weights, "") or {}
@@ -42,16 +45,17 @@ def config_of(network: Any, cast: torch.dtype | None) -> Config:
         return {}
 
 
-def build(config: Config) -> Any:
-    """With no weights yet."""
+def build(config: Config) -> ControlNet:
+    """Build the network on the meta device."""
     operations = comfy.ops.pick_operations(config["dtype"], config["cast"])
     with torch.device("meta"), Overrides() as overrides:
         if paging := sys.modules.get("comfy.memory_management"):
-            overrides.set(paging, "aimdo_enabled", False)  # or linears would have no parameters
-        return comfy.cldm.cldm.ControlNet(**config, operations=operations).eval()
+            overrides.set(paging, "aimdo_enabled", False)  # Otherwise linears have no parameters.
+        return ControlNet(**config, operations=operations).eval()
 
 
-def _structure(network: nn.Module) -> list[Any]:
+def _structure(network: nn.Module) -> list[object]:
+    """Return all that must be equal for two networks to compute alike with equal weights."""
     layers = [
         (
             name,
@@ -63,18 +67,24 @@ def _structure(network: nn.Module) -> list[Any]:
     return [*layers, *((name, w.shape) for name, w in network.named_parameters())]
 
 
-class _Control:
-    """What depends on the hint alone is computed once, and whole, before the call."""
+class _WorkerControlNet:
+    """One ControlNet in a worker, with this rank's shard of its weights.
 
-    def __init__(self, config: Config, cuts_for: CutsFor, device: torch.device) -> None:
+    It lives until the host no longer asks to keep it. The layers that read only the hint run
+    unsplit and before the call, once for each hint. Within the call they pass their input on.
+    """
+
+    def __init__(self, config: Config, specs_for: SpecsFor, device: torch.device) -> None:
         self.network = network = build(config)
-        self._cuts, self._device = cuts_for(network), device
-        self._features = WeakTensorKeyDictionary()  # by hint, and then by a union's types
+        self._specs, self._device = specs_for(network), device
+        # The features are kept by hint, and then by a union ControlNet's types.
+        self._features = WeakTensorKeyDictionary()
         self._in_call = False
         block, merge = network.input_hint_block.forward, network.union_controlnet_merge
         network.input_hint_block.forward = lambda h, *a: h if self._in_call else block(h, *a)
         network.union_controlnet_merge = lambda h, *a: h[0] if self._in_call else merge(h, *a)
-        if embedding := network.control_add_embedding:  # it uploads, as no CUDA graph could
+        if embedding := network.control_add_embedding:
+            # This layer copies from the CPU, which no CUDA graph can, so its results are cached.
             embed = embedding.forward
             kept = cache(lambda types, *where: embed(list(types), *where))
             embedding.forward = lambda types, *where: kept(tuple(types), *where)
@@ -82,15 +92,17 @@ class _Control:
     def fill(self, weights: dict[str, Tensor]) -> None:
         for name, weight in weights.items():
             path, _, attribute = name.rpartition(".")
-            slot = (self.network.get_submodule(path), attribute)
-            share = self._cuts[slot].take(weight) if slot in self._cuts else weight
-            share = share.to(self._device, getattr(*slot).dtype)  # a paged one has the file's
-            setattr(*slot, nn.Parameter(share, requires_grad=False))
+            ref = (self.network.get_submodule(path), attribute)
+            shard = self._specs[ref].take(weight) if ref in self._specs else weight
+            # Under dynamic VRAM the host's weight still has the file's dtype.
+            shard = shard.to(self._device, getattr(*ref).dtype)
+            setattr(*ref, nn.Parameter(shard, requires_grad=False))
 
     def features(self, hint: Tensor, types: list[int]) -> Tensor:
+        """Return the hint's features, which have the latent's size."""
         network, known = self.network, self._features.setdefault(hint, {})
         if network.control_add_embedding:
-            network.control_add_embedding(types, hint.dtype, hint.device)
+            network.control_add_embedding(types, hint.dtype, hint.device)  # This fills its cache.
         if tuple(types) not in known:
             if types and network.control_add_embedding:
                 known[tuple(types)] = network.union_controlnet_merge(hint[None], types, None, None)
@@ -98,8 +110,10 @@ class _Control:
                 known[tuple(types)] = network.input_hint_block(hint, None, None)
         return known[tuple(types)]
 
-    def run(self, earlier: Any, number: int, strength: float, **arguments: Any) -> Any:
-        """Its residuals, added to the `earlier` ones as ComfyUI does it."""
+    def run(
+        self, earlier: Residuals | None, number: int, strength: float, **arguments: object
+    ) -> Residuals:
+        """Return this network's residuals, added to the `earlier` ones as ComfyUI does it."""
         merger = comfy.controlnet.ControlBase()
         merger.strength, self._in_call = strength, True
         try:
@@ -108,23 +122,29 @@ class _Control:
             self._in_call = False
 
 
-class Controls:
-    def __init__(self, device: torch.device, cuts_for: CutsFor) -> None:
-        self._device, self._cuts_for = device, cuts_for
-        self._open: dict[Hashable, _Control] = {}
+class ControlNets:
+    """The ControlNets of one model in a worker, by the numbers that the host gave them.
+
+    It lives as long as its `WorkerModel`. The host says before each run which ones to `keep`.
+    """
+
+    def __init__(self, device: torch.device, specs_for: SpecsFor) -> None:
+        self._device, self._specs_for = device, specs_for
+        self._open: dict[int, _WorkerControlNet] = {}
 
     @property
     def networks(self) -> list[nn.Module]:
-        return [control.network for control in self._open.values()]
+        return [controlnet.network for controlnet in self._open.values()]
 
     @property
     def nbytes(self) -> int:
         return sum(w.nbytes for net in self.networks for w in net.parameters() if not w.is_meta)
 
     def keep(self, configs: Mapping[int, Config]) -> None:
-        """Hold these, by number, and no others. The new ones are to be filled."""
+        """Hold these ControlNets and no others. New ones have no weights until `fill`."""
         self._open = {
-            number: self._open.get(number) or _Control(config, self._cuts_for, self._device)
+            number: self._open.get(number)
+            or _WorkerControlNet(config, self._specs_for, self._device)
             for number, config in configs.items()
         }
 
@@ -132,7 +152,7 @@ class Controls:
         self._open[number].fill(weights)
 
     def with_features(self, inputs: Inputs) -> Inputs:
-        """Each hint gives way to its features, which have the latent's size."""
+        """Replace each hint in `inputs` by its features. This comes before the split call."""
         entries = []
         for entry in inputs.get(CONTROLS, ()):
             types = entry.get("control_type", [])
@@ -141,7 +161,7 @@ class Controls:
         return inputs | {CONTROLS: entries} if entries else inputs
 
     def with_residuals(self, inputs: Inputs) -> Inputs:
-        """The denoiser's own arguments."""
+        """Run the ControlNets, and return the denoiser's own arguments with their residuals."""
         inputs = dict(inputs)
         for entry in inputs.pop(CONTROLS, ()):
             inputs["control"] = self._open[entry["number"]].run(inputs["control"], **entry)

@@ -1,8 +1,21 @@
-"""A rank's copy of a model: mapped from its file, then patched and cut one layer at a time."""
+"""A worker's copy of a model: which weights it holds, where they are cut, and how LoRAs get in.
+
+Every worker maps the model's file itself, and the host sends no weight of it. On its way from the
+file to the device a weight takes these steps, one weight at a time:
+
+1. `weights_of_rank` says that this rank holds it, and which shard of it. The `ShardSpec` comes
+   from the policy, through `layers/tensor/sharding.py`.
+2. If it has a LoRA, `WorkerModel.apply_loras` applies that to the whole weight, on this worker's
+   device and with ComfyUI's own code. The host applies none.
+3. `RankWeight.cut` copies the shard out of it. Only the shard is kept.
+4. The shard stays on the device, or goes to the host buffer from which its block is streamed.
+
+The file is never written, so a LoRA needs no backup, and unloading copies nothing.
+"""
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
 
 import comfy.model_management
 import comfy.model_patcher
@@ -16,213 +29,283 @@ from ..nested import Inputs
 from ..offload.packing import Packing, WeightRef, bind
 from ..offload.residency import OffloadBuffer, eviction_order
 from ..offload.streaming import Streamed, Streamer, pin_blocks
-from . import loader as comfy_loader
-from . import quantised
-from .controlnet import Controls
+from . import loader, quantised
+from .controlnet import ControlNets, SpecsFor
 from .lora import Patches, failing_loudly, restored
 from .source import Source
 
-_PREFIX = "diffusion_model."
+_PREFIX = "diffusion_model."  # ComfyUI's key for a weight is this prefix and the weight's name.
+_META = torch.device("meta")
 
-Cuts = Mapping[WeightRef, ShardSpec]
+
+@dataclass(frozen=True, eq=False)
+class RankWeight:
+    """A parameter or buffer that this rank holds, whole or as a shard.
+
+    Attributes:
+        name: Its path within the denoiser.
+        ref: The layer and the attribute under which the model finds it.
+        mapped: The whole weight, as a view of the file.
+        dtype: The dtype that it takes on a device.
+        spec: The shard that this rank keeps, or None if it keeps all.
+    """
+
+    name: str
+    ref: WeightRef
+    mapped: Tensor
+    dtype: torch.dtype
+    spec: ShardSpec | None
+
+    @property
+    def current(self) -> Tensor:
+        """The tensor that the layer has now."""
+        return getattr(*self.ref)
+
+    @property
+    def shard_bytes(self) -> int:
+        size = quantised.placed_bytes(self.mapped, self.dtype)
+        return size * self.spec.length // self.spec.whole if self.spec else size
+
+    def cut(self, whole: Tensor) -> Tensor:
+        """Return this rank's shard of `whole`, which is this weight with or without LoRAs."""
+        if self.spec is None:
+            return whole
+        if whole.shape != self.mapped.shape or whole.shape[self.spec.dim] != self.spec.whole:
+            raise ValueError(
+                f"Tensor parallel cannot split {self.name}: the file or a LoRA gives it the "
+                f"unexpected shape {tuple(whole.shape)}. Use another split."
+            )
+        return quantised.take(whole, self.spec)
+
+    def assign(self, tensor: Tensor) -> None:
+        if isinstance(self.mapped, nn.Parameter):
+            tensor = nn.Parameter(tensor, requires_grad=False)
+        setattr(*self.ref, tensor)
+
+    def unload(self) -> None:
+        """Give the layer the view of the file again, which frees whatever it had."""
+        self.assign(self.mapped)
+
+
+def weights_of_rank(
+    denoiser: nn.Module, dtypes: Mapping[str, torch.dtype], specs: Mapping[WeightRef, ShardSpec]
+) -> dict[str, RankWeight]:
+    """Decide which weights this rank holds, and which shard of each. Nothing else decides that.
+
+    A weight that is not in the result is never placed, streamed or counted.
+    """
+    weights = {}
+    for name, mapped in loader.tensors_of(denoiser).items():
+        path, _, attribute = name.rpartition(".")
+        ref = (denoiser.get_submodule(path), attribute)
+        if spec := specs.get(ref):
+            quantised.check_cut(name, mapped, spec)
+        weights[name] = RankWeight(name, ref, mapped, dtypes.get(name, mapped.dtype), spec)
+    return weights
 
 
 class WorkerModel:
+    """One rank's weights of one model, and where each of them is.
+
+    It lives in a worker, from the request that opens the model to the one that closes it, and so
+    outlasts runs, plans with the same shards, and changes of LoRA. To load it, the worker calls
+    `declare_streamable`, `stream`, `place` and `apply_loras`, in that order.
+
+    Attributes:
+        network: The module that a policy applies to.
+        shard_bytes: The size of all of this rank's weights, wherever they are.
+        streamer: What streams the offloaded blocks, if there are any.
+        controlnets: The ControlNets that run within this model's calls.
+    """
+
     def __init__(
         self,
         source: Source,
         device: torch.device,
-        cuts_for: Callable[[nn.Module], Cuts],
+        specs_for: SpecsFor,
         on_weight: Callable[[], None] = lambda: None,
     ) -> None:
-        self._on_weight = on_weight
-        loaded = comfy_loader.load(source)
+        """`on_weight` is called for each weight that moves, to show the host some progress."""
+        self._device, self._on_weight = device, on_weight
+        loaded = loader.load(source)
         self._base_model = loaded.patcher.model
         self._denoiser = self._base_model.diffusion_model
-        self.network = comfy_loader.network_of(self._denoiser)
-        self._device, self._dtypes = device, loaded.dtypes
-        # The file stays the master copy, so a LoRA needs no backup and unloading copies nothing.
-        self._mapped = comfy_loader.tensors_of(self._denoiser)
-        self._slots = {name: self._locate(name) for name in self._mapped}
-        cuts = cuts_for(self.network)
-        self._cuts = {name: cuts[slot] for name, slot in self._slots.items() if slot in cuts}
-        for name, cut in self._cuts.items():
-            quantised.check_cut(name, self._mapped[name], cut)
-        self._unpatched: set[str] = set()  # on the device, as the file has them
-        self.nbytes = sum(map(self._placed_size, self._mapped))  # of this rank's share
-        self._placed = False
-        self._evicted: set[WeightRef] = set()  # since then, to make room for another model
+        self.network = loader.network_of(self._denoiser)
+        self._weights = weights_of_rank(self._denoiser, loaded.dtypes, specs_for(self.network))
+        self.shard_bytes = sum(weight.shard_bytes for weight in self._weights.values())
+        self.controlnets = ControlNets(device, specs_for)
+
+        self._is_placed = False
+        self._unpatched: set[RankWeight] = set()  # These are on the device, without a LoRA.
+        self._evicted: set[WeightRef] = set()  # These have left the device since `place`.
+
         self.streamer: Streamer | None = None
-        self._offered: Sequence[nn.Module] = ()
+        self._streamable: Sequence[nn.Module] = ()
         self._packings: dict[nn.Module, Packing] = {}
-        self._buffer: tuple[OffloadBuffer, Tensor] | None = None
-        self._streamed: dict[WeightRef, Streamed] = {}
-        self._fills = False  # whether this rank writes what it streams, for all that share it
+        self._streamed: dict[WeightRef, Streamed] = {}  # It has each offloaded weight's block.
+        self._host_buffer: tuple[OffloadBuffer, Tensor] | None = None
+        self._fills_buffer = False
         self._pins = Pins()
-        self.controls = Controls(device, cuts_for)
 
     @property
     def placed_bytes(self) -> int:
-        resident = (self._slots[name] for name in self._on_device())
-        weights = sum(quantised.stored(getattr(*slot)).nbytes for slot in resident)
-        weights += self.controls.nbytes
-        return weights + (self.streamer.slot_bytes if self.streamer else 0) if self._placed else 0
+        """What this model has on the device: weights, ControlNets and offload's buffers."""
+        if not self._is_placed:
+            return 0
+        weights = sum(quantised.stored(weight.current).nbytes for weight in self._resident())
+        buffers = self.streamer.slot_bytes if self.streamer else 0
+        return weights + self.controlnets.nbytes + buffers
 
-    def forward(self, inputs: Inputs) -> Any:
-        seam = getattr(self._denoiser, comfy_loader.seam_of(self._denoiser))
-        return seam(**self.controls.with_residuals(inputs))
+    def forward(self, inputs: Inputs) -> object:
+        """Run the ControlNets that `inputs` name, and then the denoiser."""
+        seam = getattr(self._denoiser, loader.seam_of(self._denoiser))
+        return seam(**self.controlnets.with_residuals(inputs))
 
-    def offer(self, blocks: Sequence[nn.Module]) -> list[int]:
-        """Name the blocks that may stream, as they run. Returns their bytes, as they would go."""
-        self._offered = blocks
-        names = {slot: name for name, slot in self._slots.items()}
-        for block in (block for block in blocks if block not in self._packings):
-            slots = [(part, name) for part in block.modules() for name in part._parameters]
-            templates = {slot: self._template(names[slot]) for slot in slots if slot in names}
-            self._packings[block] = Packing(templates)
+    def declare_streamable(self, blocks: Sequence[nn.Module]) -> list[int]:
+        """Note the blocks that offload may stream, given in the order in which they run.
+
+        Return their sizes in `eviction_order`, which is the order in which they leave the device.
+        """
+        self._streamable = blocks
+        by_ref = {weight.ref: weight for weight in self._weights.values()}
+        for block in blocks:
+            if block not in self._packings:
+                refs = [(layer, name) for layer in block.modules() for name in layer._parameters]
+                templates = {ref: self._template(by_ref[ref]) for ref in refs if ref in by_ref}
+                self._packings[block] = Packing(templates)
         return [self._packings[blocks[index]].nbytes for index in eviction_order(len(blocks))]
 
     def stream(self, buffer: OffloadBuffer | None, count: int, fill: bool, pinned: int = 0) -> None:
-        """Take `count` of the offered blocks off the device, to stream them from `buffer`.
+        """Take `count` of the streamable blocks off the device, to stream them from `buffer`.
 
-        Other models have `pinned` bytes of RAM already.
+        Ranks with equal shards share one buffer, and only the one that is told to `fill` it
+        writes there. Other models have `pinned` bytes of RAM already.
         """
         self._stop_streaming()
-        self._fills = fill
+        self._fills_buffer = fill
         if buffer is None:
             return
-        if self._buffer is None or self._buffer[0] != buffer:
-            self._buffer = (buffer, attach(buffer["address"], buffer["size"]))
-        memory, blocks = self._buffer[1], {}
-        for index in eviction_order(len(self._offered))[:count]:
-            packing = self._packings[self._offered[index]]
-            blocks[index] = Streamed(self._offered[index], packing, memory[: packing.nbytes])
-            memory = memory[packing.nbytes :]
-            self._streamed |= dict.fromkeys(packing, blocks[index])
-            bind(blocks[index].at_home)
-        self._unpatched -= {name for name, slot in self._slots.items() if slot in self._streamed}
+        if self._host_buffer is None or self._host_buffer[0] != buffer:
+            self._host_buffer = (buffer, attach(buffer["address"], buffer["size"]))
+        unused, blocks = self._host_buffer[1], {}
+        for index in eviction_order(len(self._streamable))[:count]:
+            module = self._streamable[index]
+            packing = self._packings[module]
+            block = blocks[index] = Streamed(module, packing, unused[: packing.nbytes])
+            unused = unused[packing.nbytes :]
+            self._streamed |= dict.fromkeys(packing, block)
+            bind(block.at_home)
+        self._unpatched = {weight for weight in self._unpatched if not self._is_streamed(weight)}
         if self._device.type == "cuda" and buffer["in_ram"]:
-            # ComfyUI's limit, which allows none under --disable-pinned-memory.
-            most = getattr(comfy.model_management, "MAX_PINNED_MEMORY", math.inf)
-            pin_blocks(self._pins, blocks.values(), max(most - pinned, 0) / buffer["count"])
+            # ComfyUI's limit holds here too. It allows nothing under --disable-pinned-memory.
+            limit = getattr(comfy.model_management, "MAX_PINNED_MEMORY", math.inf)
+            pin_blocks(self._pins, blocks.values(), max(limit - pinned, 0) / buffer["count"])
         in_order = [blocks[index] for index in sorted(blocks)]
         self.streamer = Streamer(in_order, self._device, copies_for(self._device))
 
     def drop_streamed(self) -> None:
-        """Let go of the host memory."""
+        """Stop streaming, and let go of the host buffer."""
         self._stop_streaming()
         self._pins.clear()
-        self._buffer = None
+        self._host_buffer = None
 
-    def place(self, patched_keys: Collection[str] = ()) -> None:
-        """Put in its place all that is not there yet, but for what `patch` is about to bring."""
-        wanted = self._mapped.keys() - {key.removeprefix(_PREFIX) for key in patched_keys}
-        self._placed, self._evicted = True, set()
-        for name, weight in self._mapped.items():
-            if name not in wanted or name in self._unpatched:
+    def place(self, lora_keys: Collection[str] = ()) -> None:
+        """Load the shard of every weight that has no LoRA, unless it is on the device already.
+
+        `lora_keys` name the other weights, which `apply_loras` loads afterwards.
+        """
+        with_lora = {key.removeprefix(_PREFIX) for key in lora_keys}
+        self._is_placed, self._evicted = True, set()
+        for weight in self._weights.values():
+            if weight.name in with_lora or weight in self._unpatched:
                 continue
-            if self._slots[name] not in self._streamed:
-                self._set(name, self._converted(name, self._share(name, weight), self._device))
-                self._unpatched.add(name)
-            elif self._fills:
-                # Through the device only to change its dtype, which the CPU is slow at.
-                device = weight.device if weight.dtype == self._dtype(name) else self._device
-                self._send_home(name, self._converted(name, self._share(name, weight), device))
+            if not self._is_streamed(weight):
+                weight.assign(self._moved(weight, weight.cut(weight.mapped), self._device))
+                self._unpatched.add(weight)
+            elif self._fills_buffer:
+                # It passes through the device only to change its dtype, which a CPU is slow at.
+                keeps_dtype = weight.mapped.dtype == weight.dtype
+                device = weight.mapped.device if keeps_dtype else self._device
+                self._offload(weight, self._moved(weight, weight.cut(weight.mapped), device))
 
-    def patch(self, patches: Patches) -> None:
-        """Patch each whole weight and cut it afterwards, which is right for every adapter."""
-        # A stock patcher, so that the adapters, their rounding and new scales are ComfyUI's own.
+    def apply_loras(self, lora_patches: Patches) -> None:
+        """Load these weights whole, apply their LoRAs, and only then cut them.
+
+        That order is right for every kind of adapter, and costs the memory of one whole weight.
+        """
+        # With a stock patcher, the adapters, their rounding and new scales are ComfyUI's own.
         patcher = comfy.model_patcher.ModelPatcher(self._base_model, self._device, self._device)
-        patcher.patches = {key: list(map(restored, row)) for key, row in patches.items()}
-        patcher.backup = dict.fromkeys(patches)  # keys that are present are not backed up
-        for key in patches:
-            name = key.removeprefix(_PREFIX)
-            streams = self._slots[name] in self._streamed
-            if streams and not self._fills:
+        patcher.patches = {key: list(map(restored, row)) for key, row in lora_patches.items()}
+        patcher.backup = dict.fromkeys(lora_patches)  # It makes no backup of keys that are here.
+        for key in lora_patches:
+            weight = self._weights[key.removeprefix(_PREFIX)]
+            if self._is_streamed(weight) and not self._fills_buffer:
                 continue
-            self._unpatched.discard(name)
-            self._set(name, self._converted(name, self._mapped[name], self._device))
-            with failing_loudly(name):
+            self._unpatched.discard(weight)
+            weight.assign(self._moved(weight, weight.mapped, self._device))
+            with failing_loudly(weight.name):
                 patcher.patch_weight_to_device(key, self._device)
-            share = self._share(name, getattr(*self._slots[name]))
-            (self._send_home if streams else self._set)(name, share)
+            shard = weight.cut(weight.current)
+            if self._is_streamed(weight):
+                self._offload(weight, shard)
+            else:
+                weight.assign(shard)
 
     def evict(self, nbytes: float) -> list[str]:
-        """Give up weights of that size, the last placed first. Returns ComfyUI's keys for them.
+        """Free at least `nbytes` for another model, beginning with the weights placed last.
 
-        `place` and `patch` bring them back.
+        Return ComfyUI's keys of those weights. `place` and `apply_loras` bring them back.
         """
+        if not self._is_placed:
+            return []
         keys = []
-        for name in reversed(self._on_device() if self._placed else []):
+        for weight in reversed(self._resident()):
             if nbytes <= 0:
                 break
-            nbytes -= quantised.stored(getattr(*self._slots[name])).nbytes
-            self._set(name, self._mapped[name])
-            self._unpatched.discard(name)
-            self._evicted.add(self._slots[name])
-            keys.append(_PREFIX + name)
+            nbytes -= quantised.stored(weight.current).nbytes
+            weight.unload()
+            self._unpatched.discard(weight)
+            self._evicted.add(weight.ref)
+            keys.append(_PREFIX + weight.name)
         return keys
 
     def release(self) -> None:
+        """Free all that this model has on the device. Its file stays mapped."""
         self._stop_streaming()
-        self.controls.keep({})
-        self._placed, self._unpatched = False, set()
-        for name, tensor in self._mapped.items():
-            self._set(name, tensor)
+        self.controlnets.keep({})
+        self._is_placed, self._unpatched = False, set()
+        for weight in self._weights.values():
+            weight.unload()
 
-    def _on_device(self) -> list[str]:
+    def _is_streamed(self, weight: RankWeight) -> bool:
+        return weight.ref in self._streamed
+
+    def _resident(self) -> list[RankWeight]:
         elsewhere = self._evicted | self._streamed.keys()
-        return [name for name, slot in self._slots.items() if slot not in elsewhere]
+        return [weight for weight in self._weights.values() if weight.ref not in elsewhere]
 
     def _stop_streaming(self) -> None:
         if self.streamer:
             self.streamer.close()
         streamed, self.streamer, self._streamed = self._streamed, None, {}
-        for name, slot in self._slots.items():
-            if slot in streamed:
-                self._set(name, self._mapped[name])
+        for weight in self._weights.values():
+            if weight.ref in streamed:
+                weight.unload()
 
-    def _send_home(self, name: str, weight: Tensor) -> None:
-        slot = self._slots[name]
-        block = self._streamed[slot]
-        block.packing.store(slot, weight, block.home)
-        bind({slot: block.at_home[slot]})
+    def _offload(self, weight: RankWeight, shard: Tensor) -> None:
+        """Write `shard` into the host buffer, and point the layer at it there."""
+        block = self._streamed[weight.ref]
+        block.packing.store(weight.ref, shard, block.home)
+        bind({weight.ref: block.at_home[weight.ref]})
 
-    def _template(self, name: str) -> Tensor:
-        meta = torch.device("meta")
-        return self._converted(name, self._share(name, self._mapped[name].to(meta)), meta)
+    def _template(self, weight: RankWeight) -> Tensor:
+        """Return a meta tensor with the shape and format that the shard has on a device."""
+        return self._moved(weight, weight.cut(weight.mapped.to(_META)), _META)
 
-    def _share(self, name: str, weight: Tensor) -> Tensor:
-        cut = self._cuts.get(name)
-        if cut is None:
-            return weight
-        if weight.shape != self._mapped[name].shape or weight.shape[cut.dim] != cut.whole:
-            raise ValueError(
-                f"Tensor parallel cannot split {name}: the file or a LoRA gives it the unexpected "
-                f"shape {tuple(weight.shape)}. Use another split."
-            )
-        return quantised.take(weight, cut)
-
-    def _placed_size(self, name: str) -> int:
-        size = quantised.placed_bytes(self._mapped[name], self._dtype(name))
-        cut = self._cuts.get(name)
-        return size * cut.length // cut.whole if cut else size
-
-    def _dtype(self, name: str) -> torch.dtype:
-        return self._dtypes.get(name, self._mapped[name].dtype)
-
-    def _converted(self, name: str, tensor: Tensor, device: torch.device) -> Tensor:
+    def _moved(self, weight: RankWeight, tensor: Tensor, device: torch.device) -> Tensor:
+        """Return `tensor` on `device`, in the dtype and memory format that `weight` takes."""
         self._on_weight()
-        tensor = quantised.moved(tensor, device, self._dtype(name))
+        tensor = quantised.moved(tensor, device, weight.dtype)
         if tensor.ndim == 4 and comfy.model_management.force_channels_last():
             return tensor.contiguous(memory_format=torch.channels_last)
         return tensor
-
-    def _locate(self, name: str) -> WeightRef:
-        owner, _, attribute = name.rpartition(".")
-        return self._denoiser.get_submodule(owner), attribute
-
-    def _set(self, name: str, tensor: Tensor) -> None:
-        if isinstance(self._mapped[name], nn.Parameter):
-            tensor = nn.Parameter(tensor, requires_grad=False)
-        setattr(*self._slots[name], tensor)

@@ -124,13 +124,13 @@ def test_replay_equals_eager_and_graphs_outlive_their_run(ranks, fields):
 @torch.inference_mode()
 def check_controlnet_replay(plan):
     unet, outputs = unets.build("comfy"), []
-    from parallel_core.comfyui.controlnet import Controls, build
+    from parallel_core.comfyui.controlnet import ControlNets, build
 
     config = FAMILIES["sd15-small"].config | unets.SMALL_COMFY
     config |= {"hint_channels": 3, "dtype": torch.float32, "cast": None}
     weights = random_models.random_weights(build(config).state_dict(), dtype=torch.float32)
     for capture in (RecordedGraphs(), None):
-        controls = Controls(torch.device("cpu"), lambda _: {})
+        controls = ControlNets(torch.device("cpu"), lambda _: {})
         controls.keep({7: config})
         controls.fill(7, weights)
         model = SimpleNamespace(

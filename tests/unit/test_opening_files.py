@@ -114,7 +114,7 @@ in_the_host = comfy_loader.load(source.Source("diffusion_models", path), compani
 in_a_worker = worker_model.WorkerModel(
     source.Source("diffusion_models", path, torch.bfloat16), torch.device("cpu"), lambda _: {}
 )
-print(in_the_host.copied_bytes, in_a_worker.nbytes)
+print(in_the_host.copied_bytes, in_a_worker.shard_bytes)
 """
 
 

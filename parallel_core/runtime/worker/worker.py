@@ -135,7 +135,7 @@ class Worker(Requests):
         self._close_engine(model)  # A `ModelPlan` must see the layers without their wrappers.
         opened = self._models[model]
         streamable = ModelPlan(opened.network, Plan(**plan)).streamable()
-        return ShardSizes(total=opened.nbytes, blocks=opened.offer(streamable))
+        return ShardSizes(total=opened.shard_bytes, blocks=opened.declare_streamable(streamable))
 
     def limit_memory(self, model: ModelId, nbytes: float) -> MemoryUse:
         if self._device.type == "cuda":
@@ -158,15 +158,15 @@ class Worker(Requests):
         self._models[model].place(lora_keys)
 
     def apply_loras(self, model: ModelId, lora_patches: Patches) -> None:
-        self._models[model].patch(lora_patches)
+        self._models[model].apply_loras(lora_patches)
 
     def keep_controlnets(self, model: ModelId, configs: dict[int, Fields]) -> None:
         self._close_engine(model)
-        self._models[model].controls.keep(configs)
+        self._models[model].controlnets.keep(configs)
         self.trim(model)
 
     def fill_controlnet(self, model: ModelId, number: int, weights: dict[str, Tensor]) -> None:
-        self._models[model].controls.fill(number, weights)
+        self._models[model].controlnets.fill(number, weights)
 
     # Running.
 
@@ -185,7 +185,7 @@ class Worker(Requests):
         started, waited_before = time.perf_counter(), mesh.waits.seconds
         engine = self._engine_for(model, Plan(**plan), eager_because)
         arguments, model_patches = self._inputs.decode(inputs, step.run)
-        arguments = self._models[model].controls.with_features(arguments)
+        arguments = self._models[model].controlnets.with_features(arguments)
         vote = self._vote if shares_batch else bool
         forward = partial(engine.call, step_info=step, agree=vote, unsplit=unsplit)
         output, rejection = None, None
@@ -207,7 +207,7 @@ class Worker(Requests):
         self._inputs = InputDecoder(self._device)
         report = RunReport(**self._engines[model].report()) if model in self._engines else {}
         if opened := self._models.get(model):
-            report["controlnet_bytes"] = opened.controls.nbytes
+            report["controlnet_bytes"] = opened.controlnets.nbytes
             if streamer := opened.streamer:
                 report["streamed_bytes"], streamer.copied_bytes = streamer.copied_bytes, 0
         report["memory"] = self.memory(model)
@@ -338,7 +338,7 @@ class Worker(Requests):
             opened, mesh = self._models[model], self._groups.mesh
             self._engine_keys[model] = (plan, eager_because)
             engine = self._engines[model] = Engine(
-                opened, plan, mesh, self._device, controls=opened.controls.networks
+                opened, plan, mesh, self._device, controls=opened.controlnets.networks
             )
             # If one rank streams, all stay eager, or that one would miss their vote on a capture.
             if not mesh.cpu_group.all_true(opened.streamer is None):
