@@ -23,7 +23,7 @@ _SHORT_RUN = 8
 # A probe runs the model as far as the signal. It returns `[2, B]`: this rank's sums of the signal's
 # absolute change, and of its earlier absolute value.
 Probe = Callable[[FeatureCache], Tensor]
-# This takes one CFG group's vote to skip, and returns whether all the groups voted so.
+# `Agree` takes one CFG group's vote to skip, and returns whether all the groups voted so.
 Agree = Callable[[bool], bool]
 
 log = logging.getLogger("distri")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..comm.codecs import codec_for
 from ..comm.group import Traffic
 from ..hardware.devices import machine_of
-from ..layers.sequence.ulysses_ring import head_shares
+from ..layers.sequence.ulysses_ring import split_heads
 from ..plan import Plan, layout_of, split, tp_ratios
 from .machine import Device, Link, Machine
 from .memory import RankMemory, band_ratios
@@ -232,7 +232,7 @@ class RankCost:
     def _part_of(self, layer: SelfAttention) -> _AttentionPart:
         ratios = self._token_ratios
         heads = max(len(split(layer.heads, self._tp_ratios)[self._position.tp]), 1)
-        heads_by_column = head_shares(heads, self._plan.ulysses, ratios)
+        heads_by_column = split_heads(heads, self._plan.ulysses, ratios)
         width = len(heads_by_column)
         row, column = divmod(self._position.tokens, width)
         queries = sum(ratios[row * width : (row + 1) * width]) / sum(ratios)

@@ -15,7 +15,7 @@ from ..layers.sequence.tokens import IMAGE, JOINT, TEXT
 from ..layers.tensor.sharding import Shard
 from ..nested import Inputs
 
-# Given the model and a call, this names the features whose effect a split would change.
+# Given the model and a call, `Obstacles` names the features whose effect a split would change.
 Obstacles = Callable[[nn.Module, Inputs], list[str]]
 
 # These classes are safe on a band in any family: they work on each position alone, or a band

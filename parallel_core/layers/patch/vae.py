@@ -22,7 +22,7 @@ from .stale import Exchange, StaleMode
 
 _QUERIES_AT_ONCE = 2048  # This bounds the scores, where no fused kernel takes so wide a head.
 
-# Given this band's number of positions, this returns that of every band.
+# Given this band's number of positions, `Positions` returns that of every band.
 Positions = Callable[[int], list[int]]
 
 

@@ -22,7 +22,7 @@ from ..attention import Attention, through
 from .stack import Block, BlockOutput, Run
 from .tokens import IMAGE, JOINT, TEXT, Kind, TokenLayout, Tokens, check_token_count
 
-# This attends with this rank's queries to the keys and values of all ranks.
+# A `SplitAttention` attends with this rank's queries to the keys and values of all ranks.
 SplitAttention = Callable[[Attention, TokenLayout], Tensor]
 
 

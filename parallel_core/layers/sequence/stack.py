@@ -16,9 +16,9 @@ from ...overrides import Overrides
 from ..attention import Seam, comfy_seam
 from .tokens import IMAGE, JOINT, TEXT, Kind, Tokens
 
-# This turns a whole argument of a block into the part that goes with this rank's tokens.
+# A `Follow` turns a whole argument of a block into the part for this rank's tokens.
 Follow = Callable[[Tokens, Any], object]
-# This is one position, or a list of `(start, end, ...)` in which `end` may be None.
+# `Boundaries` are one position, or a list of `(start, end, ...)` in which `end` may be None.
 Boundaries = int | Sequence[Sequence[int | None]]
 # A block returns its one stream, or a tuple of its streams. A text stream that has ended is None.
 BlockOutput = Tensor | tuple[Tensor | None, ...]

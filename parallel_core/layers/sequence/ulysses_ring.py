@@ -28,17 +28,17 @@ from .tokens import TokenLayout
 QUERIES_OF_ONE_STAGE = 12 * 1024
 _CPU_FACTOR = 16  # Far fewer queries keep a CPU busy.
 
-# This takes the query, key and value of some heads, and the range that says which heads they are.
+# `AttendHeads` takes the query, key and value of some heads, and the range of those heads.
 AttendHeads = Callable[[Tensor, Tensor, Tensor, range], Tensor]
-# This takes the same. It yields None once its last transfer is under way, and then its output.
+# A `Ring` takes the same. It yields None once its last transfer is under way, and then its output.
 Ring = Callable[[Tensor, Tensor, Tensor, range], Iterator[Tensor | None]]
-# This is `Group.all_to_all`, with the values encoded on their way.
+# `AllToAll` is `Group.all_to_all`, with the values encoded on their way.
 AllToAll = Callable[[Tensor, Mapping[int, int], Mapping[int, int]], Incoming]
 
 log = logging.getLogger("distri")
 
 
-def head_shares(heads: int, ulysses: int, ratios: Sequence[float]) -> list[range]:
+def split_heads(heads: int, ulysses: int, ratios: Sequence[float]) -> list[range]:
     """Return the heads of each rank in a row. All rows have the same, as keys circle."""
     width = max(n for n in range(1, min(ulysses, heads) + 1) if ulysses % n == 0)
     return split(heads, [sum(ratios[column::width]) for column in range(width)])
@@ -61,7 +61,7 @@ class SequenceAttention:
         group, (batch, _, heads, size) = self._group, attention.query.shape
         if group.size == 1:
             return attention.kernel(attention.query, attention.key, attention.value, attention.mask)
-        heads_by_column = head_shares(heads, self._ulysses, self._ratios)
+        heads_by_column = split_heads(heads, self._ulysses, self._ratios)
         width, fewest = len(heads_by_column), min(map(len, heads_by_column))
         rows = split(group.size, group.size // width)
         all_to_all = partial(self._codec.all_to_all, group, size)
