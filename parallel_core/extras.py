@@ -4,7 +4,7 @@ import importlib
 
 
 def require_diffusers(subject: str) -> None:
-    """`subject` begins the error's sentence."""
+    """Raise an error that begins with `subject` if diffusers cannot be imported."""
     try:
         importlib.import_module("diffusers")
     except ImportError as error:

@@ -2,16 +2,19 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-Inputs = dict[str, Any]  # a call's arguments by name, the latent first
-CONTROLS = "distri_controls"  # among those: the arguments of each ControlNet that runs within it
+Inputs = dict[str, Any]  # These are a call's arguments by name, the latent first.
+# This entry of `Inputs` lists the arguments of each ControlNet that runs within the call.
+CONTROLS = "distri_controls"
+
+Result = TypeVar("Result")
 
 
-def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+def map_leaves(function: Callable[[Any], object], value: object) -> Any:
     """A copy of the containers in `value`, with `function` applied to everything else."""
     if isinstance(value, dict):
         items = {key: map_leaves(function, item) for key, item in value.items()}
@@ -23,11 +26,11 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     return function(value)
 
 
-def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+def map_tensors(function: Callable[[Tensor], object], value: object) -> Any:
     return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, value)
 
 
-def leaves(value: Any) -> list[Any]:
+def leaves(value: object) -> list[Any]:
     if isinstance(value, dict):
         value = list(value.values())
     if isinstance(value, list | tuple):
@@ -35,35 +38,35 @@ def leaves(value: Any) -> list[Any]:
     return [value]
 
 
-def tensors(value: Any) -> list[Tensor]:
+def tensors(value: object) -> list[Tensor]:
     return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
 
 
 def distinct(found: Sequence[Tensor]) -> tuple[list[Tensor], list[int]]:
-    """Each tensor once, and for each of `found`, where it is among those."""
+    """Return each tensor once, and for each of `found` its index among those."""
     unique = {id(tensor): tensor for tensor in found}
     position = {key: index for index, key in enumerate(unique)}
     return list(unique.values()), [position[id(tensor)] for tensor in found]
 
 
-def map_distinct(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+def map_distinct(function: Callable[[Tensor], Tensor], value: object) -> Any:
     """As `map_tensors`, but a tensor that is there several times is mapped once, and stays one."""
     unique, positions = distinct(tensors(value))
     mapped = list(map(function, unique))
     return unflatten(tree_spec(value), (mapped[position] for position in positions))
 
 
-def tree_spec(value: Any) -> Any:
-    """`value` with `...` in place of each tensor. `fill` is the inverse."""
+def tree_spec(value: object) -> Any:
+    """`value` with `...` in place of each tensor. `unflatten` is the inverse."""
     return map_tensors(lambda _: ..., value)
 
 
-def unflatten(skeleton: Any, contents: Iterable[Tensor]) -> Any:
+def unflatten(spec: object, contents: Iterable[Tensor]) -> Any:
     remaining = iter(contents)
-    return map_leaves(lambda leaf: next(remaining) if leaf is ... else leaf, skeleton)
+    return map_leaves(lambda leaf: next(remaining) if leaf is ... else leaf, spec)
 
 
-def take_samples(value: Any, batch: int, samples: range) -> Any:
+def take_samples(value: object, batch: int, samples: range) -> Any:
     """Cut every tensor that has one entry per sample. The others broadcast, and stay whole."""
     return map_tensors(
         lambda tensor: (
@@ -73,13 +76,13 @@ def take_samples(value: Any, batch: int, samples: range) -> Any:
     )
 
 
-def join_samples(parts: Sequence[Any]) -> Any:
+def join_samples(parts: Sequence[object]) -> Any:
     """Concatenate results of one structure along the batch."""
     columns = zip(*map(tensors, parts), strict=True)
     return unflatten(tree_spec(parts[0]), (torch.cat(column) for column in columns))
 
 
-def name_arguments(signature: inspect.Signature, args: Sequence[Any], kwargs: Inputs) -> Inputs:
+def name_arguments(signature: inspect.Signature, args: Sequence[object], kwargs: Inputs) -> Inputs:
     """A call's arguments by name, in the signature's order. `*args` are named by position."""
     parameters = signature.parameters
     names = [name for name, p in parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
@@ -87,7 +90,7 @@ def name_arguments(signature: inspect.Signature, args: Sequence[Any], kwargs: In
     return named | {name: kwargs[name] for name in parameters if name in kwargs} | kwargs
 
 
-def call_named(function: Callable[..., Any], positional: int, named: Inputs) -> Any:
+def call_named(function: Callable[..., Result], positional: int, named: Inputs) -> Result:
     """The inverse of `name_arguments`, for a call that had `positional` arguments by position."""
     items = list(named.items())
     return function(*(value for _, value in items[:positional]), **dict(items[positional:]))

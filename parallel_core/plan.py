@@ -1,4 +1,4 @@
-"""What is split how many ways, and the one rule by which anything is split."""
+"""What is split over how many ranks, and the one rule by which anything is split."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ PATCH_MODES = ("displaced", "sync", "distrifusion")
 CACHE_METHODS = ("teacache", "taylorseer", "first_block", "none")
 MAX_THRESHOLD, MAX_INTERVAL, MAX_ORDER = 10, 100, 4
 
-Parts = int | Sequence[float]  # so many equal parts, or each one's weight
+Parts = int | Sequence[float]  # This is a number of equal parts, or else their ratios.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,13 +19,13 @@ class Plan:
     """Degrees of parallelism, which multiply to the number of ranks, and a feature cache.
 
     Attributes:
-        tp: Shares that the weights are cut into. Exact.
+        tp: Shards that the weights are cut into. Exact.
         patch: Horizontal bands that the image is cut into.
         cfg: 2 gives each half of the ranks one half of the batch. Exact.
         patch_mode: `sync` is exact. `displaced` takes the other bands' keys and values from the
             previous step. `distrifusion` does so with halos and norm statistics too.
         warmup_steps: Exact steps after the first one, before anything stale is used.
-        ulysses: Ranks that share a transformer's tokens, and trade them for heads in attention.
+        ulysses: Ranks that share a transformer's tokens, and exchange them for heads in attention.
             Exact. Where there are fewer heads than that, ring takes the excess.
         ring: Ranks that share its tokens, and pass keys and values around. Exact.
         cache: How a transformer's steps are skipped: `teacache`, `taylorseer`, `first_block` or
@@ -136,7 +136,7 @@ def layout_of(plan: Plan) -> RankLayout:
 
 
 def cfg_group_plan(plan: Plan) -> Plan:
-    """The plan of one CFG group. The groups are cut alike, each place by its slowest rank."""
+    """The plan of one CFG group. The groups are cut alike, for the slower rank of each pair."""
     if not plan.shares:
         return replace(plan, cfg=1)
     counterparts = layout_of(plan).groups("cfg")
@@ -161,7 +161,7 @@ def _sums_of_shares(plan: Plan, over: Axis) -> tuple[float, ...]:
 
 
 def token_shares(plan: Plan) -> int:
-    """The ranks that the image is divided among."""
+    """How many ranks the image is divided among."""
     return plan.patch * plan.ulysses * plan.ring
 
 
@@ -170,33 +170,40 @@ def ratios_of(parts: Parts) -> Sequence[float]:
 
 
 def split(units: int, parts: Parts) -> list[range]:
-    """Consecutive shares of `units`, such that the slowest part ends as early as can be.
+    """Divide `units` into consecutive ranges, such that the slowest part ends as early as can be.
 
     Each part gets at least one, while they last. Among equals the first take what is left over.
     """
-    weights = ratios_of(parts)
-    spare, total, indices = units - len(weights), sum(weights), range(len(weights))
+    ratios = ratios_of(parts)
+    spare, total, indices = units - len(ratios), sum(ratios), range(len(ratios))
     if spare <= 0:
         sizes = [int(part < units) for part in indices]
     else:
-        sizes = [max(int(spare * weight / total), 1) for weight in weights]
+        sizes = [max(int(spare * ratio / total), 1) for ratio in ratios]
     for _ in range(units - sum(sizes)):
-        sizes[min(indices, key=lambda part: (sizes[part] + 1) / weights[part])] += 1
+        sizes[min(indices, key=lambda part: (sizes[part] + 1) / ratios[part])] += 1
     return [range(start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]
 
 
 def describe(plan: Plan) -> str:
     """The plan in a few words, for messages."""
-    words = ["CFG parallel"] * (plan.cfg > 1)
+    words = []
+    if plan.cfg > 1:
+        words.append("CFG parallel")
     if plan.tp > 1:
         words.append(f"tensor parallel {plan.tp}")
     if plan.patch > 1:
         words.append(f"patch parallel {plan.patch} ({plan.patch_mode})")
-    for name, degree in (("Ulysses", plan.ulysses), ("ring", plan.ring)):
-        words += [f"{name} {degree}"] * (degree > 1)
-    words += [plan.cache] * (plan.cache != "none")
-    words += ["8-bit transport (approximate)"] * sends_eight_bits(plan)
-    words += ["compiled blocks"] * plan.compile
+    if plan.ulysses > 1:
+        words.append(f"Ulysses {plan.ulysses}")
+    if plan.ring > 1:
+        words.append(f"ring {plan.ring}")
+    if plan.cache != "none":
+        words.append(plan.cache)
+    if sends_eight_bits(plan):
+        words.append("8-bit transport (approximate)")
+    if plan.compile:
+        words.append("compiled blocks")
     text = " with ".join(words) or "no split"
     if len(set(shares := cfg_group_plan(plan).shares)) > 1:
         text += " in shares of " + ":".join(f"{100 * s / sum(shares):.0f}" for s in shares)

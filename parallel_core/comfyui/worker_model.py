@@ -153,7 +153,7 @@ class WorkerModel:
         if not self._is_placed:
             return 0
         weights = sum(quantised.stored(weight.current).nbytes for weight in self._resident())
-        buffers = self.streamer.slot_bytes if self.streamer else 0
+        buffers = self.streamer.buffer_bytes if self.streamer else 0
         return weights + self.controlnets.nbytes + buffers
 
     def forward(self, inputs: Inputs) -> object:
@@ -194,7 +194,7 @@ class WorkerModel:
             block = blocks[index] = Streamed(module, packing, unused[: packing.nbytes])
             unused = unused[packing.nbytes :]
             self._streamed |= dict.fromkeys(packing, block)
-            bind(block.at_home)
+            bind(block.host_weights)
         self._unpatched = {weight for weight in self._unpatched if not self._is_streamed(weight)}
         if self._device.type == "cuda" and buffer["in_ram"]:
             # ComfyUI's limit holds here too. It allows nothing under --disable-pinned-memory.
@@ -295,8 +295,8 @@ class WorkerModel:
     def _offload(self, weight: RankWeight, shard: Tensor) -> None:
         """Write `shard` into the host buffer, and point the layer at it there."""
         block = self._streamed[weight.ref]
-        block.packing.store(weight.ref, shard, block.home)
-        bind({weight.ref: block.at_home[weight.ref]})
+        block.packing.store(weight.ref, shard, block.host_buffer)
+        bind({weight.ref: block.host_weights[weight.ref]})
 
     def _template(self, weight: RankWeight) -> Tensor:
         """Return a meta tensor with the shape and format that the shard has on a device."""

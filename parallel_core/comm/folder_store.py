@@ -12,11 +12,11 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-_PATIENCE = timedelta(minutes=5)
+_LONGEST_WAIT = timedelta(minutes=5)
 
 
 class FolderStore(dist.Store):
-    """torch keeps only its C++ half, so hold on to it for as long as its groups live."""
+    """One rank's end. torch keeps only its C++ half, so hold it for as long as its groups live."""
 
     def __init__(self, folder: str) -> None:
         super().__init__()
@@ -41,8 +41,8 @@ class FolderStore(dist.Store):
             return False
         return True
 
-    def wait(self, keys: list[str], timeout: timedelta = _PATIENCE) -> None:
-        seconds = min(timeout, _PATIENCE).total_seconds()
+    def wait(self, keys: list[str], timeout: timedelta = _LONGEST_WAIT) -> None:
+        seconds = min(timeout, _LONGEST_WAIT).total_seconds()
         deadline = time.monotonic() + seconds
         while not self.check(keys):
             if time.monotonic() > deadline:

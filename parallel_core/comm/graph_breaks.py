@@ -5,24 +5,29 @@ A step then replays as several graphs, and each collective starts and ends betwe
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from .group import CommBuffer, Group, Stopwatch, Traffic
+from .group import CommBuffer, Group, Stopwatch, Traffic, Work
 
-Action = Callable[[], None]
+Action = Callable[[], object]
 
 
 class GraphBreaks:
-    """What one rank's groups share. Its groups hand tensors on the device to their backend."""
+    """Makes groups that run each collective between two graphs. One rank's mesh has one.
+
+    These groups hand tensors on the device to their backend. `Staging`'s copy them to the host.
+    """
 
     def __init__(self) -> None:
-        # It runs what no graph can hold. Whoever captures graphs replaces it.
-        self.between_graphs: Callable[[Action], None] = lambda action: action()
+        # This runs an action that no graph can hold. The engine that is running replaces it.
+        self.between_graphs: Callable[[Action], object] = lambda action: action()
 
-    def group(self, process_group: Any, traffic: Traffic, waits: Stopwatch | None) -> Group:
+    def group(
+        self, process_group: "dist.ProcessGroup", traffic: Traffic, waits: Stopwatch | None
+    ) -> Group:
         return _GroupBetweenGraphs(process_group, traffic, waits, self)
 
     def clear(self) -> None:
@@ -32,20 +37,30 @@ class GraphBreaks:
 class WorkBetweenGraphs:
     """A collective that starts at one break and ends at a later one, in each replay anew."""
 
-    def __init__(self, breaks: GraphBreaks, start: Callable[[], Any]) -> None:
+    def __init__(self, breaks: GraphBreaks, start: Callable[[], Work | None]) -> None:
         self._breaks = breaks
-        works: list[Any] = []
+        works: list[Work | None] = []
         # A graph keeps these actions, so they must hold nothing but `start`.
-        self._finish = lambda: works.pop().wait()
+        self._finish = lambda: wait_for(works.pop())
         breaks.between_graphs(lambda: works.append(start()))
 
     def wait(self) -> None:
         self._breaks.between_graphs(self._finish)
 
 
+def wait_for(work: Work | None) -> None:
+    """None stands for a collective that has ended already."""
+    if work is not None:
+        work.wait()
+
+
 class _GroupBetweenGraphs(Group):
     def __init__(
-        self, process_group: Any, traffic: Traffic, waits: Stopwatch | None, breaks: GraphBreaks
+        self,
+        process_group: "dist.ProcessGroup",
+        traffic: Traffic,
+        waits: Stopwatch | None,
+        breaks: GraphBreaks,
     ) -> None:
         super().__init__(process_group, traffic, waits)
         self._breaks = breaks
@@ -55,22 +70,23 @@ class _GroupBetweenGraphs(Group):
 
     def _all_to_all(
         self, received: Tensor, sent: Tensor, incoming: list[int], outgoing: list[int]
-    ) -> Any:
+    ) -> Work:
         start = partial(super()._all_to_all, _alias(received), _alias(sent), incoming, outgoing)
         return WorkBetweenGraphs(self._breaks, start)
 
-    def _transfer(self, comm_buffer: CommBuffer, background: bool) -> Any:
+    def _transfer(self, comm_buffer: CommBuffer, background: bool) -> Work | None:
         aliases = CommBuffer(
             comm_buffer.route, _alias(comm_buffer.sent), _alias(comm_buffer.received)
         )
         start = partial(super()._transfer, aliases, background)
         if background:
             return WorkBetweenGraphs(self._breaks, start)
-        return self._breaks.between_graphs(start)
+        self._breaks.between_graphs(start)
+        return None
 
 
 def _alias(tensor: Tensor) -> Tensor:
-    """The same memory, which it does not keep allocated.
+    """Return a view of the tensor's memory that does not keep that memory allocated.
 
     An action that held the tensor itself would keep each layer's messages from the next layer, for
     as long as the graph lives. The memory stays valid, since it belongs to the graph's pool.

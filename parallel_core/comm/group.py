@@ -8,23 +8,33 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass, replace
 from enum import Enum, auto
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+Json = TypeVar("Json")
+
+
+class Work(Protocol):
+    """A collective that has been started. Wait for it exactly once."""
+
+    def wait(self) -> object: ...
+
 
 class Route(Enum):
-    ALL = auto()  # one lane out, and one lane in from each rank
-    NEIGHBOURS = auto()  # two lanes each way: [the rank before, the rank after]
+    """Between which ranks a `CommBuffer` travels."""
+
+    ALL = auto()  # A rank sends one slot, and receives one from each rank.
+    NEIGHBOURS = auto()  # Two slots go each way: [the rank before, the rank after].
 
 
 @dataclass(frozen=True)
 class CommBuffer:
-    """The two ends of one transfer, each `[lanes, ...]`.
+    """The two ends of one transfer, each `[slots, ...]`.
 
-    Transfers move bytes, so one parcel can hold several dtypes, and gloo takes them all.
+    Transfers move bytes, so one buffer can hold several dtypes, and gloo takes them all.
     """
 
     route: Route
@@ -36,7 +46,7 @@ class CommBuffer:
         return self.sent[0].nbytes
 
     def view(self, shape: Sequence[int], dtype: torch.dtype, offset: int = 0) -> "CommBuffer":
-        """The bytes from `offset` on, in every lane, as a tensor of `shape`."""
+        """View the bytes from `offset` on, in every slot, as a tensor of `shape`."""
         size = math.prod(shape) * dtype.itemsize
 
         def typed(slots: Tensor) -> Tensor:
@@ -46,13 +56,13 @@ class CommBuffer:
 
 
 class TransferHandle:
-    """A transfer in flight. It keeps both ends alive until then, and no longer."""
+    """A transfer in flight. It keeps both ends alive until it is waited for, and no longer."""
 
-    def __init__(self, work: Any, sent: Tensor, received: Tensor) -> None:
+    def __init__(self, work: Work, sent: Tensor, received: Tensor) -> None:
         self._in_flight = [(work, sent, received)]
 
     def wait(self) -> Tensor:
-        """Once. With NCCL it is the stream that waits, and not the CPU."""
+        """Return what was received. Call this once. With NCCL only the stream waits."""
         work, _, received = self._in_flight.pop()
         work.wait()
         return received
@@ -60,13 +70,13 @@ class TransferHandle:
 
 @dataclass
 class Traffic:
-    """What a rank has received from others."""
+    """Counts what a rank has received from others. All groups of one mesh add to one object."""
 
     blocking_bytes: int = 0
     blocking_collectives: int = 0
     background_bytes: int = 0
     background_collectives: int = 0
-    all_reduces: int = 0  # these are among the blocking ones
+    all_reduces: int = 0  # These count among the blocking collectives too.
 
     def snapshot(self) -> "Traffic":
         return replace(self)
@@ -90,7 +100,9 @@ class Stopwatch:
 
 @dataclass(frozen=True)
 class _Timed:
-    work: Any
+    """A transfer whose wait is added to a stopwatch."""
+
+    work: Work
     stopwatch: Stopwatch
 
     def wait(self) -> None:
@@ -101,7 +113,7 @@ class _Timed:
 class _Open:
     """A transfer that its group lists among `unfinished` until it has been waited for."""
 
-    def __init__(self, work: Any, unfinished: list["_Open"]) -> None:
+    def __init__(self, work: Work, unfinished: list["_Open"]) -> None:
         self._work, self._unfinished = work, unfinished
         unfinished.append(self)
 
@@ -111,11 +123,15 @@ class _Open:
 
 
 class Group:
-    """Some ranks that communicate. A group of one needs no process group."""
+    """One rank's view of some ranks that communicate. A group of one needs no process group.
+
+    It lives as long as its process group. Subclasses change how bytes move, by overriding `_sum`,
+    `_all_to_all` and `_transfer`.
+    """
 
     def __init__(
         self,
-        process_group: Any = None,
+        process_group: Any = None,  # torch types its groups as a union with a number.
         traffic: Traffic | None = None,
         waits: Stopwatch | None = None,
     ) -> None:
@@ -126,44 +142,46 @@ class Group:
         self._unfinished: list[_Open] = []
 
     @staticmethod
-    def of(process_group: Any) -> "Group":
-        """A user's process group. None is the default one, or else this process alone."""
+    def of(process_group: "dist.ProcessGroup | None") -> "Group":
+        """Wrap a user's process group. None means the default one, or else this process alone."""
         return Group(process_group or (dist.group.WORLD if has_default_group() else None))
 
     @property
     def device(self) -> torch.device:
-        """One whose tensors this group takes."""
+        """A device whose tensors this group takes."""
         only_gpu = self._process_group and "cpu" not in dist.get_backend_config(self._process_group)
         return torch.device("cuda" if only_gpu else "cpu")
 
     def comm_buffer(self, route: Route, slot_bytes: int, device: torch.device) -> CommBuffer:
         if route is Route.ALL:
-            # In place: this rank's lane of the result is also what it sends.
+            # The all-gather is in place: this rank's slot of the result is also what it sends.
             slots = torch.empty(self.size, slot_bytes, dtype=torch.uint8, device=device)
             return CommBuffer(route, slots[self.rank : self.rank + 1], slots)
-        # Zeros, which is what the first and last rank read from the neighbour that they lack.
+        # The first and last rank read these zeros from the neighbour that they lack.
         slots = torch.zeros(4, slot_bytes, dtype=torch.uint8, device=device)
         return CommBuffer(route, slots[:2], slots[2:])
 
     def transfer(self, comm_buffer: CommBuffer) -> None:
-        """Transfer a parcel before anything later runs."""
+        """Transfer a buffer before anything later runs."""
         self.traffic.blocking_bytes += self._incoming_bytes(comm_buffer)
         self.traffic.blocking_collectives += 1
         self._transfer(comm_buffer, background=False)
 
-    def transfer_async(self, comm_buffer: CommBuffer) -> Any:
-        """Start a transfer. Call `wait()` on the result before touching the parcel again."""
+    def transfer_async(self, comm_buffer: CommBuffer) -> Work:
+        """Start a transfer. Call `wait()` on the result before touching the buffer again."""
         self.traffic.background_bytes += self._incoming_bytes(comm_buffer)
         self.traffic.background_collectives += 1
-        return _Open(self._transfer(comm_buffer, background=True), self._unfinished)
+        work = self._transfer(comm_buffer, background=True)
+        assert work is not None
+        return _Open(work, self._unfinished)
 
     def all_to_all(
         self, sent: Tensor, to: Mapping[int, int], due: Mapping[int, int]
     ) -> TransferHandle:
-        """Start an uneven all-to-all. Both ends are flat, with so many values for each rank.
+        """Start an uneven all-to-all. `to` and `due` count the values for and from each rank.
 
-        Every rank must call this, whoever its peers are. It counts as blocking: the layer that
-        starts it also needs it, though it may compute in between.
+        Both ends are flat. Every rank must call this, whoever its peers are. It counts as blocking:
+        the layer that starts it also needs it, though it may compute in between.
         """
         received = sent.new_empty(sum(due.values()))
         self.traffic.blocking_bytes += (len(received) - due.get(self.rank, 0)) * sent.itemsize
@@ -178,8 +196,8 @@ class Group:
             self._unfinished[0].wait()
 
     def all_reduce(self, part: Tensor) -> Tensor:
-        """The sum over the ranks. It may take the place of `part`."""
-        part = part.contiguous()  # gloo sums anything else wrongly, with no error
+        """Return the sum over the ranks. `part` may be overwritten with it."""
+        part = part.contiguous()  # gloo sums other tensors wrongly, with no error.
         if self.size > 1:
             self.traffic.blocking_bytes += 2 * part.nbytes * (self.size - 1) // self.size
             self.traffic.blocking_collectives += 1
@@ -188,7 +206,7 @@ class Group:
         return part
 
     def gather(self, piece: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
-        """Every rank's piece, joined along `dim`, where rank r's has length `sizes[r]`."""
+        """Join every rank's piece along `dim`, where rank r's has length `sizes[r]`."""
         if self.size == 1:
             return piece
         shape = list(piece.shape)
@@ -207,8 +225,8 @@ class Group:
             source = dist.get_global_rank(self._process_group, 0)
             dist.broadcast(as_bytes(tensor), source, self._process_group)
 
-    def broadcast_json(self, value: Any, device: torch.device) -> Any:
-        """The first rank's `value`."""
+    def broadcast_json(self, value: Json, device: torch.device) -> Json:
+        """Return the first rank's `value`."""
         text = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
         length = torch.tensor([len(text)], device=device)
         self.broadcast(length)
@@ -237,34 +255,36 @@ class Group:
 
     def _sum(self, part: Tensor) -> None:
         with self.waits.running():
-            # By position: after an error torch looks up a group that was given as a keyword, and
-            # for one that it does not know, it raises an error of its own in the real one's place.
+            # The group is passed by position. After an error torch looks up one that was given as a
+            # keyword, and if it does not know that group, its own error hides the real one.
             dist.all_reduce(part, dist.ReduceOp.SUM, self._process_group)
 
     def _all_to_all(
         self, received: Tensor, sent: Tensor, incoming: list[int], outgoing: list[int]
-    ) -> Any:
+    ) -> Work:
         work = dist.all_to_all_single(received, sent, incoming, outgoing, self._process_group, True)
+        assert work is not None
         return _Timed(work, self.waits)
 
-    def _transfer(self, comm_buffer: CommBuffer, background: bool) -> Any:
+    def _transfer(self, comm_buffer: CommBuffer, background: bool) -> Work | None:
+        """Only a transfer in the `background` returns something to wait for."""
         with self.waits.running():
             work = self._start(comm_buffer, background)
-        return _Timed(work, self.waits) if background else None
+        return _Timed(work, self.waits) if background and work is not None else None
 
-    def _start(self, comm_buffer: CommBuffer, background: bool) -> Any:
+    def _start(self, comm_buffer: CommBuffer, background: bool) -> Work | None:
         group = self._process_group
         if comm_buffer.route is Route.ALL:
-            # torch 2.14 renamed it. The tensors are flat, because gloo rejects a stacked output.
+            # torch 2.14 has renamed it. The tensors are flat, as gloo rejects a stacked output.
             all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
             return all_gather(
                 comm_buffer.received.view(-1), comm_buffer.sent.view(-1), group, background
             )
-        # An all-to-all with empty shares, because gloo cannot send and receive CUDA tensors.
+        # gloo cannot send and receive CUDA tensors, so this is an all-to-all with empty parts.
         slots = self._neighbour_slots()
-        shares = [int(abs(peer - self.rank) == 1) for peer in range(self.size)]
+        counts = [int(abs(peer - self.rank) == 1) for peer in range(self.size)]
         return dist.all_to_all_single(
-            comm_buffer.received[slots], comm_buffer.sent[slots], shares, shares, group, background
+            comm_buffer.received[slots], comm_buffer.sent[slots], counts, counts, group, background
         )
 
 
@@ -274,16 +294,16 @@ def has_default_group() -> bool:
 
 def as_bytes(tensor: Tensor) -> Tensor:
     """The values as flat bytes: a view if `tensor` is contiguous, and a copy otherwise."""
-    # Not `view(-1)`: a single value counts as contiguous at any stride, and would keep it.
+    # `view(-1)` would fail: a single value counts as contiguous at any stride, and would keep it.
     return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def join_slots(slots: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
-    """Concatenate `[ranks, ...]` along each lane's `dim`, less the padding of shorter pieces."""
+    """Concatenate `[ranks, ...]` along each slot's `dim`, less the padding of shorter pieces."""
     pieces = [slot.narrow(dim, 0, size) for slot, size in zip(slots, sizes, strict=True)]
     return torch.cat(pieces, dim)
 
 
 def rounded_up(nbytes: int, unit: int = 256) -> int:
-    """By default to where any dtype can start, and vectorised copies too."""
+    """Round a size up, by default to an offset that suits any dtype and vectorised copies."""
     return -(-nbytes // unit) * unit

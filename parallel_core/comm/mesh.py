@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,24 +13,27 @@ from .graph_breaks import GraphBreaks
 from .group import Group, Route, Stopwatch, Traffic
 
 _TESTED_VALUES = 1 << 16
-_TRADED_VALUES = 3 << 18  # 3 MB for each pair, since a link may garble only long messages
+_PAIR_VALUES = 3 << 18  # Each pair sends 3 MB, since a link may garble only long messages.
 
 
 @dataclass(frozen=True)
 class Mesh:
-    """Ranks are laid out as `[cfg, tokens, tp]`, so those that talk the most are neighbours."""
+    """One rank's group along each axis of `RankLayout`. By default the rank is alone.
+
+    It lives in a worker or a script's rank until the layout changes, and may serve several models.
+    """
 
     world: Group = field(default_factory=Group)
     cfg: Group = field(default_factory=Group)
-    tokens: Group = field(default_factory=Group)  # for patch and for sequence parallelism
-    # The same ranks again: on a shared communicator a halo would queue behind stale keys.
+    tokens: Group = field(default_factory=Group)  # Patch and sequence parallel both use this one.
+    # This has the ranks of `tokens`. On one communicator a halo would queue behind stale keys.
     background: Group = field(default_factory=Group)
     tp: Group = field(default_factory=Group)
-    # This half of the batch, on the CPU, for decisions that must not depend on the GPU's state.
+    # This is the rank's CFG group on the CPU, for votes, which must not depend on the GPU's state.
     cpu_group: Group = field(default_factory=Group)
-    traffic: Traffic = field(default_factory=Traffic)  # of all these groups
+    traffic: Traffic = field(default_factory=Traffic)  # All groups add to this one.
     waits: Stopwatch = field(default_factory=Stopwatch)
-    breaks: GraphBreaks | None = None  # if no CUDA graph can hold their collectives
+    breaks: GraphBreaks | None = None  # This is set if no CUDA graph can hold the collectives.
 
     def drain(self) -> None:
         """Wait for the transfers that a call has started and then abandoned."""
@@ -43,7 +45,7 @@ def build_mesh(
     plan: Plan,
     breaks: GraphBreaks | None = None,
     timeout: timedelta | None = None,
-    control_backend: str | None = None,
+    cpu_backend_name: str | None = None,
 ) -> Mesh:
     """Divide the default process group. Every rank of it must call this.
 
@@ -58,6 +60,7 @@ def build_mesh(
         if len(members[0]) == 1:
             return Group(None, traffic)
         own = dist.new_subgroups_by_enumeration(members, timeout, backend)[0]
+        assert isinstance(own, dist.ProcessGroup)
         if breaks and not backend:
             return breaks.group(own, traffic, waits)
         return Group(own, traffic, waits)
@@ -68,15 +71,15 @@ def build_mesh(
         tokens=group_along("tokens"),
         background=group_along("tokens"),
         tp=group_along("tp"),
-        cpu_group=group_along("tokens", "tp", backend=control_backend or cpu_backend()),
+        cpu_group=group_along("tokens", "tp", backend=cpu_backend_name or cpu_backend()),
         traffic=traffic,
         waits=waits,
         breaks=breaks,
     )
 
 
-def aux_mesh(process_group: Any, breaks: GraphBreaks | None) -> Mesh:
-    """Ranks that share tokens outside the default process group, whose graphs so stay valid."""
+def aux_mesh(process_group: "dist.ProcessGroup", breaks: GraphBreaks | None) -> Mesh:
+    """A mesh for auxiliary tasks. It leaves the default group alone, so graphs stay valid."""
     group = breaks.group(process_group, Traffic(), None) if breaks else Group(process_group)
     return Mesh(tokens=group, breaks=breaks)
 
@@ -98,12 +101,13 @@ def check_links(mesh: Mesh, device: torch.device) -> None:
             for slot, sender in zip(typed.received, senders, strict=True):
                 if 0 <= sender < group.size:
                     _check_values(slot, ramp + sender, sender)
-    if mesh.tokens.size > 1:  # only these ranks trade, and sums and parcels pass between neighbours
+    # The collectives above may use only links between neighbours. An all-to-all uses every pair.
+    if mesh.tokens.size > 1:
         _check_all_pairs(mesh.tokens, device)
 
 
 def _check_all_pairs(group: Group, device: torch.device) -> None:
-    ramp, peers = torch.arange(_TRADED_VALUES, dtype=torch.int32, device=device), range(group.size)
+    ramp, peers = torch.arange(_PAIR_VALUES, dtype=torch.int32, device=device), range(group.size)
     sizes = dict.fromkeys(peers, len(ramp))
     sent = torch.cat([ramp + group.rank * group.size + reader for reader in peers])
     for sender, slot in enumerate(group.all_to_all(sent, sizes, sizes).wait().split(len(ramp))):

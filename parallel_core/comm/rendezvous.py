@@ -1,4 +1,4 @@
-"""Where ranks meet: a private folder on one machine, and torch's own TCP store between several."""
+"""Where ranks find each other: a private folder, or between machines torch's TCP store."""
 
 import socket
 import sys
@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from ..hardware.devices import RemoteDevice
 
-Rendezvous = str | tuple[str, int, str]  # a path; or an address, a port and a name
+Rendezvous = str | tuple[str, int, str]  # This is a path, or else an address, a port and a name.
 
 _OPTIONS: dict[str, Any] = {"timeout": timedelta(minutes=5), "use_libuv": sys.platform != "win32"}
 
@@ -30,8 +30,8 @@ def check_rendezvous(devices: Sequence[str], address: str) -> None:
         )
 
 
-def serve_rendezvous(address: str) -> Any:
-    """Bound here, because the store itself would listen on every interface."""
+def serve_rendezvous(address: str) -> "dist.TCPStore":
+    """Start a TCP store. Its socket is bound here, as torch would listen on every interface."""
     listener = socket.create_server((address, 0))
     port, descriptor = listener.getsockname()[1], listener.detach()
     return dist.TCPStore(
@@ -39,14 +39,14 @@ def serve_rendezvous(address: str) -> Any:
     )
 
 
-def open_store(meeting: Rendezvous, size: int, backend: str) -> Any:
-    """Keep the result for as long as the groups that have met through it."""
-    if isinstance(meeting, str) and "nccl" in backend:
+def open_store(rendezvous: Rendezvous, size: int, backend: str) -> "dist.Store":
+    """Connect to a rendezvous. Keep the store for as long as the groups that were made with it."""
+    if isinstance(rendezvous, str) and "nccl" in backend:
         # NCCL's own threads go on asking the store, and must not wait for Python's lock.
-        return dist.FileStore(meeting, size)
-    if isinstance(meeting, str):
-        from .folder_store import FolderStore  # some builds of torch lack its base class
+        return dist.FileStore(rendezvous, size)
+    if isinstance(rendezvous, str):
+        from .folder_store import FolderStore  # Some builds of torch lack its base class.
 
-        return FolderStore(meeting)
-    address, port, name = meeting
+        return FolderStore(rendezvous)
+    address, port, name = rendezvous
     return dist.PrefixStore(name, dist.TCPStore(address, port, None, False, **_OPTIONS))

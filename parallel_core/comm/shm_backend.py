@@ -1,7 +1,7 @@
 """A `torch.distributed` backend over shared memory, for CPU and CUDA ranks on one machine.
 
 Importing this module registers it. It has all-to-all, all-gather, all-reduce, broadcast and
-barrier. A rank's own share never leaves its device, and sums are made on the device.
+barrier. A rank's own part never leaves its device, and sums are made on the device.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,13 +21,16 @@ from .transport import SHM_BACKEND
 _TWO_ROUNDS_FROM_BYTES = 1 << 18
 
 Operator = Callable[..., Tensor]
-_ProcessGroup: Any = dist.ProcessGroup  # whose other overloads torch.distributed never calls
+_ProcessGroup: Any = dist.ProcessGroup  # The overrides below match only the overloads in use.
 
 
 class SharedMemoryGroup(_ProcessGroup):
-    """The methods that `torch.distributed`'s functions call, under torch's names."""
+    """One rank's process group, with the methods that `torch.distributed`'s functions call.
 
-    def __init__(self, store: Any, rank: int, size: int, timeout: timedelta) -> None:
+    Its buffers stay mapped until `shutdown`, or until the process ends.
+    """
+
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__(rank, size)
         name = f"Rank {dist.get_rank() if dist.is_initialized() else rank}"
         self._links = Links(store, rank, size, timeout.total_seconds(), name)
@@ -35,20 +38,20 @@ class SharedMemoryGroup(_ProcessGroup):
         self._others = [peer for peer in range(size) if peer != rank]
 
     def all_to_all_single(
-        self, received: Tensor, sent: Tensor, incoming: list[int], outgoing: list[int], _: Any
+        self, received: Tensor, sent: Tensor, incoming: list[int], outgoing: list[int], _: object
     ) -> Transfer:
-        return self._trade(self._shares(received, incoming), self._shares(sent, outgoing))
+        return self._all_to_all(self._parts(received, incoming), self._parts(sent, outgoing))
 
-    def all_gather_single(self, received: Tensor, sent: Tensor, _: Any) -> Transfer:
+    def all_gather_single(self, received: Tensor, sent: Tensor, _: object) -> Transfer:
         return self._gather(received.view(self._size, -1).unbind(), sent)
 
-    # Their names before torch 2.14.
+    # These were their names before torch 2.14.
     alltoall_base, _allgather_base = all_to_all_single, all_gather_single
 
-    def allgather(self, received: list[list[Tensor]], sent: list[Tensor], *_: Any) -> Transfer:
+    def allgather(self, received: list[list[Tensor]], sent: list[Tensor], *_: object) -> Transfer:
         return self._gather(received[0], sent[0])
 
-    def allreduce(self, tensors: list[Tensor], options: Any) -> Transfer:
+    def allreduce(self, tensors: list[Tensor], options: dist.AllreduceOptions) -> Transfer:
         """All ranks end with the same bits, as each value is added up in the order of the ranks."""
         (tensor,), operator = tensors, _operator_of(options.reduceOp)
         _check_contiguous(tensor)
@@ -65,21 +68,21 @@ class SharedMemoryGroup(_ProcessGroup):
             (transfer := self._gather(slots, values)).wait()
             _reduce(operator, slots, values)
         else:
-            # Each rank adds up one share of the values, and then all gather the shares.
-            shares = values.split([len(share) for share in split(len(values), self._size)])
-            own = shares[self._rank]
+            # Each rank adds up one part of the values, and then all gather the parts.
+            parts = values.split([len(part) for part in split(len(values), self._size)])
+            own = parts[self._rank]
             slots = own.new_empty(self._size, len(own)).unbind()
-            self._trade(slots, shares).wait()
+            self._all_to_all(slots, parts).wait()
             _reduce(operator, slots, own)
-            (transfer := self._gather(shares, own)).wait()
+            (transfer := self._gather(parts, own)).wait()
         return transfer
 
-    def broadcast(self, tensors: list[Tensor], options: Any) -> Transfer:
+    def broadcast(self, tensors: list[Tensor], options: dist.BroadcastOptions) -> Transfer:
         if options.rootRank == self._rank:
             return self._links.start([(as_bytes(tensors[0].detach()), self._others)], {})
         return self._links.start([], {options.rootRank: _writable_bytes(tensors[0])})
 
-    def barrier(self, opts: Any = None) -> Transfer:
+    def barrier(self, opts: object = None) -> Transfer:
         return self._links.barrier()
 
     def shutdown(self) -> None:
@@ -89,17 +92,17 @@ class SharedMemoryGroup(_ProcessGroup):
         return SHM_BACKEND
 
     def _set_group_name(self, name: str) -> None:
-        """torch would keep it in a backend of C++, and this group has none."""
+        """torch would keep the name in a backend of C++, and this group has none."""
         self._name = name
 
     @property
     def group_name(self) -> str:
         return self._name
 
-    def _shares(self, tensor: Tensor, lengths: list[int]) -> Sequence[Tensor]:
+    def _parts(self, tensor: Tensor, lengths: list[int]) -> Sequence[Tensor]:
         return tensor.split(lengths or [len(tensor) // self._size] * self._size)
 
-    def _trade(self, received: Sequence[Tensor], sent: Sequence[Tensor]) -> Transfer:
+    def _all_to_all(self, received: Sequence[Tensor], sent: Sequence[Tensor]) -> Transfer:
         messages = [(as_bytes(sent[peer].detach()), (peer,)) for peer in self._others]
         return self._start(messages, received, sent[self._rank])
 
@@ -108,7 +111,10 @@ class SharedMemoryGroup(_ProcessGroup):
         return self._start([(as_bytes(sent.detach()), self._others)], received, sent)
 
     def _start(
-        self, messages: list[tuple[Tensor, Any]], received: Sequence[Tensor], own: Tensor
+        self,
+        messages: Sequence[tuple[Tensor, Sequence[int]]],
+        received: Sequence[Tensor],
+        own: Tensor,
     ) -> Transfer:
         targets = {peer: _writable_bytes(received[peer]) for peer in self._others}
         transfer = self._links.start(messages, targets)
@@ -126,7 +132,7 @@ def _reduce(operator: Operator, slots: Sequence[Tensor], result: Tensor) -> None
     result.copy_(total)
 
 
-def _operator_of(reduction: Any) -> Operator:
+def _operator_of(reduction: object) -> Operator:
     known = dist.ReduceOp
     operators = ((known.SUM, torch.add), (known.MIN, torch.minimum), (known.MAX, torch.maximum))
     for kind, operator in operators:

@@ -15,7 +15,7 @@ from torch import Tensor
 from .group import rounded_up
 
 # A chunk is long beside the Python that moves it, and short enough that the next one's copy out of
-# the sender's card overlaps with its own copy into the reader's.
+# the sender's GPU overlaps with its own copy into the reader's.
 CHUNK_BYTES = 2 << 20
 SLOTS = 16
 
@@ -32,7 +32,7 @@ class SendBuffer:
     def __init__(self, memory: Tensor, ranks: int) -> None:
         table, self.data = memory[: _table_bytes(ranks)], memory[_table_bytes(ranks) :]
         self.slots = self.data.split(CHUNK_BYTES)
-        # Python's own view, since indexing a tensor costs twenty times as much.
+        # This is Python's own view, since indexing a tensor costs twenty times as much.
         words = table.numpy().data.cast("q")
         rows = [words[row * SLOTS : (row + 1) * SLOTS] for row in range(ranks + 1)]
         self._lengths, self._cells = rows[0], rows[1:]

@@ -5,7 +5,7 @@ reader's device. On a GPU both copies run on streams of their own, beside the co
 
 There is no thread. A rank moves what it can when it starts a transfer, and all that is under way,
 in any of its groups, whenever it waits for one. The CPU runs ahead of the GPU, so it reaches that
-wait, and feeds the copy streams, while the card still computes.
+wait, and feeds the copy streams, while the GPU still computes.
 """
 
 import json
@@ -18,30 +18,31 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import psutil
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from ..hardware.copies import Copies, Pins, copies_for
+from ..hardware.copies import Copies, Event, Pins, copies_for
 from ..hardware.shared_memory import SharedRam, attach
 from .shm_buffer import CHUNK_BYTES, SLOTS, SendBuffer, buffer_bytes
 
 # A rank spins for so long after the last sign of life, since a sleep can last a millisecond.
-# Before Python 3.11 it lasts 16 on Windows.
+# Before Python 3.11 it lasts 16 ms on Windows.
 _SPIN_SECONDS = 0.05 if sys.platform == "win32" and sys.version_info < (3, 11) else 0.002
 _SLEEP_SECONDS = 0.0001
-_LOOK_SECONDS = 0.25  # between two looks at whether the other ranks live
+_CHECK_SECONDS = 0.25  # A waiting rank checks so often whether the others are alive.
 
 _let_others_run = getattr(os, "sched_yield", partial(time.sleep, 0))
-_under_way: set["Links"] = set()  # the groups of this process that have something left to move
+_under_way: set["Links"] = set()  # These groups of the process have something left to move.
 
 log = logging.getLogger("distri")
 
 
 class _Streams(NamedTuple):
-    """One for each direction, as PCIe carries both at once."""
+    """There is a stream for each direction, as PCIe carries both at once."""
 
     outward: Copies
     inward: Copies
@@ -52,8 +53,9 @@ class Transfer:
 
     def __init__(self, links: "Links", streams: _Streams) -> None:
         self.streams = streams
-        self.started = streams.outward.mark()  # the computation that fills or frees its tensors
-        self.last_arrival: Any = None  # the event of the last copy into this rank's device
+        # No copy may begin before this event, as the computation still fills or uses the tensors.
+        self.started = streams.outward.mark()
+        self.last_arrival: Event = None  # This is the end of the last copy into the device.
         self.chunks_left = 0
         self._links = links
 
@@ -67,27 +69,32 @@ class Transfer:
 
 @dataclass
 class _Chunk:
+    """A piece of a message that fits one slot."""
+
     transfer: Transfer
-    data: Tensor  # flat bytes on this rank's device
-    peers: Sequence[int]  # its readers, or its one sender
+    data: Tensor  # These are flat bytes on this rank's device.
+    peers: Sequence[int]  # These are the chunk's readers, or else its one sender.
     slot: int = -1
-    copied: Any = None  # the event that its copy has ended
+    copied: Event = None  # This is the end of its copy into or out of the slot.
 
 
 class Links:
     """One rank's ends of the links within one group. It lives as long as the group does."""
 
-    def __init__(self, store: Any, rank: int, size: int, seconds: float, name: str) -> None:
+    def __init__(self, store: dist.Store, rank: int, size: int, seconds: float, name: str) -> None:
         """A wait that sees no progress for `seconds` raises. `name` is this rank's, for errors."""
         self._rank, self._seconds = rank, seconds
         self._streams: dict[torch.device, _Streams] = {}
         self._pins = Pins()
         self._unsent: deque[_Chunk] = deque()
-        self._leaving: deque[_Chunk] = deque()  # being copied into a slot
-        self._expected: list[deque[_Chunk]] = [deque() for _ in range(size)]  # by sender
-        self._arriving: deque[_Chunk] = deque()  # being copied out of a slot
-        self._published, self._found = [0] * size, [0] * size  # chunks so far, by peer
-        self._readers: list[Sequence[int] | None] = [()] * SLOTS  # None while a slot is filled
+        self._leaving: deque[_Chunk] = deque()  # These are being copied into a slot.
+        # Each sender has a queue of the chunks that it has yet to publish.
+        self._expected: list[deque[_Chunk]] = [deque() for _ in range(size)]
+        self._arriving: deque[_Chunk] = deque()  # These are being copied out of a slot.
+        # These count the chunks that have gone to each peer, and that have come from it.
+        self._published, self._found = [0] * size, [0] * size
+        # Each slot has the readers of its last chunk, or None while it is being filled.
+        self._readers: list[Sequence[int] | None] = [()] * SLOTS
         nbytes = buffer_bytes(size)
         with closing(SharedRam(nbytes)) as own:
             store.set(f"buffer/{rank}", json.dumps([own.address, os.getpid(), name]))
@@ -115,7 +122,7 @@ class Links:
         for sender, data in received.items():
             self._expected[sender].extend(_chunks(transfer, data, (sender,)))
         _under_way.add(self)
-        with torch.inference_mode():  # which may write to any tensor
+        with torch.inference_mode():  # In this mode any tensor may be written to.
             self._advance()
         return transfer
 
@@ -126,19 +133,19 @@ class Links:
 
     @torch.inference_mode()
     def finish(self, transfer: Transfer) -> None:
-        moved_at = looked_at = time.perf_counter()  # on Windows `monotonic` ticks every 16 ms
+        moved_at = checked_at = time.perf_counter()  # Windows' `monotonic` is too coarse.
         while transfer.chunks_left:
             has_moved = False
             for links in list(_under_way):
                 has_moved |= links._advance()
             now = time.perf_counter()
             if has_moved:
-                moved_at = looked_at = now
-            elif now - looked_at > _LOOK_SECONDS:
-                looked_at = now
+                moved_at = checked_at = now
+            elif now - checked_at > _CHECK_SECONDS:
+                checked_at = now
                 self._check_peers(now - moved_at)
             elif self._leaving or self._arriving or now - moved_at < _SPIN_SECONDS:
-                _let_others_run()  # CUDA, too, spins while it waits for the card
+                _let_others_run()  # CUDA, too, spins while it waits for the GPU.
             else:
                 time.sleep(_SLEEP_SECONDS)
 
@@ -158,7 +165,7 @@ class Links:
         return self._streams[device]
 
     def _advance(self) -> bool:
-        """Do all that needs no waiting. Returns whether there was anything."""
+        """Do all that needs no waiting. Return whether there was anything to do."""
         has_moved = self._send() | self._receive()
         if not (self._unsent or self._leaving or self._arriving or any(self._expected)):
             _under_way.discard(self)
@@ -180,7 +187,7 @@ class Links:
         has_moved = False
         while self._leaving:
             chunk = self._leaving[0]
-            if not chunk.transfer.streams.outward.has_come(chunk.copied):
+            if not chunk.transfer.streams.outward.is_done(chunk.copied):
                 break
             for reader in chunk.peers:
                 self._published[reader] += 1
@@ -192,7 +199,7 @@ class Links:
         return has_moved
 
     def _free_slot(self) -> int | None:
-        """The first, so that small messages keep to memory that is in the CPU's cache."""
+        """Take the first free slot, so that small messages stay in the CPU's cache."""
         own = self._buffers[self._rank]
         for slot, readers in enumerate(self._readers):
             if readers is not None and own.is_read(slot, readers):
@@ -224,7 +231,7 @@ class Links:
         has_moved = False
         while self._arriving:
             chunk = self._arriving[0]
-            if not chunk.transfer.streams.inward.has_come(chunk.copied):
+            if not chunk.transfer.streams.inward.is_done(chunk.copied):
                 break
             self._buffers[self._arriving.popleft().peers[0]].release(self._rank, chunk.slot)
             has_moved = True
@@ -239,7 +246,7 @@ class Links:
         ]
         dead = [peer for peer in awaited if _has_ended(self._processes[peer])]
         if dead and self._advance():
-            return  # a rank may publish its last chunk and leave at once
+            return  # A rank may publish its last chunk and leave at once.
         if dead:
             raise RuntimeError(f"{self._names[dead[0]]} ended in the middle of a collective.")
         if quiet_seconds > self._seconds:

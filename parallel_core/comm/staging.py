@@ -7,15 +7,16 @@ itself lies between two graphs, and it touches nothing on the device.
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from .graph_breaks import GraphBreaks, WorkBetweenGraphs
-from .group import CommBuffer, Group, Route, Stopwatch, Traffic
+from .graph_breaks import GraphBreaks, WorkBetweenGraphs, wait_for
+from .group import CommBuffer, Group, Route, Stopwatch, Traffic, Work
 
-Start = Callable[[Tensor, Tensor], Any]  # takes what is received and sent, flat and on the host
+# This starts a collective on the buffers to receive and to send, both flat and on the host.
+Start = Callable[[Tensor, Tensor], Work | None]
 
 
 class Staging(GraphBreaks):
@@ -25,11 +26,13 @@ class Staging(GraphBreaks):
         super().__init__()
         self._free: defaultdict[int, list[Tensor]] = defaultdict(list)
 
-    def group(self, process_group: Any, traffic: Traffic, waits: Stopwatch | None) -> Group:
+    def group(
+        self, process_group: "dist.ProcessGroup", traffic: Traffic, waits: Stopwatch | None
+    ) -> Group:
         return _StagedGroup(process_group, traffic, waits, self)
 
     def take(self, pieces: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """A buffer, and a flat view of it that holds `pieces` end to end."""
+        """Return a buffer, and a flat view of it that holds `pieces` end to end."""
         nbytes, pinned = sum(piece.nbytes for piece in pieces), pieces[0].is_cuda
         size = 1 << max(nbytes - 1, 255).bit_length()
         free = self._free[size]
@@ -37,7 +40,7 @@ class Staging(GraphBreaks):
         return buffer, buffer[:nbytes].view(pieces[0].dtype)
 
     def give_back(self, *buffers: Tensor) -> None:
-        """At once: a later collective waits for the stream, and so for the copy out of these."""
+        """Free buffers for reuse. The next collective waits for any copy out of them."""
         for buffer in buffers:
             self._free[len(buffer)].append(buffer)
 
@@ -46,6 +49,8 @@ class Staging(GraphBreaks):
 
 
 class _Transfer:
+    """One staged collective: a copy to the host, the collective, and in `wait` a copy back."""
+
     def __init__(
         self,
         staging: Staging,
@@ -79,22 +84,26 @@ def _pairs(pieces: Sequence[Tensor], flat: Tensor) -> list[tuple[Tensor, Tensor]
     return [(piece, part.view(piece.shape)) for piece, part in zip(pieces, parts, strict=True)]
 
 
-def _begin(start: Start, incoming: Tensor, outgoing: Tensor, on_gpu: bool) -> Any:
-    if on_gpu:  # by an event, which torch does not take for a wait of the model's own
+def _begin(start: Start, incoming: Tensor, outgoing: Tensor, on_gpu: bool) -> Work | None:
+    if on_gpu:
+        # Wait by an event, which a warm-up does not take for a wait of the model's own.
         torch.cuda.current_stream().record_event().synchronize()
     return start(incoming, outgoing)
 
 
-def _at_once(begin: Callable[[], Any]) -> None:
-    if work := begin():
-        work.wait()
+def _at_once(begin: Callable[[], Work | None]) -> None:
+    wait_for(begin())
 
 
 class _StagedGroup(Group):
-    """A rank's own share stays on its card."""
+    """Stages only what really travels. A rank's own part stays on its GPU."""
 
     def __init__(
-        self, process_group: Any, traffic: Traffic, waits: Stopwatch | None, staging: Staging
+        self,
+        process_group: "dist.ProcessGroup",
+        traffic: Traffic,
+        waits: Stopwatch | None,
+        staging: Staging,
     ) -> None:
         super().__init__(process_group, traffic, waits)
         self._staging = staging
@@ -107,7 +116,7 @@ class _StagedGroup(Group):
 
     def _all_to_all(
         self, received: Tensor, sent: Tensor, incoming: list[int], outgoing: list[int]
-    ) -> Any:
+    ) -> Work:
         own_target, targets = self._own_and_others(received, incoming)
         own_source, sources = self._own_and_others(sent, outgoing)
         own_target.copy_(own_source)
@@ -118,20 +127,20 @@ class _StagedGroup(Group):
         )
         return _Transfer(self._staging, start, targets, sources, background=True)
 
-    def _transfer(self, comm_buffer: CommBuffer, background: bool) -> Any:
-        slot = comm_buffer.sent[0].numel()
+    def _transfer(self, comm_buffer: CommBuffer, background: bool) -> Work:
+        slot_size = comm_buffer.sent[0].numel()
         if comm_buffer.route is Route.ALL:
             _, targets = self._own_and_others(comm_buffer.received, [1] * self.size)
-            sources, shares = [comm_buffer.sent], self._less_own([slot] * self.size)
+            sources, counts = [comm_buffer.sent], self._less_own([slot_size] * self.size)
         else:
             slots = self._neighbour_slots()
             targets, sources = [comm_buffer.received[slots]], [comm_buffer.sent[slots]]
-            shares = [slot * (abs(peer - self.rank) == 1) for peer in range(self.size)]
+            counts = [slot_size * (abs(peer - self.rank) == 1) for peer in range(self.size)]
         repeats = self.size - 1 if comm_buffer.route is Route.ALL else 1
 
-        def start(received: Tensor, sent: Tensor) -> Any:
+        def start(received: Tensor, sent: Tensor) -> Work:
             for_all = sent.expand(repeats, -1).contiguous().view(-1)
-            return Group._all_to_all(self, received, for_all, shares, shares)
+            return Group._all_to_all(self, received, for_all, counts, counts)
 
         return _Transfer(self._staging, start, targets, sources, background)
 

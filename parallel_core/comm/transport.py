@@ -1,4 +1,4 @@
-"""The ways in which workers can be joined, best first."""
+"""The transports that can join workers, and the order in which they are tried."""
 
 import os
 from collections.abc import Sequence
@@ -20,19 +20,21 @@ _SHARED_CARD = {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1", "NCCL_NVLS_ENA
 
 @dataclass(frozen=True)
 class Transport:
+    """A backend with the environment variables that its workers are started with."""
+
     name: str
     backend: str
     settings: dict[str, str] = field(default_factory=dict)
     shared_card: bool = False
-    address: str = LOOPBACK  # of the interface that it may use
-    cpu_backend: str = "gloo"  # for votes, which must not depend on the GPU's state
+    address: str = LOOPBACK  # The backend may use only the interface with this address.
+    cpu_backend: str = "gloo"  # Votes use this, as they must not depend on the GPU's state.
 
     def environment(self, worker: int) -> dict[str, str]:
         """Variables that must be set before the worker's process first uses the backend."""
         if self.backend == SHM_BACKEND:
             return {}
         variables = {"NCCL_IB_DISABLE": "1"} if self.address == LOOPBACK else {}
-        if self.backend == "nccl":  # the user's own values stand
+        if self.backend == "nccl":  # The user's own values stand.
             variables |= {n: os.environ.get(n, value) for n, value in _nccl_defaults().items()}
         variables |= self.settings
         variables |= dict.fromkeys(
@@ -43,7 +45,7 @@ class Transport:
         return variables
 
     def explain(self, failure: str) -> str:
-        """A failure to connect, with its likely remedy."""
+        """Add the likely remedy to a failure to connect."""
         if "unsupported gloo device" in failure:
             return (
                 f"{failure}. This torch has no working gloo, as 2.8 to 2.10 have none on Windows. "
@@ -54,19 +56,30 @@ class Transport:
         return failure
 
 
+def prepare_nccl_for_graphs() -> None:
+    """Set what CUDA graphs need of NCCL in this process. The user's own values stand."""
+    for name, value in _nccl_graph_defaults().items():
+        os.environ.setdefault(name, value)
+
+
+def _nccl_graph_defaults() -> dict[str, str]:
+    # NCCL would register a captured call's buffers, and it maps only the first physical piece of
+    # those that torch's expandable_segments gives.
+    defaults = {"NCCL_GRAPH_REGISTER": "0"}
+    if torch.__version__ < "2.8":
+        # A capture would keep the messages of all layers allocated. Later versions never do.
+        defaults["TORCH_NCCL_AVOID_RECORD_STREAMS"] = "1"
+    return defaults
+
+
 def _nccl_defaults() -> dict[str, str]:
     defaults = {
-        # NCCL would register a captured call's buffers, and it maps only the first physical piece
-        # of those that torch's expandable_segments gives.
-        "NCCL_GRAPH_REGISTER": "0",
+        **_nccl_graph_defaults(),
         # A worker waits for each replay before any eager collective, so NCCL need not order them.
         "NCCL_GRAPH_MIXING_SUPPORT": "0",
         # A transfer would otherwise queue behind the attention kernel that is meant to hide it.
         "TORCH_NCCL_HIGH_PRIORITY": "1",
     }
-    if torch.__version__ < "2.8":
-        # A capture would keep the messages of all layers allocated. Later versions never do.
-        defaults["TORCH_NCCL_AVOID_RECORD_STREAMS"] = "1"
     if nvml.driver_cuda_version() >= 12090 and torch.cuda.nccl.version() >= (2, 27):
         # The stale modes have two communicators in flight, which can deadlock without an order.
         # Older drivers and NCCLs would order them by running one after the other.
@@ -75,7 +88,7 @@ def _nccl_defaults() -> dict[str, str]:
 
 
 def _interface(address: str) -> str:
-    """The interface's name, which on Windows depends on the language."""
+    """The name of the interface with that address. On Windows it depends on the language."""
     for name, addresses in psutil.net_if_addrs().items():
         if any(entry.address == address for entry in addresses):
             return name
@@ -109,28 +122,32 @@ def nccl_version() -> str | None:
 
 
 def transport_named(name: str) -> Transport:
-    ways = (_NCCL, _WITHOUT_PEER_ACCESS, _ON_ONE_CARD, SHARED_MEMORY, GLOO)
-    return {way.name: way for way in ways}[name]
+    transports = (_NCCL, _WITHOUT_PEER_ACCESS, _ON_ONE_CARD, SHARED_MEMORY, GLOO)
+    return {transport.name: transport for transport in transports}[name]
 
 
 def transports_for(devices: Sequence[str]) -> list[Transport]:
+    """The transports that may work between these devices, the best first."""
     peers = [device.peer for device in devices if isinstance(device, RemoteDevice)]
-    ways = []
+    transports = []
     version = None if is_cpu(devices[0]) else nccl_version()
     if version and all(peer.nccl == version for peer in peers):
         is_shared = len(set(devices)) < len(devices)
-        ways += [_ON_ONE_CARD] if is_shared else [_NCCL, _WITHOUT_PEER_ACCESS]
+        transports += [_ON_ONE_CARD] if is_shared else [_NCCL, _WITHOUT_PEER_ACCESS]
     if shared_memory.IS_AVAILABLE and not peers:
-        ways.append(SHARED_MEMORY)
-    ways.append(GLOO)
+        transports.append(SHARED_MEMORY)
+    transports.append(GLOO)
     if name := chosen_transport():
         chosen = GLOO if name == "gloo" else SHARED_MEMORY
-        if chosen not in ways:
+        if chosen not in transports:
             raise ValueError(
                 "DISTRI_TRANSPORT is shm, and shared memory joins only the workers of one machine "
                 "under Linux or Windows. Unset it."
             )
-        ways = [chosen]
+        transports = [chosen]
     if peers:
-        return [replace(way, address=peers[0].address, cpu_backend="gloo") for way in ways]
-    return ways
+        return [
+            replace(transport, address=peers[0].address, cpu_backend="gloo")
+            for transport in transports
+        ]
+    return transports

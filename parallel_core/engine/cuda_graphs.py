@@ -4,9 +4,10 @@ import logging
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol, TypeVar
 
 import torch
+from torch import Tensor
 
 from .. import nested
 from ..env import memory_limit
@@ -16,7 +17,15 @@ from .mode import ExecutionMode
 from .sdpa_autotune import sync_warnings
 
 MAX_GRAPHS = 12
-_FRAGMENTATION = 1.3  # what an allocator reserves for each byte in use, roughly
+_FRAGMENTATION = 1.3  # An allocator reserves about so much for each byte in use.
+_QUEUE_AGAIN = (
+    "Queue again: the workers then run without graphs until ComfyUI restarts. DISTRI_EAGER=1 "
+    "skips the try."
+)
+
+Output = TypeVar("Output")
+Replay = Callable[[], None]
+_Key = tuple[ExecutionMode, str]  # The string describes the inputs, less their tensors' values.
 
 log = logging.getLogger("distri")
 
@@ -26,55 +35,68 @@ class BrokenCapture(Exception):
 
 
 class Capture(Protocol):
-    def warm_up(self, function: Callable[[], Any]) -> tuple[Any, str | None]:
-        """Run a function. Returns its result, and why it should not be recorded, if so."""
+    """What `GraphRunner` needs of CUDA. Tests put a recorder of operators in its place."""
 
-    def record(self, function: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
-        """Record a function without running it. Returns the result that a replay fills."""
+    def warm_up(self, function: Callable[[], Output]) -> tuple[Output, str | None]:
+        """Run a function. Return its result, and any reason why it must not be recorded."""
 
-    def between_graphs(self, action: Callable[[], None]) -> None:
-        """Run an action that no graph can hold, or in a recording, keep it for the replays."""
+    def record(self, function: Callable[[], Output]) -> tuple[Output, Replay]:
+        """Record a function without running it. Return the result that each replay fills."""
+
+    def between_graphs(self, action: Callable[[], object]) -> None:
+        """Run an action that no graph can hold. During a recording, keep it for the replays."""
 
 
 class CudaCapture:
-    """Captures into one memory pool, which is safe because results are read before the next.
+    """Captures CUDA graphs for one engine, and holds the memory pool that they share.
 
-    Without NCCL a step is several graphs: the stretches between its collectives.
+    One pool is safe because each result is read before the next replay. Without NCCL a pass is
+    several graphs: the stretches between its collectives.
     """
 
-    def __init__(self) -> None:
-        self._latest: Any = None  # keeps the pool alive while other graphs come and go
-        self._largest = 0  # the activations that the pool has been found to have room for
-        self._stream: Any = None  # CUDA cannot capture on the default one
-        self._steps: list[Callable[[], None]] | None = None  # of the recording in progress
+    def __init__(self, share_of_free: float = 1.0, remedy: str = _QUEUE_AGAIN) -> None:
+        """The pool may take `share_of_free` of the free memory. `remedy` ends a `BrokenCapture`."""
+        self._share_of_free, self._remedy = share_of_free, remedy
+        # The latest graph keeps the pool alive while others come and go.
+        self._latest: torch.cuda.CUDAGraph | None = None
+        self._largest = 0  # Activations of up to so many bytes are known to fit the pool.
+        self._stream: torch.cuda.Stream | None = None  # CUDA cannot capture on the default stream.
+        self._steps: list[Callable[[], object]] | None = (
+            None  # This is None except during a recording.
+        )
         self._is_capturing = False
 
-    def warm_up(self, function: Callable[[], Any]) -> tuple[Any, str | None]:
+    def warm_up(self, function: Callable[[], Output]) -> tuple[Output, str | None]:
         torch.cuda.reset_peak_memory_stats()
-        # Found out here, because a capture that fails can leave CUDA's allocator in a bad state.
+        # Look for waits now, as a failed capture can leave CUDA's allocator in a bad state.
         with warnings.catch_warnings(record=True) as caught, sync_warnings(True):
             warnings.simplefilter("always")
             output = function()
         if any("called a synchronizing" in str(warning.message) for warning in caught):
             return output, "the model waits for the GPU in the middle of a call"
-        # Eager calls cannot use a graph's memory, so there must be room for activations twice.
+        # Eager calls cannot use a graph's memory, so the activations must fit twice.
         activations = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
         free = min(
             free_on_card(torch.device("cuda")), memory_limit() - torch.cuda.memory_reserved()
         )
-        if activations > self._largest and free < _FRAGMENTATION * activations:
+        if (
+            activations > self._largest
+            and self._share_of_free * free < _FRAGMENTATION * activations
+        ):
             return output, "there is too little free memory for a graph"
         self._largest = max(self._largest, activations)
         return output, None
 
-    def record(self, function: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
+    def record(self, function: Callable[[], Output]) -> tuple[Output, Replay]:
         torch.cuda.synchronize()
-        torch.cuda.empty_cache()  # the pool cannot use what eager calls have cached
+        torch.cuda.empty_cache()  # The pool cannot use what eager calls have cached.
         self._stream = self._stream or torch.cuda.Stream()
         steps = self._steps = []
-        earlier = self._latest  # it may be the last reference, and no graph may die in a capture
+        # No graph may be freed during a capture, and `_latest` may be the last reference to one.
+        earlier = self._latest
         with torch.cuda.stream(self._stream), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # between two collectives
+            # There may be no kernel between two collectives.
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")
             try:
                 self._begin()
                 output = function()
@@ -90,9 +112,10 @@ class CudaCapture:
 
         return output, replay
 
-    def between_graphs(self, action: Callable[[], None]) -> None:
+    def between_graphs(self, action: Callable[[], object]) -> None:
         if self._steps is None:
-            return action()
+            action()
+            return
         self._end()
         self._steps.append(action)
         self._begin()
@@ -100,30 +123,32 @@ class CudaCapture:
     def _begin(self) -> None:
         assert self._steps is not None
         earlier, self._latest = self._latest, torch.cuda.CUDAGraph()
-        # thread_local, because NCCL's watchdog thread queries events in the meantime.
         pool = earlier.pool() if earlier else None
+        # The mode is thread_local because NCCL's watchdog thread queries events in the meantime.
         self._latest.capture_begin(pool=pool, capture_error_mode="thread_local")
         self._is_capturing = True
         self._steps.append(self._latest.replay)
 
     def _end(self) -> None:
+        assert self._latest is not None
         self._is_capturing = False
         try:
             self._latest.capture_end()
         except RuntimeError as error:
-            # Where the step itself has raised, that is the cause, and this error only its echo.
+            # If the pass itself has raised, its error is the cause, and this one only follows.
             cause = str(error.__context__ or error).partition("\n")[0]
             raise BrokenCapture(
-                f"A CUDA graph could not be captured ({cause}). Queue again: the workers then run "
-                "without graphs until ComfyUI restarts. DISTRI_EAGER=1 skips the try."
+                f"A CUDA graph could not be captured ({cause}). {self._remedy}"
             ) from error
 
 
 @dataclass
 class _Graph:
-    inputs: list[torch.Tensor]
-    output: Any
-    replay: Callable[[], None]
+    """One captured pass. A replay reads the static `inputs` and fills `output`."""
+
+    inputs: list[Tensor]
+    output: object
+    replay: Replay
     last_run: int = -1
 
 
@@ -133,6 +158,8 @@ class GraphRunner:
     The eager call lets libraries choose kernels, NCCL connect and histories be laid out, none of
     which can be captured. All decisions follow from the sequence of calls, so ranks agree on
     them; only the outcomes of that first call and of the capture are put to a vote.
+
+    It belongs to one rank's `Engine`, and keeps its graphs from one run to the next.
     """
 
     def __init__(
@@ -143,39 +170,40 @@ class GraphRunner:
         drain: Callable[[], None] = lambda: None,
     ) -> None:
         """`drain` waits for the transfers that a step leaves open if it raises."""
-        self.eager_because: str | None = None  # why the last call's kind gets no graph, if so
+        self.eager_because: str | None = None  # Set if the last call's kind gets no graph.
         self._capture: Capture | None = capture
         self._all_true, self._drain = all_true, drain
-        self._graphs: dict[tuple[ExecutionMode, str], _Graph] = {}
-        self._seen: dict[tuple[ExecutionMode, str], str | None] = {}  # with what keeps each eager
-        # The compiler waits for the GPU and takes memory, so its call is no rehearsal.
+        self._graphs: dict[_Key, _Graph] = {}
+        # Each kind of call that has warmed up, with the reason why it stays eager, if it does.
+        self._seen: dict[_Key, str | None] = {}
+        # The compiler waits for the GPU and takes memory, so its call is no warm-up.
         self._compiled: set[int] | None = set() if compiles else None
 
     def run(
-        self, step: Callable[[Inputs], Any], inputs: Inputs, mode: ExecutionMode, run: int
-    ) -> tuple[Any, bool]:
-        """The result of `step(inputs)`, and whether a graph made it."""
+        self, step: Callable[[Inputs], object], inputs: Inputs, mode: ExecutionMode, run: int
+    ) -> tuple[object, bool]:
+        """Return the result of `step(inputs)`, and whether a graph made it."""
         if self._capture is None:
             return step(inputs), False
         self._drop_retired()
-        tensors, skeleton = nested.tensors(inputs), nested.tree_spec(inputs)
-        if any(map(callable, nested.leaves(skeleton))):
+        tensors, spec = nested.tensors(inputs), nested.tree_spec(inputs)
+        if any(map(callable, nested.leaves(spec))):
             self.eager_because = "a node's function is part of the call"
             return step(inputs), False
-        # Everything that a capture freezes: buffers and phase, Python values, shapes.
+        # The key holds everything that a capture freezes: buffers and phase, Python values, shapes.
         shapes = [(tensor.shape, tensor.dtype) for tensor in tensors]
-        tensors, positions = nested.distinct(tensors)  # a ControlNet repeats its residuals
-        key = (mode, repr((skeleton, shapes, positions)))
+        tensors, positions = nested.distinct(tensors)  # A ControlNet repeats its residuals.
+        key = (mode, repr((spec, shapes, positions)))
         if self._compiled is not None and hash((mode.name, key[1])) not in self._compiled:
             self._compiled.add(hash((mode.name, key[1])))
             return step(inputs), False
         if key not in self._seen and key not in self._graphs:
             return self._warm_up(key, lambda: step(inputs)), False
         self.eager_because = self._seen.get(key)
-        if key not in self._graphs and not self.eager_because and self._make_room(run):
+        if key not in self._graphs and not self.eager_because and self._make_space(run):
             self._record(
                 key,
-                lambda own: step(nested.unflatten(skeleton, (own[i] for i in positions))),
+                lambda own: step(nested.unflatten(spec, (own[i] for i in positions))),
                 tensors,
             )
         graph = self._graphs.get(key)
@@ -187,7 +215,7 @@ class GraphRunner:
         graph.replay()
         return graph.output, True
 
-    def between_graphs(self, action: Callable[[], None]) -> None:
+    def between_graphs(self, action: Callable[[], object]) -> None:
         if self._capture:
             return self._capture.between_graphs(action)
         action()
@@ -201,7 +229,7 @@ class GraphRunner:
         self.clear()
         self._capture, self.eager_because = None, reason
 
-    def _warm_up(self, key: tuple[ExecutionMode, str], function: Callable[[], Any]) -> Any:
+    def _warm_up(self, key: _Key, function: Callable[[], Output]) -> Output:
         assert self._capture
         output, obstacle = self._capture.warm_up(function)
         if not self._all_true(obstacle is None):
@@ -216,8 +244,11 @@ class GraphRunner:
             for key in [key for key in table if key[0].retired]:
                 del table[key]
 
-    def _make_room(self, run: int) -> bool:
-        """Never at the cost of this run's graphs, or a long cycle of calls would capture each."""
+    def _make_space(self, run: int) -> bool:
+        """Evict the oldest graph if need be, and return whether one more may be captured.
+
+        This run's graphs are never evicted, or a long cycle of calls would capture every one.
+        """
         if len(self._graphs) < MAX_GRAPHS:
             return True
         oldest = min(self._graphs, key=lambda key: self._graphs[key].last_run)
@@ -228,15 +259,15 @@ class GraphRunner:
 
     def _record(
         self,
-        key: tuple[ExecutionMode, str],
-        step: Callable[[list[torch.Tensor]], Any],
-        tensors: list[torch.Tensor],
+        key: _Key,
+        step: Callable[[list[Tensor]], object],
+        tensors: list[Tensor],
     ) -> None:
-        def drained_step() -> Any:
+        def drained_step() -> object:
             try:
                 return step(static)
             finally:
-                self._drain()  # CUDA cannot end a capture while NCCL's stream is still part of it
+                self._drain()  # CUDA cannot end a capture while NCCL's stream is part of it.
 
         assert self._capture
         failure = None
@@ -244,7 +275,7 @@ class GraphRunner:
             static = [tensor.clone() for tensor in tensors]
             output, replay = self._capture.record(drained_step)
             self._graphs[key] = _Graph(static, output, replay)
-        except RuntimeError as error:  # out of memory, or something that CUDA forbids here
+        except RuntimeError as error:  # Memory has run out, or CUDA forbids something here.
             failure = str(error).partition("\n")[0]
         if not self._all_true(failure is None):
             self.stop(f"a capture failed ({failure or 'on another rank'})")

@@ -2,24 +2,22 @@
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from typing import Any, Protocol
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..caching.decision import Agree, Tally
-from ..caching.skipping import Phase
 from ..comm.group import Traffic
 from ..comm.mesh import Mesh
 from ..env import wants_eager
-from ..layers.branch_state import StepInfo
+from ..layers.branch_state import Signature, StepInfo
 from ..layers.compiled import COMPILER
-from ..layers.patch.stale import StaleMode
 from ..nested import Inputs
 from ..overrides import Overrides
 from ..plan import Plan
@@ -31,32 +29,21 @@ from .techniques.feature_cache import describe_cache
 
 
 class Denoiser(Protocol):
+    """A model with its weights in place, as a front end hands it to the engine."""
+
     @property
     def network(self) -> nn.Module: ...
 
-    def forward(self, inputs: Inputs) -> Any: ...
-
-
-def _on_last_device(function: Callable[..., Any], *args: Any) -> Any:
-    with args[-1].device:
-        return function(*args)
-
-
-class _ConstantsOnDevice(TorchFunctionMode):
-    """`torch.tensor` uploads a list of numbers, which no CUDA graph can hold. This fills it in."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_list = func is torch.tensor and args and isinstance(args[0], list) and args[0]
-        if is_list and kwargs and "dtype" in kwargs and all(map(_is_number, args[0])):
-            return torch.stack([torch.full((), number, **kwargs) for number in args[0]])
-        return func(*args, **kwargs or {})
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float)
+    def forward(self, inputs: Inputs) -> object: ...
 
 
 class Engine:
+    """Decides how each call goes, runs or replays it, and counts what it did.
+
+    A worker or a script's rank has one for each model and plan. It outlives a run, so that its
+    graphs and buffers serve the next. All ranks of a CFG group must make the same calls.
+    """
+
     def __init__(
         self,
         model: Denoiser,
@@ -64,83 +51,74 @@ class Engine:
         mesh: Mesh,
         device: torch.device,
         capture: Capture | None = None,
-        controls: Sequence[nn.Module] = (),
+        controlnets: Sequence[nn.Module] = (),
     ) -> None:
         """`capture` replaces CUDA's graphs, for tests of the replay logic."""
         self.plan = plan
         self._model, self._mesh = model, mesh
-        self._split = SplitModel(model.network, plan, mesh, controls)
-        self._graphs = GraphRunner(
-            capture or CudaCapture(), mesh.cpu_group.all_true, plan.compile, mesh.drain
-        )
-        if not capture and (reason := self._obstacle_to_graphs(device)):
-            self.run_eagerly(reason)
-        self._overrides = Overrides()
-        if policy := self._split.model_plan.policy:
-            home = sys.modules[type(model.network).__module__]
-            for name in filter(partial(hasattr, home), policy.cpu_factories):
-                self._overrides.set(home, name, partial(_on_last_device, getattr(home, name)))
+        self._split = SplitModel(model.network, plan, mesh, controlnets)
+        self.model_plan = self._split.model_plan
+        self._graphs = self._graph_runner(capture or CudaCapture())
+        if capture is None:
+            if device.type != "cuda":
+                self.run_eagerly("the workers are on the CPU")
+            elif reason := self.obstacle_to_graphs():
+                self.run_eagerly(reason)
+        policy = self.model_plan.policy
+        self._source_module = source = sys.modules[type(model.network).__module__]
+        self._factories = {
+            name: partial(_on_last_device, getattr(source, name))
+            for name in (policy.cpu_factories if policy else ())
+            if hasattr(source, name)
+        }
         self._makes_constants = bool(policy and policy.makes_constants(model.network))
+        # The counts and the tally belong to this run, and start again with the next.
         self._run = -1
         self._counts: Counter[str] = Counter()
-        self._tally, self._last = Tally(), ExecutionMode()
-        self._image_tokens: int | None = None  # of the last call, if Python has run it
-        # Of the last call of each phase that Python ran. A replay moves the same.
+        self._tally = Tally()
+        self._last_mode = ExecutionMode().name
+        self._image_tokens: int | None = None
+        # For each mode's name, the traffic of the last pass that Python ran. Replays move the same.
         self._traffic: dict[str, Traffic] = {}
 
     def call(
         self, inputs: Inputs, step_info: StepInfo, agree: Agree = bool, unsplit: bool = False
     ) -> Any:
-        """The result is valid until the next call. A UNet's residuals come cut to its band."""
-        if self._mesh.breaks:  # which other models' engines share
+        """Run one call on whole inputs, except that a UNet's residuals come cut to its band.
+
+        The result may be a graph's own buffer, so it is valid only until the next call.
+        """
+        if self._mesh.breaks:  # The engines of other models share this object.
             self._mesh.breaks.between_graphs = self._graphs.between_graphs
-        if step_info.run != self._run:  # a cancelled run was never reported
+        if step_info.run != self._run:  # A run that was cancelled has never been reported.
             self._run, self._counts, self._tally = step_info.run, Counter(), Tally()
 
-        def step(mode: ExecutionMode, arguments: Inputs) -> Any:
-            before = self._mesh.traffic.snapshot()
-            with _ConstantsOnDevice() if self._makes_constants else nullcontext():
-                output = self._split.run(self._model.forward, arguments, mode)
-            self._traffic[mode.name] = self._mesh.traffic.since(before)
-            return output
-
-        def run(mode: ExecutionMode) -> tuple[Any, bool]:
-            # An eager call allocates the stale buffers, and it could not use a graph's memory.
-            if self._split.awaits_buffers(step_info, inputs) and not (
-                mode.unsplit or mode.stale_mode.history
-            ):
-                return step(mode, inputs), False
-            return self._graphs.run(partial(step, mode), inputs, mode, step_info.run)
-
+        run = partial(self._run_or_replay, inputs, step_info)
         if unsplit:
             mode = ExecutionMode(unsplit=True)
         else:
             mode = self._split.decide(step_info, inputs, lambda probe: run(probe)[0], agree)
         output, replayed = run(mode)
+
+        self._last_mode = mode.name
         self._image_tokens = None if replayed or unsplit else self._split.image_tokens
         self._counts[mode.name] += 1
-        self._last = replace(
-            mode, stale_mode=StaleMode(stale=mode.stale_mode.stale), cache=None
-        )  # less its buffers
         self._counts["replayed"] += replayed
         if self.plan.cache != "none":
-            self._tally.add(
-                describe_cache(self._split.model_plan, inputs),
-                step_info.step,
-                mode.phase is Phase.SKIP,
-            )
+            method = describe_cache(self.model_plan, inputs)
+            self._tally.add(method, step_info.step, mode.name == "skipped")
         return output
 
     def last_call(self) -> CallStats:
         return {
-            "skipped": self._last.phase is Phase.SKIP,
+            "skipped": self._last_mode == "skipped",
             "image_tokens": self._image_tokens,
-            "traffic": vars(self._traffic.get(self._last.name, Traffic())),
+            "traffic": vars(self._traffic.get(self._last_mode, Traffic())),
             "eager_because": self._graphs.eager_because,
         }
 
     def report(self) -> EngineReport:
-        """What happened since the last report."""
+        """Say what has happened in this run since the last report."""
         counts, tally, self._counts, self._tally = self._counts, self._tally, Counter(), Tally()
         return {
             "exact": counts["exact"],
@@ -152,28 +130,91 @@ class Engine:
             "compiled": COMPILER.graphs if self.plan.compile and not COMPILER.failure else 0,
             "cache": tally.summary(),
             "eager_because": self._graphs.eager_because,
-            "traffic": {phase: asdict(traffic) for phase, traffic in self._traffic.items()},
+            "traffic": {name: asdict(traffic) for name, traffic in self._traffic.items()},
         }
 
+    def signature(self, inputs: Inputs) -> Signature:
+        """Calls with the same signature keep equally much between steps."""
+        return self._split.signature(inputs)
+
+    def obstacle_to_graphs(self) -> str | None:
+        """Why no call of this model may replay on any GPU, if there is such a reason."""
+        if wants_eager():
+            return "DISTRI_EAGER is set"
+        if self.model_plan.policy is None:
+            # A replay would freeze whatever an unknown model decides or remembers in Python.
+            return f"{self.model_plan.family} has no policy"
+        return None
+
     def run_eagerly(self, reason: str) -> None:
+        """Drop all graphs, and capture none until `restart_graphs` is called."""
         self._graphs.stop(reason)
 
+    def restart_graphs(self, capture: Capture) -> None:
+        """Drop all graphs with their memory pool, and capture anew. All ranks must do so."""
+        self._graphs.stop("it is restarting")
+        self._graphs = self._graph_runner(capture)
+
     def drop_graphs(self) -> None:
+        """Drop all graphs, as the weights are about to move. The next ones reuse their pool."""
         self._graphs.clear()
+
+    def forget(self) -> None:
+        """Drop stale keys and cached features, which a call that raised has left half written."""
+        self._graphs.clear()
+        self._split.forget()
 
     def close(self) -> None:
         self._graphs.stop("it is closed")
-        self._overrides.undo()
         self._split.remove()
         if self._mesh.breaks:
             self._mesh.breaks.clear()
 
-    def _obstacle_to_graphs(self, device: torch.device) -> str | None:
-        if device.type != "cuda":
-            return "the workers are on the CPU"
-        if wants_eager():
-            return "DISTRI_EAGER is set"
-        if self._split.model_plan.policy is None:
-            # A replay would freeze whatever an unknown model decides or remembers in Python.
-            return f"{type(self._model.network).__name__} has no policy"
-        return None
+    def _graph_runner(self, capture: Capture) -> GraphRunner:
+        mesh = self._mesh
+        return GraphRunner(capture, mesh.cpu_group.all_true, self.plan.compile, mesh.drain)
+
+    def _run_or_replay(
+        self, inputs: Inputs, step_info: StepInfo, mode: ExecutionMode
+    ) -> tuple[object, bool]:
+        """Return the result of one pass, and whether a graph made it."""
+        # An eager call allocates the stale buffers, and it could not use a graph's memory. So the
+        # passes before that one capture nothing.
+        is_early = not (mode.unsplit or mode.stale_mode.history)
+        if is_early and self._split.awaits_buffers(step_info, inputs):
+            return self._run_python(mode, inputs), False
+        return self._graphs.run(partial(self._run_python, mode), inputs, mode, step_info.run)
+
+    def _run_python(self, mode: ExecutionMode, inputs: Inputs) -> object:
+        """Run one pass through the model's own code, eagerly or into a capture."""
+        before = self._mesh.traffic.snapshot()
+        constants = _ConstantsOnDevice() if self._makes_constants else nullcontext()
+        with Overrides() as overrides, constants:
+            for name, factory in self._factories.items():
+                overrides.set(self._source_module, name, factory)
+            output = self._split.run(self._model.forward, inputs, mode)
+        self._traffic[mode.name] = self._mesh.traffic.since(before)
+        return output
+
+
+def _on_last_device(function: Callable[..., Tensor], *args: Any) -> Tensor:
+    """Run one of a policy's `cpu_factories` on its last argument's device, to save an upload."""
+    with args[-1].device:
+        return function(*args)
+
+
+class _ConstantsOnDevice(TorchFunctionMode):
+    """Replaces `torch.tensor` on a list of numbers, an upload that no CUDA graph can hold."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> object:
+        if func is torch.tensor and args and kwargs and "dtype" in kwargs:
+            values = args[0] if isinstance(args[0], list) else []
+            if values and all(isinstance(value, int | float) for value in values):
+                return torch.stack([torch.full((), value, **kwargs) for value in values])
+        return func(*args, **kwargs or {})

@@ -1,4 +1,4 @@
-"""Chooses among torch's attention kernels by timing them on the card, once for each size."""
+"""Chooses among torch's attention kernels by timing them on the GPU, once for each size."""
 
 import logging
 import math
@@ -18,9 +18,10 @@ _CANDIDATES = (
     SDPBackend.FLASH_ATTENTION,
     SDPBackend.EFFICIENT_ATTENTION,
 )
-_MARGIN = 0.95  # a near tie goes to ComfyUI's choice, so that noise does not change the picture
-_LONG_SECONDS = 0.002  # beside which a launch is nothing, so one run tells the time
-_TIMED_QUERIES = 1 << 16  # over all heads, which gives each of a card's processors several tiles
+_MARGIN = 0.95  # A near tie goes to ComfyUI's choice, so that noise does not change the picture.
+_LONG_SECONDS = 0.002  # Beside this a launch is nothing, so one run tells the time.
+# So many queries, counted over all heads, give each of a GPU's processors several tiles.
+_TIMED_QUERIES = 1 << 16
 
 log = logging.getLogger("distri")
 
@@ -39,8 +40,8 @@ def sync_warnings(enabled: bool) -> Iterator[None]:
         torch.cuda.set_sync_debug_mode(earlier)
 
 
-def time_on_gpu(function: Callable[[], Any]) -> float:
-    """Seconds of GPU work, as a replay sees them: launch time would hide the small kernels'."""
+def time_on_gpu(function: Callable[[], object]) -> float:
+    """Time GPU work as a replay sees it, since launching takes longer than a small kernel."""
     if (once := _seconds(function)) > _LONG_SECONDS:
         return once
     graph = torch.cuda.CUDAGraph()
@@ -49,7 +50,7 @@ def time_on_gpu(function: Callable[[], Any]) -> float:
     return min(_seconds(graph.replay, repeats=3) for _ in range(3))
 
 
-def _seconds(function: Callable[[], Any], repeats: int = 1) -> float:
+def _seconds(function: Callable[[], object], repeats: int = 1) -> float:
     torch.cuda.synchronize()
     started = time.perf_counter()
     for _ in range(repeats):
@@ -59,36 +60,42 @@ def _seconds(function: Callable[[], Any], repeats: int = 1) -> float:
 
 
 class FastestAttention:
+    """Stands in for `scaled_dot_product_attention`. A worker keeps one for its whole life."""
+
     def __init__(
         self,
         candidates: Sequence[SDPBackend] = _CANDIDATES,
-        timer: Callable[[Callable[[], Any]], float] = time_on_gpu,
+        timer: Callable[[Callable[[], object]], float] = time_on_gpu,
     ) -> None:
         self._candidates, self._timer = candidates, timer
-        self.choices: dict[Hashable, SDPBackend | None] = {}  # None is ComfyUI's own choice
-        self._fastest: dict[Hashable, SDPBackend | None] = {}  # for all shapes of about one size
+        # None stands for ComfyUI's own choice. `choices` has an entry for each exact shape, and
+        # `_fastest` one for all shapes of about one size.
+        self.choices: dict[Hashable, SDPBackend | None] = {}
+        self._fastest: dict[Hashable, SDPBackend | None] = {}
 
     @torch.compiler.disable
     def __call__(
-        self, stock: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, **options: Any
+        self, stock: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, **options: object
     ) -> Tensor:
         if options.get("attn_mask") is not None:
-            return stock(q, k, v, **options)  # which kernels take a mask depends on its layout
+            return stock(q, k, v, **options)  # A mask's layout decides which kernels take it.
         key = (q.dtype, *((t.shape, t.stride()) for t in (q, k, v)), repr(options))
         # The first call of any shape is eager, so this never runs inside a capture.
         if key not in self.choices:
-            with sync_warnings(False):  # these waits are not the model's
+            with sync_warnings(False):  # These waits are not the model's.
                 self.choices[key] = self._choose(stock, *_some_heads(q, k, v), **options)
         backend = self.choices[key]
         return _attend(backend, q, k, v, **options) if backend else stock(q, k, v, **options)
 
-    def _choose(self, stock: Callable[..., Tensor], *qkv: Tensor, **options: Any) -> Any:
+    def _choose(
+        self, stock: Callable[..., Tensor], *qkv: Tensor, **options: Any
+    ) -> SDPBackend | None:
         expected = stock(*qkv, **options).float()
 
         def is_right(backend: SDPBackend) -> bool:
             try:
                 output = _attend(backend, *qkv, **options).float()
-            except RuntimeError:  # not built for this card, dtype, head size or length
+            except RuntimeError:  # It is not built for this GPU, dtype, head size or length.
                 return False
             return bool((output - expected).norm() < 0.02 * expected.norm())
 
@@ -108,7 +115,7 @@ class FastestAttention:
 
 
 def _some_heads(*qkv: Tensor) -> tuple[Tensor, ...]:
-    """Of `[B, heads, tokens, size]`, as few as keep a card busy. All heads take the same time."""
+    """Of `[B, heads, tokens, size]`, take as few heads as keep a GPU busy. All cost the same."""
     query, key, _ = qkv
     if query.ndim != 4 or query.shape[1] != key.shape[1]:
         return qkv

@@ -9,9 +9,9 @@ from ..plan import Plan
 class RemoteDevice(str):
     """A device of a machine that has joined, with what that machine has said of it."""
 
-    peer: Any  # the link to that machine
+    peer: Any  # This is the hub's link to that machine.
     name: str
-    total: float  # bytes
+    total: float  # This is its memory, in bytes.
     has_bf16: bool
 
 
@@ -24,21 +24,21 @@ def local_name(device: str) -> str:
 
 
 def machine_of(device: str) -> str:
-    """Empty for this one."""
+    """The name of the device's machine, which is empty for this one."""
     return device.rpartition("/")[0]
 
 
 def spans_machines(devices: Sequence[str], group_size: int) -> bool:
-    """Whether any run of `group_size` ranks does."""
+    """Whether any group of `group_size` consecutive ranks lies on more than one machine."""
     groups = (devices[start : start + group_size] for start in range(0, len(devices), group_size))
     return any(len(set(map(machine_of, group))) > 1 for group in groups)
 
 
 def intra_node_size(plan: Plan) -> int:
-    """The consecutive ranks that trade activations in every layer, and wait for them."""
+    """How many consecutive ranks must share a machine, as they communicate in every layer."""
     return plan.tp * plan.ulysses
 
 
 def need_other_workers(running: Sequence[str], wanted: Sequence[str]) -> bool:
-    """Workers can be added or left idle, but no rank can change its device."""
+    """Whether a rank would change its device. Workers can be added or left idle, but not moved."""
     return any(map(str.__ne__, running, wanted))

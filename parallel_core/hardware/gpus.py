@@ -1,11 +1,10 @@
 """This machine's GPUs, by the numbers that users give them, and what Windows changes about them.
 
-There, copies to a card can fail in a process that has queried more than one. So ComfyUI shows CUDA
+There, copies to a GPU can fail in a process that has queried more than one. So ComfyUI shows CUDA
 only the first, NVML finds the others for us, and each worker is shown only its own.
 """
 
 import sys
-from typing import Any
 
 import torch
 
@@ -19,19 +18,19 @@ _includes_hidden = False
 
 
 def include_hidden() -> None:
-    """From now on, number the cards that CUDA cannot see in this process after those it can."""
+    """From now on, number the GPUs that CUDA cannot see in this process after those it can."""
     global _includes_hidden
     _includes_hidden = True
 
 
 def local_gpus() -> list[Gpu]:
-    """Each card, by its number."""
+    """List the GPUs, in the order of their numbers."""
     seen = [_seen_by_cuda(index) for index in range(torch.cuda.device_count())]
     if not (_includes_hidden and seen):
         return seen
     uuids = {gpu.uuid for gpu in seen}
     if not uuids <= {gpu.uuid for gpu in nvml.gpus()}:
-        return seen  # torch runs on another maker's cards
+        return seen  # torch runs on another maker's GPUs.
     return [*seen, *(gpu for gpu in nvml.gpus() if gpu.uuid not in uuids)]
 
 
@@ -40,12 +39,14 @@ def gpu_named(device: str) -> Gpu:
 
 
 def describing_hidden() -> Overrides:
-    """Within this, ComfyUI's rules for dtypes can be asked about a card that CUDA cannot see."""
+    """Within this context, ComfyUI can choose dtypes for a GPU that CUDA cannot see."""
     overrides, stock = Overrides(), torch.cuda.get_device_properties
     seen = torch.cuda.device_count()
-    hidden = {torch.device("cuda", i): gpu for i, gpu in enumerate(local_gpus()) if i >= seen}
+    hidden: dict[object, Gpu] = {
+        torch.device("cuda", i): gpu for i, gpu in enumerate(local_gpus()) if i >= seen
+    }
 
-    def properties(device: Any = None) -> Any:
+    def properties(device: torch.device | int | str | None = None) -> object:
         return hidden.get(device) or stock(device)
 
     if hidden:
@@ -67,7 +68,7 @@ def free_on_card(device: torch.device) -> int:
 
 
 def counts_other_processes(device: torch.device) -> bool:
-    """Whether `free_on_card` does. It cannot on Windows without NVML, as for AMD's cards."""
+    """Whether `free_on_card` sees other processes. On Windows that takes NVIDIA's NVML."""
     return not ON_WINDOWS or _free_by_nvml(device) is not None
 
 
@@ -76,5 +77,5 @@ def _free_by_nvml(device: torch.device) -> int | None:
 
 
 def _seen_by_cuda(device: torch.device | int) -> Gpu:
-    card = torch.cuda.get_device_properties(device)
-    return Gpu(card.name, card.total_memory, card.major, card.minor, f"GPU-{card.uuid}")
+    gpu = torch.cuda.get_device_properties(device)
+    return Gpu(gpu.name, gpu.total_memory, gpu.major, gpu.minor, f"GPU-{gpu.uuid}")

@@ -25,7 +25,7 @@ _RAM_REFUSALS = (
     *("can't allocate memory", "DefaultCPUAllocator: not enough memory"),
 )
 _CGROUP = Path("/sys/fs/cgroup")
-_M_MMAP_THRESHOLD = -3  # from malloc.h
+_M_MMAP_THRESHOLD = -3  # This is the value in malloc.h.
 
 
 def available_ram() -> float:
@@ -33,24 +33,24 @@ def available_ram() -> float:
 
 
 def _left_in_container() -> float:
-    """psutil sees the whole machine. The cache of files does not count, as it gives way."""
+    """The RAM left under a cgroup's limit, which psutil misses. Cached files count as free."""
     try:
         limit = int((_CGROUP / "memory.max").read_text())
         used = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
         return limit - int(used["anon"]) - int(used["shmem"])
-    except (OSError, ValueError, KeyError):  # no container, or no limit
+    except (OSError, ValueError, KeyError):  # There is no container, or no limit.
         return math.inf
 
 
 def return_freed_ram() -> None:
-    """glibc keeps it, and in CPU workers is told to."""
+    """Give freed RAM back to the system. glibc would keep it, most of all in CPU workers."""
     if sys.platform == "linux":
         getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
 
 
 @contextmanager
 def returning_large_blocks() -> Iterator[None]:
-    """Where the peak counts for more than the time. Blocks that glibc keeps fragment its heap."""
+    """Have glibc return large blocks at once, which is slower but lowers the peak of RAM."""
     kept_below = os.environ.get("MALLOC_MMAP_THRESHOLD_", "")
     tune = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
     if not (tune and kept_below.isdigit()):
@@ -72,7 +72,7 @@ def free_bytes(device: torch.device) -> float:
 
 
 def total_bytes(device: str) -> float:
-    """It starts no CUDA context on that card."""
+    """The size of a device's memory. Asking starts no CUDA context on it."""
     if isinstance(device, RemoteDevice):
         return device.total
     if device == "cpu":
@@ -85,12 +85,12 @@ def gigabytes(nbytes: float) -> str:
 
 
 def means_out_of_memory(message: str) -> bool:
-    """torch's allocator for the CPU, and CUDA outside torch's allocator, raise a plain error."""
+    """Go by the text, as torch's CPU allocator and CUDA's own libraries raise a plain error."""
     return "out of memory" in message or "DefaultCPUAllocator" in message
 
 
 def is_refusal_of_ram(error: BaseException) -> bool:
-    """Windows refuses once RAM and the page file are promised, even if most of it is unused."""
+    """Whether the system gave no more RAM. Windows refuses at its commit limit, used or not."""
     by_type = isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
     return by_type or any(sign in str(error) for sign in _RAM_REFUSALS)
 

@@ -1,41 +1,40 @@
-"""What NVIDIA's driver says of whole cards, with no call to CUDA. Its library comes with it."""
+"""What NVIDIA's driver says of whole GPUs, through its own NVML library and without CUDA."""
 
 import ctypes
 import sys
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
-_TEXT_BYTES = 96  # which NVML's header gives for a name and for a UUID
+_TEXT_BYTES = 96  # NVML's header gives this size for a name and for a UUID.
 
 
 @dataclass(frozen=True)
 class Gpu:
-    """The fields have the names of torch's device properties."""
+    """One GPU. The fields have the names of torch's device properties."""
 
     name: str
     total_memory: int
     major: int
     minor: int
-    uuid: str  # in the form that CUDA_VISIBLE_DEVICES takes
+    uuid: str  # This has the form that CUDA_VISIBLE_DEVICES takes.
 
 
 @cache
 def gpus() -> tuple[Gpu, ...]:
-    """All that answer, in the order of their slots, whatever CUDA_VISIBLE_DEVICES says."""
+    """List all GPUs that answer, in PCI order, whatever CUDA_VISIBLE_DEVICES says."""
     count, found = ctypes.c_uint(), []
     _call("nvmlDeviceGetCount_v2", ctypes.byref(count))
     for index in range(count.value):
-        card, major, minor = ctypes.c_void_p(), ctypes.c_int(), ctypes.c_int()
+        handle, major, minor = ctypes.c_void_p(), ctypes.c_int(), ctypes.c_int()
         name, uuid = (ctypes.create_string_buffer(_TEXT_BYTES) for _ in range(2))
         if (
-            _call("nvmlDeviceGetHandleByIndex_v2", index, ctypes.byref(card))
-            and _call("nvmlDeviceGetName", card, name, _TEXT_BYTES)
-            and _call("nvmlDeviceGetUUID", card, uuid, _TEXT_BYTES)
+            _call("nvmlDeviceGetHandleByIndex_v2", index, ctypes.byref(handle))
+            and _call("nvmlDeviceGetName", handle, name, _TEXT_BYTES)
+            and _call("nvmlDeviceGetUUID", handle, uuid, _TEXT_BYTES)
             and _call(
-                "nvmlDeviceGetCudaComputeCapability", card, *map(ctypes.byref, (major, minor))
+                "nvmlDeviceGetCudaComputeCapability", handle, *map(ctypes.byref, (major, minor))
             )
-            and (memory := _memory(card))
+            and (memory := _memory(handle))
         ):
             found.append(
                 Gpu(name.value.decode(), memory[0], major.value, minor.value, uuid.value.decode())
@@ -44,10 +43,10 @@ def gpus() -> tuple[Gpu, ...]:
 
 
 def free_bytes(uuid: str) -> int | None:
-    """What no process holds on a card, or None if NVML cannot say."""
-    card = ctypes.c_void_p()
-    is_known = _call("nvmlDeviceGetHandleByUUID", uuid.encode(), ctypes.byref(card))
-    memory = _memory(card) if is_known else None
+    """The bytes that no process holds on a GPU, or None if NVML cannot say."""
+    handle = ctypes.c_void_p()
+    is_known = _call("nvmlDeviceGetHandleByUUID", uuid.encode(), ctypes.byref(handle))
+    memory = _memory(handle) if is_known else None
     return memory[1] if memory else None
 
 
@@ -58,13 +57,13 @@ def driver_cuda_version() -> int:
     return version.value
 
 
-def _memory(card: ctypes.c_void_p) -> list[int] | None:
+def _memory(handle: ctypes.c_void_p) -> list[int] | None:
     """The total, free and used bytes."""
     figures = (ctypes.c_ulonglong * 3)()
-    return list(figures) if _call("nvmlDeviceGetMemoryInfo", card, figures) else None
+    return list(figures) if _call("nvmlDeviceGetMemoryInfo", handle, figures) else None
 
 
-def _call(function: str, *arguments: Any) -> bool:
+def _call(function: str, *arguments: object) -> bool:
     library = _library()
     return library is not None and getattr(library, function)(*arguments) == 0
 
@@ -73,6 +72,6 @@ def _call(function: str, *arguments: Any) -> bool:
 def _library() -> ctypes.CDLL | None:
     try:
         library = ctypes.CDLL("nvml.dll" if sys.platform == "win32" else "libnvidia-ml.so.1")
-    except OSError:  # there is no NVIDIA driver
+    except OSError:  # There is no NVIDIA driver.
         return None
     return library if library.nvmlInit_v2() == 0 else None

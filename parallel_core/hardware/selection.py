@@ -4,10 +4,11 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from itertools import groupby
+from typing import NamedTuple
 
 import torch
 
-from ..plan import Plan, check_shares, describe
+from ..plan import Plan, check_shares, describe, layout_of
 from .devices import RemoteDevice, intra_node_size, is_cpu, machine_of, spans_machines
 from .gpus import gpu_named, local_gpus
 
@@ -15,15 +16,24 @@ MAX_WORKERS = 32
 _EXAMPLE = "Write auto, or a list such as: cuda:0, cuda:1"
 
 
+class _Wanted(NamedTuple):
+    """How many devices are needed, and which of them belong on one machine."""
+
+    workers: int
+    node_size: int  # So many consecutive ranks must share a machine.
+    cfg_group_size: int  # So many share one if they can.
+    need: str  # This begins the sentence of an error.
+
+
 def _words(text: str) -> list[str]:
-    """Empty for `auto`."""
+    """Split a typed list into its words. `auto` gives none."""
     plain = re.sub(r"\s*:\s*", ":", unicodedata.normalize("NFKC", text).lower())
     words = [word for word in re.split(r"""[\s,;\[\]()'"]+""", plain) if word]
     return [] if words == ["auto"] else words
 
 
 def parse_shares(text: str, listed: tuple[str, ...]) -> tuple[float, ...]:
-    """From `2, 1`, `2:1` or `60% 40%`. Empty for `auto`."""
+    """Read shares such as `2, 1`, `2:1` or `60% 40%`. `auto` gives none."""
     words = _words(re.sub("[:/%]", " ", unicodedata.normalize("NFKC", text).replace("\u2212", "-")))
     try:
         numbers = [float(word) for word in words]
@@ -40,7 +50,7 @@ def parse_shares(text: str, listed: tuple[str, ...]) -> tuple[float, ...]:
 
 
 def parse_devices(text: str) -> tuple[str, ...]:
-    """The listed devices in torch's spelling. Empty for `auto`."""
+    """Return the listed devices in torch's spelling. `auto` gives none."""
     devices = []
     for word in _words(text):
         machine, slash, word = word.rpartition("/")
@@ -56,7 +66,7 @@ def parse_devices(text: str) -> tuple[str, ...]:
 
 
 def visible_gpus() -> list[str]:
-    """The name of each card, by its index."""
+    """The name of each GPU, by its index."""
     return [gpu.name for gpu in local_gpus()]
 
 
@@ -73,17 +83,21 @@ def devices_on_offer(
     gpus: list[str],
     joined: Sequence[RemoteDevice] = (),
 ) -> tuple[str, ...]:
-    """Those that Auto may choose from. `shares` is the number of those that the user gave."""
+    """The devices that Auto may choose from. `shares` counts the shares that the user gave."""
     on_cpu = listed == ("cpu",) or (not listed and host.type == "cpu")
     others = 0 if listed else sum(is_cpu(device) == on_cpu for device in joined)
-    # Two CPU workers, as more would only share the same cores.
-    count = shares or max(1 + others, 2) if on_cpu else len(listed) or max(len(gpus), 1) + others
+    if on_cpu:
+        count = shares or max(1 + others, 2)  # More local workers would share the same cores.
+    elif listed:
+        count = len(listed)
+    else:
+        count = max(len(gpus), 1) + others
     if shares not in (0, count):
         raise ValueError(
             f"There are {shares} shares, and Auto has {count} devices to choose from. Give one "
             "share for each, or list the devices that they are for."
         )
-    return choose_devices(listed, Plan(ring=min(count, MAX_WORKERS)), host, gpus, joined)
+    return any_devices(listed, min(count, MAX_WORKERS), host, gpus, joined)
 
 
 def check_visible(
@@ -108,9 +122,33 @@ def choose_devices(
     gpus: list[str],
     joined: Sequence[RemoteDevice] = (),
 ) -> tuple[str, ...]:
-    """One device for each rank. `listed` is empty for `auto`. `joined` are other machines'."""
-    count, chatty = plan.world_size, intra_node_size(plan)
-    need = f"The plan ({describe(plan)}) takes {count} workers"
+    """Choose a device for each rank. `listed` is empty for `auto`. `joined` are remote devices."""
+    need = f"The plan ({describe(plan)}) takes {plan.world_size} workers"
+    wanted = _Wanted(plan.world_size, intra_node_size(plan), layout_of(plan).cfg_group_size, need)
+    return _choose(listed, wanted, host, gpus, joined)
+
+
+def any_devices(
+    listed: tuple[str, ...],
+    count: int,
+    host: torch.device,
+    gpus: list[str],
+    joined: Sequence[RemoteDevice] = (),
+) -> tuple[str, ...]:
+    """Choose `count` devices before there is a plan. They may lie on any machines."""
+    return _choose(
+        listed, _Wanted(count, 1, count, f"Auto takes {count} workers"), host, gpus, joined
+    )
+
+
+def _choose(
+    listed: tuple[str, ...],
+    wanted: _Wanted,
+    host: torch.device,
+    gpus: list[str],
+    joined: Sequence[RemoteDevice],
+) -> tuple[str, ...]:
+    count, node_size, cfg_group_size, need = wanted
     if count > MAX_WORKERS:
         raise ValueError(f"{need}, and the limit is {MAX_WORKERS}. Degrees multiply: lower one.")
     if listed == ("cpu",):
@@ -122,8 +160,10 @@ def choose_devices(
                 f"{need}, but Set Devices lists {len(listed)}. List more, or lower the degree. "
                 f"{describe_visible(gpus)}"
             )
-        if spans_machines(listed[:count], chatty):
-            raise ValueError(f"{need}, and Set Devices parts a group of them. {_chatty(chatty)}")
+        if spans_machines(listed[:count], node_size):
+            raise ValueError(
+                f"{need}, and Set Devices parts a group of them. {_machine_rule(node_size)}"
+            )
         by_name = {str(device): device for device in joined}
         return tuple(by_name.get(device, device) for device in listed[:count])
     if host.type not in ("cpu", "cuda"):
@@ -132,15 +172,17 @@ def choose_devices(
             "Bypass Distri's nodes, or use Set Devices with cpu."
         )
     others = [device for device in joined if is_cpu(device) == (host.type == "cpu")]
-    if host.type == "cpu":  # as few as can be here, where they would share the cores
-        there = _in_whole_groups(others, chatty)[: count - chatty]
+    if host.type == "cpu":  # Local workers would share the cores, so use as few as can be.
+        there = _in_whole_groups(others, node_size)[: count - node_size]
         return (*["cpu"] * (count - len(there)), *there)
     main_first = sorted(range(len(gpus)), key=lambda index: index != (host.index or 0))
-    cards = [*(f"cuda:{index}" for index in main_first), *others]
-    for size in (count // plan.cfg, chatty):  # a whole half within one machine, if that can be had
-        if len(found := _in_whole_groups(cards, size)) >= count:
+    offered = [*(f"cuda:{index}" for index in main_first), *others]
+    for size in (cfg_group_size, node_size):
+        if len(found := _in_whole_groups(offered, size)) >= count:
             return tuple(found[:count])
-    elsewhere = f" Other machines have {', '.join(others)}. {_chatty(chatty)}" if others else ""
+    elsewhere = (
+        f" Other machines have {', '.join(others)}. {_machine_rule(node_size)}" if others else ""
+    )
     raise ValueError(
         f"{need}, each with its own GPU. {describe_visible(gpus)}{elsewhere} "
         "Degrees multiply: lower one."
@@ -148,12 +190,12 @@ def choose_devices(
 
 
 def _in_whole_groups(devices: Sequence[str], size: int) -> list[str]:
-    """Less each machine's last few, which would share a group with the next machine's."""
+    """Leave out each machine's last few devices, whose group would span two machines."""
     machines = [list(own) for _, own in groupby(devices, machine_of)]
     return [device for own in machines for device in own[: len(own) // size * size]]
 
 
-def _chatty(size: int) -> str:
+def _machine_rule(size: int) -> str:
     return (
         f"Tensor parallel and Ulysses talk too much for a network, so each {size} workers in a row "
         "must be on one machine. Between machines use CFG parallel or ring."

@@ -19,7 +19,7 @@ import torch
 from .memory import MORE_MEMORY, available_ram, gigabytes
 
 IS_AVAILABLE = sys.platform in ("linux", "win32")
-_HEADROOM = 2e9  # bytes of RAM that stay free
+_HEADROOM = 2e9  # So many bytes of RAM must stay free.
 _RAM_FOLDER = "/dev/shm"
 
 
@@ -66,13 +66,16 @@ def _nameless_file(size: int) -> IO[bytes]:
 
 
 class SharedMemory:
-    """In RAM if asked, which the GPU can read directly, and else in a file in `folder`."""
+    """Offload's weights: in RAM if asked, which a GPU can read directly, and else in a file.
+
+    The process that makes it keeps it open for as long as other processes may `attach`.
+    """
 
     def __init__(self, size: int, in_ram: bool, folder: Path) -> None:
         self.size = size
         self._ram: SharedRam | None = None
         if in_ram and IS_AVAILABLE:
-            with suppress(OSError):  # as at Windows' commit limit
+            with suppress(OSError):  # It fails at Windows' commit limit, for one.
                 self._ram = SharedRam(size)
         self.in_ram = self._ram is not None
         self.address = self._ram.address if self._ram else str(self._make_file(folder))
@@ -82,7 +85,7 @@ class SharedMemory:
         if self._ram:
             self._ram.close()
         else:
-            with suppress(OSError):  # Windows keeps a mapped file, until the folder goes
+            with suppress(OSError):  # Windows keeps a mapped file until the folder goes.
                 os.remove(self.address)
 
     def _make_file(self, folder: Path) -> Path:
@@ -95,7 +98,8 @@ class SharedMemory:
         path = folder / f"distri-{uuid.uuid4().hex}"
         with path.open("wb") as file:
             file.truncate(self.size)
-            if hasattr(os, "posix_fallocate"):  # or a full disk would kill the worker that writes
+            # Without this, a full disk would kill the worker that writes.
+            if hasattr(os, "posix_fallocate"):
                 os.posix_fallocate(file.fileno(), 0, self.size)
         return path
 

@@ -1,8 +1,9 @@
 """`parallelize`, for scripts in which every rank runs the same code, as under `torchrun`."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from ..caching.decision import warn_of_unused
@@ -12,9 +13,9 @@ from ..layers.tensor.sharding import Shard, Sharding
 from ..layers.weight_guard import WeightGuard
 from ..overrides import Overrides
 from ..plan import Plan, check_whole
-from . import foreign_hooks, offload
+from . import foreign_hooks, graphs, offload
 from .forward import SplitForward
-from .world import join_world, share_generators
+from .world import cpu_world, join_world, share_generators
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -25,7 +26,8 @@ def parallelize(model: Model, plan: Plan, *, resident_percent: int = 100) -> Mod
     It joins the process group that exists, or makes one from `torchrun`'s variables, and gives
     every rank the state of rank 0's random generators. The model still takes and returns whole
     tensors, and every call uses rank 0's inputs. Calling `parallelize` again on the same model
-    replaces its plan, unless that has cut the weights.
+    replaces its plan, unless that has cut the weights. On a GPU, calls replay as CUDA graphs
+    where that is safe, unless `DISTRI_EAGER=1` is set.
 
     Below 100, `resident_percent` keeps only that share of the blocks on the model's device. The
     others stay in RAM, wherever the model is moved, and stream in as they are needed. Exact.
@@ -40,17 +42,20 @@ def parallelize(model: Model, plan: Plan, *, resident_percent: int = 100) -> Mod
     if resident_percent < 100:
         offload.check(model, model_plan)
     warn_of_unused(plan)
+    may_capture = graphs.has_graphs()
     if plan.world_size > 1:
         join_world(model, plan)
-        share_generators(model)
+        with cpu_world() as world:
+            share_generators(model, world)
+            may_capture = world.all_true(may_capture)
     if earlier:
         earlier.remove()
     if plan.world_size > 1 or plan.cache != "none" or plan.compile or resident_percent < 100:
-        SplitForward(model, plan, resident_percent)
+        SplitForward(model, plan, resident_percent, may_capture)
     return model
 
 
-def shard(model: Model, *rules: Shard, group: Any = None) -> Model:
+def shard(model: Model, *rules: Shard, group: "dist.ProcessGroup | None" = None) -> Model:
     """Split any module's weights by `rules`, in place, and return it. For inference only.
 
     `group` is a process group, by default the default one. Its ranks must hold the same weights
@@ -61,5 +66,6 @@ def shard(model: Model, *rules: Shard, group: Any = None) -> Model:
     sharding.cut_weights()
     sharding.install(ranks, overrides := Overrides())
     guard = WeightGuard(model, sharding.wrapped_layers, overrides)
-    model.forward = torch.no_grad()(guard.watching()(model.forward))  # the sums have no backward
+    # The all-reduces have no backward.
+    model.forward = torch.no_grad()(guard.watching()(model.forward))
     return model

@@ -1,6 +1,6 @@
 """Living beside diffusers' and accelerate's hooks, which replace `forward` as we do."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from torch import nn
 
@@ -8,17 +8,39 @@ from ..policies.diffusers_parts import diffusers_hooks
 
 
 def forward_name(model: nn.Module) -> str:
-    """Model offload takes its hook off after each run, with all that wraps it. So go beneath."""
+    """The attribute that `parallelize` replaces.
+
+    Model offload takes its hook off after each run, with all that wraps it. So we go beneath it.
+    """
     return "_old_forward" if hasattr(model, "_old_forward") else "forward"
 
 
 def layer_offload(layers: Iterable[nn.Module]) -> str | None:
-    """The name of an offload that has hooked these layers."""
+    """The name of the offload that has hooked these layers, if one has."""
     hooked = [layer for layer in layers if "forward" in vars(layer)]
     if any("offload" in name for name in diffusers_hooks(hooked)):
         return "group offloading"
     hooks = (vars(layer).get("_hf_hook") for layer in hooked)
     return "sequential offload" if any(getattr(h, "offload", False) for h in hooks) else None
+
+
+def has_other_forward(module: nn.Module) -> bool:
+    """Whether `forward` is not the class's. A hook that is removed leaves the class's, bound."""
+    return not _is_of_class(module, module.forward)
+
+
+def replaced_forward(model: nn.Module, model_forward: Callable[..., object]) -> str | None:
+    """Name a part of the model whose `forward` the script or one of its libraries has replaced."""
+    if not _is_of_class(model, model_forward):
+        return "the model's forward has been replaced"
+    for name, module in model.named_modules():
+        if module is not model and has_other_forward(module):
+            return f"the forward of {name} has been replaced"
+    return None
+
+
+def _is_of_class(module: nn.Module, forward: Callable[..., object]) -> bool:
+    return getattr(forward, "__func__", None) is type(module).forward
 
 
 def check_order(model: nn.Module, replaces_layers: bool) -> None:

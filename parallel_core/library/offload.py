@@ -4,7 +4,6 @@ import mmap
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -41,7 +40,10 @@ def check(model: nn.Module, model_plan: ModelPlan) -> None:
 
 
 class Offload:
-    """The parameters stay the same objects. Only their data moves, into each block's home."""
+    """Owns the host buffers and the `Streamer` of one rank's model, for as long as its plan.
+
+    The parameters stay the same objects. Only their data moves, into each block's host buffer.
+    """
 
     def __init__(self, model: nn.Module, resident_percent: int) -> None:
         self._model, self._percent = model, resident_percent
@@ -53,19 +55,24 @@ class Offload:
         weakref.finalize(self, self._pins.clear).atexit = False
 
     def is_current(self) -> bool:
-        return self._device == device_of(self._model) and all(map(_is_home, self._blocks.values()))
+        return self._device == device_of(self._model) and all(
+            map(_is_in_host_buffer, self._blocks.values())
+        )
 
-    @torch.inference_mode(False)  # the script may write to the weights later, outside that mode
+    @torch.inference_mode(False)  # The script may write to the weights later, outside that mode.
     def start(self, model_plan: ModelPlan) -> None:
-        """Before any other wrapper, so that a block which is skipped is not copied."""
+        """Begin to stream. This must come before the engine wraps the blocks."""
         self._device = device = device_of(self._model)
         chosen = self._choose(_candidates(self._model, model_plan))
         self._pins.clear()
         earlier, self._blocks = self._blocks, {}
         for module in chosen:
-            block = earlier.pop(module, None)  # one at a time, or RAM would hold all twice
-            self._blocks[module] = block if block and _is_home(block) else _sent_home(module)
-            self._overrides.set(module, "_apply", partial(_apply_at_home, module))
+            # Blocks move one at a time, or RAM would hold all of them twice.
+            block = earlier.pop(module, None)
+            self._blocks[module] = (
+                block if block and _is_in_host_buffer(block) else _moved_to_host(module)
+            )
+            self._overrides.set(module, "_apply", partial(_apply_on_host, module))
         if earlier:
             self._bring_back()
         if blocks := list(self._blocks.values()):
@@ -75,7 +82,7 @@ class Offload:
             self.streamer = Streamer(blocks, device, copies)
 
     def stop(self) -> None:
-        """The weights stay where they are."""
+        """Stop streaming, and leave the weights where they are."""
         if self.streamer:
             self.streamer.close()
         self.streamer = None
@@ -99,7 +106,7 @@ class Offload:
 
 
 def _candidates(model: nn.Module, model_plan: ModelPlan) -> list[nn.Module]:
-    """The first parameter stays, as a pipeline takes its device for the model's."""
+    """The blocks that may stream. The first parameter stays, as it tells the model's device."""
     first = next(model.parameters(), None)
     return [b for b in model_plan.streamable() if next(b.parameters(), first) is not first]
 
@@ -113,33 +120,35 @@ def _weights(block: nn.Module) -> dict[WeightRef, Tensor]:
     }
 
 
-def _sent_home(module: nn.Module) -> Streamed:
+def _moved_to_host(module: nn.Module) -> Streamed:
     weights = _weights(module)
-    packing = Packing({slot: torch.empty_like(w, device="meta") for slot, w in weights.items()})
+    packing = Packing({ref: torch.empty_like(w, device="meta") for ref, w in weights.items()})
     # A mapping starts on a page, and memory is pinned by the page.
-    home = torch.frombuffer(mmap.mmap(-1, packing.nbytes), dtype=torch.uint8)
-    block = Streamed(module, packing, home)
-    for slot, view in block.at_home.items():
-        weights[slot].data = view.copy_(weights[slot].detach())
-    block.at_home = weights
+    host_buffer = torch.frombuffer(mmap.mmap(-1, packing.nbytes), dtype=torch.uint8)
+    block = Streamed(module, packing, host_buffer)
+    for ref, view in block.host_weights.items():
+        weights[ref].data = view.copy_(weights[ref].detach())
+    block.host_weights = weights
     return block
 
 
-def _is_home(block: Streamed) -> bool:
-    """Not after a cast, a new LoRA or whatever else has replaced a weight."""
-    weights, home = _weights(block.module), block.home.untyped_storage().data_ptr()
-    return weights.keys() == block.at_home.keys() and all(
-        weight is block.at_home[slot] and weight.untyped_storage().data_ptr() == home
-        for slot, weight in weights.items()
+def _is_in_host_buffer(block: Streamed) -> bool:
+    """False after a cast, a new LoRA, or whatever else has replaced a weight."""
+    weights, address = _weights(block.module), block.host_buffer.untyped_storage().data_ptr()
+    return weights.keys() == block.host_weights.keys() and all(
+        weight is block.host_weights[ref] and weight.untyped_storage().data_ptr() == address
+        for ref, weight in weights.items()
     )
 
 
-def _apply_at_home(block: nn.Module, convert: Callable[[Tensor], Tensor], *a: Any, **k: Any) -> Any:
+def _apply_on_host(
+    block: nn.Module, convert: Callable[[Tensor], Tensor], *a: bool, **k: bool
+) -> nn.Module:
     """`to`, `cuda` and `half` all end here. Weights take the new dtype, and not the device."""
 
-    def at_home(tensor: Tensor) -> Tensor:
+    def on_host(tensor: Tensor) -> Tensor:
         if not isinstance(tensor, nn.Parameter):
             return convert(tensor)
         return tensor.to(convert(tensor.new_empty(0)).dtype)
 
-    return type(block)._apply(block, at_home, *a, **k)
+    return type(block)._apply(block, on_host, *a, **k)

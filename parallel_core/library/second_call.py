@@ -1,6 +1,6 @@
 """CFG parallel for pipelines that call the model once for each prompt. Exact.
 
-Once a step has shown a second call, the other half of the ranks computes it during the next step's
+Once a step has shown a second call, the other CFG group computes it during the next step's
 first. That result is used only if the real call turns out the same. All ranks see rank 0's inputs,
 so they decide alike without talking.
 """
@@ -8,7 +8,7 @@ so they decide alike without talking.
 import logging
 from collections.abc import Callable
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -20,9 +20,10 @@ from ..nested import Inputs
 from ..policies.diffusers_parts import diffusers_hooks
 from .runs import TIMESTEPS
 
-Run = Callable[[Inputs], Any]
+Run = Callable[[Inputs], object]
+Value = TypeVar("Value")
 
-# What a pipeline may switch between two calls: a processor, a hook, or PEFT's adapters.
+# A pipeline may switch these between two calls: a processor, a hook, or PEFT's adapters.
 _SWITCHES = ("forward", "processor", "_forward_hooks", "_forward_pre_hooks")
 _SWITCHES_OF_PEFT = ("scaling", "_active_adapter", "_disable_adapters", "merged_adapters")
 
@@ -31,55 +32,58 @@ log = logging.getLogger("distri")
 
 class _Call(NamedTuple):
     inputs: Inputs
-    result: Any
-    switches: list[Any]
+    result: object
+    switches: list[object]
 
 
 class SecondCall:
+    """Guesses a step's second call from the last step's. Each rank of a script has one."""
+
     def __init__(self, model: nn.Module, mesh: Mesh) -> None:
-        self._model, self._halves, self._warns = model, mesh.cfg, mesh.world.rank == 0
-        self._all_true = mesh.world.all_true  # a script may hook the model on one rank only
+        self._model, self._cfg, self._warns = model, mesh.cfg, mesh.world.rank == 0
+        self._all_true = mesh.world.all_true  # A script may hook the model on one rank only.
         self.forget()
 
     def forget(self) -> None:
-        self._first: _Call | None = None  # of this step, until a second follows it
-        self._pair: tuple[Inputs, Inputs] | None = None  # of an earlier step
-        self._ahead: _Call | None = None
+        self._first: _Call | None = None  # This is the step's first call, until a second follows.
+        self._pair: tuple[Inputs, Inputs] | None = None  # These are an earlier step's two calls.
+        self._ahead: _Call | None = None  # This is the guess that has been computed.
 
-    def run(self, inputs: Inputs, on_both: Run, on_own_half: Run) -> Any:
+    def run(self, inputs: Inputs, on_both_groups: Run, on_own_group: Run) -> object:
         first, ahead, self._first, self._ahead = self._first, self._ahead, None, None
-        kept, switches = _copy(inputs), _switches(self._model)  # the caller may write to its own
+        kept = _copy(inputs)  # The caller may write into its own tensors.
+        switches = _switches(self._model)
         if ahead:
             if _same(ahead.inputs, inputs) and self._all_true(ahead.switches == switches):
                 return ahead.result
             self._pair = None
         if first and _is_second(first.inputs, inputs):
-            result = on_both(inputs)
+            result = on_both_groups(inputs)
             alike = _outline(first.result) == _outline(result) and first.switches == switches
             alike &= self._can_run_ahead(result)
             self._pair = (first.inputs, kept) if self._all_true(alike) else None
             return result
         if (guess := self._guess(kept)) and self._can_run_ahead(None):
-            own = on_own_half(_copy(guess) if self._halves.rank else inputs)
-            result, second = both_results(own, self._halves)
+            own = on_own_group(_copy(guess) if self._cfg.rank else inputs)
+            result, second = both_results(own, self._cfg)
             self._ahead = _Call(guess, second, switches)
         else:
             if first and not self._pair and self._warns:
                 log.warning("Distri: a step has one sample, so CFG parallel gains nothing on it")
                 self._warns = False
-            result = on_both(inputs)
+            result = on_both_groups(inputs)
         self._first = _Call(kept, result, switches)
         return result
 
-    def _can_run_ahead(self, result: Any) -> bool:
-        """Only tensors are gathered. diffusers' caches go by the call that they think is on."""
+    def _can_run_ahead(self, result: object) -> bool:
+        """Only tensors can be gathered, and diffusers' caches would take a guess for a call."""
         names = diffusers_hooks(self._model.modules())
         return all(isinstance(leaf, Tensor | None) for leaf in nested.leaves(result)) and all(
             "offload" in name or "casting" in name for name in names
         )
 
     def _guess(self, inputs: Inputs) -> Inputs | None:
-        """What the two calls shared is taken from this one, and the rest from the last second."""
+        """Take from this call what the earlier two shared, and the rest from the earlier second."""
         if self._pair is None or _outline(self._pair[0]) != _outline(inputs):
             return None
         guess = {}
@@ -87,14 +91,14 @@ class SecondCall:
             first = self._pair[0][name]
             shared = _same(first, second)
             if not shared and not _same(first, inputs[name]):
-                return None  # another prompt
+                return None  # This is another prompt.
             guess[name] = inputs[name] if shared else second
         return guess
 
 
-def both_results(own: Any, halves: Group) -> list[Any]:
-    stacked = nested.map_tensors(lambda part: halves.gather(part[None], 0, [1, 1]), own)
-    return [_copy(nested.map_tensors(itemgetter(half), stacked)) for half in range(2)]
+def both_results(own: object, cfg: Group) -> list[object]:
+    stacked = nested.map_tensors(lambda part: cfg.gather(part[None], 0, [1, 1]), own)
+    return [_copy(nested.map_tensors(itemgetter(cfg_rank), stacked)) for cfg_rank in range(2)]
 
 
 def _is_second(first: Inputs, second: Inputs) -> bool:
@@ -104,31 +108,31 @@ def _is_second(first: Inputs, second: Inputs) -> bool:
     return all(_same(first[name], second[name]) for name in shared)
 
 
-def _copy(value: Any) -> Any:
+def _copy(value: Value) -> Value:
     return nested.map_tensors(torch.clone, value)
 
 
-def _outline(value: Any) -> list[Any]:
+def _outline(value: object) -> list[object]:
     names = list(value) if isinstance(value, dict) else []
     return [*names, *((tensor.shape, tensor.dtype) for tensor in nested.tensors(value))]
 
 
-def _same(a: Any, b: Any) -> bool:
+def _same(a: object, b: object) -> bool:
     if type(a) is not type(b):
         return False
-    if isinstance(a, Tensor):
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
         return (a.shape, a.dtype) == (b.shape, b.dtype) and torch.equal(as_bytes(a), as_bytes(b))
-    if isinstance(a, dict):
+    if isinstance(a, dict) and isinstance(b, dict):
         return list(a) == list(b) and all(_same(a[key], b[key]) for key in a)
-    if isinstance(a, list | tuple):
+    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
         return len(a) == len(b) and all(map(_same, a, b))
     # Any other object may have changed within.
     return isinstance(a, int | float | str | None) and a == b
 
 
-def _switches(model: nn.Module) -> list[Any]:
-    def frozen(value: Any) -> Any:
-        if isinstance(value, dict):  # diffusers scales a LoRA and back in each call, which rounds
+def _switches(model: nn.Module) -> list[object]:
+    def frozen(value: object) -> object:
+        if isinstance(value, dict):  # diffusers scales a LoRA and back in each call, which rounds.
             return [(k, f"{v:.12g}" if isinstance(v, float) else v) for k, v in value.items()]
         return list(value) if isinstance(value, list) else value
 

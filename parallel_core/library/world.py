@@ -1,21 +1,23 @@
-"""The ranks of a script: how they meet, and what they take from the first."""
+"""The ranks of a script: how they join, and what they take from rank 0."""
 
 import os
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from .. import nested
-from ..comm.backends import cpu_backend, has_gloo, init_default_group
+from ..comm.backends import cpu_backend, has_gloo, init_default_group, torch_backend
 from ..comm.group import Group
-from ..comm.transport import SHM_BACKEND, require_distributed
+from ..comm.transport import SHM_BACKEND, prepare_nccl_for_graphs, require_distributed
 from ..nested import Inputs
 from ..plan import Plan, describe
 
 
 def join_world(model: nn.Module, plan: Plan) -> None:
+    """Check the number of ranks, and make the default process group unless the script has."""
     require_distributed()
     ranks = dist.get_world_size() if dist.is_initialized() else int(os.getenv("WORLD_SIZE", "1"))
     if ranks != plan.world_size:
@@ -23,6 +25,8 @@ def join_world(model: nn.Module, plan: Plan) -> None:
             f"The plan ({describe(plan)}) takes {plan.world_size} ranks, but there are {ranks}. "
             f"Start the script with: torchrun --nproc-per-node {plan.world_size} SCRIPT"
         )
+    if torch.cuda.is_available():
+        prepare_nccl_for_graphs()
     if dist.is_initialized():
         return
     device, own_gpu = device_of(model), int(os.getenv("LOCAL_RANK", "0"))
@@ -34,22 +38,28 @@ def join_world(model: nn.Module, plan: Plan) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     elif own_gpu < torch.cuda.device_count():
-        torch.cuda.set_device(own_gpu)  # so that a later .to("cuda") means this rank's card
-    nccl = torch.cuda.is_available() and dist.is_nccl_available()
-    backend = "cpu:gloo,cuda:nccl" if nccl else "gloo"
+        torch.cuda.set_device(own_gpu)  # A later .to("cuda") then means this rank's GPU.
     # The script may use this group too, and shared memory has only some of gloo's collectives.
     is_one_machine = int(os.getenv("LOCAL_WORLD_SIZE", ranks)) == ranks
-    init_default_group(SHM_BACKEND if is_one_machine and not has_gloo() else backend)
+    init_default_group(SHM_BACKEND if is_one_machine and not has_gloo() else torch_backend())
 
 
 def device_of(model: nn.Module) -> torch.device:
     return next(model.parameters(), torch.empty(0)).device
 
 
-def share_generators(model: nn.Module) -> None:
-    """So that an unseeded script draws the same noise on every rank, and ends with one picture."""
-    # On the CPU, since the script's own group may take only tensors on a card not yet chosen.
-    world = Group(own := dist.new_group(backend=cpu_backend()))
+@contextmanager
+def cpu_world() -> Iterator[Group]:
+    """All ranks, on the CPU. The script's own group may need a GPU that it has not yet chosen."""
+    process_group = dist.new_group(backend=cpu_backend())
+    world = Group(process_group)
+    yield world
+    world.all_true(True)  # No rank may leave the group while another still reads.
+    dist.destroy_process_group(process_group)
+
+
+def share_generators(model: nn.Module, world: Group) -> None:
+    """Give all ranks rank 0's generators, so that an unseeded script ends with one picture."""
 
     def first_ranks(state: Tensor) -> Tensor:
         world.broadcast(state)
@@ -57,18 +67,16 @@ def share_generators(model: nn.Module) -> None:
 
     torch.set_rng_state(first_ranks(torch.get_rng_state()))
     if world.all_true(torch.cuda.is_available()):
-        card = device_of(model)
-        state = first_ranks(torch.cuda.get_rng_state(card if card.type == "cuda" else "cuda"))
-        for index in range(torch.cuda.device_count()):  # wherever the script moves the model
+        device = device_of(model)
+        state = first_ranks(torch.cuda.get_rng_state(device if device.type == "cuda" else "cuda"))
+        for index in range(torch.cuda.device_count()):  # The script may move the model to any.
             torch.cuda.set_rng_state(state, index)
-    world.all_true(True)  # so that no rank leaves the group while another still reads
-    dist.destroy_process_group(own)
 
 
 def first_ranks_inputs(inputs: Inputs, world: Group, device: torch.device) -> Inputs:
-    """Rank 0's tensors and numbers in the place of this rank's."""
+    """Return the inputs with rank 0's tensors and numbers in the place of this rank's."""
 
-    def outline(leaf: Any) -> Any:
+    def outline(leaf: object) -> object:
         if isinstance(leaf, Tensor):
             return {"shape": leaf.shape, "dtype": str(leaf.dtype).removeprefix("torch.")}
         return leaf if isinstance(leaf, int | float) else None
@@ -79,11 +87,12 @@ def first_ranks_inputs(inputs: Inputs, world: Group, device: torch.device) -> In
         raise ValueError("The ranks called the model with different arguments. Run one script.")
     remaining = iter(outlines)
 
-    def receive(leaf: Any) -> Any:
+    def receive(leaf: object) -> object:
         first = next(remaining)
         if not isinstance(first, dict):
             return leaf if first is None else first
         if world.rank == 0:
+            assert isinstance(leaf, Tensor)
             tensor = leaf.to(device).contiguous()
         else:
             dtype = getattr(torch, first["dtype"])

@@ -9,48 +9,48 @@ from torch import Tensor, nn
 
 from ..comm.group import rounded_up
 
-WeightRef = tuple[nn.Module, str]  # a parameter's owner and name
+WeightRef = tuple[nn.Module, str]  # A parameter is named by its owner and its name there.
 
 
 class Packing:
-    """Where each weight lies, from weights of the final shapes and dtypes on the meta device."""
+    """Where each weight lies in a block's bytes. `templates` give the final shapes and dtypes."""
 
     def __init__(self, templates: Mapping[WeightRef, Tensor]) -> None:
         self._templates = templates
         self._offsets: dict[WeightRef, list[int]] = {}
         size = 0
-        for slot, template in templates.items():
-            self._offsets[slot] = []
+        for ref, template in templates.items():
+            self._offsets[ref] = []
             for part in _parts(template).values():
-                self._offsets[slot].append(size)
+                self._offsets[ref].append(size)
                 size += rounded_up(part.nbytes)
-        self.nbytes = rounded_up(size, mmap.PAGESIZE)  # memory is pinned by the page
+        self.nbytes = rounded_up(size, mmap.PAGESIZE)  # Memory is pinned by the page.
 
     def __iter__(self) -> Iterator[WeightRef]:
         return iter(self._templates)
 
     def views(self, memory: Tensor) -> dict[WeightRef, Tensor]:
-        """The weights, as views of `memory`. A quantised one's scales are in there too."""
-        return {slot: self._view(slot, memory) for slot in self._templates}
+        """Return the weights as views of `memory`. A quantised one's scales are in there too."""
+        return {ref: self._view(ref, memory) for ref in self._templates}
 
-    def store(self, slot: WeightRef, weight: Tensor, memory: Tensor) -> None:
-        targets, parts = _parts(self._view(slot, memory)), _parts(weight)
+    def store(self, ref: WeightRef, weight: Tensor, memory: Tensor) -> None:
+        targets, parts = _parts(self._view(ref, memory)), _parts(weight)
         if _outline(targets) != _outline(parts):
             raise ValueError(
-                f"Offload cannot stream a {slot[1]} that a LoRA has given another shape or format. "
+                f"Offload cannot stream a {ref[1]} that a LoRA has given another shape or format. "
                 "Set resident_percent to 100, or leave that LoRA out."
             )
         for name, target in targets.items():
             target.copy_(parts[name].reshape(target.shape))
 
-    def _view(self, slot: WeightRef, memory: Tensor) -> Tensor:
-        template: Any = self._templates[slot]
+    def _view(self, ref: WeightRef, memory: Tensor) -> Tensor:
+        template: Any = self._templates[ref]
         parts = {
             name: memory[offset : offset + part.nbytes]
             .view(part.dtype)
             .as_strided(part.shape, part.stride())
             for (name, part), offset in zip(
-                _parts(template).items(), self._offsets[slot], strict=True
+                _parts(template).items(), self._offsets[ref], strict=True
             )
         }
         if "" in parts:
@@ -59,12 +59,13 @@ class Packing:
 
 
 def bind(weights: Mapping[WeightRef, Tensor]) -> None:
-    # Not as `nn.Parameter`s: making one of a quantised weight copies its scales.
+    # They are not made `nn.Parameter`s, as that would copy a quantised weight's scales.
     for (owner, name), weight in weights.items():
         owner._parameters[name] = weight  # type: ignore[assignment]
 
 
-def _parts(weight: Any) -> dict[str, Tensor]:
+def _parts(weight: Tensor) -> dict[str, Tensor]:
+    """The plain tensors that a weight consists of, by name. A plain weight's name is empty."""
     if not hasattr(weight, "__tensor_flatten__"):
         return {"": weight}
     return {name: getattr(weight, name) for name in weight.__tensor_flatten__()[0]}

@@ -8,7 +8,10 @@ _GOLDEN = (5**0.5 - 1) / 2
 
 
 def eviction_order(count: int) -> list[int]:
-    """However many of these go, they lie evenly among those that stay, which hide their copies."""
+    """The indices of `count` blocks, in the order in which they leave the device.
+
+    However many leave, they lie evenly among the resident blocks, whose time hides their copies.
+    """
     return sorted(range(count), key=lambda index: (index + 1) * _GOLDEN % 1)
 
 
@@ -23,7 +26,7 @@ class OffloadBuffer(TypedDict):
 
 @dataclass(frozen=True)
 class WeightSizes:
-    """One rank's weights, in bytes. The blocks that may stream are in `eviction_order`."""
+    """The bytes of one rank's weights. `blocks` has those that may stream, in `eviction_order`."""
 
     total: int
     blocks: Sequence[int]
@@ -32,14 +35,14 @@ class WeightSizes:
         return sum(self.blocks[:count])
 
     def on_device(self, count: int) -> int:
-        """With the first `count` streamed, through their slots."""
-        slots = min(count, 2) * max(self.blocks[:count], default=0)
-        return max(self.total - self.streamed(count), 0) + slots
+        """The bytes on the device if the first `count` blocks stream, with their buffers."""
+        buffers = min(count, 2) * max(self.blocks[:count], default=0)
+        return max(self.total - self.streamed(count), 0) + buffers
 
-    def count_to_fit(self, room: float) -> int:
-        """The fewest that must stream. If none will do, the number that comes closest."""
+    def count_to_fit(self, free_bytes: float) -> int:
+        """The fewest blocks that must stream. If no number is enough, the closest one."""
         counts = range(len(self.blocks) + 1)
-        fitting = (count for count in counts if self.on_device(count) <= room)
+        fitting = (count for count in counts if self.on_device(count) <= free_bytes)
         return next(fitting, min(counts, key=self.on_device))
 
     def count_for(self, resident_percent: float) -> int:

@@ -1,6 +1,6 @@
-"""Offload: blocks stream from host memory through two slots on the device. Exact.
+"""Offload: blocks stream from host memory through two buffers on the device. Exact.
 
-While a block computes in one slot, the next is copied into the other. Nothing is ever copied back.
+While a block computes in one buffer, the next is copied into the other. Nothing is copied back.
 """
 
 import logging
@@ -8,12 +8,11 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..hardware.copies import Copies, Pins
+from ..hardware.copies import Copies, Event, Pins
 from ..overrides import Overrides
 from .packing import Packing, WeightRef, bind
 
@@ -24,42 +23,49 @@ log = logging.getLogger("distri")
 
 @dataclass(eq=False)
 class Streamed:
-    """A block, and its weights in host memory."""
+    """A block that streams, with its weights in host memory. The owner of the weights makes it."""
 
     module: nn.Module
     packing: Packing
-    home: Tensor
-    at_home: dict[WeightRef, Tensor] = field(init=False)
+    host_buffer: Tensor  # These are flat bytes, laid out as `packing` says.
+    host_weights: dict[WeightRef, Tensor] = field(init=False)  # These are views of that buffer.
 
     def __post_init__(self) -> None:
-        self.at_home = self.packing.views(self.home)
+        self.host_weights = self.packing.views(self.host_buffer)
 
 
 @dataclass(eq=False)
-class _DeviceSlot:
+class _DeviceBuffer:
+    """Device memory for one block's weights, with a view of it for each block that may come."""
+
     memory: Tensor
     views: dict[Streamed, dict[WeightRef, Tensor]]
-    free: Any  # the event that its last user is done
-    filled: Any = None
+    free: Event  # This is done when the last block that used the buffer has computed.
+    filled: Event = None  # This is done when the weights of `block` have arrived.
     block: Streamed | None = None
 
 
 class Streamer:
-    """Outside its forward a block holds its host weights, so a stray use is loud or right."""
+    """Streams offloaded blocks through two device buffers, prefetching the next while one runs.
+
+    Between forwards a block's parameters point at host memory, so other code gets either correct
+    values or a device error, and never another block's weights. The owner of one rank's weights
+    keeps it until other blocks are to stream.
+    """
 
     def __init__(self, blocks: Sequence[Streamed], device: torch.device, copies: Copies) -> None:
         self._modules = [block.module for block in blocks]
         self._check_innermost()
         self.copied_bytes = 0
         self._copies, self._overrides = copies, Overrides()
-        self._slots: list[_DeviceSlot] = []
+        self._buffers: list[_DeviceBuffer] = []
         size = max(block.packing.nbytes for block in blocks)
         for _ in blocks[:2]:
             memory = torch.empty(size, dtype=torch.uint8, device=device)
             views = {block: block.packing.views(memory) for block in blocks}
-            self._slots.append(_DeviceSlot(memory, views, copies.mark()))
-        self.slot_bytes = size * len(self._slots)
-        # A first guess, which each call corrects. After the last block comes the next call's first.
+            self._buffers.append(_DeviceBuffer(memory, views, copies.mark()))
+        self.buffer_bytes = size * len(self._buffers)
+        # This order is a guess that each call corrects. The next call's first block comes last.
         self._next = dict(zip(blocks, [*blocks[1:], blocks[0]], strict=True))
         self._previous: Streamed | None = None
         for block in blocks:
@@ -67,15 +73,15 @@ class Streamer:
             self._overrides.set(block.module, "forward", streamed)
 
     def refresh(self) -> None:
-        """Between calls, if the weights at home may have changed."""
-        for slot in self._slots:
-            slot.block = None
+        """Fetch anew what was prefetched. Call this between calls if weights may have changed."""
+        for buffer in self._buffers:
+            buffer.block = None
         if self._previous:
             self._fetch(self._next[self._previous], busy=None)
 
     def close(self) -> None:
         self._check_innermost()
-        self._copies.drain()  # a prefetch may still be writing to a slot
+        self._copies.drain()  # A prefetch may still be writing to a buffer.
         self._overrides.undo()
 
     def _check_innermost(self) -> None:
@@ -85,28 +91,33 @@ class Streamer:
                 "they are removed. Close the engine first."
             )
 
-    def _run(self, block: Streamed, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _run(
+        self, block: Streamed, forward: Callable[..., object], *args: object, **kwargs: object
+    ) -> object:
         if self._previous:
             self._next[self._previous] = block
         self._previous = block
-        slot = self._fetch(block, busy=None)
-        self._fetch(self._next[block], busy=slot)
-        self._copies.wait(slot.filled)
-        bind(slot.views[block])
+        buffer = self._fetch(block, busy=None)
+        self._fetch(self._next[block], busy=buffer)
+        self._copies.wait(buffer.filled)
+        bind(buffer.views[block])
         try:
             return forward(*args, **kwargs)
         finally:
-            slot.free = self._copies.mark()
-            bind(block.at_home)
+            buffer.free = self._copies.mark()
+            bind(block.host_weights)
 
-    def _fetch(self, block: Streamed, busy: _DeviceSlot | None) -> _DeviceSlot:
-        slot = next((slot for slot in self._slots if slot.block is block), None)
-        if slot is None:
-            slot = next(slot for slot in self._slots if slot is not busy)
-            target = slot.memory[: len(block.home)]
-            slot.block, slot.filled = block, self._copies.copy(target, block.home, slot.free)
+    def _fetch(self, block: Streamed, busy: _DeviceBuffer | None) -> _DeviceBuffer:
+        buffer = next((buffer for buffer in self._buffers if buffer.block is block), None)
+        if buffer is None:
+            buffer = next(buffer for buffer in self._buffers if buffer is not busy)
+            target = buffer.memory[: len(block.host_buffer)]
+            buffer.block, buffer.filled = (
+                block,
+                self._copies.copy(target, block.host_buffer, buffer.free),
+            )
             self.copied_bytes += len(target)
-        return slot
+        return buffer
 
 
 def mark_as_wrapped(modules: Iterable[object], overrides: Overrides) -> None:
@@ -116,5 +127,5 @@ def mark_as_wrapped(modules: Iterable[object], overrides: Overrides) -> None:
 
 
 def pin_blocks(pins: Pins, blocks: Iterable[Streamed], most_bytes: float = math.inf) -> None:
-    if not all(pins.add(block.home, most_bytes) for block in blocks):
+    if not all(pins.add(block.host_buffer, most_bytes) for block in blocks):
         log.warning("the system pins no more memory, so some blocks will stream slowly")

@@ -1,7 +1,7 @@
 """One rank's part of a self-test: a few steps of a small model, through the workers' own engine."""
 
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import TypedDict
 
 import torch
 from torch import Tensor, nn
@@ -16,15 +16,15 @@ from ..plan import Plan
 from .models import CHANNELS, seeded
 
 BATCH = 2
-_STEPS = 4  # even in a stale mode that is a rehearsal, a capture and a replay on new inputs
-_SIDES = (37, 7)  # odd, with a row for each of the most workers that there can be
+_STEPS = 4  # Even in a stale mode these hold a warm-up, a capture and a replay on new inputs.
+_SIDES = (37, 7)  # Both are odd, and there is a row for each of up to 32 workers.
 
 
 @dataclass
 class _Denoiser:
     network: nn.Module
 
-    def forward(self, inputs: Inputs) -> Any:
+    def forward(self, inputs: Inputs) -> Tensor:
         return self.network(**inputs)
 
 

@@ -68,7 +68,7 @@ MODELS = {"transformer": Transformer, "UNet": UNet}
 
 
 def seeded(name: str) -> nn.Module:
-    """The same on every rank. Its attention is far from uniform, so a lost token shows."""
+    """Build a model, the same on every rank. Its attention is peaked, so a lost token shows."""
     model, generator = MODELS[name](), torch.Generator().manual_seed(0)
     for weight in model.requires_grad_(False).parameters():
         if weight.ndim > 1:

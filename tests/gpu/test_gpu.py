@@ -1,16 +1,18 @@
 """The real GPU path: `python scripts/test.py --gpu`. With one card, NCCL ranks share it."""
 
 import os
+from unittest import mock
 
 import pytest
 import torch
 
 from parallel_core import Plan, parallelize
 from parallel_core.cli.main import main
+from parallel_core.comm.backends import NCCL_WITH_GLOO
 from parallel_core.comm.transport import SHM_BACKEND
 from parallel_core.engine.sdpa_autotune import FastestAttention
 from parallel_core.layers.sequence.partial_attention import attend_to_part, merge
-from support import features
+from support import features, pipelines
 from support.attention import random_mask, sdpa
 from support.conditioning import WORKFLOWS
 from support.feature_caches import FLUX, METHODS
@@ -176,6 +178,55 @@ def check_library_on_a_gpu(fields, backend):
 @pytest.mark.parametrize("backend", [SHM_BACKEND, "gloo"])
 def test_the_library_hands_cuda_tensors_to_a_backend_without_nccl(ranks, fields, backend):
     ranks(3, check_library_on_a_gpu, fields, backend, backend=backend)
+
+
+def check_library_replays(name, fields):
+    """Replayed pictures equal eager ones, before and after a LoRA is loaded."""
+    device = f"cuda:{torch.distributed.get_rank() % torch.cuda.device_count()}"
+    torch.cuda.set_device(device)
+    pipe = pipelines.build(name)
+    model = parallelize(pipelines.denoiser(pipe), Plan(**fields))
+    pipe.to(device)
+    texts = pipelines._embedded
+
+    def picture():
+        def on_device(*args):
+            return {key: value.to(device) for key, value in texts(*args).items()}
+
+        with mock.patch.object(pipelines, "_embedded", on_device):
+            return pipelines.call(pipe, steps=6).cpu()
+
+    for has_lora in (False, True):
+        if has_lora:
+            pipe.load_lora_weights(pipelines.lora(pipe, 1))
+        with mock.patch.dict(os.environ, DISTRI_EAGER="1"):
+            expected = picture()
+        with mock.patch.object(
+            torch.cuda.CUDAGraph, "replay", autospec=True, side_effect=torch.cuda.CUDAGraph.replay
+        ) as replay:
+            pictures = [picture() for _ in range(2)]
+        assert model.forward._engine.last_call()["eager_because"] is None
+        assert replay.call_count >= 6
+        assert all(relative_error(found, expected) < TOLERANCE for found in pictures)
+
+
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [
+        ("sdxl", {"patch": 2, "warmup_steps": 1}),
+        ("sdxl", {"cfg": 2}),
+        ("flux", {"ulysses": 2}),
+        ("flux", {"cfg": 2, "cache": "taylorseer"}),
+        ("hunyuan", {"ring": 2}),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("backend", [SHM_BACKEND, "gloo", NCCL_WITH_GLOO])
+def test_the_library_replays_and_follows_a_lora(ranks, name, fields, backend):
+    has_nccl = torch.distributed.is_nccl_available() and torch.cuda.device_count() > 1
+    if backend == NCCL_WITH_GLOO and not has_nccl:
+        pytest.skip("a script's NCCL needs a card for each rank")
+    ranks(2, check_library_replays, name, fields, backend=backend)
 
 
 def test_long_messages_go_through_pinned_shared_memory(ranks):

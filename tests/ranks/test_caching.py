@@ -85,7 +85,7 @@ def test_neutral_settings_are_exact_and_so_is_a_skip_at_rest(name, method):
     run = Run(name, **METHODS[method] | neutral)
     for step in (0, 5, 6):
         runs = run.part.forward._runs
-        runs._place = runs._place._replace(step=step - 1)
+        runs.last = runs.last._replace(step=step - 1)
         assert relative_error(run.step(step), run.exact(step)) < TOLERANCE
     assert not run.skipped
 

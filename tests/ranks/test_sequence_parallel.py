@@ -36,7 +36,7 @@ def pair(name, **fields):
 
 
 def blocks_of(part):
-    return [block.module for block in part.forward._split.model_plan.blocks]
+    return [block.module for block in part.forward._engine.model_plan.blocks]
 
 
 def tokens_seen(model, call, block):
@@ -153,7 +153,7 @@ def check_activations(name, fields):
             ulysses_ring, "QUERIES_OF_ONE_STAGE", 6400
         )  # as many stages as a real video has
         inputs, split = call(dict), part.forward  # below the broadcast: inputs are no activations
-        run = partial(split._split.run, lambda i: split._forward(**i), inputs, ExecutionMode())
+        run = partial(split._engine._split.run, split._denoiser.forward, inputs, ExecutionMode())
         own = min(peak_bytes(run) for _ in range(4))  # gloo's thread may let go of a buffer late
         return own / peak_bytes(lambda: whole(**inputs))
 
@@ -296,7 +296,7 @@ def check_stale(name):
         call(part, time=0.95 - 1e-7 * step)
     traffic = traffic_of(part, lambda model: first.append(call(model, time=0.95 - 4e-7)))
     assert relative_error(first[-1], call(whole, time=0.95 - 4e-7)) < TOLERANCE
-    assert traffic.blocking_collectives == len(part.forward._split.model_plan.policy.stacks)
+    assert traffic.blocking_collectives == len(part.forward._engine.model_plan.policy.stacks)
     assert traffic.background_bytes > 0
 
 

@@ -78,7 +78,7 @@ class SlowCopies:
         self._queue.append(event := {"target": target, "source": source, "asked": 0})
         return event
 
-    def has_come(self, event):
+    def is_done(self, event):
         event["asked"] += 1
         if event["asked"] > 3:
             self.wait(event)

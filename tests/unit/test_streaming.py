@@ -10,12 +10,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from parallel_core import Plan
+from parallel_core.comm.mesh import Mesh
+from parallel_core.engine.split_model import SplitModel
 from parallel_core.hardware import memory as host_memory
 from parallel_core.hardware import shared_memory
+from parallel_core.hardware.copies import PlainCopies
 from parallel_core.hardware.shared_memory import SharedMemory, attach
 from parallel_core.offload.packing import Packing, bind
 from parallel_core.offload.residency import WeightSizes, eviction_order
 from parallel_core.offload.streaming import Streamed, Streamer
+from parallel_core.selftest.models import seeded
 
 
 class TwoStreams:
@@ -66,8 +71,8 @@ def streamed(count, copies):
         packing = Packing({slot: weight.to("meta") for slot, weight in weights.items()})
         blocks.append(Streamed(module, packing, torch.zeros(packing.nbytes, dtype=torch.uint8)))
         for slot, weight in weights.items():
-            packing.store(slot, weight, blocks[-1].home)
-        bind(blocks[-1].at_home)
+            packing.store(slot, weight, blocks[-1].host_buffer)
+        bind(blocks[-1].host_weights)
 
     def call(order):
         x = expected = torch.ones(40)
@@ -84,9 +89,9 @@ def streamed(count, copies):
 def test_the_next_block_is_copied_before_this_one_runs(count, late):
     copies = TwoStreams(late)
     streamer, blocks, call = streamed(count, copies)
-    homes = {block.home.data_ptr(): index for index, block in enumerate(blocks)}
+    homes = {block.host_buffer.data_ptr(): index for index, block in enumerate(blocks)}
     modules = {block.module: index for index, block in enumerate(blocks)}
-    before = [block.home.clone() for block in blocks]
+    before = [block.host_buffer.clone() for block in blocks]
     call(range(count))
     call(range(count))
 
@@ -96,8 +101,10 @@ def test_the_next_block_is_copied_before_this_one_runs(count, late):
     targets = [entry[2] for entry in copies.log if entry[0] == "copy"]
     assert len(set(targets)) == 2
     assert all(a != b for a, b in itertools.pairwise(targets))
-    assert all(torch.equal(block.home, old) for block, old in zip(blocks, before, strict=True))
-    assert streamer.copied_bytes == (2 * count + 1) * len(blocks[0].home)
+    assert all(
+        torch.equal(block.host_buffer, old) for block, old in zip(blocks, before, strict=True)
+    )
+    assert streamer.copied_bytes == (2 * count + 1) * len(blocks[0].host_buffer)
 
 
 @pytest.mark.parametrize("late", [False, True])
@@ -109,7 +116,7 @@ def test_any_order_is_right_and_a_steady_one_is_learned(late, count, data):
     for _ in range(3):
         streamer.copied_bytes = 0
         call(order)
-    assert streamer.copied_bytes == (count if count > 2 else 0) * len(blocks[0].home)
+    assert streamer.copied_bytes == (count if count > 2 else 0) * len(blocks[0].host_buffer)
 
 
 def test_outside_its_forward_a_block_has_its_own_weights():
@@ -167,3 +174,26 @@ def test_a_containers_limit_counts_but_not_its_cache_of_files(tmp_path, monkeypa
     assert host_memory.available_ram() == 600
     (tmp_path / "memory.max").write_text("max\n")
     assert host_memory.available_ram() > 1e6
+
+
+def test_streaming_in_the_wrong_order_raises():
+    model = seeded("transformer")
+    module = model.blocks[0]
+    packing = Packing({(module.up, "weight"): module.up.weight.to("meta")})
+    block = Streamed(module, packing, torch.zeros(packing.nbytes, dtype=torch.uint8))
+
+    def stream():
+        return Streamer([block], torch.device("cpu"), PlainCopies())
+
+    split = SplitModel(model, Plan(ulysses=2), Mesh())
+    with pytest.raises(RuntimeError, match="Streaming must start before"):
+        stream()
+    split.remove()
+
+    streamer = stream()
+    split = SplitModel(model, Plan(ulysses=2), Mesh())
+    with pytest.raises(RuntimeError, match="Close the engine first"):
+        streamer.close()
+    split.remove()
+    streamer.close()
+    assert "forward" not in vars(module)

@@ -5,7 +5,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from ...comm.backends import aux_process_group, breaks_for, init_default_group
+from ...comm.backends import NCCL_WITH_GLOO, aux_process_group, breaks_for, init_default_group
 from ...comm.group import Group, has_default_group
 from ...comm.mesh import Mesh, aux_mesh, build_mesh, check_links
 from ...comm.rendezvous import Rendezvous, open_store
@@ -62,7 +62,7 @@ class ProcessGroups:
 
     def join_world(self, rendezvous: Rendezvous, backend: str, rank: int, size: int) -> None:
         """Form a default group as a script expects it: for CPU tensors too, and with timeouts."""
-        backend = "cpu:gloo,cuda:nccl" if backend == "nccl" else backend
+        backend = NCCL_WITH_GLOO if backend == "nccl" else backend
         self._store = open_store(rendezvous, size, backend)
         init_default_group(backend, store=self._store, rank=rank, world_size=size)
         check_links(Mesh(tokens=Group.of(None)), self._device)

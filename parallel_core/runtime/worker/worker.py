@@ -338,7 +338,7 @@ class Worker(Requests):
             opened, mesh = self._models[model], self._groups.mesh
             self._engine_keys[model] = (plan, eager_because)
             engine = self._engines[model] = Engine(
-                opened, plan, mesh, self._device, controls=opened.controlnets.networks
+                opened, plan, mesh, self._device, controlnets=opened.controlnets.networks
             )
             # If one rank streams, all stay eager, or that one would miss their vote on a capture.
             if not mesh.cpu_group.all_true(opened.streamer is None):
