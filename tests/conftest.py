@@ -25,10 +25,12 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Mark the server's tests, and reorder. This runs first, so that `-m` sees the marker."""
+    """Mark the tests by folder, and reorder them. This runs first, so that `-m` sees the marks."""
     for item in items:
         if item.path.parent.name == "server":
             item.add_marker("server")
+        elif item.path.parent.name == "unit":
+            item.add_marker("quick")
     if config.getoption("shuffle") is not None:
         items[:] = _shuffled(items, random.Random(config.getoption("shuffle")))
     if config.getoption("reverse"):
