@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -37,7 +38,8 @@ class Pytest:
         if self.on_older:
             variables["COMFYUI_DIR"] = str(environment.unpack(environment.OLDER))
         command = ["pytest", "-m", self.markers, *self.arguments]
-        title = " ".join(["$", *(f"{name}={text}" for name, text in variables.items()), *command])
+        settings = [f"{name}={text}" for name, text in variables.items()]
+        title = f"$ {shlex.join([*settings, *command])}"
         if report:
             report.write(f"{title}\n".encode())
         else:

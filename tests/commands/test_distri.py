@@ -104,6 +104,7 @@ def test_generate_gives_the_pipelines_own_picture(sd, tmp_path, capfd):
         ("cat -o=absent/cat.png", "a folder that you can write to"),
     ],
 )
+@pytest.mark.quick
 def test_mistakes_are_named_before_any_worker_starts(sd, capsys, monkeypatch, flags, words):
     monkeypatch.delattr("parallel_core.cli.generate.run_on_ranks")
     assert generate(sd[0], *flags.split()) == 1

@@ -42,12 +42,14 @@ def check_policy(name):
 
 @pytest.mark.parametrize("degree", [pytest.param(2, marks=pytest.mark.full), 3])
 @pytest.mark.parametrize("name", TINY)
+@pytest.mark.quick
 def test_every_policy_equals_its_model_with_a_share_of_the_weights(ranks, name, degree):
     shares = ranks(degree, check_policy, name)
     # The least even cases are 3 of 5 heads on two ranks, and 1 of 2 on three.
     assert max(shares) <= {2: 3 / 5, 3: 1 / 2}[degree]
 
 
+@pytest.mark.quick
 def test_every_policy_has_a_tiny_model():
     classes = {type(make()[0]) for make in TINY.values()}
     classes |= set(MODELS.values())  # which `distri doctor --verify` itself tests

@@ -65,6 +65,7 @@ def degrees(server):
 
 
 @pytest.mark.older
+@pytest.mark.quick
 def test_auto_follows_the_run_and_the_link(server, hardware):
     hardware(1, 1)
     assert server.error(WAN, auto()) < TOLERANCE
@@ -199,6 +200,7 @@ def test_unequal_cards_get_unequal_shares_by_themselves(server, hardware):
         ),
     ],
 )
+@pytest.mark.quick
 def test_given_shares_equal_stock(server, workflow, split, shares):
     assert server.error(workflow, devices("auto", shares=shares), *split) < TOLERANCE
     assert "in shares of" in server.status()["run"]["plan"]
@@ -226,6 +228,7 @@ def test_given_shares_equal_stock(server, workflow, split, shares):
         ([CFG, auto()], "chooses the split"),
     ],
 )
+@pytest.mark.quick
 def test_bad_settings(server, split, message):
     with pytest.raises(PromptFailed, match=message):
         server.sample(WAN, *split)
@@ -254,6 +257,7 @@ def test_measurements_are_kept_and_damaged_ones_are_made_again(server, measured,
     assert "is damaged, so the devices are measured again" in server.log()
 
 
+@pytest.mark.quick
 def test_status_and_stop(server):
     server.sample(WAN, sequence(2))
     status = server.status()

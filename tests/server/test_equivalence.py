@@ -46,6 +46,7 @@ def test_split_equals_stock(server, name, workflow, lora):
         assert relative_error(server.stock(workflow.but(lora=lora)), server.stock(workflow)) > 0.01
 
 
+@pytest.mark.quick
 def test_changes_keep_the_processes_and_leave_no_trace(server):
     server.sample(SD15, patch(2))
     pids = server.state()["pids"]
@@ -98,6 +99,7 @@ def test_cfg_parallel_when_the_halves_are_not_a_pair(server, workflow, calls_by_
     assert server.calls() == [(calls, 0) for calls in calls_by_half for _ in range(degree)]
 
 
+@pytest.mark.quick
 def test_cfg_parallel_serves_a_family_without_a_policy(server):
     for words in (77, 30):
         workflow = Workflow(

@@ -47,6 +47,7 @@ SPLITS = {
         *(pytest.param(method, list(SPLITS), marks=full) for method in METHODS),
     ],
 )
+@pytest.mark.quick
 def test_every_split_skips_as_one_worker_does(server, method, splits):
     workflow = FLUX.but(lora=0.8)
     alone = server.sample(workflow, METHODS[method])

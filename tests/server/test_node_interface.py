@@ -36,6 +36,7 @@ OPTIONAL = {
 
 
 @pytest.mark.parametrize("name", INTERFACE)
+@pytest.mark.quick
 def test_node_interface(server, name):
     node = server.request(f"/object_info/{name}")[name]
     title, inputs, outputs = INTERFACE[name]

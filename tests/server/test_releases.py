@@ -22,6 +22,7 @@ needs_current_nodes = pytest.mark.skipif(
 
 @pytest.mark.parametrize("release", RELEASES)
 @pytest.mark.parametrize(("part", "describe"), [("nodes", nodes_of), ("routes", routes_of)])
+@pytest.mark.quick
 def test_the_released_nodes_and_routes_are_kept(server, release, part, describe):
     released = recorded(release, "interface")[part]
     assert released and list(breaches(released, describe(server), (part,))) == []
@@ -29,6 +30,7 @@ def test_the_released_nodes_and_routes_are_kept(server, release, part, describe)
 
 @needs_current_nodes
 @pytest.mark.parametrize("forms", WORKFLOWS)
+@pytest.mark.quick
 def test_a_released_workflow_opens_with_the_same_values_and_links(server, forms):
     """The page deals a node's saved values out to its widgets in their present order."""
     sources = {link[0]: [str(link[1]), link[2]] for link in forms["ui"]["links"]}
@@ -43,6 +45,7 @@ def test_a_released_workflow_opens_with_the_same_values_and_links(server, forms)
 
 @needs_current_nodes
 @pytest.mark.parametrize("forms", WORKFLOWS)
+@pytest.mark.quick
 def test_comfyui_misses_only_the_files_of_a_released_api_workflow(server, forms):
     with pytest.raises(urllib.error.HTTPError) as refusal:
         server.request("/prompt", {"prompt": forms["api"]})
@@ -58,6 +61,7 @@ def test_comfyui_misses_only_the_files_of_a_released_api_workflow(server, forms)
 
 
 @pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.quick
 def test_released_measurements_are_used_and_not_made_again(server, release):
     machine = server.request("/testing/server")["machine"]
     kept = {key.format(**machine): entry for key, entry in recorded(release, "measured").items()}

@@ -9,6 +9,7 @@ WAN = workflow_of("wan-small")
 
 
 @pytest.mark.older
+@pytest.mark.quick
 def test_a_reset_leaves_idle_workers_and_nothing_else(server, limit):
     graph = server.graph(WAN, [sequence(2)])
     expected, pids = server.latent(graph), server.state(graph)["pids"]

@@ -59,6 +59,7 @@ def test_both_stay_when_both_fit_and_free_releases_both(server, split):
     eventually(lambda: not any(server.state()["workers_hold"]))
 
 
+@pytest.mark.quick
 def test_they_take_turns_when_only_one_fits(server, limit):
     limit(80e6)
     log, held = second_run(server, experts(server, sequence(2)), sequence(2))

@@ -28,6 +28,8 @@ def chromium():
 
 
 class Frontend:
+    """Drives one page of the frontend from pytest's process, for the tests of one file."""
+
     def __init__(self, browser, server, pack="my-distri.v2", **settings):
         self.pack, self.errors, self.polls = pack, [], 0
         # A newcomer gets an empty workflow. The usual one asks other hosts about its models.
@@ -46,7 +48,8 @@ class Frontend:
         self.tab, self.panel = page.locator(".distri-tab-button"), page.locator(".distri-panel")
         self.lines = page.locator(".distri-plan-line")
         self.tab.wait_for()
-        page.get_by_role("dialog").get_by_text(pack).first.wait_for()  # the template browser
+        # The template browser opens by itself, and must be closed.
+        page.get_by_role("dialog").get_by_text(pack).first.wait_for()
         page.keyboard.press("Escape")
         page.get_by_role("dialog").wait_for(state="detached")
 
@@ -58,7 +61,7 @@ class Frontend:
         self.polls += request.url.endswith("/distri/status")
 
     def open(self, name):
-        """From where the template browser takes it."""
+        """Open a template from the route that the template browser takes it from."""
         route = f"/api/workflow_templates/{self.pack}/{name}.json"
         self.load(self.page.evaluate("async route => (await fetch(route)).json()", route))
 
@@ -86,7 +89,7 @@ class Frontend:
         )
 
     def saved(self):
-        """The API prompt, and each node's `widgets_values`."""
+        """Return the API prompt, and each node's `widgets_values`."""
         both = self.page.evaluate(
             "async () => JSON.parse(JSON.stringify(await app.graphToPrompt()))"
         )
@@ -96,7 +99,7 @@ class Frontend:
         return both["output"], {node["id"]: node.get("widgets_values", []) for node in nodes}
 
     def announce(self, nodes, text):
-        """As the server's event does."""
+        """Show a plan line on those nodes, as the server's event does."""
         script = "detail => app.api.dispatchCustomEvent('distri.plan', detail)"
         self.page.evaluate(script, {"nodes": nodes, "text": text})
         self.drawn()

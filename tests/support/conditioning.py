@@ -23,12 +23,16 @@ def first_frame_kept(graph, latent):
 
 
 def frames(count, channels=16):
-    return (1, channels, count, 10, 14)  # of 35 tokens, which no degree here divides
+    # Each frame has 35 tokens, which no degree here divides.
+    return (1, channels, count, 10, 14)
 
 
-IMAGE = {"shape": (1, 16, 13, 9)}  # also 35 tokens, once it is padded
-ONCE = {"sampler": (("steps", 1), ("cfg", 1.0))}  # for those with large files
-UNBATCHED = {"negative_tokens": 5}  # stock HunyuanVideo takes no batch with a mask or a reference
+# This image has 35 tokens too, once it is padded.
+IMAGE = {"shape": (1, 16, 13, 9)}
+# The families with large files make only one call.
+ONCE = {"sampler": (("steps", 1), ("cfg", 1.0))}
+# Stock HunyuanVideo takes no batch with a mask or a reference.
+UNBATCHED = {"negative_tokens": 5}
 PADDED = {"ones": [40, 77]}
 AT_ZERO = {"reference_latents_method": "index_timestep_zero"}
 WORKFLOWS = {

@@ -30,7 +30,8 @@ def decoded(server, kind, shape, node, change=None, **inputs):
     vae = graph.add(change, vae=vae) if change else vae
     samples = graph.add("RandomLatent", shape=" ".join(map(str, shape)))
     image = graph.add(node, samples=samples, vae=vae, **inputs)
-    name = uuid.uuid4().hex  # or ComfyUI would answer a repeat from its cache, with no file
+    # With the same name, ComfyUI would answer a repeat from its cache and save no file.
+    name = uuid.uuid4().hex
     graph.add("SaveLatent", samples=graph.add("AsLatent", image=image), filename_prefix=name)
     (entry,) = server.run(graph)["latents"]
     return load_file(server.output_path(entry))["latent_tensor"]

@@ -1,4 +1,4 @@
-"""Workflows that use one feature of ComfyUI each, as workflows."""
+"""Workflows that use one feature of ComfyUI each."""
 
 from support.workflows import Workflow, workflow_of
 
@@ -19,7 +19,7 @@ def picture(graph, workflow, output):
 
 
 def controlled(workflow, *controls, steps=2):
-    """Each control is a kind, and the share of the run at which it starts and ends."""
+    """Add ControlNets, each as its kind and the shares of the run where it starts and ends."""
 
     def sample(graph, inputs):
         prompts = {name: inputs[name] for name in ("positive", "negative")}
@@ -53,7 +53,7 @@ def from_picture(workflow, masked):
 
 
 def and_prompt(node, tokens=77, **inputs):
-    """A second prompt for SD 1.5, which `node` limits."""
+    """Return a workflow for SD 1.5 with a second prompt, which `node` limits."""
 
     def positive(graph, prompt):
         other = graph.add("SeededConditioning", seed=5, tokens=tokens, width=768, pooled=0)
@@ -93,7 +93,7 @@ def hooked(workflow, as_model=False, keyframes=False):
 
 
 def guided(guider, **links):
-    """`links` names the guider's inputs: the prompts', and numbers."""
+    """Sample with a guider, whose inputs `links` gives as the names of prompts, or as values."""
 
     def sample(graph, inputs):
         third = graph.add("SeededConditioning", seed=3, tokens=77, width=4096, pooled=2048)

@@ -7,7 +7,7 @@ from parallel_core.comm.mesh import build_mesh
 from parallel_core.comm.shm_buffer import CHUNK_BYTES, SLOTS
 
 LONGER_THAN_THE_BUFFER = (SLOTS + 2) * CHUNK_BYTES + 5
-# By sender and reader: empty shares, shares of whole chunks, and ones that wrap the buffer.
+# Rows are senders and columns readers. Some shares are empty, some whole chunks, and some wrap.
 AMOUNTS = [
     [3, LONGER_THAN_THE_BUFFER, 0],
     [CHUNK_BYTES, 0, 1],
@@ -16,7 +16,7 @@ AMOUNTS = [
 
 
 def message(sender, reader):
-    """No two chunks of it are alike, so one in the wrong place shows."""
+    """Make a message in which no two chunks are alike, so that a chunk in the wrong place shows."""
     period = (torch.arange(251) + 40 * sender + 10 * reader).to(torch.uint8)
     length = AMOUNTS[sender][reader]
     return period.repeat(length // 251 + 1)[:length]

@@ -18,25 +18,16 @@ def _ip(*words):
 
 
 class Network:
+    """Owns the two namespaces and their cable, from pytest's process, until `close`."""
+
     def __init__(self):
         self.host, self.worker = (f"distri-{os.getpid()}-{side}" for side in ("host", "worker"))
         self.address, self.is_real = "192.0.2.1", True
         try:
             for space in (self.host, self.worker):
                 _ip("netns", "add", space)
-            _ip(
-                "-n",
-                self.host,
-                "link",
-                "add",
-                "cable",
-                "type",
-                "veth",
-                "peer",
-                "cable",
-                "netns",
-                self.worker,
-            )
+            ends = ("cable", "type", "veth", "peer", "cable", "netns", self.worker)
+            _ip("-n", self.host, "link", "add", *ends)
             for number, space in enumerate((self.host, self.worker), 1):
                 _ip("-n", space, "address", "add", f"192.0.2.{number}/24", "dev", "cable")
                 for device in ("lo", "cable"):
@@ -52,7 +43,7 @@ class Network:
 
     @contextmanager
     def inside(self, space):
-        """For this thread, and the processes that it starts."""
+        """Enter a namespace, with this thread and the processes that it starts."""
         if not self.is_real:
             yield
             return
@@ -66,7 +57,7 @@ class Network:
 
     @contextmanager
     def cut(self, agent):
-        """Silently, as a pulled cable does."""
+        """Cut the link without a word to either end, as a pulled cable does."""
         if self.is_real:
             _ip("-n", self.worker, "link", "set", "cable", "down")
         else:
@@ -81,7 +72,7 @@ class Network:
 
     @contextmanager
     def agent(self, port, models, name="attic", secret=SECRET, pack=ROOT, devices="cpu,cpu"):
-        """A `distri worker`. Its output is in `models.parent / f"{name}.log"`."""
+        """Run a `distri worker`. Its output is in `models.parent / f"{name}.log"`."""
         command = [sys.executable, "-m", "parallel_core", "worker", f"{self.address}:{port}"]
         command += ["--comfyui", comfyui_dir(), "--models", models, "--devices", devices]
         with self.inside(self.worker), (models.parent / f"{name}.log").open("w") as log:

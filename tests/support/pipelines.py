@@ -50,7 +50,8 @@ def _unet(**more):
 def _components(name):
     if name == "sd":
         off = {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
-        scheduler = d.EulerAncestralDiscreteScheduler(steps_offset=1)  # it draws noise at each step
+        # This scheduler draws noise at each step.
+        scheduler = d.EulerAncestralDiscreteScheduler(steps_offset=1)
         return d.StableDiffusionPipeline(
             vae=_vae(),
             unet=_unet(),
@@ -72,7 +73,7 @@ def _components(name):
         model = d.PixArtTransformer2DModel(
             num_layers=3, sample_size=8, caption_channels=12, cross_attention_dim=40, **_HEADS
         )
-        # As a noise prediction, a random one would be drowned by the first noise.
+        # If the random model predicted noise, the first noise would drown its output.
         scheduler = d.DPMSolverMultistepScheduler(prediction_type="v_prediction")
         return d.PixArtAlphaPipeline(vae=_vae(), transformer=model, scheduler=scheduler, **_NO_TEXT)
     flow = {"scheduler": d.FlowMatchEulerDiscreteScheduler(), **_NO_TEXTS}
@@ -106,7 +107,7 @@ def _components(name):
 
 
 def build(name):
-    """The same on every rank, whose generator it leaves alone."""
+    """Build a pipeline that is the same on every rank, and leave the rank's generator alone."""
     with torch.random.fork_rng():
         torch.manual_seed(0)
         pipe = _components(name)
@@ -136,7 +137,7 @@ def _embedded(pipe, prompt, prefix):
 
 
 def call(pipe, prompt="a cat", steps=3, size=(12, 8), seed=0, scale=None, **more):
-    """The final latent, with a negative prompt. `size` is its height and width."""
+    """Return the final latent of a run with a negative prompt. `size` is its height and width."""
     family = type(pipe).__name__
     height, width = (side * (8 if "Hunyuan" in family else 2) for side in size)
     options = _embedded(pipe, prompt, "") | _embedded(pipe, "blurred", "negative_")
@@ -161,7 +162,7 @@ def call(pipe, prompt="a cat", steps=3, size=(12, 8), seed=0, scale=None, **more
 
 
 def lora(pipe, seed):
-    """Weights for `load_lora_weights`, on the blocks' linears and a UNet's convolutions."""
+    """Make weights for `load_lora_weights`, on the blocks' linears and a UNet's convolutions."""
     generator, weights = torch.Generator().manual_seed(seed), {}
     prefix = "unet" if "unet" in pipe.components else "transformer"
     ends = ("to_q", "to_v", "to_out.0", "net.2", "proj_mlp", "conv1", "conv2", "norm1.linear")

@@ -12,7 +12,8 @@ from support.server import NARROW_FLUX
 from support.workflows import workflow_of
 
 FLUX = workflow_of("flux-small")
-BLOCKS = FLUX if NARROW_FLUX else workflow_of("hunyuan-small")  # which has the same ones
+# HunyuanVideo has the same blocks as Flux, and stands in where the small Flux cannot be loaded.
+BLOCKS = FLUX if NARROW_FLUX else workflow_of("hunyuan-small")
 
 
 def described(**settings):
@@ -60,7 +61,7 @@ FORMATS = {
 
 
 def quantised(server, kind):
-    """Flux with its blocks' matrices in that format."""
+    """Return a workflow whose model has its blocks' matrices in that format."""
     name = f"diffusion_models/{kind}.safetensors"
     if not (server.models / name).exists():
         weights = load_file(server.models / server.file(BLOCKS.family))
@@ -71,7 +72,8 @@ def quantised(server, kind):
         if kind.startswith("scaled"):
             weights["scaled_fp8"] = torch.zeros(0, dtype=torch.float8_e4m3fn)
         metadata = {}
-        if kind == "mixed fp8" and not comfyui_has("comfy/ops.py", "comfy_quant"):  # an older one
+        # An older ComfyUI reads the formats from the file's metadata.
+        if kind == "mixed fp8" and not comfyui_has("comfy/ops.py", "comfy_quant"):
             layers = [key.rpartition(".")[0] for key in weights if key.endswith("comfy_quant")]
             formats = {layer: {"format": "float8_e4m3fn"} for layer in layers}
             metadata["_quantization_metadata"] = json.dumps({"layers": formats})

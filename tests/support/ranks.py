@@ -35,11 +35,13 @@ def _serve(connection):
 
 
 class Ranks:
+    """Keeps rank processes for all of pytest's session. Each `run` makes a new process group."""
+
     def __init__(self):
         self._workers = []
 
     def run(self, size, function, *args, backend=SHM_BACKEND):
-        """Each rank's result. An assertion on any rank fails the test."""
+        """Run `function` on `size` ranks, and return their results. Any rank can fail the test."""
         context = multiprocessing.get_context("spawn")
         while len(self._workers) < size:
             ours, theirs = context.Pipe()

@@ -15,7 +15,7 @@ _READS = {_ATEN._local_scalar_dense, _ATEN.item, _ATEN.nonzero, _ATEN.is_nonzero
 
 
 def _waits(func, args, kwargs, output):
-    """Whether the CPU would wait for a GPU here. Copies to one show if it is the meta device."""
+    """Tell whether the CPU would wait for a GPU here. Uploads show only on the meta device."""
     sources = [tensor for tensor in nested.tensors([args, kwargs]) if not tensor.is_meta]
     arrives = any(tensor.is_meta for tensor in nested.tensors(output))
     moves = func.overloadpacket in (_ATEN.to, _ATEN._to_copy)
@@ -49,9 +49,12 @@ class _Constants(TorchFunctionMode):
 
 
 class RecordedGraphs:
+    """Stands in for one engine's capture of CUDA graphs, in the process of its rank."""
+
     def __init__(self):
         self.captures = 0
-        self.tape = None  # of the last recording
+        # This holds the operators of the last recording.
+        self.tape = None
         self._recording = False
 
     def between_graphs(self, action):
@@ -72,7 +75,8 @@ class RecordedGraphs:
             self.tape, self._recording = recorder.tape, True
             output = function()
         self._recording = False
-        ran_while_recording = True  # which a real capture does not, so that is the first replay
+        # A real capture runs nothing, so the run while recording counts as the first replay.
+        ran_while_recording = True
 
         def replay():
             nonlocal ran_while_recording
@@ -85,7 +89,8 @@ class RecordedGraphs:
                     if isinstance(new, torch.ScriptObject):
                         new.wait()
                     elif not isinstance(new, torch.Tensor) or not new.numel():
-                        continue  # an empty one may have been pointed at other memory since
+                        # An empty tensor may have been pointed at other memory since.
+                        continue
                     elif new.data_ptr() != old.data_ptr():
                         old.copy_(new)
 

@@ -36,6 +36,8 @@ _DRIFT = {"processes": 0, "descriptors": 2, "threads": 4, "shared MB": 0, "folde
 
 
 class Soak:
+    """Sends the prompts of one soak to a server, and keeps its counts, times and readings."""
+
     def __init__(self, server, seed):
         self.server, self._random = server, random.Random(seed)
         self.counts, self.seconds, self.readings = Counter(), defaultdict(list), []
@@ -47,7 +49,7 @@ class Soak:
         events = ["cancel"] * max(prompts // 12, 1) + ["free"] * (prompts // 25)
         events += ["sample"] * (prompts - kills - len(events))
         self._random.shuffle(events)
-        # Early, so that the later readings are of the same workers, and a leak of theirs shows.
+        # Kills come early, so that later readings are of the same workers, and show their leaks.
         for _ in range(kills):
             events.insert(self._random.randrange(max(prompts * 3 // 8 - kills, 1)), "kill")
         self._read()
@@ -61,7 +63,8 @@ class Soak:
         first, last = self.readings[0], self.readings[-1]
         for name, allowed in _DRIFT.items():
             assert last[name] <= first[name] + allowed, (name, self.readings)
-        settled = self.readings[len(self.readings) // 2 :]  # after imports, and the last kill
+        # By the second half, all imports and the last kill are over.
+        settled = self.readings[len(self.readings) // 2 :]
         for name in ("host MB", "workers MB"):
             assert last[name] <= 1.05 * settled[0][name], (name, self.readings)
 
@@ -91,7 +94,7 @@ class Soak:
         self._disturb(workflow, split, r"worker \d .* died", self._random.choice(range(3)))
 
     def _disturb(self, workflow, split, message, action):
-        """`action` is a function, or the rank to kill. It comes in the middle of a run."""
+        """In the middle of a run, call `action`, or kill the worker of which it is the rank."""
         with tempfile.TemporaryDirectory() as folder:
             sign = Path(folder) / "running"
             touching = with_node("TouchAtEachCall", path=str(sign))
@@ -114,7 +117,7 @@ class Soak:
         return [child for child in children if child.cmdline()[-1].endswith("launch.py")]
 
     def _read(self):
-        """Always in the same state: three workers, that have run one small model and let it go."""
+        """Take a reading, always of three workers that have run one small model and let it go."""
         assert self.server.error(*_YARDSTICK) < TOLERANCE
         self.server.request("/free", {"unload_models": True, "free_memory": True})
         eventually(lambda: not any(self.server.state()["workers_hold"]))
@@ -141,7 +144,7 @@ def _private(process):
 
 
 def main(prompts, seed):
-    """Soak a server of its own, and print what `scripts/soak.py` promises."""
+    """Soak a new server, and print what `scripts/soak.py` promises."""
     # The server must not find the tests' modules before its own.
     variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     with tempfile.TemporaryDirectory() as folder:

@@ -17,7 +17,7 @@ NAMES = sorted(path.stem for path in FOLDER.glob("*.json"))
 
 @dataclass(frozen=True)
 class Small:
-    """What a template runs on in the tests, and how it must be split."""
+    """Says what a template runs on in the tests, and how it must be split."""
 
     family: str
     vae: str
@@ -55,7 +55,7 @@ def api_workflow(name):
 
 
 def ids_of(nodes, *words):
-    """Of the nodes whose class has one of these words in its name."""
+    """Return the ids of the nodes whose class has one of these words in its name."""
     return [key for key, node in nodes.items() if any(word in node["class_type"] for word in words)]
 
 
@@ -73,7 +73,7 @@ def _picture(server):
 
 
 def shrunk(server, name):
-    """The API workflow with other files, encoders and sizes. Its nodes keep their ids."""
+    """Return the API workflow with small files, encoders and sizes. Its nodes keep their ids."""
     small, graph = SMALL[name], Graph()
     family, graph.nodes = FAMILIES[small.family], api_workflow(name)
     (loader,) = ids_of(graph.nodes, "DistriLoadModel")

@@ -140,7 +140,7 @@ def _flux(**more):
 
 
 def _control(tokens, width, batch=2):
-    """It has a residual for each stack's last block, and a gap."""
+    """Make a ControlNet's residuals, with one for each stack's last block, and with a gap."""
     first, second = _random(2, batch, tokens, width)
     return {"input": [first, second], "output": [second, first, None, first]}
 
@@ -157,7 +157,7 @@ _QWEN_TAKES_FRAMES = comfyui_has("comfy/ldm/qwen_image/model.py", "t_len")
 _Z_IMAGE = _LUMINA | {"dim": 320, "n_heads": 5, "n_kv_heads": 5, "axes_dims": [16, 24, 24]}
 _ZERO_TIME = {"ref_latents_method": "index_timestep_zero"}
 _REFERENCES = {"ref_latents": [_random(2, 16, 4, 4), _random(2, 16, 2, 2)]}
-# All that must follow its tokens, by case.
+# Each case has masks, references or residuals that must be split along with the tokens.
 EXTRAS = {
     "comfy flux, everything": {"control": _control(6, 80), "attention_mask": _regions(7 + 6 + 5)},
     "comfy flux 2, references at time zero": {"ref_latents": [_random(2, 128, 5, 3)]} | _ZERO_TIME,
@@ -183,11 +183,11 @@ EXTRAS = {
         "joint_attention_kwargs": {"attention_mask": _regions(7 + 9)[:1, None]},
     },
 }
-if not comfyui_has("comfy/ldm/flux/model.py", "timestep_zero"):  # an older one
-    # It adds these by the whole image's length. No ControlNet gives HunyuanVideo any.
+if not comfyui_has("comfy/ldm/flux/model.py", "timestep_zero"):
+    # An older ComfyUI adds residuals by the whole image's length. HunyuanVideo has no ControlNet.
     EXTRAS["comfy hunyuan, everything"]["control"]["output"] = []
 
-# Each makes (model, call). `call(model)` returns one tensor.
+# Each entry makes (model, call), and `call(model)` returns one tensor.
 TINY = {
     "comfy unet, two heads": _unet("comfy"),
     "comfy unet's controlnet": _controlnet,
@@ -246,14 +246,14 @@ TINY["comfy wan, time by frame"] = _comfy(
 
 _PARTS = ("unet", "resblock", "resnet", "diffusers block")
 TRANSFORMERS = [name for name in TINY if not any(part in name for part in _PARTS)]
-# Tokens and heads that 3 and 4 divide, for counting.
+# These models have tokens and heads that 3 and 4 divide, so that counts come out even.
 EVEN = {
     "flux": _comfy(
         "flux-small", (12, 8), tokens=12, **_FLUX | {"hidden_size": 192, "num_heads": 12}
     ),
     "wan": _comfy("wan-small", (8, 4), **_WAN | {"dim": 192, "num_heads": 12}),
 }
-# As many heads as the real ones, and their ratio of widths.
+# These models have as many heads as the real ones, and the same ratio of widths.
 LONG = {
     "flux": _comfy(
         "flux-small", (80, 80), 1, **_FLUX | {"hidden_size": 384, "num_heads": 24, "depth": 1}

@@ -28,7 +28,7 @@ SMALL_COMFY = {
 
 
 def build(kind, **changes):
-    """Each halves the image twice."""
+    """Build a UNet of that kind. Every kind halves the image twice."""
     if kind == "comfy":
         random_models.import_comfy()
         from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
@@ -65,5 +65,6 @@ class Prompt:
 def prompt(batch=2, height=16, width=8, seed=0, dtype=torch.float32):
     generator = torch.Generator().manual_seed(seed)
     x = torch.randn(batch, 4, height, width, generator=generator)
-    x += torch.linspace(-1, 2, height)[:, None]  # bands differ in their statistics
+    # This ramp makes the bands differ in their statistics.
+    x += torch.linspace(-1, 2, height)[:, None]
     return Prompt(x.to(dtype), torch.randn(batch, 5, 12, generator=generator).to(dtype))

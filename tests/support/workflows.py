@@ -1,6 +1,6 @@
 """Describes workflows on small models, and the nodes that split them."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 _IMAGE, _VIDEO = (1, 16, 10, 6), (1, 16, 3, 6, 4)
 SHAPES = {
@@ -13,7 +13,8 @@ SHAPES = {
     **dict.fromkeys(["wan22-small", "hunyuan15-small"], _VIDEO),
     **dict.fromkeys(["qwen-small", "lumina-small", "zimage-small"], _IMAGE),
 }
-LARGE = ("qwen-small", "lumina-small", "zimage-small")  # files of 0.8 to 1.8 GB
+# The files of these families take 0.8 to 1.8 GB.
+LARGE = ("qwen-small", "lumina-small", "zimage-small")
 
 
 def unchanged(graph, value):
@@ -22,20 +23,25 @@ def unchanged(graph, value):
 
 @dataclass(frozen=True)
 class Workflow:
-    """A workflow, less its loader and its split."""
+    """Describes a workflow but for its loader and its split. `Server.graph` builds it."""
 
     family: str = "sd15-small"
-    file: str = ""  # another file of that family
+    # This names another file of that family, in place of the usual one.
+    file: str = ""
     weight_dtype: str = "default"
-    shape: tuple = (1, 4, 35, 5)  # odd at every level, and uneven on any number of ranks
+    # This height is odd at every level of a UNet, and uneven on any number of ranks.
+    shape: tuple = (1, 4, 35, 5)
     lora: float | None = None
     negative_tokens: int = 77
-    sampler: tuple = ()  # (name, value) pairs that replace KSampler's inputs
-    model: object = unchanged  # these four take the graph and a link, and add nodes
+    # These (name, value) pairs replace KSampler's inputs.
+    sampler: tuple = ()
+    # Each of these four takes the graph and a link, adds nodes, and returns the new link.
+    model: object = unchanged
     positive: object = unchanged
     negative: object = unchanged
     latent: object = unchanged
-    custom: object = field(default=None)  # builds the sampler in place of KSampler
+    # This takes the graph and KSampler's inputs, and adds a sampler in place of KSampler.
+    custom: object = None
 
     def but(self, **changes):
         return replace(self, **changes)
@@ -79,6 +85,6 @@ def auto(approximate=False):
 
 
 CFG = ("DistriSetCFGParallel", {"enabled": True})
-# These two go among a split's nodes.
+# These two are no nodes. Among the nodes of a split, they tell `Server.graph` how to build it.
 STOCK = ("the stock loader, where ComfyUI tells its file", {})
 LAST = ("our nodes come after the workflow's", {})

@@ -80,7 +80,7 @@ def _extra(value):
 
 @node(("CONDITIONING",), conditioning="CONDITIONING", extras="STRING")
 def WithExtras(conditioning, extras):
-    """What text encoders, VAEs and vision models would add to a prompt."""
+    """Add to a prompt what text encoders, VAEs and vision models would."""
     added = {name: _extra(value) for name, value in json.loads(extras).items()}
     return ([[context, options | added] for context, options in conditioning],)
 
@@ -98,7 +98,7 @@ def _distances(length):
 
 @node(("MODEL",), model="MODEL", locked="BOOLEAN")
 def NearbyAttention(model, locked):
-    """Another pack's attention override. It needs all tokens in order, and this module's code."""
+    """Override attention as another pack would, with code that needs all tokens in order."""
     lock = threading.Lock() if locked else None
 
     def override(kernel, query, key, value, heads, mask=None, **options):
@@ -162,7 +162,7 @@ def WeightAddresses(model):
 
 @node((), output=True, model="MODEL")
 def LoseClonesAtOnce(model):
-    """As when a failed prompt's traceback, which is a cycle, holds the last of them."""
+    """Free a model's clones in one collection, as when a failed prompt's traceback held them."""
     cycle = [model.clone().clone()]
     comfy.model_management.load_models_gpu(cycle)
     cycle.append(cycle)
@@ -180,7 +180,7 @@ def ForgetLoadedModels(nonce):
 
 @node((), output=True, nbytes="FLOAT", nonce="INT")
 def AskForRoom(nbytes, nonce):
-    """What loading a VAE does on a GPU, when `nbytes` more are needed than are free."""
+    """Ask for `nbytes` more than are free, as loading a VAE does on a GPU."""
     memory = comfy.model_management
     device = memory.get_torch_device()
     memory.free_memory(memory.get_free_memory(device) + nbytes, device)
@@ -189,7 +189,7 @@ def AskForRoom(nbytes, nonce):
 
 @node((), output=True, nbytes="FLOAT", nonce="INT")
 def AskOursForRoom(nbytes, nonce):
-    """The same, when it is the turn of our model. Other programs and models change nothing."""
+    """Ask only our models for `nbytes`, so that other programs and models change nothing."""
     for loaded in comfy.model_management.current_loaded_models:
         if hasattr(loaded.model, "remote") and loaded.model.loaded_size():
             assert not loaded.model_unload(nbytes)
@@ -198,7 +198,7 @@ def AskOursForRoom(nbytes, nonce):
 
 @node(("MODEL",), model="MODEL", tokens="INT", width="INT")
 def WithResiduals(model, tokens, width):
-    """As a transformer's ControlNet gives them: one tensor serves several blocks."""
+    """Add residuals as a transformer's ControlNet does, with one tensor for several blocks."""
 
     def wrapper(apply_model, args):
         seed = torch.Generator().manual_seed(int(1000 * args["timestep"][0]))
@@ -283,7 +283,7 @@ def RandomLatent(shape):
 
 @node(("LATENT",), image="IMAGE")
 def AsLatent(image):
-    """So that it is saved with all its digits."""
+    """Pass an image off as a latent, so that it is saved with all its digits."""
     return ({"samples": image.contiguous()},)
 
 

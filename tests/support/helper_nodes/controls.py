@@ -41,7 +41,7 @@ class _Adapter(comfy.t2i_adapter.adapter.Adapter):
 
 @node(("MODEL",), model="MODEL")
 def ReadWeights(model):
-    """As DiffControlNetLoader does."""
+    """Read the model's weights in the host, as DiffControlNetLoader does."""
     comfy.model_management.load_models_gpu([model])
     model.model_state_dict()
     return (model,)
@@ -52,7 +52,8 @@ def RandomControl(model, kind, seed):
     config = model.model.model_config.unet_config | {"dtype": torch.float32}
     if kind.startswith("t2i"):
         adapter = _Adapter([320] * 4, 1, 192, 1, True, False, xl=False)
-        adapter.missing_rows = kind == "t2i, short"  # stock then leaves that residual out
+        # Stock ComfyUI leaves out a residual that is too short.
+        adapter.missing_rows = kind == "t2i, short"
         return (comfy.controlnet.T2IAdapter(seeded(adapter, seed), 3, 8, "nearest-exact"),)
     if kind == "flux":
         network = comfy.ldm.flux.controlnet.ControlNetFlux(
@@ -60,7 +61,8 @@ def RandomControl(model, kind, seed):
         )
         extras = {"load_device": DEVICE, "extra_conds": ["y", "guidance"]}
         return (comfy.controlnet.ControlNet(seeded(network, seed), **extras),)
-    if kind == "sd35":  # it takes the model's own patch embedding
+    # This ControlNet takes the model's own patch embedding.
+    if kind == "sd35":
         sizes = (None, 2, 16, 64, 4, 2048, 2, 4, False, CPU, torch.float32)
         network = comfy.cldm.dit_embedder.ControlNetEmbedder(
             *sizes, operations=comfy.ops.disable_weight_init
@@ -68,13 +70,15 @@ def RandomControl(model, kind, seed):
         control = comfy.controlnet.ControlNetSD35(
             seeded(network, seed), compression_ratio=1, load_device=DEVICE
         )
-        control.preprocess_image = lambda image: image.repeat(1, 6, 1, 1)[:, :16]  # for a VAE
+        # This stands in for the VAE that encodes the hint.
+        control.preprocess_image = lambda image: image.repeat(1, 6, 1, 1)[:, :16]
         return (control,)
     del config["out_channels"]
     if kind.startswith("union"):
         config["union_controlnet_num_control_type"] = 6
     network = seeded(comfy.cldm.cldm.ControlNet(hint_channels=3, **config), seed)
-    if kind == "lora":  # it takes all else from the model
+    # A Control-LoRA takes all its other weights from the model.
+    if kind == "lora":
         own = ("input_hint_block", "zero_convs", "middle_block_out")
         weights = {name: w for name, w in network.state_dict().items() if name.startswith(own)}
         return (comfy.controlnet.ControlLora(weights),)
@@ -114,7 +118,7 @@ def WithGligen(conditioning):
 
 @node(("IMAGE", "MASK", "LATENT"), shape="STRING")
 def RandomPicture(shape):
-    """All three for a latent of `shape`."""
+    """Make a seeded image, mask and latent that go with a latent of `shape`."""
     generator, sizes = torch.Generator().manual_seed(3), [int(size) for size in shape.split()]
     image = torch.rand(1, 8 * sizes[-2], 8 * sizes[-1], 3, generator=generator)
     mask = (torch.rand(1, *sizes[-2:], generator=generator) > 0.4).float()

@@ -15,7 +15,7 @@ _notes = []
 
 
 class _ImageKeys:
-    """As IP-Adapter: weights over all heads, a mask by position, and a range of sigmas."""
+    """Like IP-Adapter, this has weights over all heads, a mask by position and a sigma range."""
 
     def __init__(self, projections, image):
         self.projections, self.image = projections, image
@@ -38,17 +38,17 @@ def ImagePrompt(model):
     layers = nn.ModuleDict({str(width): nn.Linear(16, 2 * width) for width in (320, 640)})
     image = torch.randn(2, 4, 16, generator=torch.Generator().manual_seed(0))
     model = model.clone()
-    for step_info in [
+    for position in [
         ("middle", 0),
         *((side, i) for side in ("input", "output") for i in range(9)),
     ]:
-        model.set_model_attn2_replace(_ImageKeys(seeded(layers, 0), image), *step_info)
+        model.set_model_attn2_replace(_ImageKeys(seeded(layers, 0), image), *position)
     return (model,)
 
 
 @node(("MODEL",), model="MODEL")
 def AfterBlocks(model):
-    """As PuLID: it runs each block, and adds what depends on the position and on all tokens."""
+    """Like PuLID, run each block and add what depends on the position and on all tokens."""
 
     def replacement(args, extra):
         output = extra["original_block"](args)
@@ -84,7 +84,7 @@ def SteeredFromTheHost(model):
 
 @node(("MODEL",), model="MODEL")
 def LongerKeys(model):
-    """As reference-only attention: more keys than the image has."""
+    """Attend to more keys than the image has, as reference-only attention does."""
     model = model.clone()
     model.set_model_attn1_patch(lambda q, k, v, _: (q, *[torch.cat([k, -k[:, ::2]], 1)] * 2))
     return (model,)
@@ -92,7 +92,7 @@ def LongerKeys(model):
 
 @node(("MODEL",), model="MODEL")
 def BatchClamp(model):
-    """It mixes the prompts through a comparison, which hides NaN."""
+    """Mix the prompts through a comparison, which hides NaN."""
     model = model.clone()
     model.set_model_input_block_patch(lambda h, _: torch.where(h > h.mean(0), 0.5 * h, h))
     return (model,)
@@ -100,7 +100,7 @@ def BatchClamp(model):
 
 @node(("MODEL",), model="MODEL")
 def SkipInPlace(model):
-    """What it writes into is the skip connection too."""
+    """Write into a block's output, which is the skip connection too."""
     model = model.clone()
     model.set_model_input_block_patch_after_skip(lambda h, _: h.mul_(0.8))
     return (model,)
@@ -135,7 +135,7 @@ class _ContextGain:
 
 @node(("MODEL",), model="MODEL")
 def ContextInPlace(model):
-    """It writes into its argument, and holds the model's schedule and a class that it names."""
+    """Add a patch that writes into its argument, and holds the schedule and a class of its own."""
     model = model.clone()
     weighting = _Weighting(1.1, model.get_model_object("model_sampling"))
     model.set_model_attn2_patch(_ContextGain(weighting))

@@ -11,7 +11,7 @@ from server import PromptServer
 from .basics import node, pack_session
 
 _RESERVED_AT_START = comfy.model_management.EXTRA_RESERVED_VRAM
-_variables_at_start = {}  # It holds only the variables that a test has set since the last reset.
+_variables_at_start = {}  # Only those that a test has set since the last reset are in here.
 
 # ComfyUI collects garbage at each reset. This keeps its imports out of those collections.
 gc.freeze()

@@ -1,4 +1,4 @@
-"""For the templates: encoders under which their stock nodes still run, a check and a fault."""
+"""Encoders under which the templates' stock nodes still run, a check of results and a fault."""
 
 import zlib
 from types import SimpleNamespace
@@ -24,7 +24,7 @@ def StandInVisionEncoder():
 
 @node((), output=True, latent="LATENT", images="IMAGE")
 def DescribeResult(latent, images):
-    """Before a file format hides what is not finite."""
+    """Describe the result before a file format can hide values that are not finite."""
     finite = all(torch.isfinite(tensor).all() for tensor in (latent["samples"], images))
     result = {"finite": finite, "shape": list(images.shape), "spread": images.std().item()}
     return {"ui": {"described": [result]}}
