@@ -1,6 +1,7 @@
 """Runs ruff, mypy, import-linter and the tests. Arguments not listed here go to pytest."""
 
 import argparse
+import compileall
 import os
 import shlex
 import shutil
@@ -126,7 +127,9 @@ def check_quickly(arguments: Sequence[str]) -> bool:
     if arguments:
         return check_in_turn(Pytest(markers, arguments))
     return check_in_two_lanes(
-        Pytest(markers, ["tests/server"]), Pytest(markers, ["--ignore=tests/server"])
+        Pytest(markers, ["tests/server"]),
+        Pytest(markers, ["tests/ranks"]),
+        Pytest(markers, ["tests/unit", "tests/commands"]),
     )
 
 
@@ -232,6 +235,9 @@ def main() -> None:
     if user.list_parts:
         list_parts()
         return
+    # Where Python is told to write no bytecode, each of many workers would compile these again.
+    for folder in ("nodes", "parallel_core"):
+        compileall.compile_dir(ROOT / folder, quiet=2)
     if user.windows:
         works = check_on_windows(for_pytest)
     elif user.gpu:

@@ -29,12 +29,17 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.path.parent.name == "server":
             item.add_marker("server")
-        elif item.path.parent.name == "unit":
+        if item.path.parent.name == "unit" or _is_a_quick_case(item):
             item.add_marker("quick")
     if config.getoption("shuffle") is not None:
         items[:] = _shuffled(items, random.Random(config.getoption("shuffle")))
     if config.getoption("reverse"):
         items.reverse()
+
+
+def _is_a_quick_case(item):
+    marker = item.get_closest_marker("quick_cases")
+    return marker is not None and any(text in item.name for text in marker.args)
 
 
 def _shuffled(items, generator):

@@ -62,7 +62,6 @@ def check_collectives(breaks, sizes, amounts, shape, dim, dtype):
         pytest.param("gloo", Staging, id="staged gloo"),
     ],
 )
-@pytest.mark.quick
 def test_uneven_collectives(ranks, backend, breaks):
     @settings(max_examples=25)
     @given(cases())

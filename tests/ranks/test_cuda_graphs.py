@@ -116,7 +116,7 @@ def test_without_nccl_the_stretches_between_collectives_replay(ranks, mode, fiel
     ],
     ids=str,
 )
-@pytest.mark.quick
+@pytest.mark.quick_cases("{'patch': 3}")
 def test_replay_equals_eager_and_graphs_outlive_their_run(ranks, fields):
     plan = Plan(**fields, warmup_steps=1)
     run_as("whole", ranks, plan.world_size, check_replay, plan)

@@ -73,7 +73,7 @@ def check_transport(name, fields):
     ],
     ids=str,
 )
-@pytest.mark.quick
+@pytest.mark.quick_cases("{'ring': 3")
 def test_it_moves_fewer_bytes_and_stays_close(ranks, name, fields):
     ranks(Plan(**fields).world_size, check_transport, name, fields)
 

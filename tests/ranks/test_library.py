@@ -52,7 +52,7 @@ def check_exact(kind, plan):
     ],
     ids=str,
 )
-@pytest.mark.quick
+@pytest.mark.quick_cases("{'patch': 3}-comfy")
 def test_exact_plans_equal_the_model_for_a_share_of_the_work(ranks, kind, degrees):
     plan = Plan(**degrees, patch_mode="sync")
     ranks(plan.world_size, check_exact, kind, plan)
@@ -156,7 +156,7 @@ def check_stale(kind, mode):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("mode", ["displaced", "distrifusion"])
-@pytest.mark.quick
+@pytest.mark.quick_cases("displaced-conditional")
 def test_stale_modes_are_exact_in_warm_up_and_at_rest_and_forget_each_run(ranks, kind, mode):
     ranks(3, check_stale, kind, mode)
 

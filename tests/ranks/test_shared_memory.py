@@ -62,6 +62,7 @@ def check_sums(dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.quick
 def test_every_rank_gets_the_same_sum_rounded_once(ranks, size, dtype):
     ranks(size, check_sums, dtype)
 

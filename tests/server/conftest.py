@@ -16,8 +16,8 @@ def shared_server(tmp_path_factory):
 
 
 @pytest.fixture
-def server(shared_server):
-    shared_server.reset()
+def server(shared_server, request):
+    shared_server.reset(keep_models=bool(request.node.get_closest_marker("keeps_models")))
     return shared_server
 
 

@@ -257,7 +257,6 @@ def test_measurements_are_kept_and_damaged_ones_are_made_again(server, measured,
     assert "is damaged, so the devices are measured again" in server.log()
 
 
-@pytest.mark.quick
 def test_status_and_stop(server):
     server.sample(WAN, sequence(2))
     status = server.status()

@@ -20,6 +20,7 @@ from support.workflows import (
     workflow_of,
 )
 
+pytestmark = pytest.mark.keeps_models
 full = pytest.mark.full
 UNET_SPLITS = {
     "patch 3": [patch(3)],

@@ -10,6 +10,7 @@ from comfy_server import PromptFailed
 from support.tolerance import TOLERANCE, relative_error
 from support.workflows import CFG, Workflow, devices, patch, patch_sampler
 
+pytestmark = pytest.mark.keeps_models
 full = pytest.mark.full
 SD15, SDXL = Workflow(), Workflow("sdxl-small", shape=(1, 4, 19, 5))
 SPLITS = {
@@ -34,6 +35,7 @@ def matrix():
 
 
 @pytest.mark.parametrize(("name", "workflow", "lora"), list(matrix()))
+@pytest.mark.quick_cases("[patch 2-sd15-small-0.8")
 def test_split_equals_stock(server, name, workflow, lora):
     workers, split = SPLITS[name]
     assert server.error(workflow.but(lora=lora), *split) < TOLERANCE
@@ -46,7 +48,6 @@ def test_split_equals_stock(server, name, workflow, lora):
         assert relative_error(server.stock(workflow.but(lora=lora)), server.stock(workflow)) > 0.01
 
 
-@pytest.mark.quick
 def test_changes_keep_the_processes_and_leave_no_trace(server):
     server.sample(SD15, patch(2))
     pids = server.state()["pids"]

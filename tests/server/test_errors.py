@@ -8,25 +8,28 @@ from comfy_server import Graph, PromptFailed
 from support.tolerance import TOLERANCE
 from support.workflows import Workflow, devices, patch, patch_sampler, sequence, tp, workflow_of
 
+pytestmark = pytest.mark.keeps_models
 SD15, FLUX = Workflow(), workflow_of("flux-small")
+SHORT_RUN = SD15.but(shape=(1, 4, 17, 3), sampler=(("steps", 1),))
 
 
 @pytest.fixture
 def refused(server):
     """Checks the error, and that the same workers then give the stock latent."""
-    server.sample(SD15, patch(2))
+    server.sample(SHORT_RUN, patch(2))
     pids = server.state()["pids"]
 
     def check(graph, node, message):
         with pytest.raises(PromptFailed, match=message) as failure:
             server.run(graph, timeout=120)
         assert failure.value.node_type == node
-        assert server.error(SD15, patch(2)) < TOLERANCE
+        assert server.error(SHORT_RUN, patch(2)) < TOLERANCE
         assert server.state()["pids"] == pids
 
     return check
 
 
+@pytest.mark.quick
 def test_image_too_short(server, refused):
     graph = server.graph(SD15.but(shape=(1, 4, 23, 8)), [patch_sampler(3)])
     refused(graph, "DistriPatchParallelSampler", "height of 23 .* largest degree that fits is 2")

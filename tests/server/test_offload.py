@@ -66,7 +66,7 @@ def test_any_share_equals_stock_with_and_without_a_lora(server, workflow):
         for family in [*SHAPES, "wan-vace-small"]
     ],
 )
-@pytest.mark.quick
+@pytest.mark.quick_cases("wan-vace-small")
 def test_every_family_streams(server, family):
     shape = SHAPES.get(family, SHAPES["wan-small"])
     workflow = Workflow(

@@ -1,6 +1,7 @@
 """A real ComfyUI for the tests, which runs workflows on small models through its HTTP API."""
 
 import itertools
+import time
 from functools import cached_property
 from pathlib import Path
 
@@ -38,14 +39,16 @@ class Server(ComfyServer):
         self._stock, self._reports = {}, []
         self._log_start = 0
 
-    def reset(self):
+    def reset(self, keep_models=False):
         """Bring the server to the state in which every test finds it.
 
         No prompt is queued, no model is loaded, no output is cached, and the settings, the status
         and `log` are as after the start. Idle workers and files stay, as they are slow to make.
+        `keep_models` also leaves the loaded models and ComfyUI's cache, which saves seconds.
         """
         self._end_prompts()
-        self.probe("EmptyCache")
+        if not keep_models:
+            self.probe("EmptyCache")
         self.probe("RestoreSettings")
         self._reports = []
         self._log_start = len(self.whole_log())
@@ -57,6 +60,14 @@ class Server(ComfyServer):
             self.request("/interrupt", {})
             self.request("/distri/stop", {})
             eventually(lambda: not any(self.request("/queue").values()), 300)
+
+    def wait(self, prompt_id, timeout=3600):
+        """Let the server say when the prompt ends. Polling would take CPU from the workers."""
+        deadline = time.monotonic() + timeout
+        while not self.request(f"/testing/wait/{prompt_id}"):
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"No result in {timeout} s:\n{self.log()[-4000:]}")
+        return super().wait(prompt_id)
 
     def log(self):
         """Return what the server has printed since the last reset."""

@@ -5,7 +5,6 @@ import os
 
 import comfy.model_management
 import psutil
-
 from server import PromptServer
 
 from .basics import node, pack_session
