@@ -30,7 +30,7 @@ from parallel_core.cli.forecast import forecast
 from parallel_core.cli.generate import _default_plan
 from parallel_core.cli.main import main
 from parallel_core.cli.models import COMMON
-from parallel_core.cli.pipeline import Found
+from parallel_core.cli.pipeline import PipelineFolder
 from parallel_core.comm import transport
 from parallel_core.planning.machine import Device, Link, Machine, Speed
 from parallel_core.runtime.host.pool import WorkerError
@@ -119,7 +119,7 @@ def test_values_as_json_or_as_python_writes_them():
 def test_defaults_suit_a_small_pixel_model():
     with torch.device("meta"):
         assert _default_plan(diffusers.UNet2DModel(32), 8).patch == 4
-    found = Found(Path(), {"unet": []}, diffusers.DDPMPipeline)
+    found = PipelineFolder(Path(), {"unet": []}, diffusers.DDPMPipeline)
     assert found.dtype_for(None, "bfloat16") == "float32"
     with pytest.raises(ValueError, match="cannot run in bfloat16"):
         found.dtype_for("bfloat16", "bfloat16")

@@ -122,7 +122,7 @@ def splits():
 
 
 @pytest.mark.parametrize(("name", "method", "fields"), list(splits()), ids=str)
-@pytest.mark.quick_cases("comfy wan-", "comfy pixart-")
+@pytest.mark.quick_cases("3}", "'sync'}")
 def test_ranks_skip_the_steps_that_one_device_skips(ranks, name, method, fields):
     ranks(Plan(**fields).world_size, check_same_as_one, name, method, fields)
 

@@ -116,7 +116,6 @@ def test_without_nccl_the_stretches_between_collectives_replay(ranks, mode, fiel
     ],
     ids=str,
 )
-@pytest.mark.quick_cases("{'patch': 3}")
 def test_replay_equals_eager_and_graphs_outlive_their_run(ranks, fields):
     plan = Plan(**fields, warmup_steps=1)
     run_as("whole", ranks, plan.world_size, check_replay, plan)
@@ -192,6 +191,7 @@ def check_transformer_replay(mode, plan, steps):
     "fields", [{"ulysses": 3}, {"ring": 3}, {"patch": 3}, {"ulysses": 2, "tp": 2}], ids=str
 )
 @pytest.mark.parametrize("mode", WAYS)
+@pytest.mark.quick_cases("whole-{'ulysses': 3}", "shared memory-{'patch': 3}")
 def test_split_tokens_replay_too(ranks, fields, mode):
     plan = Plan(**fields, warmup_steps=0)
     assert set(run_as(mode, ranks, plan.world_size, check_transformer_replay, plan, 4)) == {

@@ -73,7 +73,7 @@ def check_policy(name, fields):
 @pytest.mark.parametrize(
     "fields", [*SPLITS, *(pytest.param(fields, marks=full) for fields in MORE_SPLITS)], ids=str
 )
-@pytest.mark.quick_cases("3}-comfy flux, everything", "3}-comfy wan, time")
+@pytest.mark.quick_cases("{'ulysses': 3}", "3}-comfy flux", "3}-comfy wan")
 def test_every_policy_equals_its_model_on_a_share_of_the_tokens(ranks, name, fields):
     ranks(Plan(**fields).world_size, check_policy, name, fields)
 

@@ -42,7 +42,7 @@ def check_policy(name):
 
 @pytest.mark.parametrize("degree", [pytest.param(2, marks=pytest.mark.full), 3])
 @pytest.mark.parametrize("name", TINY)
-@pytest.mark.quick_cases("comfy flux-3", "comfy wan-3", "diffusers flux-3")
+@pytest.mark.quick_cases("-3]")
 def test_every_policy_equals_its_model_with_a_share_of_the_weights(ranks, name, degree):
     shares = ranks(degree, check_policy, name)
     # The least even cases are 3 of 5 heads on two ranks, and 1 of 2 on three.
