@@ -15,10 +15,10 @@ from environment import ROOT
 from families import FAMILIES
 from workload import pack_module
 
-FAMILY = FAMILIES["flux-small"]
+FAMILY = FAMILIES["sd35-small"]
 NOISE = torch.zeros(1, FAMILY.channels, 8, 8)
 STEPS = 3
-BIAS = "diffusion_model.img_in.bias"
+BIAS = "diffusion_model.x_embedder.proj.bias"
 EVEN, UNEVEN = SimpleNamespace(is_even=True), SimpleNamespace(is_even=False)
 
 
@@ -60,8 +60,8 @@ class FakeSession:
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
     random_models.import_comfy()
-    file = tmp_path_factory.mktemp("models") / "flux.safetensors"
-    return random_models.write_model(file, "flux-small")
+    file = tmp_path_factory.mktemp("models") / "sd35.safetensors"
+    return random_models.write_model(file, "sd35-small")
 
 
 @pytest.fixture
