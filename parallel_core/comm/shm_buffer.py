@@ -68,7 +68,7 @@ class SendBuffer:
 
 
 def _table_bytes(ranks: int) -> int:
-    return rounded_up(8 * SLOTS * (ranks + 1), mmap.PAGESIZE)  # memory is pinned by the page
+    return rounded_up(8 * SLOTS * (ranks + 1), mmap.PAGESIZE)  # Memory is pinned by the page.
 
 
 def _fence() -> None:
