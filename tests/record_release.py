@@ -43,6 +43,14 @@ def workflows_of(checkout):
     }
 
 
+def documented_part(described, checkout):
+    """Keep only the commands that the release's README or docs name. The others are private."""
+    pages = [checkout / "README.md", *checkout.glob("docs/*.md")]
+    text = "".join(page.read_text(encoding="utf-8") for page in pages)
+    commands = {name: flags for name, flags in described["commands"].items() if name in text}
+    return described | {"commands": commands}
+
+
 def measurements_of(server):
     """Return the server's `measured.json`, with placeholders for what names this machine."""
     facts = server.request("/testing/server")["machine"]
@@ -91,7 +99,7 @@ def main():
             server.run(server.graph(releases.WAN, one_device, reports=False))
             measured = measurements_of(server)
     files = {
-        "interface": interface | releases.python_interface(checkout),
+        "interface": interface | documented_part(releases.python_interface(checkout), checkout),
         "workflows": workflows_of(checkout),
         "measured": measured,
     }

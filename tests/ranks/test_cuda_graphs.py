@@ -36,15 +36,15 @@ from workload import busiest_rank
 full = pytest.mark.full
 # How a graph meets a collective: the backend that joins the ranks, and what breaks the graph there.
 # Recorded operators hold gloo's collectives as a CUDA graph holds NCCL's.
-WAYS = {
+TRANSPORTS = {
     "whole": ("gloo", lambda: None),
     "shared memory": (SHM_BACKEND, GraphBreaks),
     "staged gloo": ("gloo", Staging),
 }
 
 
-def run_as(mode, ranks, size, check, *args):
-    return ranks(size, check, mode, *args, backend=WAYS[mode][0])
+def run_as(transport, ranks, size, check, *args):
+    return ranks(size, check, transport, *args, backend=TRANSPORTS[transport][0])
 
 
 def engine_for(plan, mesh, capture):
@@ -67,9 +67,9 @@ def sample(engine, run, height):
 
 
 @torch.inference_mode()
-def check_replay(mode, plan):
+def check_replay(transport, plan):
     capture = RecordedGraphs()
-    fast = engine_for(plan, build_mesh(plan, WAYS[mode][1]()), capture)
+    fast = engine_for(plan, build_mesh(plan, TRANSPORTS[transport][1]()), capture)
     eager = engine_for(plan, build_mesh(plan), None)
     captures = []
     for run, height in enumerate([13, 13, 18, 13]):
@@ -79,7 +79,7 @@ def check_replay(mode, plan):
     assert report["replayed"] == 8
     assert captures[3] == captures[2] > captures[1]
     assert eager.report()["eager_because"] == "the workers are on the CPU"
-    assert holds_collectives(capture) == (plan.world_size > 1 and mode == "whole")
+    assert holds_collectives(capture) == (plan.world_size > 1 and transport == "whole")
 
 
 def holds_collectives(capture):
@@ -87,21 +87,21 @@ def holds_collectives(capture):
 
 
 @pytest.mark.parametrize(
-    ("mode", "fields"),
+    ("transport", "fields"),
     [
         ("shared memory", {"patch": 3, "patch_mode": "distrifusion"}),
         pytest.param("staged gloo", {"patch": 3, "patch_mode": "distrifusion"}, marks=full),
         *(
-            pytest.param(mode, fields, marks=full)
-            for mode in ("shared memory", "staged gloo")
+            pytest.param(transport, fields, marks=full)
+            for transport in ("shared memory", "staged gloo")
             for fields in ({"patch": 3, "eight_bit": True}, {"patch": 2, "tp": 2})
         ),
     ],
     ids=str,
 )
-def test_without_nccl_the_stretches_between_collectives_replay(ranks, mode, fields):
+def test_without_nccl_the_stretches_between_collectives_replay(ranks, transport, fields):
     plan = Plan(**fields, warmup_steps=1)
-    run_as(mode, ranks, plan.world_size, check_replay, plan)
+    run_as(transport, ranks, plan.world_size, check_replay, plan)
 
 
 @pytest.mark.parametrize(
@@ -168,10 +168,10 @@ def test_a_controlnet_replays_with_its_unet_and_follows_a_new_hint(ranks):
 
 
 @torch.inference_mode()
-def check_transformer_replay(mode, plan, steps):
+def check_transformer_replay(transport, plan, steps):
     engines = []
     for capture in (RecordedGraphs(), None):
-        mesh = build_mesh(plan, WAYS[mode][1]() if capture else None)
+        mesh = build_mesh(plan, TRANSPORTS[transport][1]() if capture else None)
         network, call = TINY["comfy qwen, everything"]()
         sharding_for(network, plan, mesh.tp.rank).cut_weights()
         model = SimpleNamespace(network=network, forward=lambda i, n=network: n._forward(**i))
@@ -190,11 +190,11 @@ def check_transformer_replay(mode, plan, steps):
 @pytest.mark.parametrize(
     "fields", [{"ulysses": 3}, {"ring": 3}, {"patch": 3}, {"ulysses": 2, "tp": 2}], ids=str
 )
-@pytest.mark.parametrize("mode", WAYS)
+@pytest.mark.parametrize("transport", TRANSPORTS)
 @pytest.mark.quick_cases("whole-{'ulysses': 3}", "shared memory-{'patch': 3}")
-def test_split_tokens_replay_too(ranks, fields, mode):
+def test_split_tokens_replay_too(ranks, fields, transport):
     plan = Plan(**fields, warmup_steps=0)
-    assert set(run_as(mode, ranks, plan.world_size, check_transformer_replay, plan, 4)) == {
+    assert set(run_as(transport, ranks, plan.world_size, check_transformer_replay, plan, 4)) == {
         (4, False)
     }
 

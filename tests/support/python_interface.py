@@ -137,13 +137,13 @@ def flags_of(parser, checkout):
 
 
 def commands(checkout):
-    """Describe `distri`, and each script that the README or a page of the docs tells one to run."""
+    """Describe `distri`, and each script and benchmark that takes arguments."""
     starts = {"distri": partial(runpy.run_module, "parallel_core", run_name="__main__")}
-    pages = [checkout / "README.md", *checkout.glob("docs/*.md")]
-    text = "".join(page.read_text(encoding="utf-8") for page in pages)
-    for name in sorted(set(re.findall(r"(?:scripts|benchmarks)/\w+\.py", text))):
-        if "__main__" in (checkout / name).read_text(encoding="utf-8"):
-            starts[name] = partial(runpy.run_path, str(checkout / name), run_name="__main__")
+    for file in sorted([*checkout.glob("scripts/*.py"), *checkout.glob("benchmarks/*.py")]):
+        text = file.read_text(encoding="utf-8")
+        if "__main__" in text and "ArgumentParser" in text:
+            name = file.relative_to(checkout).as_posix()
+            starts[name] = partial(runpy.run_path, str(file), run_name="__main__")
     parsers = {name: parser_of(start) for name, start in starts.items()}
     return {name: flags_of(parser, checkout) for name, parser in parsers.items() if parser}
 
