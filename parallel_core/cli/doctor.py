@@ -207,16 +207,14 @@ def _forecasts(names: Sequence[str], machine: Machine, dtype: torch.dtype) -> No
         require_diffusers("This forecast")
     except ValueError as error:
         return _problem("not made", error)
-    hosts = {"": False}
-    if machine.names[0] != "cpu":
-        hosts = {"ComfyUI: ": True, "library: ": False}
+    on_gpus = machine.names[0] != "cpu"
+    if on_gpus:
         share = {d: 0.9 * total_bytes(d) / machine.names.count(d) for d in machine.names}
         cards = (replace(c, free_bytes=min(share[c.name], memory_limit())) for c in machine.devices)
         machine = replace(machine, devices=tuple(cards))
     for model in (COMMON[name] for name in names):
-        for host, replays in hosts.items():
-            try:
-                advice = forecast(model, machine, dtype, replays)
-                _line(model.title, f"{host}at {model.size}, {in_words(advice)}")
-            except Exception as error:  # No plan fits, or this diffusers lacks the class.
-                _problem(model.title, error)
+        try:
+            advice = forecast(model, machine, dtype, uses_graphs=on_gpus)
+            _line(model.title, f"at {model.size}, {in_words(advice)}")
+        except Exception as error:  # No plan fits, or this diffusers lacks the class.
+            _problem(model.title, error)

@@ -1,4 +1,4 @@
-"""Lend this machine's GPUs to a ComfyUI on another one."""
+"""Offer this machine's GPUs to a ComfyUI on another one."""
 
 import argparse
 import logging
@@ -65,6 +65,6 @@ def _devices(text: str) -> tuple[str, ...]:
     if any(map(machine_of, devices)):
         raise ValueError("--devices takes this machine's own, such as cuda:0,cuda:1.")
     if not devices:
-        raise ValueError("torch sees no GPU here. To lend the CPU, add --devices cpu.")
+        raise ValueError("torch sees no GPU here. To offer the CPU, add --devices cpu.")
     check_visible(devices, visible_gpus())
     return devices
