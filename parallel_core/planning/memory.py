@@ -204,7 +204,7 @@ def footprint_of(
     tokens = image_tokens + text_tokens if TEXT in first.streams.values() else image_tokens
     head_size = width // _heads(first.module, policy.shards)
     for block in model_plan.blocks:
-        all_layers = tokens + _extra_attention_layers(block, policy.shards) * image_tokens
+        all_layers = tokens + _image_attention_layers(block, policy.shards) * image_tokens
         keys[head_size] += shape[0] * all_layers * width
     cached = _cached_features(model_plan) * shape[0] * image_tokens * width * itemsize
     return Footprint(keys=keys, itemsize=itemsize, cached=cached)
@@ -217,11 +217,13 @@ def _heads(block: nn.Module, rules: Sequence[Shard]) -> int:
     return next(counts, 1)
 
 
-def _extra_attention_layers(block: Block, rules: Sequence[Shard]) -> int:
-    """Count a block's attention layers after the first, which are taken to see only the image.
+def _image_attention_layers(block: Block, rules: Sequence[Shard]) -> int:
+    """Count the layers in which a block attends to the image alone, beside its joint attention.
 
-    The first has an output projection for each stream, and every further one has another.
+    The joint attention has an output projection for each stream, and each of these has one more.
     """
+    if not block.stack.has_image_attention:
+        return 0
     attention = block.module.get_submodule(block.stack.attention)
     projections = split_layers([attention], [rule for rule in rules if rule.units]).rows
     return max(len(projections) - len(block.streams), 0)
