@@ -11,11 +11,11 @@ WAN = workflow_of("wan-small")
 @pytest.mark.older
 @pytest.mark.quick
 def test_a_reset_leaves_idle_workers_and_nothing_else(server, limit):
-    graph = server.graph(WAN, [sequence(2)])
-    expected, pids = server.latent(graph), server.state(graph)["pids"]
     with pytest.raises(PromptFailed, match="lists 2"):
         server.sample(WAN, devices("cpu, cpu"), sequence(3))
-    server.latent(graph)
+    graph = server.graph(WAN, [sequence(2)])
+    expected, pids = server.latent(graph), server.state(graph)["pids"]
+    assert all(server.state(graph)["workers_hold"]) and server.status()["last_error"]
     limit(1)
     server.reset()
 
