@@ -182,8 +182,8 @@ class DistriSetPatchParallel(_SetNode):
         warmup_steps: int,
         eight_bit: bool = False,
     ) -> tuple[RemotePatcher]:
-        plan = {"patch": check_degree(degree), "patch_mode": mode, "warmup_steps": warmup_steps}
-        return (_remote(model).configured(**plan, **_eight_bit(degree, eight_bit)),)
+        fields = {"patch": check_degree(degree), "patch_mode": mode, "warmup_steps": warmup_steps}
+        return (_remote(model).configured(**fields, **_eight_bit(degree, eight_bit)),)
 
 
 class DistriSetSequenceParallel(_SetNode):

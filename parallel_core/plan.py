@@ -136,7 +136,11 @@ def layout_of(plan: Plan) -> RankLayout:
 
 
 def cfg_group_plan(plan: Plan) -> Plan:
-    """The plan of one CFG group. The groups are cut alike, for the slower rank of each pair."""
+    """Return the plan of one CFG group.
+
+    Both groups run the same plan, so each rank takes the smaller of its own share and that of its
+    counterpart in the other group.
+    """
     if not plan.shares:
         return replace(plan, cfg=1)
     counterparts = layout_of(plan).groups("cfg")
@@ -155,9 +159,11 @@ def tp_ratios(plan: Plan) -> tuple[float, ...]:
 
 
 def _sums_of_shares(plan: Plan, over: Axis) -> tuple[float, ...]:
-    group = cfg_group_plan(plan)
-    shares = group.shares or [1] * group.world_size
-    return tuple(sum(shares[rank] for rank in ranks) for ranks in layout_of(group).groups(over))
+    group_plan = cfg_group_plan(plan)
+    shares = group_plan.shares or [1] * group_plan.world_size
+    return tuple(
+        sum(shares[rank] for rank in ranks) for ranks in layout_of(group_plan).groups(over)
+    )
 
 
 def token_shares(plan: Plan) -> int:
@@ -172,7 +178,7 @@ def ratios_of(parts: Parts) -> Sequence[float]:
 def split(units: int, parts: Parts) -> list[range]:
     """Divide `units` into consecutive ranges, such that the slowest part ends as early as can be.
 
-    Each part gets at least one, while they last. Among equals the first take what is left over.
+    Each part gets at least one unit, if there are enough. Ties go to the earlier part.
     """
     ratios = ratios_of(parts)
     spare, total, indices = units - len(ratios), sum(ratios), range(len(ratios))

@@ -7,5 +7,5 @@ Each piece of state has one owner, according to how long it lasts:
     a clone       RemotePatcher    patcher.py    LoRA patches, and the Set nodes' `Settings`
     a run         Run              run.py        the job, its phase, and the memory reserved for it
 
-ComfyUI's sampler enters through `sampling_wrappers.py`, and `run.py` shows the way of a call.
+ComfyUI's sampler enters through `sampling_wrappers.py`, and `run.py` shows the path of a call.
 """

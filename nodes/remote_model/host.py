@@ -1,4 +1,4 @@
-"""What all Distri models in one ComfyUI process share. This is the nodes' only global state."""
+"""What all Distri models in one ComfyUI process share: the session, the profiler and the hub."""
 
 import logging
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class HostServices:
     comfy: ComfyAdapter
     session: Session
     profiler: HardwareProfiler
-    hub: Hub | None  # None unless the operator lets other machines join
+    hub: Hub | None  # This is None unless the operator lets other machines join.
 
     def joined_devices(self) -> list[RemoteDevice]:
         """The devices that other machines offer at this moment."""
@@ -51,7 +51,7 @@ def start_host() -> HostServices:
 
 
 def current_host() -> HostServices:
-    """For node classes, which ComfyUI constructs without arguments."""
+    """Return the services to a node class, which ComfyUI constructs without arguments."""
     if _host is None:
         raise RuntimeError("Distri's nodes were used before `start_host` was called.")
     return _host

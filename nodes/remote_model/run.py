@@ -4,7 +4,7 @@
     NEW --begin---+--> REVIEWING --+--plan--> RUNNING --close--> CLOSED
                   +---------------------------^
 
-Each call of the denoiser then goes one way, and its output comes back along it:
+Each call of the denoiser then takes this path, and its output comes back along it:
 
     Run.call -> CallBuilder.build -> CfgParallel.call -> send_calls -> Session.call
 """
@@ -241,7 +241,7 @@ class Run:
         self._prepare_session(self._budget.state_bytes(self._latent_shape))
 
     def _warn_if_too_short(self, step_info: StepInfo) -> None:
-        """The number of steps is known only from a call."""
+        """Warn once if the run is too short for its cache. Only a call shows the run's length."""
         if not self._has_checked_length and step_info.steps:
             warn_if_short(self.job.plan, step_info.steps)
         self._has_checked_length = True

@@ -24,9 +24,8 @@ class Settings:
     shares: tuple[float, ...] = ()  # Empty means "auto".
     auto: bool = False  # If true, the planner chooses the split.
     allow_approximate: bool = False  # If true, the planner may choose an approximate mode.
-    node_ids: tuple[
-        str | None, ...
-    ] = ()  # These are the Set nodes that the model has come through.
+    # These are the Set nodes that the model has come through.
+    node_ids: tuple[str | None, ...] = ()
 
     def devices_from(
         self, host_device: torch.device, joined: Sequence[RemoteDevice]

@@ -26,10 +26,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--plan", nargs="+", help="such as cfg=2 or tp=2,ulysses=2 (default: some for your cards)")
     add("--repeats", type=options.positive, default=5)
     add("--cpu", action="store_true", help="even if there is a GPU")
-    host = parser.add_mutually_exclusive_group().add_argument
-    host("--comfyui", type=Path, metavar="DIR",
-         help="time the nodes in this ComfyUI, which has the pack. Use its Python")  # fmt: skip
-    host("--library", action="store_true", help="time parallelize, even in a checkout")
+    one_of = parser.add_mutually_exclusive_group().add_argument
+    one_of("--comfyui", type=Path, metavar="DIR",
+           help="time the nodes in this ComfyUI, which has the pack. Use its Python")  # fmt: skip
+    one_of("--library", action="store_true", help="time parallelize, even in a checkout")
 
 
 def run(arguments: argparse.Namespace) -> int:

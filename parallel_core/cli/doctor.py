@@ -132,6 +132,8 @@ def _devices(devices: Sequence[str]) -> None:
 
 
 class _Warnings(logging.Handler):
+    """Prints the log's warnings as lines of the report, while the doctor has workers."""
+
     def emit(self, record: logging.LogRecord) -> None:
         _problem("problem", record.getMessage().removeprefix("Distri: "))
 

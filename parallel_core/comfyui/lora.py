@@ -1,6 +1,6 @@
 """LoRAs and merges on their way from the host's patcher to the workers.
 
-The host applies none of them. It turns them into plain data with `portable`, and sends them
+The host does not apply them for a worker. It makes them plain data with `portable`, and sends them
 `in_batches`. Each worker turns them back with `restored`, and applies them in `WorkerModel`.
 """
 

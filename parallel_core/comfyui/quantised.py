@@ -92,7 +92,7 @@ def unconverted(
     """Keep the linears of a quantised file from copying their weights as they load them.
 
     They would convert plain weights to the compute dtype, which goes into `dtypes` instead, and
-    scaled e5m2 to e4m3. `moved` does both later, for a rank's share alone.
+    scaled e5m2 to e4m3. `moved` does both later, for a rank's shard alone.
     """
     relabelled: dict[Any, Tensor] = {}
     for name, layer in model.named_modules():

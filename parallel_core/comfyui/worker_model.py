@@ -6,7 +6,7 @@ file to the device a weight takes these steps, one weight at a time:
 1. `weights_of_rank` says that this rank holds it, and which shard of it. The `ShardSpec` comes
    from the policy, through `layers/tensor/sharding.py`.
 2. If it has a LoRA, `WorkerModel.apply_loras` applies that to the whole weight, on this worker's
-   device and with ComfyUI's own code. The host applies none.
+   device and with ComfyUI's own code. The host only sends the LoRA.
 3. `RankWeight.cut` copies the shard out of it. Only the shard is kept.
 4. The shard stays on the device, or goes to the host buffer from which its block is streamed.
 
@@ -142,7 +142,7 @@ class WorkerModel:
         self.streamer: Streamer | None = None
         self._streamable: Sequence[nn.Module] = ()
         self._packings: dict[nn.Module, Packing] = {}
-        self._streamed: dict[WeightRef, Streamed] = {}  # It has each offloaded weight's block.
+        self._streamed: dict[WeightRef, Streamed] = {}  # This maps a weight to its block.
         self._host_buffer: tuple[OffloadBuffer, Tensor] | None = None
         self._fills_buffer = False
         self._pins = Pins()

@@ -16,7 +16,11 @@ _LONGEST_WAIT = timedelta(minutes=5)
 
 
 class FolderStore(dist.Store):
-    """One rank's end. torch keeps only its C++ half, so hold it for as long as its groups live."""
+    """One rank's connection to the folder.
+
+    torch holds only the C++ base object, so the rank must keep this Python object for as long as
+    the groups that were made with it.
+    """
 
     def __init__(self, folder: str) -> None:
         super().__init__()

@@ -1,6 +1,6 @@
 """Collectives that the CPU drives, which no CUDA graph can hold.
 
-A step then replays as several graphs, and each collective starts and ends between two of them.
+A call then replays as several graphs, and each collective starts and ends between two of them.
 """
 
 from collections.abc import Callable
@@ -18,7 +18,7 @@ Action = Callable[[], object]
 class GraphBreaks:
     """Makes groups that run each collective between two graphs. One rank's mesh has one.
 
-    These groups hand tensors on the device to their backend. `Staging`'s copy them to the host.
+    These groups hand tensors on the device to their backend. Those of `Staging` copy to RAM first.
     """
 
     def __init__(self) -> None:
@@ -55,6 +55,8 @@ def wait_for(work: Work | None) -> None:
 
 
 class _GroupBetweenGraphs(Group):
+    """One rank's group, whose collectives run between graphs. It lives as long as its mesh."""
+
     def __init__(
         self,
         process_group: "dist.ProcessGroup",

@@ -27,7 +27,7 @@ class Route(Enum):
     """Between which ranks a `CommBuffer` travels."""
 
     ALL = auto()  # A rank sends one slot, and receives one from each rank.
-    NEIGHBOURS = auto()  # Two slots go each way: [the rank before, the rank after].
+    NEIGHBOURS = auto()  # Two slots are sent, and two received: [the rank before, the rank after].
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,11 @@ class Traffic:
 
 
 class Stopwatch:
-    """Adds up the time for which a rank's CPU has waited for others. NCCL never makes it wait."""
+    """Adds up the time for which a rank's CPU has waited for other ranks.
+
+    A rank's mesh has one, for as long as it lives. Under NCCL the GPU waits instead, and that time
+    is not counted.
+    """
 
     def __init__(self) -> None:
         self.seconds = 0.0
@@ -246,7 +250,8 @@ class Group:
         return float(values)
 
     def _neighbour_slots(self) -> slice:
-        return slice(int(self.rank == 0), 2 - (self.rank == self.size - 1))
+        """Of [the rank before, the rank after], select the neighbours that this rank has."""
+        return slice(1 if self.rank == 0 else 0, 1 if self.rank == self.size - 1 else 2)
 
     def _incoming_bytes(self, comm_buffer: CommBuffer) -> int:
         if comm_buffer.route is Route.ALL:

@@ -27,7 +27,7 @@ def buffer_bytes(ranks: int) -> int:
 
 
 class SendBuffer:
-    """One rank's buffer, as that rank or any of its readers has mapped it."""
+    """One rank's buffer, as that rank or one of its readers has mapped it, until `Links` closes."""
 
     def __init__(self, memory: Tensor, ranks: int) -> None:
         table, self.data = memory[: _table_bytes(ranks)], memory[_table_bytes(ranks) :]

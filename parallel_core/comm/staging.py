@@ -20,7 +20,10 @@ Start = Callable[[Tensor, Tensor], Work | None]
 
 
 class Staging(GraphBreaks):
-    """The host buffers of one rank's groups. They are reused, as pinning is slow."""
+    """The pinned buffers of one rank's groups, which are reused because pinning is slow.
+
+    It lives as long as the rank's mesh, and its buffers are freed when an engine closes.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -135,7 +138,7 @@ class _StagedGroup(Group):
         else:
             slots = self._neighbour_slots()
             targets, sources = [comm_buffer.received[slots]], [comm_buffer.sent[slots]]
-            counts = [slot_size * (abs(peer - self.rank) == 1) for peer in range(self.size)]
+            counts = [slot_size if abs(peer - self.rank) == 1 else 0 for peer in range(self.size)]
         repeats = self.size - 1 if comm_buffer.route is Route.ALL else 1
 
         def start(received: Tensor, sent: Tensor) -> Work:

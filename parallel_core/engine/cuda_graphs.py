@@ -1,4 +1,4 @@
-"""Replays a step as a CUDA graph, since launching its kernels takes longer than running them."""
+"""Replays a pass as a CUDA graph, since launching its kernels takes longer than running them."""
 
 import logging
 import warnings
@@ -61,9 +61,8 @@ class CudaCapture:
         self._latest: torch.cuda.CUDAGraph | None = None
         self._largest = 0  # Activations of up to so many bytes are known to fit the pool.
         self._stream: torch.cuda.Stream | None = None  # CUDA cannot capture on the default stream.
-        self._steps: list[Callable[[], object]] | None = (
-            None  # This is None except during a recording.
-        )
+        # During a recording this lists the graphs' replays, and the actions between them.
+        self._actions: list[Callable[[], object]] | None = None
         self._is_capturing = False
 
     def warm_up(self, function: Callable[[], Output]) -> tuple[Output, str | None]:
@@ -91,7 +90,7 @@ class CudaCapture:
         torch.cuda.synchronize()
         torch.cuda.empty_cache()  # The pool cannot use what eager calls have cached.
         self._stream = self._stream or torch.cuda.Stream()
-        steps = self._steps = []
+        actions = self._actions = []
         # No graph may be freed during a capture, and `_latest` may be the last reference to one.
         earlier = self._latest
         with torch.cuda.stream(self._stream), warnings.catch_warnings():
@@ -101,33 +100,33 @@ class CudaCapture:
                 self._begin()
                 output = function()
             finally:
-                self._steps = None
+                self._actions = None
                 if self._is_capturing:
                     self._end()
         del earlier
 
         def replay() -> None:
-            for step in steps:
-                step()
+            for action in actions:
+                action()
 
         return output, replay
 
     def between_graphs(self, action: Callable[[], object]) -> None:
-        if self._steps is None:
+        if self._actions is None:
             action()
             return
         self._end()
-        self._steps.append(action)
+        self._actions.append(action)
         self._begin()
 
     def _begin(self) -> None:
-        assert self._steps is not None
+        assert self._actions is not None
         earlier, self._latest = self._latest, torch.cuda.CUDAGraph()
         pool = earlier.pool() if earlier else None
         # The mode is thread_local because NCCL's watchdog thread queries events in the meantime.
         self._latest.capture_begin(pool=pool, capture_error_mode="thread_local")
         self._is_capturing = True
-        self._steps.append(self._latest.replay)
+        self._actions.append(self._latest.replay)
 
     def _end(self) -> None:
         assert self._latest is not None
@@ -169,7 +168,7 @@ class GraphRunner:
         compiles: bool = False,
         drain: Callable[[], None] = lambda: None,
     ) -> None:
-        """`drain` waits for the transfers that a step leaves open if it raises."""
+        """`drain` waits for the transfers that a pass leaves open if it raises."""
         self.eager_because: str | None = None  # Set if the last call's kind gets no graph.
         self._capture: Capture | None = capture
         self._all_true, self._drain = all_true, drain
@@ -180,35 +179,35 @@ class GraphRunner:
         self._compiled: set[int] | None = set() if compiles else None
 
     def run(
-        self, step: Callable[[Inputs], object], inputs: Inputs, mode: ExecutionMode, run: int
+        self, run_pass: Callable[[Inputs], object], inputs: Inputs, mode: ExecutionMode, run: int
     ) -> tuple[object, bool]:
-        """Return the result of `step(inputs)`, and whether a graph made it."""
+        """Return the result of `run_pass(inputs)`, and whether a graph made it."""
         if self._capture is None:
-            return step(inputs), False
+            return run_pass(inputs), False
         self._drop_retired()
         tensors, spec = nested.tensors(inputs), nested.tree_spec(inputs)
         if any(map(callable, nested.leaves(spec))):
             self.eager_because = "a node's function is part of the call"
-            return step(inputs), False
+            return run_pass(inputs), False
         # The key holds everything that a capture freezes: buffers and phase, Python values, shapes.
         shapes = [(tensor.shape, tensor.dtype) for tensor in tensors]
         tensors, positions = nested.distinct(tensors)  # A ControlNet repeats its residuals.
         key = (mode, repr((spec, shapes, positions)))
         if self._compiled is not None and hash((mode.name, key[1])) not in self._compiled:
             self._compiled.add(hash((mode.name, key[1])))
-            return step(inputs), False
+            return run_pass(inputs), False
         if key not in self._seen and key not in self._graphs:
-            return self._warm_up(key, lambda: step(inputs)), False
+            return self._warm_up(key, lambda: run_pass(inputs)), False
         self.eager_because = self._seen.get(key)
         if key not in self._graphs and not self.eager_because and self._make_space(run):
             self._record(
                 key,
-                lambda own: step(nested.unflatten(spec, (own[i] for i in positions))),
+                lambda own: run_pass(nested.unflatten(spec, (own[i] for i in positions))),
                 tensors,
             )
         graph = self._graphs.get(key)
         if graph is None:
-            return step(inputs), False
+            return run_pass(inputs), False
         for static, tensor in zip(graph.inputs, tensors, strict=True):
             static.copy_(tensor)
         graph.last_run = run
@@ -260,12 +259,12 @@ class GraphRunner:
     def _record(
         self,
         key: _Key,
-        step: Callable[[list[Tensor]], object],
+        run_pass: Callable[[list[Tensor]], object],
         tensors: list[Tensor],
     ) -> None:
-        def drained_step() -> object:
+        def drained_pass() -> object:
             try:
-                return step(static)
+                return run_pass(static)
             finally:
                 self._drain()  # CUDA cannot end a capture while NCCL's stream is part of it.
 
@@ -273,7 +272,7 @@ class GraphRunner:
         failure = None
         try:
             static = [tensor.clone() for tensor in tensors]
-            output, replay = self._capture.record(drained_step)
+            output, replay = self._capture.record(drained_pass)
             self._graphs[key] = _Graph(static, output, replay)
         except RuntimeError as error:  # Memory has run out, or CUDA forbids something here.
             failure = str(error).partition("\n")[0]

@@ -66,11 +66,13 @@ class Engine:
                 self.run_eagerly(reason)
         policy = self.model_plan.policy
         self._source_module = source = sys.modules[type(model.network).__module__]
-        self._factories = {
-            name: partial(_on_last_device, getattr(source, name))
-            for name in (policy.cpu_factories if policy else ())
-            if hasattr(source, name)
-        }
+        self._factories: dict[str, Callable[..., Tensor]] = {}
+        if policy:
+            self._factories = {
+                name: partial(_on_last_device, getattr(source, name))
+                for name in policy.cpu_factories
+                if hasattr(source, name)
+            }
         self._makes_constants = bool(policy and policy.makes_constants(model.network))
         # The counts and the tally belong to this run, and start again with the next.
         self._run = -1
@@ -90,7 +92,7 @@ class Engine:
         """
         if self._mesh.breaks:  # The engines of other models share this object.
             self._mesh.breaks.between_graphs = self._graphs.between_graphs
-        if step_info.run != self._run:  # A run that was cancelled has never been reported.
+        if step_info.run != self._run:  # A cancelled run has left its counts unreported.
             self._run, self._counts, self._tally = step_info.run, Counter(), Tally()
 
         run = partial(self._run_or_replay, inputs, step_info)

@@ -6,9 +6,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-Event = (
-    torch.cuda.Event | None
-)  # On the CPU there are no events, as nothing runs in the background.
+# On the CPU there are no events, as nothing runs in the background.
+Event = torch.cuda.Event | None
 
 
 class Copies(Protocol):

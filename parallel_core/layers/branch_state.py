@@ -75,7 +75,8 @@ class Branches(Generic[State]):
         self._repeats[step_info.branch, signature] += 1
         repeat = self._repeats[step_info.branch, signature]
         key = (step_info.branch, signature, repeat)
-        # At a run's first step, a repeat may as well be the start of another run.
+        # A script's runs are inferred from its timesteps, so a repeat at step 0 may really be the
+        # start of another run. Such a call gets no state.
         restarted = step_info.step == 0 and repeat > 1
 
         for other, (state, last) in list(self._live.items()):

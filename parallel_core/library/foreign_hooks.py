@@ -1,4 +1,4 @@
-"""Living beside diffusers' and accelerate's hooks, which replace `forward` as we do."""
+"""Lets `parallelize` coexist with diffusers' and accelerate's hooks on a model's `forward`."""
 
 from collections.abc import Callable, Iterable
 

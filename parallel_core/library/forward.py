@@ -224,7 +224,7 @@ class SplitForward:
     def _check(self, inputs: Inputs) -> None:
         model_plan = self._engine.model_plan
         if self._plan.world_size == 1 and self._plan.cache == "none":
-            return  # Offload and compiling change the effect of nothing.
+            return  # Offload and compiling work with every feature of a call.
         if found := model_plan.obstacles(inputs):
             raise ValueError(
                 f"The plan ({describe(self._plan)}) would change the effect of "

@@ -1,4 +1,4 @@
-"""Finds where a call stands in a sampling run. No schedule is in sight, so the calls must tell."""
+"""Infers a call's run and step from its timestep, since the model never sees the schedule."""
 
 import math
 from collections.abc import Collection

@@ -37,7 +37,10 @@ class _Call(NamedTuple):
 
 
 class SecondCall:
-    """Guesses a step's second call from the last step's. Each rank of a script has one."""
+    """Guesses a step's second call from the last step's.
+
+    Each rank of a script has one, for as long as the model's plan. It forgets at the end of a run.
+    """
 
     def __init__(self, model: nn.Module, mesh: Mesh) -> None:
         self._model, self._cfg, self._warns = model, mesh.cfg, mesh.world.rank == 0

@@ -13,7 +13,10 @@ WeightRef = tuple[nn.Module, str]  # A parameter is named by its owner and its n
 
 
 class Packing:
-    """Where each weight lies in a block's bytes. `templates` give the final shapes and dtypes."""
+    """Where each weight lies in a block's bytes. `templates` give the final shapes and dtypes.
+
+    The owner of a rank's weights makes one for each block that may stream. It never changes.
+    """
 
     def __init__(self, templates: Mapping[WeightRef, Tensor]) -> None:
         self._templates = templates

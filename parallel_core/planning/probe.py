@@ -13,7 +13,8 @@ from ..comm.group import Group
 from .machine import Link, Speed
 
 _ROUNDS = 5
-# A round lasts at least this long. That exceeds a time slice, so a busy neighbour shows.
+# A round lasts at least this long, which exceeds a time slice. So another process that shares the
+# device lowers the measured speed, as it would slow a run.
 _ROUND_SECONDS = 0.025
 _TINY_OPERATORS = 96
 # A real model is estimated to run this many times as much Python per operator as bare layers do.
@@ -21,7 +22,7 @@ _PYTHON_FACTOR = 3
 
 
 def measure_speed(device: torch.device, dtype: torch.dtype, together: Group) -> Speed:
-    """All ranks of `together` take each test at the same time, as they would share a step."""
+    """Time this device. The ranks of `together` run each test at once, as they do in a call."""
     on_gpu = device.type == "cuda"
     tokens, width, side = (4096, 3072, 128) if on_gpu else (1024, 512, 32)
     random = partial(torch.randn, device=device, dtype=dtype)

@@ -27,6 +27,8 @@ _Reference = tuple[int, tuple[int, ...], torch.dtype]  # A frame's index, a shap
 
 
 class _Pickler(pickle.Pickler):
+    """Pickles one message, and puts the bytes of its tensors into `frames`. Both ends use it."""
+
     def __init__(self, head: IO[bytes]) -> None:
         super().__init__(head, pickle.HIGHEST_PROTOCOL)
         self.frames: Frames = []
@@ -45,6 +47,8 @@ class _Pickler(pickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
+    """Rebuilds one message, with tensors that share the memory of its frames."""
+
     def __init__(self, frames: Sequence[bytearray]) -> None:
         super().__init__(io.BytesIO(frames[0]))
         self._frames = frames

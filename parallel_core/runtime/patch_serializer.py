@@ -33,6 +33,8 @@ def same_values(a: Tensor, b: Tensor) -> bool:
 
 
 class _Pickler(cloudpickle.Pickler):
+    """Pickles one value, less the parts for which `reference` returns a stand-in."""
+
     reference: Callable[[object], object]
 
     def persistent_id(self, value: object) -> object:
@@ -40,6 +42,8 @@ class _Pickler(cloudpickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
+    """Loads one such pickle in a worker. `resolve` turns each stand-in into its object."""
+
     resolve: Callable[[_Reference], object]
 
     def persistent_load(self, reference: _Reference) -> object:

@@ -89,9 +89,9 @@ class Eviction(TypedDict):
 
 
 class RunReport(TypedDict, total=False):
-    """What one rank did during a run. A rank that has no engine reports only its `memory`.
+    """What one rank did during a run. It always reports its `memory`.
 
-    The keys up to `traffic` are those of `EngineReport`.
+    The keys up to `traffic` are those of `EngineReport`, and a rank without an engine lacks them.
     """
 
     exact: int

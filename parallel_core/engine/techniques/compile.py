@@ -8,6 +8,8 @@ from .technique import Forward, Installation, Technique
 
 
 class Compile(Technique):
+    """Compiles one rank's blocks, and pauses that for calls which hold a node's code."""
+
     def applies(self) -> bool:
         return self._plan.compile
 

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 
 class FeatureCaching(Technique):
+    """Joins one rank's `Decider`, which keeps the caches, to the wrappers that skip blocks."""
+
     def applies(self) -> bool:
         return self._plan.cache != "none"
 

@@ -9,6 +9,8 @@ from .technique import Forward, Installation, Technique
 
 
 class GuardWeights(Technique):
+    """Keeps a `WeightGuard` on each of one rank's networks during a pass. Every plan has it."""
+
     def install(self, installation: Installation) -> None:
         self._guards = [
             WeightGuard(network, installation.wrapped_layers, installation.overrides)

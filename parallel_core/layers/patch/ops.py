@@ -108,9 +108,9 @@ def norm_with_halo(call: BandCall, norm: nn.GroupNorm, x: Tensor) -> Tensor:
     parts = torch.stack([slot[: part.nbytes] for slot in slots]).view(part.dtype)
     shift, scale = _shift_and_scale(norm, x, *_mean_and_variance(parts.view(-1, *part.shape)))
 
-    layout = torch.contiguous_format if x.is_contiguous() else torch.channels_last
+    memory_format = torch.contiguous_format if x.is_contiguous() else torch.channels_last
     size = (batch, channels, rows + 2, width)
-    output = torch.empty(size, dtype=x.dtype, device=x.device, memory_format=layout)
+    output = torch.empty(size, dtype=x.dtype, device=x.device, memory_format=memory_format)
     torch.addcmul(shift, x, scale, out=output[:, :, 1:-1])
     for peer, row in zip(edges, (output[:, :, :1], output[:, :, -1:]), strict=True):
         if 0 <= peer < exchange.size:

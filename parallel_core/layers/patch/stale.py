@@ -64,9 +64,9 @@ class History(BranchState):
                 offset = 0
                 for index in indices:
                     message = first_messages.pop(index)
-                    stored = comm_buffer.view(message.sent.shape[1:], message.sent.dtype, offset)
-                    _copy_message(message, stored)
-                    placed[index] = (stored, bucket)
+                    kept = comm_buffer.view(message.sent.shape[1:], message.sent.dtype, offset)
+                    _copy_message(message, kept)
+                    placed[index] = (kept, bucket)
                     offset += sizes[index]
         self.messages = [placed[index] for index in sorted(placed)]
         self.buckets.sort(key=lambda bucket: bucket.last_message)
@@ -82,10 +82,10 @@ def _groups_of_equal_bytes(sizes: dict[int, int]) -> list[list[int]]:
     return list(groups.values())
 
 
-def _copy_message(fresh: CommBuffer, stored: CommBuffer) -> None:
-    stored.received.copy_(fresh.received)
+def _copy_message(fresh: CommBuffer, kept: CommBuffer) -> None:
+    kept.received.copy_(fresh.received)
     if fresh.route is Route.NEIGHBOURS:  # The next call sends a deferred bucket again.
-        stored.sent.copy_(fresh.sent)
+        kept.sent.copy_(fresh.sent)
 
 
 @dataclass(frozen=True)
@@ -171,12 +171,13 @@ class Exchange:
         self._send_filled_bucket()
         history = self._history if may_lag else None
         index = self._count
-        self._count += history is not None
+        if history is not None:
+            self._count += 1
         if history and self.stale:
-            stored, bucket = history.messages[index]
+            kept, bucket = history.messages[index]
             if bucket in self._in_flight:
                 self._in_flight.pop(bucket).wait()
-            yield stored
+            yield kept
             if index == bucket.last_message and not bucket.deferred:
                 self._filled = bucket
             return

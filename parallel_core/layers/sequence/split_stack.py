@@ -132,7 +132,7 @@ class SplitStacks:
 
     def enter(self, block: Block, arguments: Inputs) -> None:
         """Begin a pass at a stack's first block: divide the tokens, and cut the residuals."""
-        if obstacle := block.stack.obstacle(block.module):  # One may have been added since.
+        if obstacle := block.stack.obstacle(block.module):  # A hook may be newer than the plan.
             raise ValueError(f"The tokens of {self._family} cannot be split: {obstacle}.")
         streams = (block.stream(arguments, kind) for kind in (IMAGE, TEXT))
         image, text = (0 if stream is None else stream.shape[1] for stream in streams)

@@ -72,8 +72,8 @@ class Tokens:
     def _spans(self, kind: Kind, image: range, text: range) -> list[range]:
         if kind is not JOINT:
             return [image if kind is IMAGE else text]
-        first, second, offset = (text, image, TEXT) if self.text_first else (image, text, IMAGE)
-        start = self.lengths[offset]
+        first, second, leading = (text, image, TEXT) if self.text_first else (image, text, IMAGE)
+        start = self.lengths[leading]
         return [span for span in (first, range(start + second.start, start + second.stop)) if span]
 
 
@@ -86,7 +86,7 @@ def select(tensor: Tensor, dim: int, spans: Iterable[range]) -> Tensor:
 
 
 class TokenLayout:
-    """Which rank owns each token of one attention, and the mask between any two runs of ranks.
+    """Which rank owns each token of one attention, and the mask between any two ranges of ranks.
 
     Tokens that have been gathered lie by rank, which is not the unsplit model's order if there is
     text. A layout lasts for one pass through a stack, whose layers all share it.
@@ -106,7 +106,7 @@ class TokenLayout:
         return sum(self.counts[ranks.start : ranks.stop])
 
     def mask(self, queries: range, keys: range, heads: range | None = None) -> Tensor | None:
-        """Return the mask between the tokens of two runs of ranks."""
+        """Return the mask between the tokens of two ranges of ranks."""
         if self._whole_mask is None:
             return None
         if (queries, keys) not in self._masks:

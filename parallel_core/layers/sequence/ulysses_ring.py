@@ -26,13 +26,13 @@ from .tokens import TokenLayout
 # stages expose less of the traffic, but each leaves part of a GPU idle as its kernel ends. So the
 # best number grows as the root of the work. This unit, in queries over all heads, is an estimate.
 QUERIES_OF_ONE_STAGE = 12 * 1024
-_CPU_FACTOR = 16  # Far fewer queries keep a CPU busy.
+_CPU_FACTOR = 16  # It takes this many times fewer queries to keep a CPU busy.
 
 # `AttendHeads` takes the query, key and value of some heads, and the range of those heads.
 AttendHeads = Callable[[Tensor, Tensor, Tensor, range], Tensor]
 # A `Ring` takes the same. It yields None once its last transfer is under way, and then its output.
 Ring = Callable[[Tensor, Tensor, Tensor, range], Iterator[Tensor | None]]
-# `AllToAll` is `Group.all_to_all`, with the values encoded on their way.
+# `AllToAll` is `Group.all_to_all`, with the values encoded by a codec.
 AllToAll = Callable[[Tensor, Mapping[int, int], Mapping[int, int]], Incoming]
 
 log = logging.getLogger("distri")

@@ -154,9 +154,9 @@ class Sharding:
 
         A unit is the largest power of two that divides them evenly enough, as kernels prefer those.
         """
-        fitting = (2**power for power in range(8, 0, -1) if channels % 2**power == 0)
+        divisors = (2**power for power in range(8, 0, -1) if channels % 2**power == 0)
         fewest = 4 * sum(self._ratios) / min(self._ratios)
-        return next((channels // b for b in fitting if channels // b >= fewest), channels)
+        return next((channels // b for b in divisors if channels // b >= fewest), channels)
 
     def _add_gathered(self, layer: nn.Module) -> None:
         width = width_of(layer, 0)
@@ -249,8 +249,8 @@ def _find(module: nn.Module, names: Sequence[str]) -> dict[str, Any]:
     found = {}
     for name in names:
         value: object = module
-        for step in name.rstrip("?").split("."):
-            value = getattr(value, step, None)
+        for attribute in name.rstrip("?").split("."):
+            value = getattr(value, attribute, None)
         if value is not None:
             found[name.rstrip("?")] = value
         elif not name.endswith("?"):

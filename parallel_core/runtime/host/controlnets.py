@@ -10,7 +10,10 @@ from ..protocol import Request, Requests, request
 
 
 class PlacedControlNets:
-    """The host's record of the ControlNets that are beside one model. Its placement owns it."""
+    """The host's record of the ControlNets that the workers hold beside one model.
+
+    It lives as long as that model's `WeightPlacement`.
+    """
 
     def __init__(self, model_id: ModelId, ask_all: Callable[[Request[None]], object]) -> None:
         self.nbytes = 0.0  # This is their size on the rank with the largest shards.
@@ -38,7 +41,7 @@ class PlacedControlNets:
             self._hold_only(job, job.controlnets)
 
     def forget(self) -> None:
-        """Note that the workers drop them all."""
+        """Record that the workers have been told to drop all of this model's ControlNets."""
         self._complete, self.nbytes = {}, 0
 
     def _hold_only(self, job: Job, wanted: Sequence[ControlNetSpec]) -> None:

@@ -28,7 +28,10 @@ log = logging.getLogger("distri")
 
 
 class MeasurementFile:
-    """The host's view of the file, with the entries that must not outlast this process."""
+    """Reads and writes the file, and keeps the measurements that must not outlast the process.
+
+    It lives in the host, as long as its `HardwareProfiler`.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path

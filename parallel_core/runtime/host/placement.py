@@ -66,8 +66,10 @@ class WeightPlacement:
         self._record = WeightsRecord(streamed_blocks=(0,) * len(self._ranks))
         self._controlnets = PlacedControlNets(self.model_id, self._ask)
         self._sized_for: Plan | None = None  # `sizes` holds for this plan.
-        self._loaded_for: _LoadKey | None = None  # It is None if anything has left since.
-        self._usable_bytes = [math.inf] * len(self._ranks)  # They are free, or this model's.
+        # This is the key of the last load, or None once some of that load has been evicted.
+        self._loaded_for: _LoadKey | None = None
+        # For each rank, these are the bytes that are free, and those that this model holds.
+        self._usable_bytes = [math.inf] * len(self._ranks)
         self._last_plan: Plan | None = None
         self._last_need = MemoryNeed()
 
@@ -164,8 +166,8 @@ class WeightPlacement:
         self._mark_used()
         self._loaded_for = None
         # Each rank advances the bar twice: as it opens the file, and as it places the weights.
-        is_placed, steps = self._record.is_placed, 2 * len(self._ranks)
-        advance = (lambda: None) if is_placed else self._host.progress(steps)
+        is_placed, ticks = self._record.is_placed, 2 * len(self._ranks)
+        advance = (lambda: None) if is_placed else self._host.progress(ticks)
         if self._sized_for != job.plan:
             self._ask_for_sizes(job, advance)
         self._free_devices(job, need, other_models)

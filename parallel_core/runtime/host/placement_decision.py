@@ -23,7 +23,7 @@ from ..job import Job
 class State(Enum):
     CLOSED = auto()  # The workers have not opened the file.
     MAPPED = auto()  # The file is open, and nothing is on a device.
-    PLACING = auto()  # Some weights may be on a device. A cancel or a refusal leaves this state.
+    PLACING = auto()  # Some weights may be on a device. It stays so after a cancel or a refusal.
     PLACED = auto()  # The weights are in place, and calls may have added graphs and buffers.
     TRIMMED = auto()  # The weights are in place, and nothing else is on the devices.
 
@@ -35,7 +35,7 @@ class Action(Enum):
 
 
 class Contents(NamedTuple):
-    """What tells two placings of one model apart, beside the number of streamed blocks."""
+    """What distinguishes two placings of one model, beside the number of streamed blocks."""
 
     lora_patches_id: Hashable
     # A feature cache changes which blocks may stream. This is 0 while none does.
@@ -104,7 +104,7 @@ def _streamed_blocks(
         for_weights = usable_bytes - need.for_rank(job.plan, rank).min_bytes
         count, remedy = sizes.count_to_fit(for_weights), "Use"
         if count:
-            # One more block streams than must. Free memory can then change by a block either way
+            # One spare block streams too. Free memory can then rise or fall by a block
             # without the weights being placed again.
             most = len(sizes.blocks)
             count = earlier if count <= earlier <= min(count + 2, most) else min(count + 1, most)

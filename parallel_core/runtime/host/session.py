@@ -1,4 +1,4 @@
-"""The host's one door to its workers: `prepare`, then `call` at each step, then `finish`."""
+"""The host's interface to its workers: `prepare`, a `call` for each forward, then `finish`."""
 
 import logging
 import math
@@ -36,7 +36,7 @@ log = logging.getLogger("distri")
 class _RunInWorkers:
     """The session's mirror of what the workers hold for the run in progress. `finish` drops it."""
 
-    job: Job  # This is the last one to be called, if a guider alternates two models.
+    job: Job  # If a guider alternates two models, this is the job of the last call.
     inputs: InputEncoder = field(default_factory=InputEncoder)
 
 

@@ -47,7 +47,7 @@ class WorkerGroup:
     def __init__(self, host: Host, status: Status) -> None:
         self.pool: Pool | None = None
         self.ranks = range(0)  # These are in the plan's groups. The pool may have idle ones beyond.
-        self.failed_device: str | None = None  # Its worker ended the last pool.
+        self.failed_device: str | None = None  # This device's worker failed in the last pool.
         self.has_joined = False  # True once any two workers have formed a plan's group.
         self._host, self._status = host, status
         self._groups: GroupsKey | None = None

@@ -85,6 +85,8 @@ def _has_bf16(device: str) -> bool:
 
 @dataclass
 class _SharedBuffer:
+    """An offload buffer that the agent keeps until the last of its `users` leaves it."""
+
     memory: SharedMemory
     users: set["_RelayedWorker"] = field(default_factory=set)
 
@@ -151,7 +153,10 @@ class _HostLink:
 
 
 class _RelayedWorker:
-    """One worker process of this machine. A thread passes the host's requests on, in order."""
+    """The agent's handle on one worker process, until the host kills it or the link is lost.
+
+    A thread passes the host's requests on, in order.
+    """
 
     def __init__(
         self, link: _HostLink, number: int, device: str, transport_name: str, rank: int

@@ -130,7 +130,10 @@ class Peer:
 
 
 class RemoteProcess:
-    """Stands in for a worker on another machine. To its pool it is like a `Process`."""
+    """Stands in for a worker on another machine, in the host, for as long as its pool lives.
+
+    To the pool it is like a `Process`.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""What a worker does apart from sampling: measuring, VAE decoding, and the command's functions."""
+"""What a worker does besides sampling: measuring, VAE decoding, and the command's functions."""
 
 import importlib
 import logging

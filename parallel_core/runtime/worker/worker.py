@@ -181,13 +181,13 @@ class Worker(Requests):
         shares_batch: bool,
         eager_because: str | None,
     ) -> CallResult:
-        mesh, step = self._groups.mesh, StepInfo(**step_info)
+        mesh, info = self._groups.mesh, StepInfo(**step_info)
         started, waited_before = time.perf_counter(), mesh.waits.seconds
         engine = self._engine_for(model, Plan(**plan), eager_because)
-        arguments, model_patches = self._inputs.decode(inputs, step.run)
+        arguments, model_patches = self._inputs.decode(inputs, info.run)
         arguments = self._models[model].controlnets.with_features(arguments)
         vote = self._vote if shares_batch else bool
-        forward = partial(engine.call, step_info=step, agree=vote, unsplit=unsplit)
+        forward = partial(engine.call, step_info=info, agree=vote, unsplit=unsplit)
         output, rejection = None, None
         try:
             output = self._checking_patches(forward, arguments, model_patches, cfg_slice)
