@@ -28,7 +28,7 @@ from parallel_core.engine.model_plan import ModelPlan
 from parallel_core.layers.branch_state import StepInfo
 from parallel_core.layers.patch.bands import band_rows
 from parallel_core.nested import Inputs
-from parallel_core.plan import split, token_ratios, token_shares
+from parallel_core.plan import split, token_degree, token_ratios
 from parallel_core.planning.choice import Allows
 from parallel_core.planning.model_plans import ModelPlans
 from parallel_core.planning.workload import Workload, build_workload
@@ -176,7 +176,7 @@ def busiest_rank(network: nn.Module, plan: Plan, height: int) -> Mesh:
     if model_plan.banding:
         bands = band_rows(height, model_plan.halvings, token_ratios(plan))
         band = max(range(plan.patch), key=lambda r: (len(bands[r]), 0 < r < plan.patch - 1))
-    tokens, tp = LocalGroup(band, token_shares(plan), traffic), LocalGroup(0, plan.tp, traffic)
+    tokens, tp = LocalGroup(band, token_degree(plan), traffic), LocalGroup(0, plan.tp, traffic)
     return Mesh(tokens=tokens, background=tokens, tp=tp, traffic=traffic)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 Inputs = dict[str, Any]  # These are a call's arguments by name, the latent first.
 # This entry of `Inputs` lists the arguments of each ControlNet that runs within the call.
-CONTROLS = "distri_controls"
+CONTROLNETS = "distri_controls"
 
 Result = TypeVar("Result")
 

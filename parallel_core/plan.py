@@ -128,11 +128,11 @@ def is_exact(plan: Plan) -> bool:
 
 
 def sends_eight_bits(plan: Plan) -> bool:
-    return plan.eight_bit and token_shares(plan) > 1
+    return plan.eight_bit and token_degree(plan) > 1
 
 
 def layout_of(plan: Plan) -> RankLayout:
-    return RankLayout(cfg=plan.cfg, tokens=token_shares(plan), tp=plan.tp)
+    return RankLayout(cfg=plan.cfg, tokens=token_degree(plan), tp=plan.tp)
 
 
 def cfg_group_plan(plan: Plan) -> Plan:
@@ -166,7 +166,7 @@ def _sums_of_shares(plan: Plan, over: Axis) -> tuple[float, ...]:
     )
 
 
-def token_shares(plan: Plan) -> int:
+def token_degree(plan: Plan) -> int:
     """How many ranks the image is divided among."""
     return plan.patch * plan.ulysses * plan.ring
 

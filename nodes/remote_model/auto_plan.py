@@ -20,7 +20,7 @@ from ...parallel_core.hardware.selection import describe_visible, name_of, visib
 from ...parallel_core.layers.attention import OVERRIDE
 from ...parallel_core.layers.model_patches import model_patches_in
 from ...parallel_core.nested import Inputs
-from ...parallel_core.plan import Plan, describe, token_shares, tp_ratios
+from ...parallel_core.plan import Plan, describe, token_degree, tp_ratios
 from ...parallel_core.planning.advice import Advice, choose, review
 from ...parallel_core.planning.choice import Option, all_options
 from ...parallel_core.planning.machine import Machine
@@ -229,8 +229,8 @@ class AutoPlanner:
             return False
         if not step.model_patch_sites <= self._model_plans.checked(Plan()).sites.keys():
             return False
-        if OVERRIDE in step.options and token_shares(plan) > 1:
+        if OVERRIDE in step.options and token_degree(plan) > 1:
             # Another pack's attention needs whole heads and all tokens, as only Ulysses gives.
             heads = min((layer.heads for layer in work.attention), default=0)
-            return plan.ulysses == token_shares(plan) and plan.ulysses * plan.tp <= heads
+            return plan.ulysses == token_degree(plan) and plan.ulysses * plan.tp <= heads
         return True

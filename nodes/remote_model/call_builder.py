@@ -13,7 +13,7 @@ from ...parallel_core.layers.attention import OVERRIDE
 from ...parallel_core.layers.branch_state import StepInfo
 from ...parallel_core.layers.model_patches import model_patches_in
 from ...parallel_core.nested import Inputs
-from ...parallel_core.plan import token_shares
+from ...parallel_core.plan import token_degree
 from ...parallel_core.runtime.job import Call, Job
 from ...parallel_core.runtime.patch_serializer import PatchSerializer
 from . import refusals
@@ -64,7 +64,7 @@ class CallBuilder:
 
         travelling = inputs | {"transformer_options": data}
         call = Call(job, travelling, step_info, serialized, model_patches)
-        if token_shares(job.plan) == 1:
+        if token_degree(job.plan) == 1:
             return call
         if at_unknown_sites:
             return self._unsplit(call, f"{refusals.nodes_of(at_unknown_sites)} needs all tokens")

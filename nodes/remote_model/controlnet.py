@@ -128,7 +128,7 @@ def deferring(rows: Iterable[list[Cond] | None], model_options: Options, job: Jo
 def with_deferred_arguments(inputs: Inputs) -> Inputs:
     """Move what `deferring` has left in the `control` argument to where the workers look for it."""
     if isinstance(inputs.get("control"), _DeferredChain):
-        return inputs | {"control": None, nested.CONTROLS: list(inputs["control"])}
+        return inputs | {"control": None, nested.CONTROLNETS: list(inputs["control"])}
     return inputs
 
 

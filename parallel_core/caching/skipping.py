@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import nested
-from ..layers.sequence.stack import Block, BlockOutput, Run
+from ..layers.sequence.stack import Block, BlockForward, BlockOutput
 from ..layers.sequence.tokens import IMAGE
 from ..layers.tensor.sharding import Layers, width_of
 from ..nested import Inputs
@@ -98,7 +98,9 @@ class Skipping:
         earlier.copy_(signal)
         raise _Probed(sums)
 
-    def _run_block(self, probes: bool, block: Block, run: Run, arguments: Inputs) -> BlockOutput:
+    def _run_block(
+        self, probes: bool, block: Block, run: BlockForward, arguments: Inputs
+    ) -> BlockOutput:
         cache, skip = self._cache, self._phase is Phase.SKIP
         if cache is None:
             return run(arguments)
@@ -124,7 +126,7 @@ class Skipping:
         return output
 
     def _first_block(
-        self, cache: FeatureCache, block: Block, run: Run, arguments: Inputs, image: Tensor
+        self, cache: FeatureCache, block: Block, run: BlockForward, arguments: Inputs, image: Tensor
     ) -> BlockOutput:
         """Run the first block in the probe only, which leaves its result for the next pass."""
         streams = enumerate(nested.tensors(block.unchanged(arguments)))

@@ -15,7 +15,7 @@ from ..library import parallelize
 from ..plan import Plan
 from .models import COMMON, SMALL, Size
 
-_WARM_CALLS = 2  # In these calls kernels are chosen and stale buffers are laid out.
+_WARM_CALLS = 3  # These choose kernels, lay out stale buffers and capture the CUDA graph.
 
 
 @torch.no_grad()

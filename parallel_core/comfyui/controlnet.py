@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from ..layers.tensor.shard_spec import ShardSpec
-from ..nested import CONTROLS, Inputs
+from ..nested import CONTROLNETS, Inputs
 from ..offload.packing import WeightRef
 from ..overrides import Overrides
 
@@ -154,15 +154,15 @@ class ControlNets:
     def with_features(self, inputs: Inputs) -> Inputs:
         """Replace each hint in `inputs` by its features. This comes before the split call."""
         entries = []
-        for entry in inputs.get(CONTROLS, ()):
+        for entry in inputs.get(CONTROLNETS, ()):
             types = entry.get("control_type", [])
             features = self._open[entry["number"]].features(entry["hint"], types)
             entries.append(entry | {"hint": features})
-        return inputs | {CONTROLS: entries} if entries else inputs
+        return inputs | {CONTROLNETS: entries} if entries else inputs
 
     def with_residuals(self, inputs: Inputs) -> Inputs:
         """Run the ControlNets, and return the denoiser's own arguments with their residuals."""
         inputs = dict(inputs)
-        for entry in inputs.pop(CONTROLS, ()):
+        for entry in inputs.pop(CONTROLNETS, ()):
             inputs["control"] = self._open[entry["number"]].run(inputs["control"], **entry)
         return inputs

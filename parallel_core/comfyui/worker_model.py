@@ -295,7 +295,7 @@ class WorkerModel:
     def _offload(self, weight: RankWeight, shard: Tensor) -> None:
         """Write `shard` into the host buffer, and point the layer at it there."""
         block = self._streamed[weight.ref]
-        block.packing.store(weight.ref, shard, block.host_buffer)
+        block.packing.write(weight.ref, shard, block.host_buffer)
         bind({weight.ref: block.host_weights[weight.ref]})
 
     def _template(self, weight: RankWeight) -> Tensor:

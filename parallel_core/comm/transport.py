@@ -72,6 +72,14 @@ def _nccl_graph_defaults() -> dict[str, str]:
     return defaults
 
 
+def allow_eager_collectives_beside_graphs() -> None:
+    """Go back to NCCL's own default in a worker that will run a script, before NCCL starts.
+
+    A script does not wait for a replay before its next eager collective, as a worker's call does.
+    """
+    os.environ["NCCL_GRAPH_MIXING_SUPPORT"] = "1"
+
+
 def _nccl_defaults() -> dict[str, str]:
     defaults = {
         **_nccl_graph_defaults(),

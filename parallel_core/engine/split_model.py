@@ -10,7 +10,7 @@ from ..caching.decision import Agree
 from ..comm.mesh import Mesh
 from ..layers import model_patches
 from ..layers.branch_state import Signature, StepInfo
-from ..nested import CONTROLS, Inputs
+from ..nested import CONTROLNETS, Inputs
 from ..overrides import Overrides
 from ..plan import Plan
 from .mode import ExecutionMode
@@ -78,12 +78,14 @@ class SplitModel:
         sizes = [(tensor.shape, tensor.dtype) for tensor in tensors]
         # A model patch may take a layer's place, and that layer then keeps nothing.
         others = [(site, key) for site, key, _ in model_patches.model_patches_in(inputs)]
-        others += [(CONTROLS, controlnet["number"]) for controlnet in inputs.get(CONTROLS, ())]
+        others += [
+            (CONTROLNETS, controlnet["number"]) for controlnet in inputs.get(CONTROLNETS, ())
+        ]
         return (*sizes, *((Size(), other) for other in others))
 
     def awaits_buffers(self, step_info: StepInfo, inputs: Inputs) -> bool:
         """Whether this run has yet to allocate the stale buffers for calls like this one."""
-        if not self._may_keep_state(inputs):
+        if not (self.model_plan.keeps_history and self._may_keep_state(inputs)):
             return False
         signature = self.signature(inputs)
         return any(technique.awaits_buffers(step_info, signature) for technique in self._techniques)

@@ -20,7 +20,7 @@ from ..nested import Inputs
 from ..policies.diffusers_parts import diffusers_hooks
 from .runs import TIMESTEPS
 
-Run = Callable[[Inputs], object]
+Forward = Callable[[Inputs], object]
 Value = TypeVar("Value")
 
 # A pipeline may switch these between two calls: a processor, a hook, or PEFT's adapters.
@@ -52,7 +52,7 @@ class SecondCall:
         self._pair: tuple[Inputs, Inputs] | None = None  # These are an earlier step's two calls.
         self._ahead: _Call | None = None  # This is the guess that has been computed.
 
-    def run(self, inputs: Inputs, on_both_groups: Run, on_own_group: Run) -> object:
+    def run(self, inputs: Inputs, on_both_groups: Forward, on_own_group: Forward) -> object:
         first, ahead, self._first, self._ahead = self._first, self._ahead, None, None
         kept = _copy(inputs)  # The caller may write into its own tensors.
         switches = _switches(self._model)

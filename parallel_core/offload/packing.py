@@ -36,7 +36,7 @@ class Packing:
         """Return the weights as views of `memory`. A quantised one's scales are in there too."""
         return {ref: self._view(ref, memory) for ref in self._templates}
 
-    def store(self, ref: WeightRef, weight: Tensor, memory: Tensor) -> None:
+    def write(self, ref: WeightRef, weight: Tensor, memory: Tensor) -> None:
         targets, parts = _parts(self._view(ref, memory)), _parts(weight)
         if _outline(targets) != _outline(parts):
             raise ValueError(

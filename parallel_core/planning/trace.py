@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from .. import nested
 from ..engine.model_plan import ModelPlan
-from ..layers.sequence.stack import Block, Run
+from ..layers.sequence.stack import Block, BlockForward
 from ..layers.sequence.tokens import IMAGE
 from ..layers.tensor.sharding import split_layers, width_of
 from ..nested import Inputs
@@ -118,7 +118,7 @@ class _Tracer(TorchDispatchMode):
             self.work.tp_collectives += 1
         return output
 
-    def run_block(self, block: Block, run: Run, arguments: Inputs) -> object:
+    def run_block(self, block: Block, run: BlockForward, arguments: Inputs) -> object:
         """Tokens are split from a stack's first block to its last."""
         self.mark([arguments[name] for name in block.streams], By.TOKENS)
         if block.first:

@@ -27,7 +27,7 @@ class ControlNetSpec:
     weights: dict[str, Tensor]
     nbytes: int  # This is its whole size on a device, before any sharding.
 
-    def share_of(self, plan: Plan) -> float:
+    def largest_shard_bytes(self, plan: Plan) -> float:
         """The bytes on the rank that has the largest shard."""
         ratios = tp_ratios(plan)
         return self.nbytes * max(ratios) / sum(ratios)

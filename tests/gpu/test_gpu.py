@@ -207,6 +207,7 @@ def check_library_replays(name, fields):
             pictures = [picture() for _ in range(2)]
         assert model.forward._engine.last_call()["eager_because"] is None
         assert replay.call_count >= 6
+        replay.reset_mock()  # Its calls hold the graphs, and NCCL cannot shut down while they live.
         assert all(relative_error(found, expected) < TOLERANCE for found in pictures)
 
 

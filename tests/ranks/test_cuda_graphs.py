@@ -26,7 +26,7 @@ from parallel_core.engine.sdpa_autotune import FastestAttention
 from parallel_core.layers.branch_state import StepInfo
 from parallel_core.layers.patch.stale import History, StaleMode
 from parallel_core.layers.sequence import ulysses_ring
-from parallel_core.nested import CONTROLS
+from parallel_core.nested import CONTROLNETS
 from support import unets
 from support.recorded_graphs import RecordedGraphs
 from support.tiny_models import TINY, TRANSFORMERS
@@ -151,7 +151,7 @@ def check_controlnet_replay(plan):
                 "strength": 0.7,
                 "hint": torch.full((1, 3, 104, 24), 0.3 + run),
             }
-            inputs |= {"control": None, "transformer_options": {}, CONTROLS: [entry]}
+            inputs |= {"control": None, "transformer_options": {}, CONTROLNETS: [entry]}
             outputs.append(
                 engine.call(
                     controls.with_features(inputs), StepInfo(run, step, -step, None)

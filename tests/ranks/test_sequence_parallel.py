@@ -15,7 +15,7 @@ from parallel_core import Plan, library, parallelize
 from parallel_core.engine.mode import ExecutionMode
 from parallel_core.layers.attention import OVERRIDE
 from parallel_core.layers.sequence import ulysses_ring
-from parallel_core.plan import split, token_shares
+from parallel_core.plan import split, token_degree
 from support import tiny_models
 from support.server import TELLS_FILES
 from support.tiny_models import TINY, TRANSFORMERS
@@ -62,7 +62,7 @@ def check_policy(name, fields):
     output, own_tokens = tokens_seen(part, call, last)
     assert relative_error(output, expected) < TOLERANCE
     # Text and image each round up.
-    shares = token_shares(Plan(**fields))
+    shares = token_degree(Plan(**fields))
     assert any(
         own < min(every, every / shares + 2)
         for own, every in zip(own_tokens, all_tokens, strict=True)

@@ -1,6 +1,7 @@
 """Real ranks for tests of the library. The processes are shared, since starting them is slow."""
 
 import multiprocessing
+import os
 import pickle
 import shutil
 import tempfile
@@ -54,7 +55,9 @@ class Ranks:
         results = [None] * size
         try:
             for connection, rank in pending.items():
-                connection.send((backend, folder, rank, size, function, args))
+                connection.send(
+                    (backend, os.path.join(folder, "store"), rank, size, function, args)
+                )
             while pending:
                 ready = wait(list(pending), timeout=600)
                 assert ready, f"ranks {list(pending.values())} hang"

@@ -71,7 +71,7 @@ def streamed(count, copies):
         packing = Packing({slot: weight.to("meta") for slot, weight in weights.items()})
         blocks.append(Streamed(module, packing, torch.zeros(packing.nbytes, dtype=torch.uint8)))
         for slot, weight in weights.items():
-            packing.store(slot, weight, blocks[-1].host_buffer)
+            packing.write(slot, weight, blocks[-1].host_buffer)
         bind(blocks[-1].host_weights)
 
     def call(order):

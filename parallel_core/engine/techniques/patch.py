@@ -19,7 +19,7 @@ from ...layers.patch.bands import band_rows
 from ...layers.patch.ops import BandCall, band_attention
 from ...layers.patch.stale import Exchange, Histories
 from ...layers.patch.unet import BandedLayers
-from ...nested import CONTROLS, Inputs
+from ...nested import CONTROLNETS, Inputs
 from ...policies.policy import Banding
 from ..mode import ExecutionMode
 from .technique import Forward, Installation, PendingCall, Technique
@@ -114,9 +114,9 @@ class PatchOnBands(_PatchParallel):
         # The latent stays whole: the first convolution cuts its band from it.
         bands = self._model_plan.bands(nested.tensors(inputs)[0].shape, group.rank)
         inputs = model_patches.on_all_bands(inputs, self._model_plan.sites, group, bands)
-        if CONTROLS in inputs:
+        if CONTROLNETS in inputs:
             inputs = inputs | {
-                CONTROLS: [c | {"hint": bands.cut(c["hint"])} for c in inputs[CONTROLS]]
+                CONTROLNETS: [c | {"hint": bands.cut(c["hint"])} for c in inputs[CONTROLNETS]]
             }
         everything_lags = self._plan.patch_mode == "distrifusion"
         with self._exchange(inputs, mode) as exchange:

@@ -12,7 +12,7 @@ from ...layers.sequence.split_stack import SplitAttention, SplitStacks
 from ...layers.sequence.tokens import TokenLayout, check_token_count
 from ...layers.sequence.ulysses_ring import SequenceAttention
 from ...nested import Inputs
-from ...plan import token_ratios, token_shares
+from ...plan import token_degree, token_ratios
 from ..mode import ExecutionMode
 from .technique import Forward, Installation, Technique
 
@@ -38,7 +38,7 @@ class TokenSplit(Technique):
         model_plan = self._model_plan
         assert model_plan.policy
         tokens = model_plan.policy.tokens(model_plan.model, shape)
-        check_token_count(model_plan.family, tokens, token_shares(self._plan))
+        check_token_count(model_plan.family, tokens, token_degree(self._plan))
 
     def install(self, installation: Installation) -> None:
         model_plan, group = self._model_plan, installation.mesh.tokens
@@ -91,11 +91,11 @@ class SequenceParallel(TokenSplit):
 
     def applies(self) -> bool:
         # A cache that predicts single layers needs the idle attention on one rank too.
-        needs_attention = token_shares(self._plan) > 1 or self._model_plan.predicts_layers
+        needs_attention = token_degree(self._plan) > 1 or self._model_plan.predicts_layers
         return self._plan.patch == 1 and needs_attention
 
     def check(self) -> None:
-        if token_shares(self._plan) > 1:  # On one rank, a refusal is the cache's to give.
+        if token_degree(self._plan) > 1:  # On one rank, a refusal is the cache's to give.
             super().check()
 
     def install(self, installation: Installation) -> None:

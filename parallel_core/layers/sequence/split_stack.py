@@ -19,7 +19,7 @@ from ...nested import Inputs
 from ...overrides import Overrides
 from ...plan import Parts
 from ..attention import Attention, through
-from .stack import Block, BlockOutput, Run
+from .stack import Block, BlockForward, BlockOutput
 from .tokens import IMAGE, JOINT, TEXT, Kind, TokenLayout, Tokens, check_token_count
 
 # A `SplitAttention` attends with this rank's queries to the keys and values of all ranks.
@@ -107,7 +107,7 @@ class SplitStacks:
         real = own[:, own.shape[1] - count :] if self.tokens.text_first else own[:, :count]
         return layout.in_order(self._group.gather(real, 1, layout.counts), 1)
 
-    def _run_block(self, block: Block, run: Run, arguments: Inputs) -> BlockOutput:
+    def _run_block(self, block: Block, run: BlockForward, arguments: Inputs) -> BlockOutput:
         if self._unsplit:
             return run(arguments)
         first, last = (end and not self._inside_model_patch for end in (block.first, block.last))

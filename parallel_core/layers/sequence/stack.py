@@ -113,7 +113,7 @@ class Stack:
         ]
 
 
-Run = Callable[[Inputs], BlockOutput]  # This calls a block's forward with its arguments by name.
+BlockForward = Callable[[Inputs], BlockOutput]  # It takes the block's arguments by name.
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,7 +138,9 @@ class Block:
         """The arguments that carry tokens, in the order in which the block returns them."""
         return self.stack.blocks[self.list_name]
 
-    def wrap(self, overrides: Overrides, around: Callable[["Block", Run, Inputs], object]) -> None:
+    def wrap(
+        self, overrides: Overrides, around: Callable[["Block", BlockForward, Inputs], object]
+    ) -> None:
         """Have `around(block, run, arguments)` stand in for the forward, which `run` calls."""
         inner = self.module.forward
         signature = inspect.signature(partial(type(self.module).forward, None))

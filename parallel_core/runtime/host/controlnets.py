@@ -31,7 +31,7 @@ class PlacedControlNets:
         """
         used = {controlnet.number for controlnet in job.controlnets}
         idle = [spec for number, spec in self._complete.items() if number not in used]
-        idle_bytes = sum(spec.share_of(job.plan) for spec in idle)
+        idle_bytes = sum(spec.largest_shard_bytes(job.plan) for spec in idle)
         must_go = spare_bytes < idle_bytes or not used <= self._complete.keys()
         if self._has_incomplete or (idle_bytes > 0 and must_go):
             self._hold_only(job, [c for c in job.controlnets if c.number in self._complete])
@@ -47,7 +47,7 @@ class PlacedControlNets:
     def _hold_only(self, job: Job, wanted: Sequence[ControlNetSpec]) -> None:
         new = [spec for spec in wanted if spec.number not in self._complete]
         self._complete = {s.number: self._complete[s.number] for s in wanted if s not in new}
-        self.nbytes = sum(spec.share_of(job.plan) for spec in wanted)
+        self.nbytes = sum(spec.largest_shard_bytes(job.plan) for spec in wanted)
         self._has_incomplete = True
         model, configs = self._model_id, {spec.number: spec.config for spec in wanted}
         self._ask_all(request(Requests.keep_controlnets, model=model, configs=configs))

@@ -9,6 +9,7 @@ from ...comm.backends import NCCL_WITH_GLOO, aux_process_group, breaks_for, init
 from ...comm.group import Group, has_default_group
 from ...comm.mesh import Mesh, aux_mesh, build_mesh, check_links
 from ...comm.rendezvous import Rendezvous, open_store
+from ...comm.transport import allow_eager_collectives_beside_graphs
 from ...plan import Plan
 
 # The host notices a hang and knows whose it is, so torch's own timeout must never come first.
@@ -62,6 +63,7 @@ class ProcessGroups:
 
     def join_world(self, rendezvous: Rendezvous, backend: str, rank: int, size: int) -> None:
         """Form a default group as a script expects it: for CPU tensors too, and with timeouts."""
+        allow_eager_collectives_beside_graphs()
         backend = NCCL_WITH_GLOO if backend == "nccl" else backend
         self._store = open_store(rendezvous, size, backend)
         init_default_group(backend, store=self._store, rank=rank, world_size=size)
