@@ -13,28 +13,12 @@ if "folder_paths" in sys.modules:
     from .nodes.remote_model.comfy_adapter import server
     from .nodes.remote_model.host import start_host
     from .nodes.sampler import DistriPatchParallelSampler
-    from .nodes.set_nodes import (
-        DistriAutoParallel,
-        DistriDevices,
-        DistriFeatureCache,
-        DistriOffload,
-        DistriSetCFGParallel,
-        DistriSetPatchParallel,
-        DistriSetSequenceParallel,
-        DistriSetTPDegree,
-    )
+    from .nodes.set_nodes import SET_NODES
     from .nodes.vae_decode import DistriVAEDecode
 
     for _node, _title in (
         (DistriLoadModel, "Distri Load Model"),
-        (DistriAutoParallel, "Distri Auto Parallel"),
-        (DistriSetTPDegree, "Set TP Degree"),
-        (DistriSetPatchParallel, "Set Patch Parallel"),
-        (DistriSetSequenceParallel, "Set Sequence Parallel"),
-        (DistriSetCFGParallel, "Set CFG Parallel"),
-        (DistriFeatureCache, "Set Feature Cache"),
-        (DistriOffload, "Set Offload"),
-        (DistriDevices, "Set Devices"),
+        *SET_NODES.items(),
         (DistriPatchParallelSampler, "Patch-Parallel Sampler"),
         (DistriVAEDecode, "Parallel VAE Decode"),
     ):

@@ -3,6 +3,7 @@
 No model is loaded yet, so the devices are read off the prompt. A wrong guess costs a second start.
 """
 
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, TypedDict
 
@@ -21,15 +22,13 @@ class PromptNode(TypedDict):
 
 Prompt = dict[str, PromptNode]  # The keys are the nodes' ids.
 
-# For each node, this maps a field of the plan to the widget that sets it.
-_DEGREES = {
-    "DistriSetTPDegree": {"tp": "degree"},
-    "DistriSetPatchParallel": {"patch": "degree"},
-    "DistriSetSequenceParallel": {"ulysses": "ulysses_degree", "ring": "ring_degree"},
-}
+# For each node's class name, this maps a degree of the plan to the widget that sets it.
+DegreeWidgets = Mapping[str, Mapping[str, str]]
 
 
-def start_workers(host: HostServices, prompt: Prompt, node_id: str | None) -> None:
+def start_workers(
+    host: HostServices, prompt: Prompt, node_id: str | None, widgets: DegreeWidgets
+) -> None:
     """Start workers for the chain of Set nodes that ends in `node_id`, if none follows it.
 
     A bad setting is ignored here, because its node reports it when it runs.
@@ -38,7 +37,7 @@ def start_workers(host: HostServices, prompt: Prompt, node_id: str | None) -> No
     if node_id not in prompt or any(node_id in chain for chain in chains):
         return  # A later node may choose other devices.
     with suppress(ValueError):
-        settings = _settings([prompt[key] for key in reversed(_chain(prompt, node_id))])
+        settings = _settings([prompt[key] for key in reversed(_chain(prompt, node_id))], widgets)
         host_device = comfy.model_management.get_torch_device()
         host.session.start_early(settings.devices_from(host_device, host.joined_devices()))
 
@@ -57,14 +56,14 @@ def _is_ours(node: PromptNode) -> bool:
     return str(node.get("class_type")).startswith("Distri")
 
 
-def _settings(chain: list[PromptNode]) -> Settings:
+def _settings(chain: list[PromptNode], widgets: DegreeWidgets) -> Settings:
     degrees: dict[str, Any] = {}
     devices: tuple[str, ...] = ()
     for node in filter(_is_ours, chain):
         kind, inputs = node["class_type"], node["inputs"]
         if any(isinstance(value, list) for name, value in inputs.items() if name != "model"):
             raise ValueError("A linked input has no value yet.")
-        degrees |= {name: inputs[widget] for name, widget in _DEGREES.get(kind, {}).items()}
+        degrees |= {name: inputs[widget] for name, widget in widgets.get(kind, {}).items()}
         if kind == "DistriSetCFGParallel":
             degrees["cfg"] = 2 if inputs["enabled"] else 1
         elif kind == "DistriDevices":

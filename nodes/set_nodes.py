@@ -107,6 +107,8 @@ class _SetNode:
     FUNCTION = "execute"
     REQUIRED: ClassVar[dict[str, InputSpec]]  # The model is added to these.
     OPTIONAL: ClassVar[dict[str, InputSpec]] = {}
+    # This maps a degree of the plan to its widget, so that workers can start before the node runs.
+    DEGREE_WIDGETS: ClassVar[dict[str, str]] = {}
     apply: Callable[..., tuple[RemotePatcher]]
 
     @classmethod
@@ -130,7 +132,8 @@ class _SetNode:
     def check_lazy_status(
         self, prompt: Prompt | None = None, node_id: str | None = None, **_: object
     ) -> list[str]:
-        start_workers(current_host(), prompt or {}, node_id)
+        widgets = {node.__name__: node.DEGREE_WIDGETS for node in SET_NODES}
+        start_workers(current_host(), prompt or {}, node_id, widgets)
         return ["model"]
 
     def run(self, node_id: str | None = None, **inputs: object) -> tuple[RemotePatcher]:
@@ -164,6 +167,7 @@ class DistriSetTPDegree(_SetNode):
     REQUIRED: ClassVar = {
         "degree": degree_input("Shares that the weights are cut into, each with its own worker.")
     }
+    DEGREE_WIDGETS: ClassVar = {"tp": "degree"}
 
     def apply(self, model: ModelPatcher, degree: int) -> tuple[RemotePatcher]:
         return (_remote(model).configured(tp=check_degree(degree)),)
@@ -173,6 +177,7 @@ class DistriSetPatchParallel(_SetNode):
     DESCRIPTION = "Cuts the image into horizontal bands, one for each worker (DistriFusion)."
     REQUIRED = PATCH_INPUTS
     OPTIONAL = _EIGHT_BIT
+    DEGREE_WIDGETS: ClassVar = {"patch": "degree"}
 
     def apply(
         self,
@@ -203,6 +208,7 @@ class DistriSetSequenceParallel(_SetNode):
         ),
     }
     OPTIONAL = _EIGHT_BIT
+    DEGREE_WIDGETS: ClassVar = {"ulysses": "ulysses_degree", "ring": "ring_degree"}
 
     def apply(
         self, model: ModelPatcher, ulysses_degree: int, ring_degree: int, eight_bit: bool = False
@@ -306,3 +312,16 @@ class DistriOffload(_SetNode):
                 f"{model_plan.family} has no blocks that could stream. Bypass Set Offload."
             )
         return (model.with_settings(resident_percent=resident_percent),)
+
+
+# ComfyUI registers each of these under its class name, and shows it with this title.
+SET_NODES: dict[type[_SetNode], str] = {
+    DistriAutoParallel: "Distri Auto Parallel",
+    DistriSetTPDegree: "Set TP Degree",
+    DistriSetPatchParallel: "Set Patch Parallel",
+    DistriSetSequenceParallel: "Set Sequence Parallel",
+    DistriSetCFGParallel: "Set CFG Parallel",
+    DistriFeatureCache: "Set Feature Cache",
+    DistriOffload: "Set Offload",
+    DistriDevices: "Set Devices",
+}

@@ -37,6 +37,10 @@ class RankLayout:
         cfg_rank, within_group = divmod(rank, self.cfg_group_size)
         return RankPosition(cfg_rank, *divmod(within_group, self.tp))
 
+    def shard_index(self, rank: int) -> int:
+        """A number that two ranks have in common just if they hold the same weights."""
+        return self.position(rank).tp
+
     def cfg_group(self, cfg_rank: int) -> range:
         """The ranks that compute that part of the batch."""
         return range(cfg_rank * self.cfg_group_size, (cfg_rank + 1) * self.cfg_group_size)

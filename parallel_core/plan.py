@@ -7,6 +7,7 @@ from itertools import accumulate, pairwise
 
 from .layout import Axis, RankLayout
 
+DEGREES = ("cfg", "tp", "patch", "ulysses", "ring")  # These fields multiply to the world size.
 PATCH_MODES = ("displaced", "sync", "distrifusion")
 CACHE_METHODS = ("teacache", "taylorseer", "first_block", "none")
 MAX_THRESHOLD, MAX_INTERVAL, MAX_ORDER = 10, 100, 4
@@ -59,7 +60,7 @@ class Plan:
     compile: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("tp", "patch", "ulysses", "ring", "cfg", "warmup_steps"):
+        for name in (*DEGREES, "warmup_steps"):
             value, least = getattr(self, name), 0 if name == "warmup_steps" else 1
             if type(value) is not int or value < least:
                 raise ValueError(f"{name} is {value!r}. Use a whole number of {least} or more.")

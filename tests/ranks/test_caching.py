@@ -246,9 +246,11 @@ def check_one_shard_moves(method, fields):
 
     def second_step(threshold, **plan):
         run, ratios = Run("diffusers pixart", cache=method, cache_threshold=threshold, **plan), []
-        team = run.part.forward._mesh.cpu_group
-        total = team.all_reduce
-        team.all_reduce = lambda own: (ratios.append(float((own[0] / own[1]).max())), total(own))[1]
+        group = run.part.forward._mesh.cpu_group
+        total = group.all_reduce
+        group.all_reduce = lambda own: (ratios.append(float((own[0] / own[1]).max())), total(own))[
+            1
+        ]
         run.step(0)
         run.step(1, shift=shift)
         return ratios[1], bool(run.skipped)

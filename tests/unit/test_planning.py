@@ -233,12 +233,12 @@ def test_a_figure_for_gloo_is_kept_but_not_taken_for_shared_memorys(tmp_path, mo
 
     stored = entry(1, None) | entry(2, {"rate": 7e8, "latency": 1e-3})
     (file := tmp_path / "measured.json").write_text(json.dumps(stored))
-    survey = HardwareProfiler(
+    profiler = HardwareProfiler(
         None, SimpleNamespace(worker_group=SimpleNamespace(has_fallen_back=False)), file
     )
     faster = Machine((Device("cpu", speed),) * 2, Link(3e9, 1e-4))
-    monkeypatch.setattr(survey, "measure", lambda devices, _: {2: faster}[len(devices)])
-    assert survey.machine(["cpu"], torch.float32).devices[0].speed == speed
-    assert survey.machine(["cpu", "cpu"], torch.float32).link == faster.link
+    monkeypatch.setattr(profiler, "measure", lambda devices, _: {2: faster}[len(devices)])
+    assert profiler.machine(["cpu"], torch.float32).devices[0].speed == speed
+    assert profiler.machine(["cpu", "cpu"], torch.float32).link == faster.link
     kept = json.loads(file.read_text())
     assert len(kept) == 3 and {key: kept[key] for key in stored} == stored

@@ -65,4 +65,5 @@ def test_the_rank_layout_is_a_grid_of_cfg_tokens_and_tp():
     assert list(layout.tp_group(1, 2)) == grid[1, 2].tolist()
     for dim, axis in enumerate(["cfg", "tokens", "tp"]):
         assert layout.groups(axis) == grid.movedim(dim, -1).flatten(0, 1).tolist()
+    assert [layout.shard_index(rank) for rank in range(30)] == [*range(5)] * 6
     assert layout.groups("tokens", "tp") == grid.flatten(1).tolist()

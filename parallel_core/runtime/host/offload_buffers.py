@@ -15,7 +15,7 @@ class _Key(NamedTuple):
     """Ranks share a buffer if they are on one machine and hold the same shard of the weights."""
 
     machine: str  # It is empty for this machine.
-    tp_rank: int
+    shard_index: int
 
 
 class _Allocation(NamedTuple):
@@ -33,7 +33,7 @@ class OffloadBuffers:
     def __init__(self, devices: Sequence[str], layout: RankLayout) -> None:
         self.contents: Hashable = None  # This says what is in the buffers, once they are complete.
         self._keys = [
-            _Key(machine_of(device), layout.position(rank).tp)
+            _Key(machine_of(device), layout.shard_index(rank))
             for rank, device in enumerate(devices)
         ]
         self._allocations: dict[_Key, _Allocation] = {}

@@ -14,7 +14,7 @@ import torch
 from ...comm.group import Traffic
 from ...hardware.memory import total_bytes
 from ...hardware.selection import name_of
-from ...plan import describe, is_exact, layout_of, token_ratios, tp_ratios
+from ...plan import DEGREES, describe, is_exact, layout_of, token_ratios, tp_ratios
 from ...planning.advice import Advice
 from ...planning.cost import waiting_seconds
 from ...planning.machine import Link
@@ -120,7 +120,7 @@ class Status:
             plan=describe(plan),
             exact=is_exact(plan),
             running=True,
-            degrees={n: getattr(plan, n) for n in ("cfg", "tp", "patch", "ulysses", "ring")},
+            degrees={name: getattr(plan, name) for name in DEGREES},
             split=[_share_of(job, rank) for rank in range(len(job.devices))],
             reason=advice.reason if advice else None,
             warning=advice.warning if advice else None,
