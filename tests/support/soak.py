@@ -114,7 +114,7 @@ class Soak:
 
     def _workers(self):
         children = (child for child in self._host.children() if not gone(child))
-        return [child for child in children if child.cmdline()[-1].endswith("launch.py")]
+        return [child for child in children if child.cmdline()[-1].endswith("main.py")]
 
     def _read(self):
         """Take a reading, always of three workers that have run one small model and let it go."""
