@@ -3,11 +3,12 @@
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from torch import nn
 
 from ..engine.model_plan import ModelPlan
-from ..plan import Plan
+from ..plan import DEGREES, Plan
 
 CheckShards = Callable[[nn.Module, Plan], None]
 
@@ -67,6 +68,7 @@ class ModelPlans:
 
         Such a plan names the layers whose work and memory any split of the tokens would divide.
         """
-        unsplit = replace(base, cfg=1, tp=1, patch=1, ulysses=1, ring=1, shares=())
+        degrees: dict[str, Any] = dict.fromkeys(DEGREES, 1)
+        unsplit = replace(base, shares=(), **degrees)
         split = replace(unsplit, patch=2)
         return self.checked(split if self.can_run(split) else unsplit)

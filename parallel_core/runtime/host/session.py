@@ -319,6 +319,7 @@ class Session:
         first, *others = parts.values()
         # The halves of one batch skip a call together or not at all, as they would on one device.
         shares_batch = any(other.step_info == first.step_info for other in others)
+        plan, eager_because = asdict(first.job.group_plan), self._failures.eager_because(first.job)
         requests = {}
         for cfg_rank, call in parts.items():
             image_tokens = self._image_tokens.get(residual_key(call))
@@ -326,13 +327,13 @@ class Session:
                 message = request(
                     Requests.call,
                     model=call.job.model_id,
-                    plan=asdict(call.job.group_plan),
+                    plan=plan,
                     step_info=call.step_info._asdict(),
                     inputs=inputs,
                     unsplit=call.unsplit,
                     cfg_slice=call.cfg_slice,
                     shares_batch=shares_batch,
-                    eager_because=self._failures.eager_because(call.job),
+                    eager_because=eager_because,
                 )
                 requests.update(dict.fromkeys(ranks, message))
         return requests
