@@ -14,7 +14,8 @@ from ..layers.tensor.sharding import Sharding, split_layers
 from ..nested import Inputs
 from ..plan import Plan, token_ratios, tp_ratios
 from ..policies import policy_for
-from ..policies.policy import Banding, is_block
+from ..policies.banding import Banding
+from ..policies.policy import is_block
 from .techniques import ORDER
 from .techniques.technique import Technique
 

@@ -7,7 +7,8 @@ from torch import nn
 from ..layers.attention import comfy_seam
 from ..layers.model_patches import Site
 from ..layers.tensor.sharding import Shard
-from .policy import Banding, Policy, of_class
+from .banding import Banding
+from .policy import Policy, of_class
 
 _MODULE = "comfy.ldm.modules.diffusionmodules.openaimodel"
 

@@ -7,8 +7,9 @@ from torch import nn
 
 from ..layers.attention import sdpa_seam
 from ..nested import Inputs
+from .banding import Banding
 from .diffusers_parts import ATTENTION, FEED_FORWARD, PLAIN_PROCESSORS, RESIDUAL, processors
-from .policy import Banding, Policy, of_class
+from .policy import Policy, of_class
 
 
 def _self_attention(unet: Any) -> list[nn.Module]:

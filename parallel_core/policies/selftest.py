@@ -4,7 +4,8 @@ from ..layers.attention import sdpa_seam
 from ..layers.sequence.stack import Stack
 from ..layers.sequence.tokens import IMAGE
 from ..layers.tensor.sharding import Shard
-from .policy import Banding, Policy, of_class
+from .banding import Banding
+from .policy import Policy, of_class
 
 _MODULE = "parallel_core.selftest.models"
 _SHARDS = (

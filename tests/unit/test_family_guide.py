@@ -7,7 +7,8 @@ import pytest
 
 from environment import ROOT
 from parallel_core.layers.sequence.stack import Stack
-from parallel_core.policies.policy import Banding, Policy
+from parallel_core.policies.banding import Banding
+from parallel_core.policies.policy import Policy
 
 GUIDE = (ROOT / "docs/families.md").read_text(encoding="utf-8")
 

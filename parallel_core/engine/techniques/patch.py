@@ -20,7 +20,7 @@ from ...layers.patch.ops import BandCall, band_attention
 from ...layers.patch.stale import Exchange, Histories
 from ...layers.patch.unet import BandedLayers
 from ...nested import CONTROLNETS, Inputs
-from ...policies.policy import Banding
+from ...policies.banding import Banding
 from ..mode import ExecutionMode
 from .technique import Forward, Installation, PendingCall, Technique
 from .tokens import TokenSplit
