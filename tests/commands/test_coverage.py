@@ -1,0 +1,83 @@
+"""benchmarks/coverage.py tells each outcome apart, and docs/families.md has its current table."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+from environment import ROOT, comfyui_has
+
+pytestmark = pytest.mark.skipif(
+    not comfyui_has("comfy_extras/nodes_flux.py", "FluxKVCache"), reason="needs later nodes"
+)
+BYPASSED = 4
+FLUX = "flux1-dev.safetensors"
+
+
+def coverage(*options):
+    command = [sys.executable, ROOT / "benchmarks/coverage.py", *options]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def node(kind, *inputs, mode=0):
+    return {"type": kind, "mode": mode, "inputs": [{"type": socket} for socket in inputs]}
+
+
+def loader(file):
+    return node("UNETLoader") | {"outputs": [{"type": "MODEL"}], "widgets_values": [file]}
+
+
+def outcomes_by_template(printed):
+    """Each name that `--list` prints, with the two headings above it."""
+    found, headings = {}, {}
+    for indent, label in re.findall(r"(?m)^( *)(\S.*?) +\d+ +[\d.]+% +\d+ +[\d.]+%$", printed):
+        headings[len(indent)] = label
+        if len(indent) == 4:
+            found[label] = (headings[0], headings[2])
+    return found
+
+
+def test_each_outcome_is_told_from_the_nodes_that_would_run(tmp_path):
+    written = ("split, by a written policy", "flux.model.Flux")
+    no_model = ("set aside, as it samples no model", "API nodes, detectors, upscalers and the like")
+    controlnet = ("QwenImageDiffsynthControlnet", "MODEL", "MODEL_PATCH")
+    cases = {
+        "plain": ([loader(FLUX), node("KSampler", "MODEL")], written),
+        "in_a_subgraph": ([node("outer")], written),
+        "bypassed_subgraph": ([node("outer", mode=BYPASSED)], no_model),
+        "api_only": ([node("SaveImage", "IMAGE")], no_model),
+        "detector": ([loader("sam3.1_multiplex_fp16.safetensors")], no_model),
+        "served_patch": ([loader(FLUX), node("SkipLayerGuidanceDiT", "MODEL")], written),
+        "bypassed_patch": ([loader(FLUX), node(*controlnet, mode=BYPASSED)], written),
+        "second_model": (
+            [loader(FLUX), node(*controlnet)],
+            ("refused", "the node QwenImageDiffsynthControlnet"),
+        ),
+        "object_patch": (
+            [loader(FLUX), node("FluxKVCache", "MODEL")],
+            ("refused", "the node FluxKVCache"),
+        ),
+        "unserved_patch": (
+            [loader(FLUX), node("FreeU", "MODEL")],
+            ("gains nothing", "the node FreeU"),
+        ),
+        "unheard_of": ([loader(FLUX), loader("new.sft")], ("unknown file", "new.sft")),
+        "later_node": ([loader(FLUX), node("NotYetWritten")], ("set aside as too new", FLUX)),
+        "later_release": ([loader(FLUX)], ("set aside as too new", FLUX)),
+    }
+    subgraphs = [
+        {"id": "outer", "nodes": [node("inner")]},
+        {"id": "inner", "nodes": [loader(FLUX)]},
+    ]
+    entries = {name: {"name": name, "usage": 10} for name in cases}
+    entries["plain"]["usage"], entries["later_release"]["minComfyUIVersion"] = 130, "99.0"
+    (tmp_path / "index.json").write_text(json.dumps([{"templates": list(entries.values())}] * 2))
+    for name, (nodes, _) in cases.items():
+        graph = {"nodes": nodes, "definitions": {"subgraphs": subgraphs}}
+        (tmp_path / f"{name}.json").write_text(json.dumps(graph))
+
+    printed = coverage("--templates", tmp_path, "--list")
+    assert outcomes_by_template(printed) == {name: case[1] for name, case in cases.items()}
+    assert re.search(r"split in all +4 +50.0% +160 +80.0%", printed)
