@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import nested
-from ..layers.sequence.stack import Block, BlockForward, BlockOutput
+from ..layers.sequence.stack import Block, BlockForward, BlockOutput, Stack
 from ..layers.sequence.tokens import IMAGE
 from ..layers.tensor.sharding import Layers, width_of
 from ..nested import Inputs
@@ -46,8 +46,9 @@ class Skipping:
         self.predicted_layers: list[nn.Module] = []
         self._cache: FeatureCache | None = None
         self._phase = Phase.COMPUTE
-        # Within a stack, this holds the image tokens as they entered the predicted blocks.
-        self._base: Tensor | None = None
+        # Within a stack, this holds the image's tokens and then each side stream, as they entered
+        # the predicted blocks.
+        self._bases: list[Tensor] = []
 
     def run(
         self, forward: Callable[[], Output], cache: FeatureCache | None, phase: Phase
@@ -59,7 +60,7 @@ class Skipping:
         except _Probed as probed:
             return probed.args[0]
         finally:
-            self._cache, self._base = None, None
+            self._cache, self._bases = None, []
         if phase is Phase.PROBE:
             raise RuntimeError("The model never ran the layer that the cache watches.")
         return output
@@ -80,19 +81,27 @@ class Skipping:
         for layer in layers.norms:
             self._wrap(layer, partial(self._idle, None))
 
-    def watch(self, model: nn.Module, signal: Signal) -> None:
-        """Make the layer that `signal` names the end of a probe."""
-        self._wrap(model.get_submodule(signal.layer), partial(self._watched, signal.is_output))
+    def watch(self, model: nn.Module, signal: Signal, stack: Stack) -> None:
+        """Make the layer that `signal` names, in or before `stack`, the end of a probe."""
+        watched = partial(self._watched, signal.is_output, stack)
+        self._wrap(model.get_submodule(signal.layer), watched)
 
     def _wrap(self, layer: nn.Module, around: Callable[..., object]) -> None:
         self._overrides.set(layer, "forward", partial(around, layer.forward))
 
     def _watched(
-        self, is_output: bool, forward: Callable[..., Tensor], *args: object, **kwargs: object
+        self,
+        is_output: bool,
+        stack: Stack,
+        forward: Callable[..., Tensor],
+        *args: object,
+        **kwargs: object,
     ) -> Tensor:
         if self._cache is None or self._phase is not Phase.PROBE:
             return forward(*args, **kwargs)
         signal = forward(*args, **kwargs) if is_output else nested.tensors([args, kwargs])[0]
+        if 0 in stack.token_axes and not is_output:
+            signal = stack.flat(signal)  # The sums are by sample, so the batch must come first.
         earlier = self._cache.buffer("signal", signal)
         sums = _sums(signal, earlier)
         earlier.copy_(signal)
@@ -107,22 +116,25 @@ class Skipping:
         if block.first:
             image = block.stream(arguments, IMAGE)
             assert image is not None
-            self._base = image.clone()  # Blocks and ControlNets write in place.
-        assert self._base is not None
-        count = self._base.shape[1]
+            streams = [block.stack.flat(image), *block.side_streams(block.unchanged(arguments))]
+            # These are copies, because blocks and ControlNets write in place.
+            self._bases = [stream.clone() for stream in streams]
+        count = self._bases[0].shape[1]
         if probes:
-            output = self._first_block(cache, block, run, arguments, self._base)
-            self._base = block.image_of(output, count).clone()
+            output = self._first_block(cache, block, run, arguments, self._bases[0])
+            self._bases = [stream.clone() for stream in _cached_streams(block, output, count)]
         else:
             output = block.unchanged(arguments) if skip else run(arguments)
         if not block.last:
             return output
         # A prediction is added to the base and not to `output`, because the recorded feature
         # already holds what a ControlNet adds between the blocks.
-        base, self._base = self._base, None
+        bases, self._bases = self._bases, []
         if skip:
-            return block.with_image(output, count, cache.predict(block, base))
-        cache.record(block, block.image_of(output, count) - base)
+            image, *sides = (cache.predict((block, i), base) for i, base in enumerate(bases))
+            return block.with_side_streams(block.with_image(output, count, image), sides)
+        for index, stream in enumerate(_cached_streams(block, output, count)):
+            cache.record((block, index), stream - bases[index])
         return output
 
     def _first_block(
@@ -157,6 +169,11 @@ class Skipping:
         if self._cache is None or self._phase is not Phase.SKIP:
             return forward(x)
         return x.new_zeros(*x.shape[:-1], width) if width else x
+
+
+def _cached_streams(block: Block, output: BlockOutput, count: int) -> list[Tensor]:
+    """Return what the model reads after a stack: the `count` image tokens, and side streams."""
+    return [block.image_of(output, count), *block.side_streams(output)]
 
 
 def _sums(signal: Tensor, earlier: Tensor) -> Tensor:

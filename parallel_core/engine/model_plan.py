@@ -144,7 +144,11 @@ class ModelPlan:
         if self.banding:  # Blocks without attention hold little but band layers.
             attention = set(self.banding.self_attention(self.model))
             return [block for block in blocks if attention.intersection(block.modules())]
-        inner = [block.module.get_submodule(block.stack.attention) for block in self.blocks]
+        inner = [
+            layer
+            for block in self.blocks
+            for layer in (*block.attention_layers, *block.side_attention_layers)
+        ]
         return list(dict.fromkeys([*blocks, *inner]))
 
     def _any_blocks(self) -> list[nn.Module]:

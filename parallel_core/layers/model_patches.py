@@ -17,8 +17,8 @@ from ..nested import Inputs
 from ..plan import Parts, split
 from .patch.bands import Bands
 from .sequence.split_stack import SplitStacks
-from .sequence.stack import Block
-from .sequence.tokens import IMAGE, TEXT, Kind
+from .sequence.stack import Block, packed, spread
+from .sequence.tokens import IMAGE, SIDE, TEXT, Kind
 
 BLOCKS = "dit"  # This is ComfyUI's site for the model patches that replace a transformer's block.
 
@@ -34,6 +34,7 @@ class BlockSite:
         lists: The name of each list of blocks, in the order in which the lists run. A model patch
             is keyed by `(name, index)`.
         streams: The key of each kind of stream, in a model patch's arguments and in its result.
+            The items of a tuple go as `img.0` and `img.1`.
         image_range: The option that says where the image starts and ends in a joint stream.
     """
 
@@ -183,31 +184,35 @@ def on_all_tokens(
             return streams | {name: change(streams[name], kinds[name]) for name in given}
 
         def cut(whole: Tensor, kind: Kind) -> Tensor:
-            if whole.shape[1] != tokens.lengths[kind]:
+            if kind is not SIDE and block.stack.flat(whole, kind).shape[1] != tokens.lengths[kind]:
                 raise PatchRejected(PatchRejected.CHANGES_SIZE)
-            return tokens.cut(whole, kind, 1)
+            return stacks.cut(whole, kind)
 
         def original_block(whole: Inputs) -> Inputs:
+            whole = spread(whole, kinds)
+            given = map_streams(cut, whole)
             with stacks.inside_model_patch():
-                own = extra["original_block"](given := map_streams(cut, whole))
+                own = spread(extra["original_block"](packed(given)), kinds)
             output = map_streams(stacks.gathered, own)
             # A block that writes into its arguments must seem to do so to the model patch too.
             in_place = (name for name in kinds if own[name] is given[name])
-            return output | {name: whole[name].copy_(output[name]) for name in in_place}
+            return packed(output | {name: whole[name].copy_(output[name]) for name in in_place})
 
+        args = spread(args, kinds)
         if block.first:
             stacks.enter(block, dict(zip(block.streams, map(args.get, kinds), strict=True)))
         else:
             args = map_streams(stacks.gathered, args)
         tokens = stacks.tokens
-        image_range = [tokens.lengths[TEXT], args[names.streams[IMAGE]].shape[1]]
+        image_range = [tokens.lengths[TEXT], block.stack.flat(args[names.streams[IMAGE]]).shape[1]]
         options = args.get("transformer_options", {})
         with changed_options(options, **{names.image_range: lambda _: image_range}):
-            output = map_streams(cut, model_patch(args, extra | {"original_block": original_block}))
+            output = model_patch(packed(args), extra | {"original_block": original_block})
+        output = map_streams(cut, spread(output, kinds))
         if block.last:
             streams = stacks.leave(block, tuple(output[name] for name in kinds))
-            return output | dict(zip(kinds, streams, strict=True))
-        return output
+            output |= dict(zip(kinds, streams, strict=True))
+        return packed(output)
 
     def adapt(site: str, key: Hashable, model_patch: ModelPatch) -> ModelPatch:
         names = sites.get(site, Site()).blocks

@@ -104,6 +104,7 @@ class RankCost:
         self._copied = 0.0  # The split itself reads and writes this many bytes.
         self._count_tensor_parallel()
         self._count_joined_output()
+        self._count_side_attention()
         self._count_halos_and_norms()
         self._count_patch_attention()
         self._count_sequence_attention()
@@ -169,6 +170,12 @@ class RankCost:
     def _count_joined_output(self) -> None:
         if len(self._token_ratios) > 1:
             self._receive(self._work.gathered_bytes * self._gathered_fraction(), 1)
+
+    def _count_side_attention(self) -> None:
+        """Each layer gathers the partial results of the other ranks, for this rank's heads."""
+        if others := len(self._token_ratios) - 1:
+            nbytes = self._work.side_bytes * self._tp_fraction * others
+            self._receive(nbytes, self._work.side_attentions)
 
     def _count_halos_and_norms(self) -> None:
         work, bands, band = self._work, len(self._token_ratios), self._position.tokens

@@ -224,8 +224,7 @@ def _image_attention_layers(block: Block, rules: Sequence[Shard]) -> int:
     """
     if not block.stack.has_image_attention:
         return 0
-    attention = block.module.get_submodule(block.stack.attention)
-    projections = split_layers([attention], [rule for rule in rules if rule.units]).rows
+    projections = split_layers(block.attention_layers, [rule for rule in rules if rule.units]).rows
     return max(len(projections) - len(block.streams), 0)
 
 

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from .. import nested
 from ..engine.model_plan import ModelPlan
 from ..layers.sequence.stack import Block, BlockForward
-from ..layers.sequence.tokens import IMAGE
+from ..layers.sequence.tokens import IMAGE, SIDE
 from ..layers.tensor.sharding import split_layers, width_of
 from ..nested import Inputs
 from ..overrides import Overrides
@@ -120,7 +120,9 @@ class _Tracer(TorchDispatchMode):
 
     def run_block(self, block: Block, run: BlockForward, arguments: Inputs) -> object:
         """Tokens are split from a stack's first block to its last."""
-        self.mark([arguments[name] for name in block.streams], By.TOKENS)
+        self.mark(
+            [arguments[name] for name, kind in block.streams.items() if kind is not SIDE], By.TOKENS
+        )
         if block.first:
             self.work.gathered_bytes += nested.tensors(block.stream(arguments, IMAGE))[0].nbytes
         output = run(arguments)
@@ -153,8 +155,11 @@ class _Tracer(TorchDispatchMode):
             output, is_new = self._run(func, args, kwargs, given)
         if is_new or func._schema.is_mutable:
             by = self.marks_of(given) | self._layer_mark
-            self.mark(output, by)
             self._count(name, given, nested.tensors(output), by)
+            if name == "scaled_dot_product_attention":
+                # A side stream stays whole, even after it has attended to split tokens.
+                by &= self.marks_of(given[0]) | By.HEADS
+            self.mark(output, by)
         return output
 
     def _run(
@@ -193,11 +198,15 @@ class _Tracer(TorchDispatchMode):
         elif name == "scaled_dot_product_attention":
             query, key = given[:2]  # Both are [batch, heads, tokens, head size].
             flop = 4 * query.numel() * key.shape[2]
-            if By.TOKENS in self.marks_of(key):
+            if By.TOKENS in self.marks_of(key) & self.marks_of(query):
                 layer = SelfAttention(query.shape[1], query.shape[-1], query.nbytes, flop)
                 work.attention[layer] += 1
             else:
                 load.attention += flop
+                if By.TOKENS in self.marks_of(key):
+                    work.side_attentions += 1
+                    # The partial results travel in fp32, each head's with its softmax's sum.
+                    work.side_bytes += 4 * (query.numel() + query.shape[:3].numel())
         elif "empty" not in name:
             load.memory += sum(tensor.nbytes for tensor in (*given, *made))
             if name == "group_norm" and By.TOKENS in by:

@@ -46,6 +46,8 @@ class Work:
         tp_collectives: The number of collectives that tensor parallel would add.
         reduced_bytes: The bytes that those would sum, by what else divides them.
         gathered_bytes: The size of the result that the ranks would join after a split of tokens.
+        side_attentions: The layers in which a side stream attends to the split tokens.
+        side_bytes: The size of one rank's partial results of those layers, summed.
         rows: The height of the latent if the model is a UNet, and otherwise 0.
         halvings: How often that UNet halves its feature maps.
         norms: The group norms that would share their statistics between bands.
@@ -61,6 +63,8 @@ class Work:
     tp_collectives: int = 0
     reduced_bytes: Counter[By] = field(default_factory=Counter)
     gathered_bytes: int = 0
+    side_attentions: int = 0
+    side_bytes: int = 0
     rows: int = 0
     halvings: int = 0
     norms: int = 0

@@ -44,7 +44,7 @@ class FeatureCaching(Technique):
         assert policy and policy.signal
         self._skipping = skipping = Skipping(installation.overrides)
         if self._plan.cache == "teacache":
-            skipping.watch(installation.model, policy.signal)
+            skipping.watch(installation.model, policy.signal, policy.stacks[0])
         if self._model_plan.predicts_layers:
             skipping.predict_layers(split_layers([block.module for block in blocks], policy.shards))
         else:

@@ -2,14 +2,11 @@
 
 from collections.abc import Sequence
 
-from torch import Tensor
-
 from ...caching.skipping import Phase
 from ...comm.codecs import codec_for
 from ...layers import model_patches
-from ...layers.attention import Attention
-from ...layers.sequence.split_stack import SplitAttention, SplitStacks
-from ...layers.sequence.tokens import TokenLayout, check_token_count
+from ...layers.sequence.split_stack import SplitAttention, SplitStacks, idle_attention
+from ...layers.sequence.tokens import check_token_count
 from ...layers.sequence.ulysses_ring import SequenceAttention
 from ...nested import Inputs
 from ...plan import token_degree, token_ratios
@@ -55,7 +52,7 @@ class TokenSplit(Technique):
             with self._stacks.unsplit():
                 return forward(inputs)
         if mode.phase is Phase.SKIP:
-            return self._run_with(_idle_attention, forward, inputs)
+            return self._run_with(idle_attention, forward, inputs)
         return self._compute(forward, inputs, mode)
 
     @property
@@ -107,8 +104,3 @@ class SequenceParallel(TokenSplit):
 
     def _compute(self, forward: Forward, inputs: Inputs, mode: ExecutionMode) -> object:
         return self._run_with(self._attention, forward, inputs)
-
-
-def _idle_attention(attention: Attention, layout: TokenLayout) -> Tensor:
-    """In a skipped call the layer after the attention is predicted, and ignores its input."""
-    return attention.query.new_zeros(attention.query.shape)

@@ -193,7 +193,10 @@ def band_attention(
     exchange: Exchange, rank: int, attention: Attention, layout: TokenLayout
 ) -> Tensor:
     """Attend as `with_all_keys` does, in a transformer, whose band is a range of tokens."""
-    mask = layout.mask(range(rank, rank + 1), range(len(layout.counts)))
+    own, ranks = range(rank, rank + 1), range(len(layout.counts))
+    kernel = layout.with_range_masks(attention.kernel, own, ranks)
     if attention.prefix_mask:
-        attention = replace(attention, kernel=layout.with_keys_in_order(attention.kernel))
-    return with_all_keys(exchange, attention, layout.counts, mask)
+        kernel = layout.with_keys_in_order(kernel)
+    return with_all_keys(
+        exchange, replace(attention, kernel=kernel), layout.counts, layout.mask(own, ranks)
+    )

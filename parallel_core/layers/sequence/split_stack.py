@@ -1,9 +1,10 @@
 """Runs a transformer's blocks on this rank's tokens, for sequence and for patch parallelism.
 
 The embeddings run whole. Tokens are cut at a stack's first block and gathered after its last, so
-the output head runs whole too. Between them only self-attention looks beyond the rank.
+the output head runs whole too. Between them only attention looks beyond the rank.
 """
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -19,11 +20,27 @@ from ...nested import Inputs
 from ...overrides import Overrides
 from ...plan import Parts
 from ..attention import Attention, through
-from .stack import Block, BlockForward, BlockOutput
-from .tokens import IMAGE, JOINT, TEXT, Kind, TokenLayout, Tokens, check_token_count
+from .side_attention import attend_from_side
+from .stack import Block, BlockForward, BlockOutput, Stack
+from .tokens import (
+    IMAGE,
+    JOINT,
+    SIDE,
+    TEXT,
+    Kind,
+    RangeMask,
+    TokenLayout,
+    Tokens,
+    check_token_count,
+)
 
 # A `SplitAttention` attends with this rank's queries to the keys and values of all ranks.
 SplitAttention = Callable[[Attention, TokenLayout], Tensor]
+
+
+def idle_attention(attention: Attention, layout: TokenLayout) -> Tensor:
+    """In a skipped call the layer after the attention is predicted, and ignores its input."""
+    return attention.query.new_zeros(attention.query.shape)
 
 
 @dataclass
@@ -31,11 +48,16 @@ class _Pass:
     """One pass through a stack. Its blocks get the same tables and masks, so each is cut once.
 
     Attributes:
+        sides: The lengths of the whole image's token axes.
+        range_masks: The masks of self-attention, if the blocks get one for each range of queries.
         key_mask: The mask over all ranks' keys, if the blocks build theirs from an argument.
         arguments: By name, the last whole value of an argument, and this rank's part of it.
     """
 
+    stack: Stack
     tokens: Tokens
+    sides: Sequence[int]
+    range_masks: Sequence[RangeMask] = ()
     key_mask: Tensor | None = None
     arguments: dict[str, tuple[object, object]] = field(default_factory=dict)
     layouts: dict[Hashable, TokenLayout] = field(default_factory=dict)
@@ -62,9 +84,13 @@ class SplitStacks:
     def wrap_attention(self, overrides: Overrides) -> None:
         """Send each block's self-attention to the function that `serving` is given."""
         for block in self._blocks:
-            layer = block.module.get_submodule(block.stack.attention)
-            seam = partial(through, block.stack.seam, partial(self._attend, block), layer.forward)
-            overrides.set(layer, "forward", seam)
+            for layers, attend in (
+                (block.attention_layers, partial(self._attend, block)),
+                (block.side_attention_layers, self._attend_from_side),
+            ):
+                for layer in layers:
+                    seam = partial(through, block.stack.seam, attend, layer.forward)
+                    overrides.set(layer, "forward", seam)
 
     def wrap_blocks(self, overrides: Overrides) -> None:
         """Install the cut and the gather. Earlier wrappers will see only this rank's tokens."""
@@ -100,12 +126,25 @@ class SplitStacks:
     def tokens(self) -> Tokens:
         return self._current().tokens
 
+    def cut(self, whole: Tensor, kind: Kind) -> Tensor:
+        """Return this rank's part of a stream, in the form in which the blocks take it."""
+        if kind is SIDE:
+            return whole
+        stack = self._current().stack
+        own = self.tokens.cut(stack.flat(whole, kind), kind, 1)
+        return own if kind is TEXT else stack.shaped(own, whole)
+
     def gathered(self, own: Tensor, kind: Kind) -> Tensor:
-        """Join all ranks' parts of a stream `[B, tokens, ...]`. This undoes `Tokens.cut`."""
-        layout = TokenLayout(self.tokens.owned(kind), None)
-        count = layout.counts[self._group.rank]
-        real = own[:, own.shape[1] - count :] if self.tokens.text_first else own[:, :count]
-        return layout.in_order(self._group.gather(real, 1, layout.counts), 1)
+        """Join all ranks' parts of a stream. This undoes `cut`."""
+        if kind is SIDE:
+            return own
+        current, layout = self._current(), TokenLayout(self.tokens.owned(kind), None)
+        flat, count = current.stack.flat(own, kind), layout.counts[self._group.rank]
+        real = flat[:, flat.shape[1] - count :] if self.tokens.text_first else flat[:, :count]
+        whole = layout.in_order(self._group.gather(real, 1, layout.counts), 1)
+        if kind is TEXT:
+            return whole
+        return current.stack.shaped(whole, own, current.sides if kind is IMAGE else ())
 
     def _run_block(self, block: Block, run: BlockForward, arguments: Inputs) -> BlockOutput:
         if self._unsplit:
@@ -117,7 +156,7 @@ class SplitStacks:
         for name, value in arguments.items():
             if name in block.streams:
                 if first:
-                    arguments[name] = current.tokens.cut(value, block.streams[name], 1)
+                    arguments[name] = self.cut(value, block.streams[name])
             elif value is not None and name not in ("transformer_options", *block.stack.whole):
                 if name not in current.arguments or current.arguments[name][0] is not value:
                     current.arguments[name] = (value, self._cut(block, name, value))
@@ -134,11 +173,12 @@ class SplitStacks:
         """Begin a pass at a stack's first block: divide the tokens, and cut the residuals."""
         if obstacle := block.stack.obstacle(block.module):  # A hook may be newer than the plan.
             raise ValueError(f"The tokens of {self._family} cannot be split: {obstacle}.")
-        streams = (block.stream(arguments, kind) for kind in (IMAGE, TEXT))
-        image, text = (0 if stream is None else stream.shape[1] for stream in streams)
+        image_stream, text_stream = (block.stream(arguments, kind) for kind in (IMAGE, TEXT))
+        sides = [0] if image_stream is None else block.stack.sides(image_stream)
+        image, text = math.prod(sides), 0 if text_stream is None else text_stream.shape[1]
         check_token_count(self._family, image, self._group.size)
         tokens = Tokens(image, text, block.text_first, self._parts, self._group.rank)
-        self._pass = _Pass(tokens)
+        self._pass = _Pass(block.stack, tokens, sides)
         # A residual may stop short of the reference tokens, which a slice allows.
         own, self.image_tokens = slice(tokens.image.start, tokens.image.stop), image
 
@@ -155,15 +195,17 @@ class SplitStacks:
 
     def leave(self, block: Block, output: BlockOutput) -> BlockOutput:
         """End the pass at a stack's last block: return `output` with all ranks' image tokens."""
-        tokens, self._pass = self._current().tokens, None
+        tokens, sides, self._pass = self.tokens, self._current().sides, None
         for row, wholes in self._residuals:  # The last block's residual is added after the gather.
             row[:] = wholes
         own = len(tokens.image)
         image = self._group.gather(block.image_of(output, own), 1, tokens.image_counts)
-        return block.with_image(output, own, image)
+        return block.with_image(output, own, image, sides)
 
     def _cut(self, block: Block, name: str, value: Any) -> object:
         current, stack = self._current(), block.stack
+        if name in stack.range_masks:
+            current.range_masks = stack.range_masks[name](value)
         if name in stack.follow:
             return stack.follow[name](current.tokens, value)
         if name not in stack.key_masks:
@@ -197,6 +239,14 @@ class SplitStacks:
         )
         return F.pad(output, (0, 0, 0, 0, *sides))
 
+    def _attend_from_side(self, attention: Attention) -> Tensor:
+        if self._unsplit:
+            return attention.kernel(attention.query, attention.key, attention.value, attention.mask)
+        if self._split_attention is idle_attention:
+            return idle_attention(attention, self._layout(IMAGE, None))
+        # This is never stale, not even under patch parallel, so all ranks keep one side stream.
+        return attend_from_side(self._group, attention, self.tokens.image_counts)
+
     def _layout(self, kind: Kind, mask: Tensor | None) -> TokenLayout:
         current = self._current()
         if mask is not None and current.key_mask is not None:
@@ -205,5 +255,7 @@ class SplitStacks:
         # get that address, since the layout keeps the mask alive.
         key = (kind, None if mask is None else (mask.data_ptr(), mask.shape))
         if key not in current.layouts:
-            current.layouts[key] = TokenLayout(current.tokens.owned(kind), mask)
+            current.layouts[key] = TokenLayout(
+                current.tokens.owned(kind), mask, current.range_masks
+            )
         return current.layouts[key]

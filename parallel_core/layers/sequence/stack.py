@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ from ... import nested
 from ...nested import Inputs
 from ...overrides import Overrides
 from ..attention import Seam, comfy_seam
-from .tokens import IMAGE, JOINT, TEXT, Kind, Tokens
+from .tokens import IMAGE, JOINT, SIDE, TEXT, Kind, RangeMask, Tokens
 
 # A `Follow` turns a whole argument of a block into the part for this rank's tokens.
 Follow = Callable[[Tokens, Any], object]
@@ -27,6 +27,11 @@ BlockOutput = Tensor | tuple[Tensor | None, ...]
 def along(kind: Kind, dim: int) -> Follow:
     """Cut tensors that have an entry for each token along `dim`, such as RoPE's tables."""
     return lambda tokens, value: nested.map_tensors(lambda t: tokens.cut(t, kind, dim), value)
+
+
+def along_unless_shared(kind: Kind, dim: int) -> Follow:
+    """As `along`, for a tensor that may instead have one entry along `dim`, for all tokens."""
+    return lambda tokens, value: value if value.shape[dim] == 1 else tokens.cut(value, kind, dim)
 
 
 def boundaries(kind: Kind) -> Follow:
@@ -50,7 +55,11 @@ def per_frame(tokens: Tokens, value: Tensor) -> Tensor:
     """Cut `[B, frames, ...]`, which a block stretches evenly over however many tokens it has."""
     if value.ndim < 4 or value.shape[1] == 1:
         return value
-    own, frame = tokens.image, math.ceil(sum(tokens.image_counts) / value.shape[1])
+    return frame_rows(tokens.image, value, math.ceil(sum(tokens.image_counts) / value.shape[1]))
+
+
+def frame_rows(own: range, value: Tensor, frame: int) -> Tensor:
+    """From a row for each `frame` tokens, make rows for equal groups of the tokens in `own`."""
     # The block repeats each row of `value` over equally many tokens. Take the largest group size
     # that divides the frame length and both ends of this rank's range, so that no group spans two
     # frames. A row for each token would also be right, but takes six times the hidden state's
@@ -66,12 +75,18 @@ class Stack:
     Attributes:
         blocks: For each list of blocks, in the order in which they run: the arguments that carry
             tokens from block to block, in the order in which a block returns them. An argument
-            that has no name goes by its position.
+            that has no name goes by its position, and the items of a tuple as `x.0` and `x.1`.
+        token_axes: The consecutive axes that hold the image's tokens. A stream that has only its
+            channels beside them has no batch. Of several, a rank's part fills the first, and the
+            others have length one: `[B, T, H, W, D]` becomes `[B, tokens, 1, 1, D]`.
         follow: Arguments that are indexed by token, each with how to cut it.
         whole: Arguments that every rank takes as they are. That includes masks which reach the
             kernel untouched. Any argument that is in none of these lists is refused.
         key_masks: Arguments `[B, ..., tokens]` that a block builds its mask from.
-        attention: The part of a block in which every attention is self-attention.
+        range_masks: Arguments that hold a mask for each range of queries, each with how to read
+            those. They are in `follow` too, which must make the block attend once, unmasked.
+        attention: The part of a block in which every attention is self-attention, or several.
+        side_attention: The parts of a block in which a side stream attends to the image.
         seam: How the kernel of that attention is reached.
         has_image_attention: Whether a block that has text may also attend to the image alone.
             Such an attention is recognised by its length, since a joint one is always longer.
@@ -80,14 +95,41 @@ class Stack:
     """
 
     blocks: Mapping[str, Mapping[str, Kind]]
+    token_axes: tuple[int, ...] = (1,)
     follow: Mapping[str, Follow] = field(default_factory=dict)
     whole: tuple[str, ...] = ()
     key_masks: Mapping[str, Kind] = field(default_factory=dict)
-    attention: str = ""
+    range_masks: Mapping[str, Callable[[Any], Sequence[RangeMask]]] = field(default_factory=dict)
+    attention: str | tuple[str, ...] = ""
+    side_attention: tuple[str, ...] = ()
     seam: Seam = comfy_seam
     has_image_attention: bool = False
     text_first: Callable[[Any], bool] = lambda model: True
     obstacle: Callable[[Any], str | None] = lambda block: None
+
+    @property
+    def attention_paths(self) -> tuple[str, ...]:
+        return (self.attention,) if isinstance(self.attention, str) else self.attention
+
+    def has_batch(self, stream: Tensor) -> bool:
+        return stream.ndim > len(self.token_axes) + 1
+
+    def flat(self, stream: Tensor, kind: Kind = IMAGE) -> Tensor:
+        """View a stream as `[B, tokens, channels]`, which a stream of text alone always is."""
+        if kind is TEXT:
+            return stream
+        first = self.token_axes[0]
+        merged = stream.flatten(first, self.token_axes[-1])
+        return merged.movedim(first, 1) if self.has_batch(stream) else merged[None]
+
+    def shaped(self, flat: Tensor, like: Tensor, sides: Sequence[int] = ()) -> Tensor:
+        """Undo `flat`, for a stream of the form of `like` whose token axes have these `sides`."""
+        first = self.token_axes[0]
+        merged = flat.movedim(1, first) if self.has_batch(like) else flat[0]
+        return merged.unflatten(first, sides or (-1, *[1] * (len(self.token_axes) - 1)))
+
+    def sides(self, stream: Tensor) -> list[int]:
+        return [stream.shape[axis] for axis in self.token_axes]
 
     def blocks_of(self, model: nn.Module) -> list["Block"]:
         """Find the blocks. Raise LookupError, with the reason, if the model does not match."""
@@ -100,8 +142,10 @@ class Stack:
         for module, list_name in found:
             streams = self.blocks[list_name]
             names = inspect.signature(type(module).forward).parameters
-            missing = [name for name in streams if name not in names and not name.isdigit()]
-            missing += {self.attention} - dict(module.named_modules()).keys()
+            arguments = (name.partition(".")[0] for name in streams)
+            missing = [name for name in arguments if name not in names and not name.isdigit()]
+            paths = {*self.attention_paths, *self.side_attention}
+            missing += sorted(paths - dict(module.named_modules()).keys())
             if missing:
                 raise LookupError(f"its blocks have no {missing[0]}, which its policy names")
             if obstacle := self.obstacle(module):
@@ -114,6 +158,27 @@ class Stack:
 
 
 BlockForward = Callable[[Inputs], BlockOutput]  # It takes the block's arguments by name.
+
+
+def spread(arguments: Inputs, streams: Iterable[str]) -> Inputs:
+    """Replace each tuple `x` whose items are `streams` by the arguments `x.0`, `x.1` and so on."""
+    tuples = {name.partition(".")[0] for name in streams if "." in name}
+    result: Inputs = {}
+    for name, value in arguments.items():
+        is_tuple = name in tuples
+        result |= (
+            {f"{name}.{i}": item for i, item in enumerate(value)} if is_tuple else {name: value}
+        )
+    return result
+
+
+def packed(arguments: Inputs) -> Inputs:
+    """The inverse of `spread`."""
+    result: Inputs = {}
+    for path, value in arguments.items():
+        name, is_item, _ = path.partition(".")
+        result[name] = (*result.get(name, ()), value) if is_item else value
+    return result
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,6 +203,15 @@ class Block:
         """The arguments that carry tokens, in the order in which the block returns them."""
         return self.stack.blocks[self.list_name]
 
+    @property
+    def attention_layers(self) -> list[nn.Module]:
+        """The parts of the block that hold self-attention."""
+        return [self.module.get_submodule(path) for path in self.stack.attention_paths]
+
+    @property
+    def side_attention_layers(self) -> list[nn.Module]:
+        return [self.module.get_submodule(path) for path in self.stack.side_attention]
+
     def wrap(
         self, overrides: Overrides, around: Callable[["Block", BlockForward, Inputs], object]
     ) -> None:
@@ -146,8 +220,11 @@ class Block:
         signature = inspect.signature(partial(type(self.module).forward, None))
 
         def forward(*args: object, **kwargs: object) -> object:
-            run = partial(nested.call_named, inner, len(args))
-            return around(self, run, nested.name_arguments(signature, args, kwargs))
+            def run(arguments: Inputs) -> BlockOutput:
+                return nested.call_named(inner, len(args), packed(arguments))
+
+            named = nested.name_arguments(signature, args, kwargs)
+            return around(self, run, spread(named, self.streams))
 
         overrides.set(self.module, "forward", forward)
 
@@ -160,18 +237,37 @@ class Block:
         return streams if len(streams) > 1 else streams[0]
 
     def image_of(self, output: BlockOutput, count: int) -> Tensor:
-        """Return the `count` image tokens in the block's output."""
-        stream = self._image_stream(output)
+        """Return the `count` image tokens in the block's output, as `[B, tokens, channels]`."""
+        stream = self.stack.flat(self._image_stream(output))
         return stream[:, -count:] if self.text_first else stream[:, :count]
 
-    def with_image(self, output: BlockOutput, count: int, image: Tensor) -> BlockOutput:
-        """Return `output` with `image`, of any length, in place of its `count` image tokens."""
-        stream = self._image_stream(output)
+    def with_image(
+        self, output: BlockOutput, count: int, image: Tensor, sides: Sequence[int] = ()
+    ) -> BlockOutput:
+        """Return `output` with `image` in place of its `count` image tokens.
+
+        `image` may have any length. If the stack has several token axes, `sides` are then theirs.
+        """
+        stack, stream = self.stack, self._image_stream(output)
         if JOINT in self.streams.values():
-            parts = (stream[:, :-count], image) if self.text_first else (image, stream[:, count:])
-            image = torch.cat(parts, 1)
+            flat = stack.flat(stream)
+            parts = (flat[:, :-count], image) if self.text_first else (image, flat[:, count:])
+            image, sides = torch.cat(parts, 1), ()
+        elif not sides and image.shape[1] == count:
+            sides = stack.sides(stream)
+        image = stack.shaped(image, stream, sides)
         return nested.map_leaves(lambda part: image if part is stream else part, output)
+
+    def side_streams(self, output: BlockOutput) -> list[Tensor]:
+        pairs = zip(nested.leaves(output), self.streams.values(), strict=True)
+        return [stream for stream, kind in pairs if kind is SIDE]
+
+    def with_side_streams(self, output: BlockOutput, streams: Sequence[Tensor]) -> BlockOutput:
+        kinds, remaining = iter(self.streams.values()), iter(streams)
+        return nested.map_leaves(
+            lambda old: next(remaining) if next(kinds) is SIDE else old, output
+        )
 
     def _image_stream(self, output: BlockOutput) -> Tensor:
         pairs = zip(nested.leaves(output), self.streams.values(), strict=True)
-        return next(stream for stream, kind in pairs if kind is not TEXT)
+        return next(stream for stream, kind in pairs if kind in (IMAGE, JOINT))

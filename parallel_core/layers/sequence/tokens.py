@@ -3,14 +3,18 @@
 Image and text are both shared out, so each token has one owner and enters the softmax once.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from enum import Enum, auto
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from ... import nested
 from ...plan import Parts, split
 from ..attention import Kernel
+
+Output = TypeVar("Output")
 
 
 class Kind(Enum):
@@ -19,9 +23,17 @@ class Kind(Enum):
     IMAGE = auto()  # This includes reference images, and whatever else is in the same stream.
     TEXT = auto()
     JOINT = auto()  # Image and text are in one sequence.
+    SIDE = auto()  # A short stream, such as audio, that every rank holds and computes whole.
 
 
-IMAGE, TEXT, JOINT = Kind
+IMAGE, TEXT, JOINT, SIDE = Kind
+
+
+class RangeMask(NamedTuple):
+    """The mask of some consecutive queries, for a model that avoids one mask over all of them."""
+
+    queries: range
+    mask: Tensor | None  # It broadcasts to `[B, 1, len(queries), all keys]`.
 
 
 def check_token_count(family: str, tokens: int, degree: int) -> None:
@@ -92,7 +104,14 @@ class TokenLayout:
     text. A layout lasts for one pass through a stack, whose layers all share it.
     """
 
-    def __init__(self, spans: Sequence[Sequence[range]], mask: Tensor | None) -> None:
+    def __init__(
+        self,
+        spans: Sequence[Sequence[range]],
+        mask: Tensor | None,
+        range_masks: Sequence[RangeMask] = (),
+    ) -> None:
+        """`range_masks` stand in for `mask`. They need ranks that each own one span, in order."""
+        self._range_masks = range_masks
         self.counts = [sum(map(len, own)) for own in spans]
         self._spans, self._whole_mask = spans, mask
         self._masks: dict[tuple[range, range], Tensor] = {}  # Every layer asks for the same masks.
@@ -115,6 +134,34 @@ class TokenLayout:
             self._masks[queries, keys] = self.by_rank(mask, 3, keys)
         mask = self._masks[queries, keys]
         return mask[:, heads.start : heads.stop] if heads and mask.shape[1] > 1 else mask
+
+    def with_range_masks(
+        self,
+        kernel: Callable[[Tensor, Tensor, Tensor, Tensor | None], Output],
+        queries: range,
+        keys: range,
+    ) -> Callable[[Tensor, Tensor, Tensor, Tensor | None], Output]:
+        """Wrap a `kernel` between two ranges of ranks, so that it runs once for each range mask."""
+        if not self._range_masks:
+            return kernel
+        first, first_key = (self.count(range(ranks.start)) for ranks in (queries, keys))
+
+        def by_range(query: Tensor, key: Tensor, value: Tensor, _: Tensor | None) -> Output:
+            outputs = []
+            for span, mask in self._range_masks:
+                start, stop = max(span.start, first), min(span.stop, first + query.shape[1])
+                if start >= stop:
+                    continue
+                if mask is not None:
+                    mask = mask.narrow(3, first_key, key.shape[1])
+                    if mask.shape[2] > 1:
+                        mask = mask.narrow(2, start - span.start, stop - start)
+                outputs.append(kernel(query[:, start - first : stop - first], key, value, mask))
+            columns = zip(*map(nested.tensors, outputs), strict=True)
+            joined = (torch.cat(column, 1) for column in columns)
+            return nested.unflatten(nested.tree_spec(outputs[0]), joined)
+
+        return by_range
 
     def with_keys_in_order(self, kernel: Kernel) -> Kernel:
         """Wrap `kernel`, so that it gets all ranks' keys in the order of the unsplit model."""

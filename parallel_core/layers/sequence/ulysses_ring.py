@@ -60,7 +60,8 @@ class SequenceAttention:
     def __call__(self, attention: Attention, layout: TokenLayout) -> Tensor:
         group, (batch, _, heads, size) = self._group, attention.query.shape
         if group.size == 1:
-            return attention.kernel(attention.query, attention.key, attention.value, attention.mask)
+            kernel = layout.with_range_masks(attention.kernel, range(1), range(1))
+            return kernel(attention.query, attention.key, attention.value, attention.mask)
         heads_by_column = split_heads(heads, self._ulysses, self._ratios)
         width, fewest = len(heads_by_column), min(map(len, heads_by_column))
         rows = split(group.size, group.size // width)
@@ -117,9 +118,10 @@ def _attend_to_all_keys(
     """Attend under Ulysses alone, where this rank has every token of its heads."""
     ranks = range(len(layout.counts))
     mask = layout.mask(ranks, ranks, heads)
-    ordered = layout.with_keys_in_order(attention.kernel)
+    kernel = layout.with_range_masks(attention.kernel, ranks, ranks)
+    ordered = layout.with_keys_in_order(kernel)
     if not attention.overridden:
-        return (ordered if attention.prefix_mask else attention.kernel)(query, key, value, mask)
+        return (ordered if attention.prefix_mask else kernel)(query, key, value, mask)
     if mask is not None and mask.shape[2] > 1:
         mask = layout.in_order(mask, 2)
     return layout.by_rank(ordered(layout.in_order(query, 1), key, value, mask), 1, ranks)
@@ -153,7 +155,10 @@ def _ring(
         if hop == len(rows) - 2:
             yield None
         mask = layout.mask(rows[row], rows[row - hop], heads)
-        total = merge(total, attend_to_part(query, chunk[0], chunk[1], mask, scale))
+        attend = layout.with_range_masks(
+            partial(attend_to_part, scale=scale), rows[row], rows[row - hop]
+        )
+        total = merge(total, attend(query, chunk[0], chunk[1], mask))
         if handle:
             chunk = handle.wait().view(2, len(key), -1, *key.shape[2:])
     assert total

@@ -5,6 +5,7 @@ all-reduce after each layer whose inputs are split. A policy's `Shard` rules nam
 `Sharding` turns those rules into a `ShardSpec` for each weight.
 """
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from ... import nested
 from ...comm.group import Group
 from ...overrides import Overrides
 from ...plan import Parts, ratios_of, split
@@ -46,6 +48,8 @@ class Shard:
         narrowed: For a forward that takes its inner width from its first argument: the column
             that reads this argument. Only that column gets to see all of it.
         obstacle: Given the module, names what keeps it from splitting, or returns None.
+        by_head: Arguments of the module's forward that differ by head, such as some RoPE tables.
+            Each has a function that, given the argument, returns the axis of its heads.
     """
 
     of: str | tuple[str, ...]
@@ -58,6 +62,7 @@ class Shard:
     gathered: tuple[str, ...] = ()
     narrowed: str | None = None
     obstacle: Callable[[Any], str | None] = lambda _: None
+    by_head: Mapping[str, Callable[[Any], int]] = field(default_factory=dict)
 
 
 class Sharding:
@@ -145,6 +150,9 @@ class Sharding:
             self._attributes.append((module.get_submodule(owner), name, shrunk))
         for norm in _find(module, rule.norms).values():
             self._add_norm(norm, inner // units, own, units, is_spare)
+        if rule.by_head:
+            signature = inspect.signature(partial(type(module).forward, None))
+            self._wrappers.append((module, partial(_with_own_heads, rule, signature, own, units)))
         if rule.narrowed:
             view = _Narrowed(inner * len(own) // units)
             self._wrappers += [(module, view.hide), (columns[rule.narrowed], view.reveal)]
@@ -280,6 +288,31 @@ def _summed(
 
 def _joined(sizes: list[int], group: Group, forward: Callable[..., Tensor], x: Tensor) -> Tensor:
     return group.gather(forward(x), -1, sizes)
+
+
+def _with_own_heads(
+    rule: Shard,
+    signature: inspect.Signature,
+    own: range,
+    heads: int,
+    _: Group,
+    forward: Callable[..., Output],
+    *args: object,
+    **kwargs: object,
+) -> Output:
+    """Serve `Shard.by_head`. Along its axis an argument may have several entries for each head."""
+
+    def cut(dim: int, tensor: Tensor) -> Tensor:
+        size = tensor.shape[dim] // heads
+        if not size:  # All heads share this one entry.
+            return tensor
+        return tensor.narrow(dim, own.start * size, len(own) * size).contiguous()
+
+    arguments = nested.name_arguments(signature, args, kwargs)
+    for name, axis_of in rule.by_head.items():
+        if (value := arguments.get(name)) is not None:
+            arguments[name] = nested.map_tensors(partial(cut, axis_of(value)), value)
+    return nested.call_named(forward, len(args), arguments)
 
 
 def _spanning_norm(
