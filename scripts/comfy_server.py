@@ -147,6 +147,8 @@ class ComfyServer:
             raise PromptFailed(stop["node_type"], "interrupted")
         start, end = (events[f"execution_{name}"]["timestamp"] for name in ("start", "success"))
         merged = {key: value for node in record["outputs"].values() for key, value in node.items()}
+        if saved := [e for node in record["outputs"].values() for e in node.get("latents", ())]:
+            merged["latents"] = saved  # Video and audio are saved by a node each.
         return merged | {"seconds": (end - start) / 1000}
 
     def run(self, graph: Graph, timeout: float = 3600) -> dict[str, Any]:

@@ -17,6 +17,9 @@ class Family:
         guided: Whether it runs cond and uncond.
         tokens: The length of the text.
         extras: Its further arguments, each with its shape for one sample.
+        audio: If it makes audio beside the video, the shape of a short audio latent for one sample.
+        in_metadata: Whether ComfyUI needs `config` in the file, as it cannot tell it from shapes.
+        prompt_options: What its text encoder adds to a prompt, as the tests' WithExtras takes it.
     """
 
     model_class: str
@@ -28,6 +31,9 @@ class Family:
     guided: bool = True
     tokens: int = 77
     extras: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    audio: tuple[int, ...] = ()
+    in_metadata: bool = False
+    prompt_options: dict[str, object] = field(default_factory=dict)
 
     @property
     def is_unet(self) -> bool:
@@ -114,6 +120,32 @@ _Z_IMAGE = replace(_LUMINA, context_width=2560).sized(
     dim=3840, n_heads=30, n_kv_heads=30, cap_feat_dim=2560, axes_dims=[32, 48, 48],
     ffn_dim_multiplier=8 / 3, z_image_modulation=True, pad_tokens_multiple=32,
 )
+_MINIMAX = Family(
+    "minimax.model.MiniMaxH3Model", {}, 5120, channels=24, video=True, guided=False,
+    audio=(32, 2, 5),
+)
+_SMALL_MINIMAX = replace(_MINIMAX, context_width=96).sized(
+    hidden_size=192, num_layers=2, token_refiner_num_layers=1, num_attention_heads=4,
+    ffn_hidden_size=512, text_dim=96, time_embed_hidden_size=128, time_embed_dim=64,
+)
+_SMALL_LTXV = Family(
+    "lightricks.model.LTXVModel",
+    dict(
+        num_layers=2, num_attention_heads=4, attention_head_dim=32, cross_attention_dim=128,
+        caption_channels=96,
+    ),
+    96, channels=128, video=True, in_metadata=True,
+    prompt_options={"attention_mask": {"ones": [9, 77]}},
+)
+_SMALL_LTXAV = replace(
+    _SMALL_LTXV, model_class="lightricks.av_model.LTXAVModel", audio=(8, 7, 16),
+    prompt_options={"unprocessed_ltxav_embeds": True},
+).sized(
+    audio_num_attention_heads=4, audio_attention_head_dim=16, audio_cross_attention_dim=64,
+    rope_type="split", frequencies_precision="float64", use_middle_indices_grid=True,
+    causal_temporal_positioning=True, av_ca_timestep_scale_multiplier=1000.0,
+    connector_num_layers=1, connector_num_attention_heads=4, connector_attention_head_dim=24,
+)
 _TWO_AND_TWO = dict(depth=2, depth_single_blocks=2)
 _SMALL_HUNYUAN = _HUNYUAN.sized(hidden_size=384, num_heads=3, **_TWO_AND_TWO)
 _SMALL_WAN = _WAN.sized(dim=512, ffn_dim=1280, num_heads=4, num_layers=3)
@@ -154,6 +186,15 @@ FAMILIES = {
     # This variant has its own class, and so has no policy.
     "wan-vace-small": replace(_SMALL_WAN, model_class="wan.model.VaceWanModel").sized(
         vace_layers=1, vace_in_dim=96
+    ),
+    "minimax-small": _SMALL_MINIMAX,
+    "ltxv-small": _SMALL_LTXV,
+    "ltx20-small": _SMALL_LTXAV,
+    # In LTX 2.3 the text arrives at the widths of the video and the audio, side by side.
+    "ltx23-small": replace(_SMALL_LTXAV, context_width=128 + 64).sized(
+        cross_attention_adaln=True, apply_gated_attention=True, caption_proj_before_connector=True,
+        caption_projection_first_linear=False, connector_apply_gated_attention=True,
+        connector_attention_head_dim=32, audio_connector_attention_head_dim=16,
     ),
     # ComfyUI detects these three only at their real widths.
     "qwen-small": _QWEN.sized(num_layers=1),

@@ -12,6 +12,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import torch
@@ -59,7 +60,7 @@ def random_inputs(
     size: Sequence[int],
     dtype: torch.dtype,
     device: torch.device | str = "cpu",
-) -> tuple[list[torch.Tensor], dict[str, object]]:
+) -> tuple[list[Any], dict[str, object]]:
     """Return a denoiser's arguments. `size` is the latent's frames, if any, height and width."""
     generator = torch.Generator().manual_seed(0)
 
@@ -70,7 +71,10 @@ def random_inputs(
     named["context"] = random(family.tokens, family.context_width)
     if "lumina" in family.model_class:
         named["num_tokens"] = family.tokens
-    return [random(family.channels, *size), torch.full((batch,), 0.5, device=device)], named
+    latent, timestep = random(family.channels, *size), torch.full((batch,), 0.5, device=device)
+    if "lightricks" in family.model_class:
+        named["attention_mask"] = None
+    return [[latent, random(*family.audio)] if family.audio else latent, timestep], named
 
 
 def random_weights(
@@ -99,8 +103,16 @@ def write_model(
     prefix = "" if path.parent.name == "diffusion_models" else _PREFIX
     weights = random_weights(build(family).state_dict(), seed)
     path.parent.mkdir(parents=True, exist_ok=True)
-    save_file({prefix + name: value for name, value in weights.items()} | dict(extras or {}), path)
+    tensors = {prefix + name: value for name, value in weights.items()} | dict(extras or {})
+    save_file(tensors, path, metadata_of(family))
     return path
+
+
+def metadata_of(family: str) -> dict[str, str] | None:
+    """Return what the family's file must hold beside its tensors."""
+    if not FAMILIES[family].in_metadata:
+        return None
+    return {"config": json.dumps({"transformer": FAMILIES[family].config})}
 
 
 def write_model_quickly(path: Path, family: str) -> Path:
@@ -112,7 +124,8 @@ def write_model_quickly(path: Path, family: str) -> Path:
     for name, like in shapes.items():
         start, end = end, end + 2 * like.numel()
         header[name] = {"dtype": "F16", "shape": like.shape, "data_offsets": (start, end)}
-    text = json.dumps(header).encode()
+    metadata = metadata_of(family)
+    text = json.dumps(header | ({"__metadata__": metadata} if metadata else {})).encode()
     text += b" " * (-len(text) % 8)
     noise = torch.randn(_REPEATED_VALUES, generator=torch.Generator().manual_seed(0))
     scaled = cache(lambda fan_in: (noise * fan_in**-0.5).half().numpy())

@@ -1,6 +1,7 @@
 """A real ComfyUI for the tests, which runs workflows on small models through its HTTP API."""
 
 import itertools
+import json
 import time
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +13,7 @@ from safetensors.torch import load_file
 import random_models
 from comfy_server import ComfyServer, Graph
 from demo import HELPER_NODES
-from environment import comfyui_has
+from environment import comfyui_dir, comfyui_has
 from families import FAMILIES
 from support.processes import eventually
 from support.tolerance import relative_error
@@ -24,6 +25,15 @@ TELLS_FILES = comfyui_has("comfy/sd.py", "cached_patcher_init")
 NARROW_FLUX = comfyui_has("comfy/model_detection.py", 'sum(dit_config["axes_dim"])')
 _HELPERS = [Path(__file__).with_name("helper_nodes"), HELPER_NODES]
 _nonces = itertools.count()  # A new nonce makes ComfyUI run a node that it has cached.
+
+
+def _with_audio(graph, workflow, video):
+    """Join an empty audio latent to the video's, if the family makes both."""
+    if not (shape := FAMILIES[workflow.family].audio):
+        return video
+    audio = graph.add("ZeroLatent", shape=" ".join(map(str, (workflow.shape[0], *shape))), nonce=0)
+    audio = workflow.audio(graph, audio)
+    return graph.add("LTXVConcatAVLatent", video_latent=video, audio_latent=audio)
 
 
 class Server(ComfyServer):
@@ -93,6 +103,9 @@ class Server(ComfyServer):
         """Return the name of a seeded model of that family, as Distri Load Model lists it."""
         if family.startswith("flux") and family != "flux-wide" and not NARROW_FLUX:
             pytest.skip("this ComfyUI detects Flux only at its real width")
+        module = FAMILIES[family].model_class.rpartition(".")[0].replace(".", "/")
+        if not (comfyui_dir() / f"comfy/ldm/{module}.py").exists():
+            pytest.skip(f"this ComfyUI has no {family}")
         folder = "checkpoints" if FAMILIES[family].is_unet else "diffusion_models"
         name = f"{folder}/{name or family}.safetensors"
         if not (self.models / name).exists():
@@ -112,7 +125,10 @@ class Server(ComfyServer):
         """Add a seeded stand-in for an encoded prompt to `graph`, and return the link to it."""
         family = FAMILIES[workflow.family]
         sizes = {"tokens": tokens, "width": family.context_width, "pooled": family.pooled_width}
-        return graph.add("SeededConditioning", seed=seed, **sizes)
+        prompt = graph.add("SeededConditioning", seed=seed, **sizes)
+        if options := family.prompt_options:
+            return graph.add("WithExtras", conditioning=prompt, extras=json.dumps(options))
+        return prompt
 
     def graph(self, workflow, split=None, reports=True):
         """Build `workflow` from stock nodes alone, or with our loader and the nodes of `split`."""
@@ -137,7 +153,7 @@ class Server(ComfyServer):
             "model": model,
             "positive": positive,
             "negative": workflow.negative(graph, negative),
-            "latent_image": workflow.latent(graph, latent),
+            "latent_image": _with_audio(graph, workflow, workflow.latent(graph, latent)),
             **{"seed": 7, "steps": 2, "cfg": 3.0, "denoise": 1.0},
             **{"sampler_name": "euler", "scheduler": "normal"},
             **dict(workflow.sampler),
@@ -148,6 +164,9 @@ class Server(ComfyServer):
             samples = graph.add(sampler, **inputs, **sampler_inputs)
         if reports:
             samples = graph.add("ReportsAfter", latent=samples)
+        if FAMILIES[workflow.family].audio:
+            samples = graph.add("LTXVSeparateAVLatent", av_latent=samples)
+            graph.add("SaveLatent", samples=[samples[0], 1], filename_prefix="sound")
         graph.add("SaveLatent", samples=samples, filename_prefix="latent")
         return graph
 
@@ -170,10 +189,12 @@ class Server(ComfyServer):
         return self.saved(self.run(graph, timeout=600))
 
     def saved(self, outputs):
-        (entry,), self._reports = outputs["latents"], outputs.get("reports", self._reports)
-        latent = load_file(self.output_path(entry))["latent_tensor"]
-        assert torch.isfinite(latent).all()
-        return latent
+        """Return the saved latent, or the pair of video and audio."""
+        self._reports = outputs.get("reports", self._reports)
+        paths = sorted(map(self.output_path, outputs["latents"]))
+        latents = tuple(load_file(path)["latent_tensor"] for path in paths)
+        assert all(torch.isfinite(latent).all() for latent in latents)
+        return latents if len(latents) > 1 else latents[0]
 
     def stock(self, workflow):
         """Return the latent that stock nodes give. The last run's reports stay as they are."""

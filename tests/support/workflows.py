@@ -13,6 +13,11 @@ SHAPES = {
     **dict.fromkeys(["wan22-small", "hunyuan15-small"], _VIDEO),
     **dict.fromkeys(["qwen-small", "lumina-small", "zimage-small"], _IMAGE),
 }
+# Each of these videos has 45 tokens. The audio's shape is in `families.py`.
+AV_SHAPES = {
+    "minimax-small": (1, 24, 3, 9, 6),
+    **dict.fromkeys(["ltxv-small", "ltx20-small", "ltx23-small"], (1, 128, 3, 5, 3)),
+}
 # The files of these families take 0.8 to 1.8 GB.
 LARGE = ("qwen-small", "lumina-small", "zimage-small")
 
@@ -40,6 +45,8 @@ class Workflow:
     positive: object = unchanged
     negative: object = unchanged
     latent: object = unchanged
+    # For a family with audio, `latent` gets the video alone, and this the audio.
+    audio: object = unchanged
     # This takes the graph and KSampler's inputs, and adds a sampler in place of KSampler.
     custom: object = None
 
@@ -48,7 +55,7 @@ class Workflow:
 
 
 def workflow_of(family, **changes):
-    return Workflow(family, **{"shape": SHAPES.get(family, _IMAGE)} | changes)
+    return Workflow(family, **{"shape": (SHAPES | AV_SHAPES).get(family, _IMAGE)} | changes)
 
 
 def patch(degree, mode="sync", warmup=4):

@@ -64,12 +64,19 @@ def ZeroLatent(shape, nonce):
 
 
 def _extra(value):
-    """`{"random": shape}`, `{"ones": [ones, length]}` and `{"vision": shape}` become tensors."""
+    """`{"random": shape}`, `{"ones": [ones, length]}` and `{"vision": shape}` become tensors.
+
+    So does `{"long": values}`. Any other dict stays one, with its values converted.
+    """
     if isinstance(value, list):
         return list(map(_extra, value))
     if not isinstance(value, dict):
         return value
+    if not value.keys() & {"random", "ones", "vision", "long"}:
+        return {key: _extra(item) for key, item in value.items()}
     ((kind, shape),) = value.items()
+    if kind == "long":
+        return torch.tensor(shape)
     if kind == "ones":
         return (torch.arange(shape[1]) < shape[0]).long()[None]
     tensor = torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
@@ -90,6 +97,23 @@ def KeepFirstFrame(latent):
     mask = torch.ones_like(latent["samples"][:, :1])
     mask[:, :, 0] = 0
     return ({"samples": latent["samples"] + 0.5, "noise_mask": mask},)
+
+
+@node(
+    ("CONDITIONING", "CONDITIONING", "LATENT"),
+    positive="CONDITIONING",
+    negative="CONDITIONING",
+    latent="LATENT",
+    strength="FLOAT",
+)
+def SeededLTXVGuide(positive, negative, latent, strength):
+    """Run the stock LTXVAddGuide, with a VAE that encodes any image to one seeded frame."""
+    _, channels, _, height, width = latent["samples"].shape
+    frame = _extra({"random": [1, channels, 1, height, width]})
+    vae = SimpleNamespace(downscale_index_formula=(8, 32, 32), encode=lambda _: frame)
+    image = torch.zeros(1, 32, 32, 3)
+    stock = sys.modules["nodes"].NODE_CLASS_MAPPINGS["LTXVAddGuide"]
+    return stock.execute(positive, negative, vae, latent, image, 8, strength).result
 
 
 def _distances(length):
