@@ -4,6 +4,7 @@ import itertools
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from types import SimpleNamespace
 from weakref import WeakKeyDictionary
 
@@ -13,18 +14,20 @@ import torch
 from comfy.sd import VAE
 from nodes import VAEDecode  # This is ComfyUI's own nodes.py.
 
+from ..parallel_core.comfyui.vae import metadata_of, outline_of
+from ..parallel_core.comfyui.vae_tiles import tiles_of
 from ..parallel_core.hardware.devices import is_cpu, need_other_workers
 from ..parallel_core.hardware.memory import gigabytes
 from ..parallel_core.hardware.selection import choose_devices, name_of, parse_devices, visible_gpus
 from ..parallel_core.plan import Plan, split
-from ..parallel_core.policies.comfy_vae import unknown_part
+from ..parallel_core.policies.comfy_vae import decodes_in_tiles, unknown_part
+from ..parallel_core.runtime.host.auxiliary import AuxWorkers
 from .remote_model import refusals
 from .remote_model.comfy_types import Latent
 from .remote_model.dtypes import common_vae_dtype
 from .remote_model.host import HostServices, current_host
 from .set_nodes import NODE_ID, check_degree, degree_input
 
-_USE_STOCK = "Use the stock VAE Decode, or VAE Decode (Tiled)."
 # The workers keep a decoder between prompts, and know it by the id that it gets here.
 _vae_ids: WeakKeyDictionary[torch.nn.Module, int] = WeakKeyDictionary()
 _new_ids = itertools.count()
@@ -32,11 +35,30 @@ _new_ids = itertools.count()
 log = logging.getLogger("distri")
 
 
+@dataclass(frozen=True)
+class _Division:
+    """How the ranks divide the decode of one sample.
+
+    Attributes:
+        parts: What they divide, in words for the node.
+        heights: The latent rows whose pixels each rank returns.
+        sizes: The bytes that each rank needs beside the weights, by ComfyUI's estimate.
+    """
+
+    parts: str
+    heights: list[int]
+    sizes: list[float]
+
+
+class _CannotSplit(Exception):
+    """The decode is left to ComfyUI. The message says why, as a clause that follows "since"."""
+
+
 class DistriVAEDecode:
     CATEGORY = "Distri"
     DESCRIPTION = (
         "Decodes a band of the picture on each card, in a share of the memory. Exact, with no "
-        "seams. For the VAEs of SD, SDXL, SD3, Flux, HunyuanVideo 1 and Wan."
+        "seams. A VAE that cannot be split is decoded as VAE Decode does it."
     )
     RETURN_TYPES = ("IMAGE",)
     OUTPUT_TOOLTIPS = ("The same as VAE Decode gives.",)
@@ -64,30 +86,37 @@ class DistriVAEDecode:
         node_id: str | None = None,
     ) -> tuple[torch.Tensor]:
         host = current_host()
+
+        def decode_latent(latent: torch.Tensor) -> torch.Tensor:
+            try:
+                _check_vae(vae)
+                chosen = _devices(host, listed, degree, vae.device)
+                return _decode(host, vae, latent, chosen, node_id)
+            except _CannotSplit as reason:
+                log.warning("Distri: ComfyUI decodes this on one device, since %s", reason)
+                host.comfy.show_plan([node_id], f"Not split, since {reason}")
+            return vae.decode(latent)
+
         with host.session.status.noting_errors():
-            _check_vae(vae)
-            chosen = _devices(host, parse_devices(devices), check_degree(degree), vae.device)
-            bands = f"{degree} bands" if degree > 1 else f"{degree} band"
-            host.comfy.show_plan([node_id], f"{bands} on {', '.join(chosen)}")
-            # The stock node still unpacks the latent and reshapes a video's frames.
-            in_bands = SimpleNamespace(decode=lambda latent: _decode(host, vae, latent, chosen))
-            return VAEDecode().decode(in_bands, samples)
+            listed, degree = parse_devices(devices), check_degree(degree)
+            # The stock node still takes the video out of a nested latent, and reshapes its frames.
+            return VAEDecode().decode(SimpleNamespace(decode=decode_latent), samples)
 
 
 def _check_vae(vae: VAE) -> None:
-    """Refuse a VAE that the workers could not rebuild from its weights, or cut into bands."""
+    """Raise for a VAE that the workers could not rebuild from its weights, or split."""
     if not isinstance(vae, VAE) or type(vae).decode is not VAE.decode:
-        raise ValueError(f"This VAE is another pack's {type(vae).__name__}. {_USE_STOCK}")
+        raise _CannotSplit(f"this VAE is another pack's {type(vae).__name__}")
     vae.throw_exception_if_invalid()
     model = vae.first_stage_model
-    if part := unknown_part(model):
-        raise ValueError(f"Parallel VAE Decode has no policy for {part}. {_USE_STOCK}")
-    replaced = "decode" in vars(vae) or "decode" in vars(model)
+    if not decodes_in_tiles(model) and (part := unknown_part(model)):
+        raise _CannotSplit(f"Parallel VAE Decode has no policy for {part}")
+    replaced = "decode" in vars(vae) or vars(model).keys() & {"decode", "_decode_pixels"}
     patched = vae.patcher.patches or vae.patcher.object_patches
-    # The convolutions' padding is checked above. Some layers around them have a mode of their own.
+    # The convolutions' padding is in the outline. Some layers around them have a mode of their own.
     altered = any("padding_mode" not in change for change in refusals.alterations(model.decoder))
     if replaced or patched or altered:
-        raise ValueError(f"A node has changed this VAE, as the workers' would not be. {_USE_STOCK}")
+        raise _CannotSplit("a node has changed this VAE, as the workers' would not be")
 
 
 def _devices(
@@ -111,36 +140,48 @@ def _devices(
 
 
 def _decode(
-    host: HostServices, vae: VAE, latent: torch.Tensor, devices: tuple[str, ...]
+    host: HostServices,
+    vae: VAE,
+    latent: torch.Tensor,
+    devices: tuple[str, ...],
+    node_id: str | None,
 ) -> torch.Tensor:
     if vae.latent_dim == 2 and latent.ndim == 5:
         latent = latent[:, :, 0]
-    _check_latent(vae, latent.shape, len(devices))
+    _check_latent(vae, latent.shape)
     model, dtype = vae.first_stage_model, common_vae_dtype(vae, devices)
-    heights = _band_heights(host, latent.shape[-2], devices)
-    unsplit_bytes = vae.memory_used_decode(latent.shape, dtype)
-    needs = [
-        unsplit_bytes * height / sum(heights) + comfy.model_management.module_size(model)
-        for height in heights
-    ]
-    name = (_vae_ids.setdefault(model, next(_new_ids)), dtype)
-    pixels_dtype = getattr(vae, "vae_output_dtype", lambda: torch.float32)()
-    bar, pictures = comfy.utils.ProgressBar(len(latent)), None
+    divide = _by_tiles if decodes_in_tiles(model) else _by_bands
+    division = divide(host, vae, latent[:1], devices, dtype)
+    host.comfy.show_plan([node_id], f"{division.parts} on {', '.join(devices)}")
+    needs = [size + comfy.model_management.module_size(model) for size in division.sizes]
+    outline = outline_of(model)
+    name = (_vae_ids.setdefault(model, next(_new_ids)), dtype, hash(outline))
     with (
         _explaining_out_of_memory(max(needs)),
         host.session.auxiliary(devices, "decoding", needs=needs) as workers,
     ):
-        if not workers.have_decoder(name):
-            weights, outline = dict(model.state_dict()), str(model.decoder)
-            workers.open_decoder(name, weights, dtype, outline)
-        for index, sample in enumerate(latent.split(1)):
-            bands = workers.decode(sample, heights)
-            if pictures is None:
-                rows = sum(band.shape[-2] for band in bands)
-                shape = (len(latent), *bands[0].shape[1:-2], rows, bands[0].shape[-1])
-                pictures = torch.empty(shape, dtype=pixels_dtype)
-            torch.cat(bands, -2, out=pictures[index : index + 1])
-            bar.update(1)
+        if workers.have_decoder(name) or workers.open_decoder(
+            name, dict(model.state_dict()), metadata_of(model), dtype, outline
+        ):
+            return _pictures(workers, vae, latent, division.heights)
+    raise _CannotSplit("ComfyUI builds another decoder from this VAE's weights than it now has")
+
+
+def _pictures(
+    workers: AuxWorkers, vae: VAE, latent: torch.Tensor, heights: list[int]
+) -> torch.Tensor:
+    """Decode one sample after another, and join each one's bands."""
+    pixels_dtype = getattr(vae, "vae_output_dtype", lambda: torch.float32)()
+    bar, pictures = comfy.utils.ProgressBar(len(latent)), None
+    for index, sample in enumerate(latent.split(1)):
+        # Stock draws a decoder's noise from torch's own generator, which each sampler seeds.
+        bands = workers.decode(sample, heights, seed=(torch.initial_seed() + index) % 2**64)
+        if pictures is None:
+            rows = sum(band.shape[-2] for band in bands)
+            shape = (len(latent), *bands[0].shape[1:-2], rows, bands[0].shape[-1])
+            pictures = torch.empty(shape, dtype=pixels_dtype)
+        torch.cat(bands, -2, out=pictures[index : index + 1])
+        bar.update(1)
     return vae.process_output(pictures).to(vae.output_device).movedim(1, -1)
 
 
@@ -155,22 +196,39 @@ def _explaining_out_of_memory(needed: float) -> Iterator[None]:
         ) from error
 
 
-def _check_latent(vae: VAE, shape: Sequence[int], degree: int) -> None:
+def _check_latent(vae: VAE, shape: Sequence[int]) -> None:
     if len(shape) != vae.latent_dim + 2 or shape[1] != vae.latent_channels or 0 in shape:
         raise ValueError(
             f"This VAE takes {vae.latent_channels} channels of {vae.latent_dim} dimensions, and "
             f"the latent's shape is {tuple(shape)}. Use the VAE of the model that made it."
         )
-    if shape[-2] < degree:
+
+
+def _by_bands(
+    host: HostServices, vae: VAE, sample: torch.Tensor, devices: Sequence[str], dtype: torch.dtype
+) -> _Division:
+    """Give each rank a band. Unequal GPUs share by free memory, which limits a decode."""
+    rows, degree = sample.shape[-2], len(devices)
+    if rows < degree:
         raise ValueError(
-            f"The latent has {shape[-2]} rows, too few for {degree} bands. Lower the degree."
+            f"The latent has {rows} rows, too few for {degree} bands. Lower the degree."
         )
-
-
-def _band_heights(host: HostServices, rows: int, devices: Sequence[str]) -> list[int]:
-    """The latent rows of each band. Unequal GPUs share by free memory, which limits a decode."""
-    ratios = [1.0] * len(devices)
+    ratios = [1.0] * degree
     if len(set(map(name_of, devices))) > 1:
         free_bytes = host.profiler.free_bytes(devices)
         ratios = [max(free_bytes[device], 1) for device in devices]
-    return [len(band) for band in split(rows, ratios)]
+    heights = [len(band) for band in split(rows, ratios)]
+    sizes = [vae.memory_used_decode(sample.shape, dtype) * height / rows for height in heights]
+    return _Division(f"{degree} bands" if degree > 1 else "1 band", heights, sizes)
+
+
+def _by_tiles(
+    _: HostServices, vae: VAE, sample: torch.Tensor, devices: Sequence[str], dtype: torch.dtype
+) -> _Division:
+    """Let the ranks take the VAE's own tiles in turn. The first rank holds the whole picture."""
+    tiles, others = tiles_of(vae.first_stage_model, sample.to("meta")), len(devices) - 1
+    if len(tiles) == 1 or len({tile.shape for tile in tiles}) > 1:
+        raise _CannotSplit("this VAE makes one tile of the picture, or unequal ones")
+    whole, tile = (vae.memory_used_decode(part.shape, dtype) for part in (sample, tiles[0]))
+    heights = [sample.shape[-2], *[0] * others]
+    return _Division(f"{len(tiles)} tiles", heights, [whole, *[tile] * others])

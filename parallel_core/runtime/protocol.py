@@ -209,15 +209,18 @@ class Requests(Protocol):
         *,
         name: Hashable,
         weights: dict[str, Tensor],
+        metadata: dict[str, str],
         dtype: torch.dtype,
         outline: str,
         threads: int,
-    ) -> None:
-        """Build a VAE in the last one's place. Its decoder must print as `outline`."""
+    ) -> bool:
+        """Build a VAE in the last one's place, and tell whether its decoder has that `outline`."""
 
     @_request()
-    def decode(self, *, latent: Tensor, heights: list[int], joined: bool, threads: int) -> Tensor:
-        """Decode this rank's band of a latent, whose bands have those `heights`."""
+    def decode(
+        self, *, latent: Tensor, heights: list[int], seed: int, joined: bool, threads: int
+    ) -> Tensor | None:
+        """Decode this rank's band of a latent, if it has one. The bands have those `heights`."""
 
     # For the `distri` command.
 

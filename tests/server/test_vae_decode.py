@@ -1,5 +1,7 @@
 """Parallel VAE Decode against the stock node, through the real server."""
 
+import re
+
 import pytest
 import torch
 
@@ -9,6 +11,7 @@ from support.tolerance import TOLERANCE, relative_error
 from support.workflows import CFG, Workflow, patch
 
 full = pytest.mark.full
+UNSPLIT = "ComfyUI decodes this on one device"
 
 
 @pytest.mark.older
@@ -28,6 +31,28 @@ def test_equals_stock(server, kind, degrees):
         assert ours.shape == stock.shape
         assert relative_error(ours, stock) < TOLERANCE
         assert (ours - stock).abs().max() < TOLERANCE  # a seam is few pixels
+    assert UNSPLIT not in server.log()
+
+
+def test_the_video_of_a_nested_latent_equals_stock_with_the_decoders_noise(server):
+    arguments = (server, "ltx-0.9.5", SHAPES["ltx-0.9.5"])
+    ours = decoded(*arguments, "DistriVAEDecode", audio="1 8 5 16", degree=3)
+    torch.testing.assert_close(ours, decoded(*arguments, "VAEDecode"), atol=1e-4, rtol=0)
+    assert UNSPLIT not in server.log()
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "change", "reason"),
+    [
+        ("pixel_space", (1, 3, 8, 8), None, ".* no policy for .*PixelspaceConversionVAE"),
+        ("wan", (1, 16, 1, 3, 2), "WithAVAEHook", "a node has changed this VAE"),
+        ("ltx-0.9.5", (1, 128, 1, 3, 2), "WithOtherVAENoise", "ComfyUI builds another decoder"),
+    ],
+)
+def test_what_cannot_be_split_is_decoded_by_stock_and_says_so(server, kind, shape, change, reason):
+    ours = decoded(server, kind, shape, "DistriVAEDecode", change, degree=2)
+    assert torch.equal(ours, decoded(server, kind, shape, "VAEDecode", change))
+    assert re.search(f"{UNSPLIT}, since {reason}", server.log())
 
 
 @full
@@ -53,8 +78,6 @@ def test_a_decode_between_runs_keeps_the_workers_and_their_groups(server, split)
         ("wan", (1, 16, 1, 2, 3), {"degree": 3}, "2 rows, too few for 3 bands"),
         ("wan", (1, 4, 8, 8), {}, r"takes 16 channels.*\(1, 4, 8, 8\).*VAE of the model"),
         ("wan", SHAPES["wan"], {"devices": "cuda:99"}, "no device cuda:99"),
-        ("wan", SHAPES["wan"], {"change": "WithAVAEHook"}, "changed this VAE"),
-        ("pixel_space", (1, 3, 8, 8), {}, "no policy for .*PixelspaceConversionVAE.*stock"),
     ],
 )
 def test_bad_input(server, kind, shape, more, message):

@@ -4,6 +4,7 @@ It is patch parallelism with fresh data, as in DistVAE. Feature maps are `[B, C,
 `[B, C, frames, rows, W]`. Every rank has all frames, so causal caches need nothing.
 """
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -30,7 +31,10 @@ Positions = Callable[[int], list[int]]
 def in_bands(
     decoder: nn.Module, group: Group, heights: Sequence[int], device: torch.device
 ) -> Iterator[None]:
-    """Within this, `decoder` turns a band of `heights[rank]` latent rows into its pixels."""
+    """Within this, `decoder` turns a band of `heights[rank]` latent rows into its pixels.
+
+    If the decoder draws noise, all ranks must have seeded torch alike.
+    """
     if group.size == 1:
         yield
         return
@@ -55,13 +59,47 @@ def in_bands(
                 replaced.append(layer)
             elif hasattr(layer, "optimized_attention"):
                 overrides.set(layer, "optimized_attention", partial(_attend, exchange, positions))
+        _draw_noise_whole(overrides, group, positions)
+        _chunk_frames_alike(
+            overrides, sys.modules[type(decoder).__module__], group, heights, device
+        )
         with WeightGuard(decoder, replaced, overrides).watching():
             yield
 
 
+def _draw_noise_whole(overrides: Overrides, group: Group, positions: Positions) -> None:
+    """LTX's decoders add noise. Each rank draws all bands' noise alike, and keeps its own rows."""
+    randn = torch.randn
+
+    def band_randn(shape: Sequence[int], device: torch.device, dtype: torch.dtype) -> Tensor:
+        rows = positions(shape[-2])
+        size = (*shape[:-2], sum(rows), shape[-1])
+        return randn(size, device=device, dtype=dtype).split(rows, -2)[group.rank]
+
+    overrides.set(torch, "randn", band_randn)
+    overrides.set(torch, "randn_like", lambda x: band_randn(x.shape, x.device, x.dtype))
+
+
+def _chunk_frames_alike(
+    overrides: Overrides, source: Any, group: Group, heights: Sequence[int], device: torch.device
+) -> None:
+    """Have every rank cut the frames at the same places, or their halos would not match.
+
+    LTX's decoder, whose Python module is `source`, cuts a feature map into chunks of so many bytes,
+    by the size of the card. So the limit becomes the smallest card's, in proportion to the band.
+    """
+    if not hasattr(source, "MAX_CHUNK_SIZE"):
+        return
+    for_device = getattr(source, "get_max_chunk_size", lambda _: source.MAX_CHUNK_SIZE)
+    limits = group.gather(torch.tensor([for_device(device)], device=device), 0, [1] * group.size)
+    band_bytes = int(limits.min()) // sum(heights) * heights[group.rank]
+    overrides.set(source, "MAX_CHUNK_SIZE", band_bytes)
+    overrides.set(source, "get_max_chunk_size", lambda _: band_bytes)
+
+
 def _with_mended_edges(
     exchange: Exchange,
-    _: Group,
+    group: Group,
     convolve: Callable[..., Tensor],
     x: Tensor,
     *args: object,
@@ -69,14 +107,21 @@ def _with_mended_edges(
 ) -> Tensor:
     """Convolve a band that the layer pads itself, and then redo its two edge rows with the halo.
 
-    To join the halo to the band first would copy the largest feature map.
+    To join the halo to the band first would copy the largest feature map. At the picture's own
+    edges the layer's padding stands, whatever its mode.
     """
     above, below = halo_rows(exchange, x, 1)
+    has_above, has_below = group.rank > 0, group.rank < group.size - 1
     if x.shape[-2] == 1:
-        return convolve(torch.cat([above, x, below], -2), *args, **kwargs)[..., 1:2, :]
+        rows = [above] * has_above + [x] + [below] * has_below
+        return convolve(torch.cat(rows, -2), *args, **kwargs).narrow(-2, int(has_above), 1)
     output = convolve(x, *args, **kwargs)
-    edges = convolve(torch.cat([above, x[..., :2, :], x[..., -2:, :], below], -2), *args, **kwargs)
-    output[..., 0, :], output[..., -1, :] = edges[..., 1, :], edges[..., 4, :]
+    rows = [above, x[..., :2, :]] * has_above + [x[..., -2:, :], below] * has_below
+    edges = convolve(torch.cat(rows, -2), *args, **kwargs)
+    if has_above:
+        output[..., 0, :] = edges[..., 1, :]
+    if has_below:
+        output[..., -1, :] = edges[..., -2, :]
     return output
 
 

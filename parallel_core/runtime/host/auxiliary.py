@@ -37,30 +37,36 @@ class AuxWorkers:
         return all(self._ask(request(Requests.has_decoder, name=name)))
 
     def open_decoder(
-        self, name: Hashable, weights: dict[str, Tensor], dtype: torch.dtype, outline: str
-    ) -> None:
-        self._ask(
-            request(
-                Requests.open_decoder,
-                name=name,
-                weights=weights,
-                dtype=dtype,
-                outline=outline,
-                threads=local_threads(self.devices),
-            )
+        self,
+        name: Hashable,
+        weights: dict[str, Tensor],
+        metadata: dict[str, str],
+        dtype: torch.dtype,
+        outline: str,
+    ) -> bool:
+        """Send a VAE, and tell whether every worker has built the decoder that `outline` shows."""
+        message = request(
+            Requests.open_decoder,
+            name=name,
+            weights=weights,
+            metadata=metadata,
+            dtype=dtype,
+            outline=outline,
+            threads=local_threads(self.devices),
         )
+        return all(self._ask(message))
 
-    def decode(self, latent: Tensor, heights: list[int]) -> list[Tensor]:
+    def decode(self, latent: Tensor, heights: list[int], seed: int) -> list[Tensor]:
         """Return the bands of the picture, from top to bottom."""
-        return self._ask(
-            request(
-                Requests.decode,
-                latent=latent,
-                heights=heights,
-                joined=self.joined,
-                threads=local_threads(self.devices),
-            )
+        message = request(
+            Requests.decode,
+            latent=latent,
+            heights=heights,
+            seed=seed,
+            joined=self.joined,
+            threads=local_threads(self.devices),
         )
+        return [band for band in self._ask(message) if band is not None]
 
     def _ask(self, message: Request[_Result]) -> list[_Result]:
         requests = dict.fromkeys(range(len(self.devices)), message)

@@ -35,17 +35,27 @@ class VaeDecoding:
         return self._decoder is not None and name == self._name
 
     def open(
-        self, name: Hashable, weights: dict[str, Tensor], dtype: torch.dtype, outline: str
-    ) -> None:
-        from ...comfyui.vae import Decoder  # It imports ComfyUI, which `start` has set up by now.
+        self,
+        name: Hashable,
+        weights: dict[str, Tensor],
+        metadata: dict[str, str],
+        dtype: torch.dtype,
+        outline: str,
+    ) -> bool:
+        from ...comfyui import vae  # It imports ComfyUI, which `start` has set up by now.
 
         self._decoder = None  # The old one goes first, so that two are never in RAM at once.
-        self._name, self._decoder = name, Decoder(weights, dtype, outline, self._advance)
+        model = vae.rebuilt(weights, metadata, dtype)
+        if vae.outline_of(model) == outline:
+            self._name, self._decoder = name, vae.Decoder(model, dtype, self._advance)
+        return self.has(name)
 
-    def decode(self, latent: Tensor, heights: Sequence[int], group: Group) -> Tensor:
+    def decode(
+        self, latent: Tensor, heights: Sequence[int], seed: int, group: Group
+    ) -> Tensor | None:
         assert self._decoder
         with returning_large_blocks():
-            band = self._decoder.decode(latent, heights, group, self._device)
+            band = self._decoder.decode(latent, heights, seed, group, self._device)
         _return_memory()
         return band
 

@@ -276,16 +276,19 @@ class Worker(Requests):
         self,
         name: Hashable,
         weights: dict[str, Tensor],
+        metadata: dict[str, str],
         dtype: torch.dtype,
         outline: str,
         threads: int,
-    ) -> None:
+    ) -> bool:
         with tasks.using_threads(threads):
-            self._vae.open(name, weights, dtype, outline)
+            return self._vae.open(name, weights, metadata, dtype, outline)
 
-    def decode(self, latent: Tensor, heights: list[int], joined: bool, threads: int) -> Tensor:
+    def decode(
+        self, latent: Tensor, heights: list[int], seed: int, joined: bool, threads: int
+    ) -> Tensor | None:
         with tasks.using_threads(threads):
-            return self._vae.decode(latent, heights, self._groups.aux if joined else Group())
+            return self._vae.decode(latent, heights, seed, self._groups.aux if joined else Group())
 
     # For the `distri` command.
 

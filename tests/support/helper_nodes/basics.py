@@ -317,3 +317,18 @@ def WithAVAEHook(vae):
     vae.first_stage_model = copy.deepcopy(vae.first_stage_model)
     vae.first_stage_model.decoder.register_forward_hook(lambda *_: None)
     return (vae,)
+
+
+@node(("VAE",), vae="VAE")
+def WithOtherVAENoise(vae):
+    vae = copy.copy(vae)
+    vae.first_stage_model = copy.deepcopy(vae.first_stage_model)
+    vae.first_stage_model.decode_noise_scale = 0.5
+    return (vae,)
+
+
+@node(("LATENT",), samples="LATENT", vae="VAE", nonce="STRING")
+def AsIfSampled(samples, vae, nonce):
+    """Seed torch as a sampler does. It waits for the VAE, whose loading draws numbers too."""
+    torch.manual_seed(7)
+    return (samples,)
