@@ -15,6 +15,7 @@ from parallel_core.layers.sequence.partial_attention import attend_to_part, merg
 from support import features, pipelines
 from support.attention import random_mask, sdpa
 from support.conditioning import WORKFLOWS
+from support.decoding import decoded
 from support.feature_caches import FLUX, METHODS
 from support.long_messages import check_long_messages
 from support.server import Server
@@ -36,7 +37,8 @@ from support.workflows import (
 
 pytestmark = pytest.mark.gpu
 
-FP32 = ("--fp32-unet", "--force-fp32")  # without the second, LoRAs are merged in fp16
+# Without --force-fp32, LoRAs are merged in fp16.
+FP32 = ("--fp32-unet", "--force-fp32", "--fp32-vae")
 WORKFLOW = Workflow("sdxl-small", shape=(1, 4, 35, 24), sampler=(("steps", 6),))
 
 
@@ -95,6 +97,17 @@ def without_nccl(tmp_path_factory, request):
 def reset_servers(request):
     for name in {"fast", "eager", "half", "without_nccl"}.intersection(request.fixturenames):
         request.getfixturevalue(name).reset()
+
+
+@pytest.mark.parametrize("kind", ["wan", "ltx-0.9.5"])
+def test_a_decode_in_bands_equals_stock(fast, kind):
+    shape = {"wan": (1, 16, 3, 5, 3), "ltx-0.9.5": (1, 128, 3, 5, 3)}[kind]
+    cards = ",".join(str(rank % torch.cuda.device_count()) for rank in range(2))
+    stock = decoded(fast, kind, shape, "VAEDecode")
+    for _ in range(2):  # Between decodes, the workers' weights wait in RAM.
+        ours = decoded(fast, kind, shape, "DistriVAEDecode", degree=2, devices=cards)
+        assert relative_error(ours, stock) < TOLERANCE
+    assert "on one device" not in fast.log()
 
 
 def replays(server):
