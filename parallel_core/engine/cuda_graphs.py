@@ -17,6 +17,8 @@ from .mode import ExecutionMode
 from .sdpa_autotune import sync_warnings
 
 MAX_GRAPHS = 12
+# Graphs of earlier runs are dropped while the inputs and results of all take more bytes than this.
+_MAX_HELD_BYTES = 2**30
 _FRAGMENTATION = 1.3  # An allocator reserves about so much for each byte in use.
 _QUEUE_AGAIN = (
     "Queue again: the workers then run without graphs until ComfyUI restarts. DISTRI_EAGER=1 "
@@ -151,6 +153,15 @@ class _Graph:
     last_run: int = -1
 
 
+def _shapes(tensors: list[Tensor]) -> list[tuple[torch.Size, torch.dtype]]:
+    return [(tensor.shape, tensor.dtype) for tensor in tensors]
+
+
+def _fill(statics: list[Tensor], tensors: list[Tensor]) -> None:
+    for static, tensor in zip(statics, tensors, strict=True):
+        static.copy_(tensor)
+
+
 class GraphRunner:
     """Runs a kind of call eagerly once, captures it the second time, and replays it from then on.
 
@@ -178,6 +189,10 @@ class GraphRunner:
         # The compiler waits for the GPU and takes memory, so its call is no warm-up.
         self._compiled: set[int] | None = set() if compiles else None
 
+    @property
+    def is_stopped(self) -> bool:
+        return self._capture is None
+
     def run(
         self, run_pass: Callable[[Inputs], object], inputs: Inputs, mode: ExecutionMode, run: int
     ) -> tuple[object, bool]:
@@ -190,7 +205,7 @@ class GraphRunner:
             self.eager_because = "a node's function is part of the call"
             return run_pass(inputs), False
         # The key holds everything that a capture freezes: buffers and phase, Python values, shapes.
-        shapes = [(tensor.shape, tensor.dtype) for tensor in tensors]
+        shapes = _shapes(tensors)
         tensors, positions = nested.distinct(tensors)  # A ControlNet repeats its residuals.
         key = (mode, repr((spec, shapes, positions)))
         if self._compiled is not None and hash((mode.name, key[1])) not in self._compiled:
@@ -199,7 +214,9 @@ class GraphRunner:
         if key not in self._seen and key not in self._graphs:
             return self._warm_up(key, lambda: run_pass(inputs)), False
         self.eager_because = self._seen.get(key)
-        if key not in self._graphs and not self.eager_because and self._make_space(run):
+        if key in self._graphs:
+            _fill(self._graphs[key].inputs, tensors)
+        elif not self.eager_because and self._make_space(run):
             self._record(
                 key,
                 lambda own: run_pass(nested.unflatten(spec, (own[i] for i in positions))),
@@ -208,8 +225,6 @@ class GraphRunner:
         graph = self._graphs.get(key)
         if graph is None:
             return run_pass(inputs), False
-        for static, tensor in zip(graph.inputs, tensors, strict=True):
-            static.copy_(tensor)
         graph.last_run = run
         graph.replay()
         return graph.output, True
@@ -244,17 +259,29 @@ class GraphRunner:
                 del table[key]
 
     def _make_space(self, run: int) -> bool:
-        """Evict the oldest graph if need be, and return whether one more may be captured.
+        """Evict the oldest graphs if need be, and return whether one more may be captured.
 
         This run's graphs are never evicted, or a long cycle of calls would capture every one.
         """
-        if len(self._graphs) < MAX_GRAPHS:
-            return True
-        oldest = min(self._graphs, key=lambda key: self._graphs[key].last_run)
-        if self._graphs[oldest].last_run == run:
-            return False
-        del self._graphs[oldest]
-        return True
+        while len(self._graphs) >= MAX_GRAPHS or self._held_bytes() > _MAX_HELD_BYTES:
+            oldest = min(self._graphs, key=lambda key: self._graphs[key].last_run)
+            if self._graphs[oldest].last_run == run:
+                break
+            del self._graphs[oldest]
+        return len(self._graphs) < MAX_GRAPHS
+
+    def _held_bytes(self) -> int:
+        held = nested.tensors([(graph.inputs, graph.output) for graph in self._graphs.values()])
+        return sum(tensor.nbytes for tensor in nested.distinct(held)[0])
+
+    def _static_copies(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Copy a call's tensors to fixed addresses, which graphs with the same shapes share."""
+        shapes = _shapes(tensors)
+        for graph in self._graphs.values():
+            if _shapes(graph.inputs) == shapes:
+                _fill(graph.inputs, tensors)
+                return graph.inputs
+        return [tensor.clone() for tensor in tensors]
 
     def _record(
         self,
@@ -271,7 +298,7 @@ class GraphRunner:
         assert self._capture
         failure = None
         try:
-            static = [tensor.clone() for tensor in tensors]
+            static = self._static_copies(tensors)
             output, replay = self._capture.record(drained_pass)
             self._graphs[key] = _Graph(static, output, replay)
         except RuntimeError as error:  # Memory has run out, or CUDA forbids something here.

@@ -22,7 +22,9 @@ class Runs:
     def locate(self, inputs: Inputs, residuals: Collection[str]) -> StepInfo:
         """Place a call by two rules: timesteps fall within a run, and a branch keeps its prompt."""
         timestep = next(name for name in TIMESTEPS if name in inputs)
-        time, earlier = float(torch.as_tensor(inputs[timestep]).max()), self.last
+        # LTX-AV has a pair, the video's timesteps and the audio's.
+        times = nested.leaves(inputs[timestep])
+        time, earlier = max(float(torch.as_tensor(part).max()) for part in times), self.last
         varying = {next(iter(inputs)), timestep, *residuals}
         conditioning = {name: value for name, value in inputs.items() if name not in varying}
         # The bytes are summed on the device, as fetching a prompt costs more than a skipped step.

@@ -5,6 +5,7 @@ inputs on to its outputs. So a family needs nothing for the planner but its poli
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from functools import partial, reduce
 from operator import or_
 from typing import Any
@@ -21,6 +22,7 @@ from ..layers.sequence.tokens import IMAGE, SIDE
 from ..layers.tensor.sharding import split_layers, width_of
 from ..nested import Inputs
 from ..overrides import Overrides
+from .guessed_values import GuessedValues
 from .work import By, SelfAttention, Work
 
 _META = torch.device("meta")
@@ -58,7 +60,8 @@ def trace(
                 overrides.set(layer, "forward", partial(tracer.run_layer, role, inner))
         for block in model_plan.blocks:
             block.wrap(overrides, tracer.run_block)
-        with torch.inference_mode(), tracer:
+        reads_values = model_plan.policy and model_plan.policy.replays_stack_only
+        with torch.inference_mode(), tracer, GuessedValues() if reads_values else nullcontext():
             output = forward(inputs)
     if model_plan.banding:
         tracer.work.gathered_bytes = nested.tensors(output)[0].nbytes

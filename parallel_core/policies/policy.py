@@ -65,6 +65,9 @@ class Policy:
             with that device as the default.
         makes_constants: Whether the forward may call `torch.tensor` on a list of numbers, which is
             such a copy too.
+        replays_stack_only: Whether the forward reads values from the GPU, or uploads some, outside
+            its one stack. That part then runs eagerly, and only the blocks are a CUDA graph. They
+            must all get the same arguments, and `signal` must name a layer of theirs.
         is_inferred: Whether the pack inferred this policy from a trace, and nobody wrote it.
     """
 
@@ -82,6 +85,7 @@ class Policy:
     reads_schedule: Callable[[nn.Module], bool] = lambda _: False
     cpu_factories: tuple[str, ...] = ()
     makes_constants: Callable[[Any], bool] = lambda _: False
+    replays_stack_only: bool = False
     is_inferred: bool = False
 
 

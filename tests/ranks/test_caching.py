@@ -45,7 +45,11 @@ class Run:
         linears = [m for n, m in block.named_modules() if hasattr(m, "in_features")]
         names = {module: name for name, module in block.named_modules()}
         self._watched = max(
-            (m for m in linears if not any(w in names[m] for w in ("mod", "norm", "adaLN"))),
+            (
+                m
+                for m in linears
+                if not any(w in names[m].lower() for w in ("mod", "norm", "adaln"))
+            ),
             key=lambda layer: layer.weight.numel(),
         ).weight
 

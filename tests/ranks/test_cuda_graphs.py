@@ -1,6 +1,7 @@
 """The fast path's logic, with recorded operators in place of CUDA graphs."""
 
 import itertools
+from contextlib import nullcontext
 from types import SimpleNamespace
 from unittest import mock
 
@@ -27,6 +28,7 @@ from parallel_core.layers.branch_state import StepInfo
 from parallel_core.layers.patch.stale import History, StaleMode
 from parallel_core.layers.sequence import ulysses_ring
 from parallel_core.nested import CONTROLNETS
+from parallel_core.planning.guessed_values import GuessedValues
 from support import unets
 from support.recorded_graphs import RecordedGraphs
 from support.tiny_models import TINY, TRANSFORMERS
@@ -320,6 +322,15 @@ def test_a_repeated_tensor_has_one_static_copy():
     assert [len(graph.inputs) for graph in replayer._graphs.values()] == [1, 2]
 
 
+def why_eager(engine, inputs):
+    """Some forwards read values before their blocks. The recorder sees any read within those."""
+    with GuessedValues() if engine.model_plan.policy.replays_stack_only else nullcontext():
+        engine.call(inputs, StepInfo(0, 0, 0, None))
+    reason = engine.report()["eager_because"]
+    engine.close()
+    return reason
+
+
 @pytest.mark.parametrize("name", SHAPES)
 @pytest.mark.parametrize("fields", [{}, {"ulysses": 2, "ring": 2}], ids=["whole", "hybrid"])
 @torch.inference_mode()
@@ -334,12 +345,7 @@ def test_families_neither_read_from_nor_upload_to_their_device(name, fields, mon
     plan = Plan(patch=2) if fields and family.is_unet else Plan(**fields)
     mesh = busiest_rank(network, plan, size[-2])
     engine = Engine(model, plan, mesh, torch.device("meta"), RecordedGraphs())
-    engine.call(
-        {"args": args, "named": named | {"transformer_options": {}}}, StepInfo(0, 0, 0, None)
-    )
-    reason = engine.report()["eager_because"]
-    engine.close()
-    assert reason is None
+    assert why_eager(engine, {"args": args, "named": named | {"transformer_options": {}}}) is None
 
 
 @pytest.mark.parametrize("name", [name for name in TRANSFORMERS if name.startswith("comfy")])
@@ -347,16 +353,15 @@ def test_families_neither_read_from_nor_upload_to_their_device(name, fields, mon
 def test_masks_references_and_residuals_keep_a_call_on_the_fast_path(name, monkeypatch):
     network, call = TINY[name]()
     monkeypatch.setattr("comfy.model_management.get_free_memory", lambda *_: (1 << 40, 0))
-    inputs = nested.map_tensors(lambda tensor: tensor.to("meta"), call(dict))
+    inputs = nested.map_tensors(lambda tensor: tensor.to("meta"), real := call(dict))
+    if "minimax_payload" in real:  # The forward makes a list of its tags, which cannot be guessed.
+        inputs["minimax_payload"]["text_token_tags"] = real["minimax_payload"]["text_token_tags"]
     model = SimpleNamespace(network=network.to("meta"), forward=lambda named: network(**named))
     plan = Plan(ulysses=2)
     engine = Engine(
         model, plan, busiest_rank(network, plan, 0), torch.device("meta"), RecordedGraphs()
     )
-    engine.call(inputs, StepInfo(0, 0, 0, None))
-    reason = engine.report()["eager_because"]
-    engine.close()
-    assert reason is None
+    assert why_eager(engine, inputs) is None
 
 
 def scaled(inputs):

@@ -43,10 +43,12 @@ def tokens_seen(model, call, block):
     """The call's result, and the tokens that the block's linears got."""
     seen = []
     linears = [layer for layer in block.modules() if hasattr(layer, "in_features")]
-    hooks = [
-        layer.register_forward_hook(lambda *io: seen.append(io[2][0].numel() // io[2].shape[-1]))
-        for layer in linears
-    ]
+
+    def count(_layer, _inputs, output):
+        has_batch = output.ndim > 2 or len(output) <= 2
+        seen.append((output[0] if has_batch else output).shape[:-1].numel())
+
+    hooks = [layer.register_forward_hook(count) for layer in linears]
     output = call(model)
     for hook in hooks:
         hook.remove()
@@ -292,12 +294,15 @@ def check_stale(name):
     assert max(errors[:2]) < TOLERANCE < min(errors[2:]), errors
     assert all(map(torch.equal, trajectory(part, call), first))
 
-    # Where nothing moves, what is stale is also right. Only the stacks' results are waited for.
+    # Where nothing moves, what is stale is also right. Only the stacks' results are waited for,
+    # and a side stream's attention.
     for step in range(3):
         call(part, time=0.95 - 1e-7 * step)
     traffic = traffic_of(part, lambda model: first.append(call(model, time=0.95 - 4e-7)))
     assert relative_error(first[-1], call(whole, time=0.95 - 4e-7)) < TOLERANCE
-    assert traffic.blocking_collectives == len(part.forward._engine.model_plan.policy.stacks)
+    model_plan = part.forward._engine.model_plan
+    side_layers = sum(len(block.side_attention_layers) for block in model_plan.blocks)
+    assert traffic.blocking_collectives == len(model_plan.policy.stacks) + side_layers
     assert traffic.background_bytes > 0
 
 
