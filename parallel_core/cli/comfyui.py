@@ -27,8 +27,10 @@ def find_comfyui(named: Path | None) -> Path | None:
     return next(filter(_is_comfyui, _PACK.parents), None)
 
 
-def import_comfyui(folder: Path) -> None:
+def import_comfyui(folder: Path | None) -> None:
     """Make `comfy` importable in this process. It stays on the CPU, and leaves the cards alone."""
+    if folder is None:
+        raise ValueError("This needs ComfyUI's classes. Name its folder with --comfyui.")
     try:
         imitate_host(torch.device("cpu"), str(folder), {}, [])
     except ImportError as error:

@@ -7,29 +7,34 @@ import os
 import platform
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from ..comfyui.common_models import COMFY_MODELS
 from ..comm.transport import nccl_version, transports_for
 from ..env import memory_limit, wants_eager
 from ..extras import require_diffusers
 from ..hardware.memory import available_ram, gigabytes, total_bytes
 from ..hardware.selection import name_of
+from ..planning.advice import Advice
 from ..planning.machine import Machine
 from ..runtime.host.interface import StandaloneHost
 from ..runtime.host.profiler import HardwareProfiler
 from ..runtime.host.session import Session
 from ..runtime.host.worker_group import WorkerGroup
-from . import options
-from .forecast import forecast, in_words
+from . import comfyui, options
+from .forecast import forecast, forecast_in_comfyui, in_words
 from .models import COMMON
 from .verify import verify
 
+_ALL = list(COMMON)  # As the value of --models, this very list stands for ComfyUI's models too.
 _MOST_LINES = 5  # This fits an error's heading, and the failure of each transport.
 _PACKAGES = ("comfyui-distri", "torch", "diffusers", "transformers", "accelerate", "peft")
 # Only these are printed, since other variables hold secrets, addresses and paths.
@@ -43,9 +48,11 @@ _SETTINGS = (
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_devices(parser)
     parser.add_argument(
-        "--models", nargs="*", choices=list(COMMON), default=list(COMMON), metavar="NAME",
-        help=f"those to predict for (default: {' '.join(COMMON)})",
+        "--models", nargs="*", choices=[*COMMON, *COMFY_MODELS], default=_ALL, metavar="NAME",
+        help=f"those to predict for (default: {' '.join(COMMON)}, "
+        f"and with a ComfyUI {' '.join(COMFY_MODELS)})",
     )  # fmt: skip
+    comfyui.add_argument(parser)
     parser.add_argument(
         "--verify", action="store_true",
         help="in place of speeds: run each split on a small model, and compare it with one device",
@@ -53,6 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    folder = comfyui.find_comfyui(arguments.comfyui)
     devices = options.offered_devices(arguments.devices)
     if devices == ["cpu"] or (arguments.verify and len(devices) == 1):
         devices *= 2  # One worker would have no link to test.
@@ -71,7 +79,8 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         machine, is_well = _measure(devices, dtype)
         if machine and arguments.models:
-            _forecasts(arguments.models, machine, dtype)
+            names = [*COMMON, *COMFY_MODELS] if arguments.models is _ALL else arguments.models
+            _forecasts(names, folder, machine, dtype)
     print("```")
     return 0 if is_well else 1
 
@@ -203,20 +212,31 @@ def _measure(devices: Sequence[str], dtype: torch.dtype) -> tuple[Machine | None
     return machine, len(devices) == 1 or machine.link is not None
 
 
-def _forecasts(names: Sequence[str], machine: Machine, dtype: torch.dtype) -> None:
+def _forecasts(
+    names: Sequence[str], folder: Path | None, machine: Machine, dtype: torch.dtype
+) -> None:
+    """`folder` is ComfyUI's. Some models are built by its classes, and the others by diffusers'."""
     print("Speed-up over one worker, by the best exact plan (projected, not measured)")
-    try:
-        require_diffusers("This forecast")
-    except ValueError as error:
-        return _problem("not made", error)
     on_gpus = machine.names[0] != "cpu"
     if on_gpus:
         share = {d: 0.9 * total_bytes(d) / machine.names.count(d) for d in machine.names}
         cards = (replace(c, free_bytes=min(share[c.name], memory_limit())) for c in machine.devices)
         machine = replace(machine, devices=tuple(cards))
-    for model in (COMMON[name] for name in names):
+    sources: list[tuple[Mapping[str, Any], Callable[[], None], Callable[..., Advice]]] = [
+        (COMMON, partial(require_diffusers, "This forecast"), forecast),
+        (COMFY_MODELS, partial(comfyui.import_comfyui, folder), forecast_in_comfyui),
+    ]
+    for table, import_classes, predict in sources:
+        if not (models := [table[name] for name in names if name in table]):
+            continue
         try:
-            advice = forecast(model, machine, dtype, uses_graphs=on_gpus)
-            _line(model.title, f"at {model.size}, {in_words(advice)}")
-        except Exception as error:  # No plan fits, or this diffusers lacks the class.
-            _problem(model.title, error)
+            import_classes()
+        except ValueError as error:
+            _problem("not made", f"{', '.join(model.title for model in models)}. {error}")
+            continue
+        for model in models:
+            try:
+                advice = predict(model, machine, dtype, uses_graphs=on_gpus)
+                _line(model.title, f"at {model.size}, {in_words(advice)}")
+            except Exception as error:  # No plan fits, or this release lacks the class.
+                _problem(model.title, error)

@@ -3,14 +3,17 @@
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from .. import nested
+from ..comfyui.common_models import ComfyModel
+from ..plan import Plan
 from ..planning.advice import Advice, choose
 from ..planning.choice import all_options
 from ..planning.machine import Machine
 from ..planning.model_plans import ModelPlans
 from ..planning.trace import trace
-from ..planning.workload import build_workload
+from ..planning.workload import Workload, build_workload, weight_bytes
 from .models import Model
 from .options import parse_pixels
 
@@ -24,6 +27,32 @@ def forecast(model: Model, machine: Machine, dtype: torch.dtype, uses_graphs: bo
     latent, model_plans = nested.tensors(inputs)[0], ModelPlans(network)
     work = trace(network, model_plans.with_tokens_split(), lambda named: network(**named), inputs)
     workload = build_workload(model_plans, work, latent, model.prompts, uses_graphs=uses_graphs)
+    return _best(workload, machine, model_plans, latent)
+
+
+@torch.inference_mode()
+def forecast_in_comfyui(
+    model: ComfyModel, machine: Machine, dtype: torch.dtype, uses_graphs: bool
+) -> Advice:
+    """Do the same for one of ComfyUI's models, as Distri Auto Parallel would."""
+    from ..comfyui.trace import work_of  # It imports ComfyUI, which the caller has set up.
+
+    network, inputs = model.empty(dtype), model.inputs(dtype)
+    latent, model_plans = nested.tensors(inputs)[0], ModelPlans(network)
+    work = work_of(network, model_plans.with_tokens_split(), inputs)
+    if work is None:
+        raise ValueError("Its work cannot be counted in this release of ComfyUI.")
+    sizes = {id(weight): weight.nbytes for weight in network.parameters()}
+    for block in model_plans.checked(Plan()).streamable() if model.is_eight_bit else ():
+        sizes |= {id(weight): weight.numel() for weight in block.parameters() if weight.ndim > 1}
+    weights = weight_bytes(model_plans, sizes)
+    workload = build_workload(
+        model_plans, work, latent, model.prompts, weights=weights, uses_graphs=uses_graphs
+    )
+    return _best(workload, machine, model_plans, latent)
+
+
+def _best(workload: Workload, machine: Machine, model_plans: ModelPlans, latent: Tensor) -> Advice:
     allows = partial(model_plans.allows, latent.shape)
     return choose(workload, machine, partial(all_options, allows=allows))
 
