@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field, replace
 
+from environment import comfyui_dir, comfyui_has
+
 
 @dataclass(frozen=True)
 class Family:
@@ -38,6 +40,12 @@ class Family:
     @property
     def is_unet(self) -> bool:
         return self.model_class.endswith("UNetModel")
+
+    def is_in_comfyui(self) -> bool:
+        """Whether the ComfyUI under test has this family's class."""
+        module, _, name = self.model_class.rpartition(".")
+        file = f"comfy/ldm/{module.replace('.', '/')}.py"
+        return (comfyui_dir() / file).exists() and comfyui_has(file, f"class {name}(")
 
     def sized(self, **config: object) -> "Family":
         return replace(self, config=self.config | config)
@@ -149,6 +157,29 @@ _SMALL_LTXAV = replace(
 _TWO_AND_TWO = dict(depth=2, depth_single_blocks=2)
 _SMALL_HUNYUAN = _HUNYUAN.sized(hidden_size=384, num_heads=3, **_TWO_AND_TWO)
 _SMALL_WAN = _WAN.sized(dim=512, ffn_dim=1280, num_heads=4, num_layers=3)
+_KREA2 = Family("krea2.model.SingleStreamDiT", {}, 12 * 2560, video=True, guided=False)
+_CHROMA = replace(_FLUX, model_class="chroma.model.Chroma", guided=True, pooled_width=0)
+_CHROMA = replace(_CHROMA, extras={"guidance": ()}, config=dict(
+    in_channels=64, out_channels=64, vec_in_dim=None, context_in_dim=4096, patch_size=2,
+    hidden_size=3072, num_heads=24, mlp_ratio=4.0, axes_dim=[16, 56, 56], theta=10000,
+    qkv_bias=True, txt_ids_dims=[], in_dim=64, out_dim=3072, hidden_dim=5120, n_layers=5,
+))
+_COSMOS = Family(
+    "cosmos.predict2.MiniTrainDIT",
+    dict(
+        max_img_h=240, max_img_w=240, max_frames=128, in_channels=16, out_channels=16,
+        patch_spatial=2, patch_temporal=1, model_channels=384, pos_emb_cls="rope3d",
+        use_adaln_lora=True,
+    ),
+    1024, video=True,
+)
+
+
+def _wan_variant(model_class: str, channels: int = 16, **config: object) -> Family:
+    family = replace(_SMALL_WAN, model_class=f"wan.{model_class}", channels=channels)
+    narrow = dict(dim=384, ffn_dim=640, num_heads=3, num_layers=4, in_dim=channels)
+    return family.sized(**narrow | config)
+
 
 FAMILIES = {
     "sd15": _unet(768, [1, 2, 4, 4], [2, 2, 2, 2], [1, 1, 1, 0], num_heads=8),
@@ -183,10 +214,22 @@ FAMILIES = {
         model_type="i2v", in_dim=36
     ),
     "wan22-small": replace(_SMALL_WAN, channels=48).sized(in_dim=48, out_dim=48),
-    # This variant has its own class, and so has no policy.
-    "wan-vace-small": replace(_SMALL_WAN, model_class="wan.model.VaceWanModel").sized(
-        vace_layers=1, vace_in_dim=96
+    "wan-vace-small": _wan_variant("model.VaceWanModel", vace_layers=2, vace_in_dim=96),
+    "wan-camera-small": _wan_variant("model.CameraWanModel", 32),
+    "wan-scail-small": _wan_variant("model.SCAILWanModel", 20),
+    "wan-scail2-small": _wan_variant("model.SCAIL2WanModel", 20),
+    "wan-s2v-small": _wan_variant("model.WanModel_S2V", num_layers=5),
+    "wan-animate-small": _wan_variant("model_animate.AnimateWanModel", 36, num_layers=10),
+    # This variant has no written policy.
+    "wan-humo-small": _wan_variant("model.HumoWanModel", 36),
+    "krea2-small": replace(_KREA2, context_width=3 * 160).sized(
+        features=512, heads=4, kvheads=2, layers=2, txtlayers=3, txtdim=160
     ),
+    # ComfyUI gives these two 10 blocks and 16 heads at any unknown width.
+    "cosmos-predict2-small": _COSMOS,
+    "anima-small": replace(_COSMOS, model_class="anima.model.Anima"),
+    # ComfyUI forces this width, and the size of the MLP that makes the modulations.
+    "chroma-small": _CHROMA.sized(depth=1, depth_single_blocks=1),
     "minimax-small": _SMALL_MINIMAX,
     "ltxv-small": _SMALL_LTXV,
     "ltx20-small": _SMALL_LTXAV,

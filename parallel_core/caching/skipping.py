@@ -5,7 +5,8 @@ decision made outside, the blocks are either computed or predicted. So each pass
 decisions, and can be a CUDA graph. The blocks here see only this rank's tokens.
 """
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
 from enum import Enum, auto
 from functools import partial
 from typing import TypeVar
@@ -14,6 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import nested
+from ..layers.sequence.between_blocks import BetweenBlocks
+from ..layers.sequence.by_frame import FrameLayer, LayerForward
 from ..layers.sequence.stack import Block, BlockForward, BlockOutput, Stack
 from ..layers.sequence.tokens import IMAGE
 from ..layers.tensor.sharding import Layers, width_of
@@ -49,6 +52,7 @@ class Skipping:
         # Within a stack, this holds the image's tokens and then each side stream, as they entered
         # the predicted blocks.
         self._bases: list[Tensor] = []
+        self._uses: Counter[Hashable] = Counter()  # This counts each layer's runs in this pass.
 
     def run(
         self, forward: Callable[[], Output], cache: FeatureCache | None, phase: Phase
@@ -60,7 +64,7 @@ class Skipping:
         except _Probed as probed:
             return probed.args[0]
         finally:
-            self._cache, self._bases = None, []
+            self._cache, self._bases, self._uses = None, [], Counter()
         if phase is Phase.PROBE:
             raise RuntimeError("The model never ran the layer that the cache watches.")
         return output
@@ -70,6 +74,13 @@ class Skipping:
         for block in blocks:
             probes = but_first and block is blocks[0]
             block.wrap(self._overrides, partial(self._run_block, probes))
+
+    def skip_between_blocks(self, between: BetweenBlocks) -> None:
+        """Skip what runs within a stack along with it, as the stack's residual holds its effect."""
+        for block in between.second_blocks:
+            block.wrap(self._overrides, self._run_second_block)
+        for layer in between.frame_layers:
+            layer.wrap(self._overrides, self._run_frame_layer)
 
     def predict_layers(self, layers: Layers) -> None:
         """Cache each attention and MLP, as TaylorSeer does. They then get this step's gates."""
@@ -137,6 +148,28 @@ class Skipping:
             cache.record((block, index), stream - bases[index])
         return output
 
+    def _run_second_block(self, block: Block, run: BlockForward, arguments: Inputs) -> BlockOutput:
+        cache, skip = self._cache, self._phase is Phase.SKIP
+        streams = nested.tensors(block.unchanged(arguments))
+        if cache is None or self._bases:
+            return (streams[0].new_zeros(()), *streams) if cache and skip else run(arguments)
+        # This block follows the stack's last, so its residual is a feature of its own.
+        if skip:
+            return (cache.predict(self._next_use(block)), *streams)
+        output = run(arguments)
+        cache.record(self._next_use(block), nested.tensors(output)[0])
+        return output
+
+    def _run_frame_layer(self, layer: FrameLayer, run: LayerForward, arguments: Inputs) -> Tensor:
+        """After the stack's last block the layer always runs, on the predicted tokens too."""
+        is_skipped = self._bases and self._phase is Phase.SKIP
+        return layer.unchanged(arguments) if is_skipped else run(arguments)
+
+    def _next_use(self, layer: Hashable) -> Hashable:
+        """Name a layer's feature. A second stack runs once for each stream, with other values."""
+        self._uses[layer] += 1
+        return layer, self._uses[layer]
+
     def _first_block(
         self, cache: FeatureCache, block: Block, run: BlockForward, arguments: Inputs, image: Tensor
     ) -> BlockOutput:
@@ -158,10 +191,10 @@ class Skipping:
 
     def _predicted(self, forward: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
         if self._cache is not None and self._phase is Phase.SKIP:
-            return self._cache.predict(forward)
+            return self._cache.predict(self._next_use(forward))
         output = forward(*args, **kwargs)
         if self._cache is not None:
-            self._cache.record(forward, output)
+            self._cache.record(self._next_use(forward), output)
         return output
 
     def _idle(self, width: int | None, forward: Callable[..., Tensor], x: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from typing import NoReturn
 from torch import nn
 
 from ..layers.patch.bands import Bands
+from ..layers.sequence.between_blocks import BetweenBlocks
 from ..layers.sequence.stack import Block
 from ..layers.tensor.sharding import Sharding, split_layers
 from ..nested import Inputs
@@ -41,6 +42,7 @@ class ModelPlan:
         self.sites = policy.sites(model) if policy else {}
         self.residuals = policy.residuals if policy else ()
         self.blocks: list[Block] = []  # It stays empty unless a technique calls `find_blocks`.
+        self.between = BetweenBlocks()  # So does this.
         for technique in self.techniques():
             technique.check()
 
@@ -109,7 +111,12 @@ class ModelPlan:
 
     def find_blocks(self) -> None:
         """Fill `blocks` from the policy's stacks, or raise a `LookupError` that says why not."""
-        self.blocks = self._stacked_blocks()
+        self.blocks, self.between = self._stacked_blocks(), self._between_blocks()
+
+    @property
+    def all_blocks(self) -> list[Block]:
+        """The stacks' blocks, and then those of their second stacks."""
+        return [*self.blocks, *self.between.second_blocks]
 
     def refuse(self, technique: str, subject: str) -> NoReturn:
         """Raise the error for a technique that cannot split `subject`, with those that can."""
@@ -129,14 +136,12 @@ class ModelPlan:
 
         Whatever a skipped call still runs stays on the device.
         """
-        if self.policy and self.blocks:
-            blocks = [block.module for block in self.blocks]
-            if self.predicts_layers:
-                columns, rows, *_ = split_layers(blocks, self.policy.shards)
-                layers = {*columns, *rows}
-                return [part for block in blocks for part in block.modules() if part in layers]
-            return blocks[1:] if self._probes_first_block() else blocks
-        return self._any_blocks()
+        if self.policy and self.predicts_layers:
+            blocks = [block.module for block in self.all_blocks]
+            columns, rows, *_ = split_layers(blocks, self.policy.shards)
+            layers = {*columns, *rows}
+            return [part for block in blocks for part in block.modules() if part in layers]
+        return self._any_blocks()[1 if self._probes_first_block() else 0 :]
 
     def compilable(self) -> list[nn.Module]:
         """The blocks, and their self-attention layers, which a split wraps separately."""
@@ -146,7 +151,7 @@ class ModelPlan:
             return [block for block in blocks if attention.intersection(block.modules())]
         inner = [
             layer
-            for block in self.blocks
+            for block in self.all_blocks
             for layer in (*block.attention_layers, *block.side_attention_layers)
         ]
         return list(dict.fromkeys([*blocks, *inner]))
@@ -154,12 +159,15 @@ class ModelPlan:
     def _any_blocks(self) -> list[nn.Module]:
         with suppress(LookupError):
             if stacked := self._stacked_blocks():
-                return [block.module for block in stacked]
+                return [*(block.module for block in stacked), *self._between_blocks().streamable]
         return _outermost_blocks(self.model)
 
     def _stacked_blocks(self) -> list[Block]:
         stacks = self.policy.stacks if self.policy else ()
         return [block for stack in stacks for block in stack.blocks_of(self.model)]
+
+    def _between_blocks(self) -> BetweenBlocks:
+        return BetweenBlocks.of(self.model, self.policy.stacks if self.policy else ())
 
     def _probes_first_block(self) -> bool:
         signal = self.policy.signal if self.policy else None

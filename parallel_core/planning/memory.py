@@ -203,7 +203,7 @@ def footprint_of(
     image_tokens = round(policy.tokens(model_plan.model, shape) * growth)
     tokens = image_tokens + text_tokens if TEXT in first.streams.values() else image_tokens
     head_size = width // _heads(first.module, policy.shards)
-    for block in model_plan.blocks:
+    for block in model_plan.all_blocks:
         all_layers = tokens + _image_attention_layers(block, policy.shards) * image_tokens
         keys[head_size] += shape[0] * all_layers * width
     cached = _cached_features(model_plan) * shape[0] * image_tokens * width * itemsize
@@ -212,7 +212,7 @@ def footprint_of(
 
 def _heads(block: nn.Module, rules: Sequence[Shard]) -> int:
     """Return the number of heads in the first attention layer of `block`."""
-    names = [rule.units for rule in rules if rule.units]
+    names = [rule.units.rpartition(".")[2] for rule in rules if rule.units]
     counts = (getattr(m, name) for m in block.modules() for name in names if hasattr(m, name))
     return next(counts, 1)
 
@@ -238,7 +238,7 @@ def _cached_features(model_plan: ModelPlan) -> int:
         # In a block with two streams, half of the predicted layers are the text's.
         features = sum(
             math.ceil(len(split_layers([block.module], policy.shards).rows) / len(block.streams))
-            for block in model_plan.blocks
+            for block in model_plan.all_blocks
         )
     if plan.cache == "taylorseer":
         return features * (plan.cache_order + 1)

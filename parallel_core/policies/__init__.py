@@ -12,14 +12,18 @@ from .policy import Policy
 
 # Each of these modules has a tuple named `POLICIES`.
 _FAMILIES = (
+    "comfy_chroma",
+    "comfy_cosmos",
     "comfy_flux",
     "comfy_hunyuan",
+    "comfy_krea",
     "comfy_lumina",
     "comfy_pixart",
     "comfy_qwen",
     "comfy_sd3",
     "comfy_unet",
     "comfy_wan",
+    "comfy_wan_variants",
     "diffusers_flux",
     "diffusers_hunyuan",
     "diffusers_parts",

@@ -120,7 +120,7 @@ def test_auto_is_approximate_only_if_allowed(server, hardware):
 @full
 def test_auto_without_a_policy_and_beside_a_cache_or_an_override(server, hardware):
     hardware(1, 1)
-    assert server.error(workflow_of("wan-vace-small", shape=WAN.shape), auto()) < TOLERANCE
+    assert server.error(workflow_of("wan-humo-small", shape=WAN.shape), auto()) < TOLERANCE
     assert degrees(server) == {"cfg": 2}
     steps = WAN.but(sampler=(*NO_CFG, ("steps", 6)))
     server.sample(steps, cache("taylorseer"), auto())

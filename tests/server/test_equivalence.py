@@ -104,7 +104,7 @@ def test_cfg_parallel_when_the_halves_are_not_a_pair(server, workflow, calls_by_
 def test_cfg_parallel_serves_a_family_without_a_policy(server):
     for words in (77, 30):
         workflow = Workflow(
-            "wan-vace-small", shape=(1, 16, 3, 6, 4), lora=0.8, negative_tokens=words
+            "wan-humo-small", shape=(1, 16, 3, 6, 4), lora=0.8, negative_tokens=words
         )
         assert server.error(workflow, CFG) < TOLERANCE
         assert server.calls() == [(2, 0)] * 2

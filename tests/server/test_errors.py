@@ -80,8 +80,8 @@ def test_family_without_a_policy(server, refused):
     graph = server.graph(SD15, [sequence(2)])
     refused(graph, "DistriSetSequenceParallel", "no policy for UNetModel.* or patch parallel")
     for split in (tp(2), patch(2), sequence(ring=2)):
-        graph = server.graph(Workflow("wan-vace-small", shape=(1, 16, 3, 6, 4)), [split])
-        refused(graph, split[0], "no policy for VaceWanModel. Use CFG parallel")
+        graph = server.graph(Workflow("wan-humo-small", shape=(1, 16, 3, 6, 4)), [split])
+        refused(graph, split[0], "no policy for HumoWanModel. Use CFG parallel")
 
 
 @pytest.mark.parametrize(

@@ -61,12 +61,12 @@ def test_any_share_equals_stock_with_and_without_a_lora(server, workflow):
     "family",
     [
         pytest.param(
-            family, marks=[] if family in ("wan-vace-small", "pixart-sigma-small") else full
+            family, marks=[] if family in ("wan-humo-small", "pixart-sigma-small") else full
         )
-        for family in [*SHAPES, "wan-vace-small"]
+        for family in [*SHAPES, "wan-humo-small"]
     ],
 )
-@pytest.mark.quick_cases("wan-vace-small")
+@pytest.mark.quick_cases("wan-humo-small")
 def test_every_family_streams(server, family):
     shape = SHAPES.get(family, SHAPES["wan-small"])
     workflow = Workflow(

@@ -34,13 +34,16 @@ def _caller(named, time_argument, unwrap=lambda output: output):
     return call
 
 
-def _comfy(name, size=(6, 4), batch=2, arguments=None, tokens=7, frames=3, **config):
+def _comfy(name, size=(6, 4), batch=2, arguments=None, tokens=7, frames=3, adjust=None, **config):
+    """`adjust` changes the model before it gets its weights."""
+
     def make():
         family = replace(FAMILIES[name].sized(**config), tokens=tokens)
         (x, timestep), named = random_models.random_inputs(
             family, batch, (frames, *size) if family.video else size, torch.float32
         )
-        model = _filled(random_models.build(family))
+        model = random_models.build(family)
+        model = _filled(adjust(model) if adjust else model)
         time = list(inspect.signature(model.forward).parameters)[1]
         named = {"x": x, time: timestep, **named, "transformer_options": {}} | (arguments or {})
         return model, _caller(named, time)
@@ -243,6 +246,92 @@ for _name, _make in {
 TINY["comfy wan, time by frame"] = _comfy(
     "wan22-small", frames=5, arguments={"timestep": 500 + 300 * _random(2, 5)}, **_WAN
 )
+
+
+def _with_small_faces(animate):
+    """Leave the faces' encoder its last convolution, which takes 512 channels of 4 by 4 pixels."""
+    del animate.motion_encoder.enc.net_app.convs[:-1]
+    return animate
+
+
+def _with_real_positions(cosmos):
+    """RoPE's frequencies are in no file, so they cannot stay on the meta device."""
+    cosmos.build_pos_embed()
+    cosmos.llm_adapter = None  # Anima's is large, and runs outside the forward.
+    return cosmos
+
+
+def _variant(name, arguments, **config):
+    """Five frames have 30 tokens, so that most ranks begin or end within a frame."""
+    return name, arguments, {"frames": 5, **_WAN, **config}
+
+
+_POSE = {"reference_latent": _random(2, 20, 1, 6, 4), "pose_latents": _random(2, 20, 5, 3, 2)}
+_CONTROL_VIDEOS = {"vace_context": _random(2, 2, 96, 5, 6, 4), "vace_strength": [1.0, 0.6]}
+_COSMOS = {"model_channels": 120, "num_heads": 5, "num_blocks": 2, "adaln_lora_dim": 8}
+_COSMOS["adjust"] = _with_real_positions
+# Each case is a family, the arguments that its own nodes add to a call, and its sizes.
+_CONDITIONED = {
+    "comfy krea2, references": (
+        "krea2-small",
+        _REFERENCES | _ZERO_TIME,
+        {"frames": 1, "features": 96, "heads": 6, "kvheads": 3},
+    ),
+    "comfy chroma, everything": (
+        "chroma-small",
+        {"control": _control(6, 80), "attention_mask": _regions(7 + 6)},
+        {"out_dim": 80, "hidden_dim": 48, "n_layers": 2, "depth": 2, "depth_single_blocks": 2}
+        | _FLUX,
+    ),
+    "comfy anima": (
+        "anima-small",
+        {},
+        {"size": (10, 14), "frames": 1, **_COSMOS},
+    ),
+    "comfy cosmos, time by frame": (
+        "cosmos-predict2-small",
+        {"timesteps": 0.5 + 0.2 * _random(2, 5)},
+        {"frames": 5, **_COSMOS},
+    ),
+    "comfy wan camera": _variant(
+        "wan-camera-small", {"camera_conditions": _random(2, 24, 5, 48, 32)}
+    ),
+    "comfy wan scail": _variant("wan-scail-small", _POSE),
+    "comfy wan scail 2": _variant(
+        "wan-scail2-small",
+        _POSE
+        | {"ref_mask_latents": _random(2, 28, 6, 6, 4), "sam_latents": _random(2, 28, 5, 3, 2)}
+        | {"ref_mask_flag": False},
+    ),
+    "comfy wan vace": _variant("wan-vace-small", _CONTROL_VIDEOS, num_layers=4),
+    # On three ranks the last holds nothing but the reference and the earlier motion.
+    "comfy wan s2v": _variant(
+        "wan-s2v-small",
+        {
+            "audio_embed": _random(2, 25, 8, 12),
+            "control_video": _random(2, 16, 3, 10, 14),
+            "reference_latent": _random(2, 16, 1, 10, 14),
+            "reference_motion": _random(2, 16, 4, 10, 14),
+        },
+        size=(10, 14),
+        frames=3,
+        audio_dim=8,
+        audio_inject_layers=[0, 2],
+        num_layers=3,
+    ),
+    "comfy wan animate": _variant(
+        "wan-animate-small",
+        {"face_pixel_values": _random(2, 512, 13, 4, 4), "pose_latents": _random(2, 16, 4, 6, 4)},
+        num_layers=5,
+        adjust=_with_small_faces,
+    ),
+}
+for _name, (_family, _arguments, _sizes) in _CONDITIONED.items():
+    if FAMILIES[_family].is_in_comfyui():
+        TINY[_name] = _comfy(_family, arguments=_arguments, **_sizes)
+        needed = {"timesteps", *_CONTROL_VIDEOS}  # The model cannot run without these.
+        needed |= {"reference_latent"} if "ref_mask_latents" in _arguments else set()
+        EXTRAS[_name] = {key: value for key, value in _arguments.items() if key not in needed}
 
 _PARTS = ("unet", "resblock", "resnet", "diffusers block")
 TRANSFORMERS = [name for name in TINY if not any(part in name for part in _PARTS)]

@@ -6,6 +6,7 @@ from dataclasses import fields
 import pytest
 
 from environment import ROOT
+from parallel_core.layers.sequence.by_frame import ByFrame
 from parallel_core.layers.sequence.stack import Stack
 from parallel_core.policies.banding import Banding
 from parallel_core.policies.policy import Policy
@@ -19,7 +20,7 @@ def test_the_example_is_wans_whole_policy():
     assert example == source[source.index("POLICIES = ") :]
 
 
-@pytest.mark.parametrize("record", [Policy, Stack, Banding])
+@pytest.mark.parametrize("record", [Policy, Stack, ByFrame, Banding])
 def test_every_field_is_described(record):
     assert [field.name for field in fields(record) if f"`{field.name}`" not in GUIDE] == []
 

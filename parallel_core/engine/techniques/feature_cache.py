@@ -46,9 +46,11 @@ class FeatureCaching(Technique):
         if self._plan.cache == "teacache":
             skipping.watch(installation.model, policy.signal, policy.stacks[0])
         if self._model_plan.predicts_layers:
-            skipping.predict_layers(split_layers([block.module for block in blocks], policy.shards))
+            modules = [block.module for block in self._model_plan.all_blocks]
+            skipping.predict_layers(split_layers(modules, policy.shards))
         else:
             skipping.predict_stacks(blocks, but_first=self._plan.cache == "first_block")
+            skipping.skip_between_blocks(self._model_plan.between)
         installation.wrapped_layers.extend(skipping.predicted_layers)
         self._cpu_group = installation.mesh.cpu_group
         self.forget()

@@ -40,7 +40,9 @@ class TokenSplit(Technique):
     def install(self, installation: Installation) -> None:
         model_plan, group = self._model_plan, installation.mesh.tokens
         ratios = token_ratios(self._plan)
-        self._stacks = SplitStacks(model_plan.family, model_plan.blocks, group, ratios)
+        self._stacks = SplitStacks(
+            model_plan.family, model_plan.blocks, model_plan.between, group, ratios
+        )
         self._stacks.wrap_attention(installation.overrides)
 
     def finish_install(self, installation: Installation) -> None:

@@ -20,6 +20,8 @@ from ...nested import Inputs
 from ...overrides import Overrides
 from ...plan import Parts
 from ..attention import Attention, through
+from .between_blocks import BetweenBlocks
+from .by_frame import FrameLayer, LayerForward
 from .side_attention import attend_from_side
 from .stack import Block, BlockForward, BlockOutput, Stack
 from .tokens import (
@@ -72,18 +74,27 @@ class SplitStacks:
         image_tokens: How many image tokens the last call had, over all ranks.
     """
 
-    def __init__(self, family: str, blocks: Sequence[Block], group: Group, parts: Parts) -> None:
-        self._family, self._blocks, self._group, self._parts = family, blocks, group, parts
+    def __init__(
+        self,
+        family: str,
+        blocks: Sequence[Block],
+        between: BetweenBlocks,
+        group: Group,
+        parts: Parts,
+    ) -> None:
+        self._family, self._blocks, self._between = family, blocks, between
+        self._group, self._parts = group, parts
         self._split_attention: SplitAttention | None = None
         self.image_tokens: int | None = None
         self._pass: _Pass | None = None
+        self._ended_pass: _Pass | None = None  # A block of its second stack may still follow.
         # Each pair is a list of residuals that the model reads, and the uncut values of that list.
         self._residuals: list[tuple[list[object], list[object]]] = []
         self._unsplit = self._inside_model_patch = False
 
     def wrap_attention(self, overrides: Overrides) -> None:
         """Send each block's self-attention to the function that `serving` is given."""
-        for block in self._blocks:
+        for block in (*self._blocks, *self._between.second_blocks):
             for layers, attend in (
                 (block.attention_layers, partial(self._attend, block)),
                 (block.side_attention_layers, self._attend_from_side),
@@ -96,6 +107,10 @@ class SplitStacks:
         """Install the cut and the gather. Earlier wrappers will see only this rank's tokens."""
         for block in self._blocks:
             block.wrap(overrides, self._run_block)
+        for block in self._between.second_blocks:
+            block.wrap(overrides, self._run_second_block)
+        for layer in self._between.frame_layers:
+            layer.wrap(overrides, self._run_frame_layer)
 
     @contextmanager
     def serving(self, attend: SplitAttention, residuals: list[list[object]]) -> Iterator[None]:
@@ -107,6 +122,7 @@ class SplitStacks:
                 raise RuntimeError(f"{self._family} left out its last block, which gathers.")
         finally:
             self._split_attention, self._pass, self._residuals = None, None, []
+            self._ended_pass = None
 
     @contextmanager
     def unsplit(self) -> Iterator[None]:
@@ -152,6 +168,29 @@ class SplitStacks:
         first, last = (end and not self._inside_model_patch for end in (block.first, block.last))
         if first and self._split_attention is not None:
             self.enter(block, arguments)
+        output = run(self._own_arguments(block, arguments, first))
+        return self.leave(block, output) if last else output
+
+    def _run_second_block(self, block: Block, run: BlockForward, arguments: Inputs) -> BlockOutput:
+        """A second stack's streams are cut at its first block, and are never gathered."""
+        if self._unsplit:
+            return run(arguments)
+        if self._pass is not None:
+            return run(self._own_arguments(block, arguments, block.first))
+        # The image has been gathered after the last block, so this residual must be too.
+        with Overrides() as overrides:
+            overrides.set(self, "_pass", self._ended_pass)
+            residual, *streams = run(self._own_arguments(block, arguments, block.first))
+            assert residual is not None
+            return (self.gathered(residual, IMAGE), *streams)
+
+    def _run_frame_layer(self, layer: FrameLayer, run: LayerForward, arguments: Inputs) -> Tensor:
+        if self._pass is None:  # The call is unsplit, or the last block has gathered the tokens.
+            return run(arguments)
+        return layer.on_own_frames(self.tokens, run, arguments)
+
+    def _own_arguments(self, block: Block, arguments: Inputs, first: bool) -> Inputs:
+        """Cut what follows the tokens, and at a `first` block the streams too."""
         current = self._current()
         for name, value in arguments.items():
             if name in block.streams:
@@ -161,8 +200,7 @@ class SplitStacks:
                 if name not in current.arguments or current.arguments[name][0] is not value:
                     current.arguments[name] = (value, self._cut(block, name, value))
                 arguments[name] = current.arguments[name][1]
-        output = run(arguments)
-        return self.leave(block, output) if last else output
+        return arguments
 
     def _current(self) -> _Pass:
         if self._pass is None:
@@ -195,6 +233,7 @@ class SplitStacks:
 
     def leave(self, block: Block, output: BlockOutput) -> BlockOutput:
         """End the pass at a stack's last block: return `output` with all ranks' image tokens."""
+        self._ended_pass = self._pass if block.stack.second else None
         tokens, sides, self._pass = self.tokens, self._current().sides, None
         for row, wholes in self._residuals:  # The last block's residual is added after the gather.
             row[:] = wholes

@@ -14,6 +14,7 @@ from ... import nested
 from ...nested import Inputs
 from ...overrides import Overrides
 from ..attention import Seam, comfy_seam
+from .by_frame import ByFrame
 from .tokens import IMAGE, JOINT, SIDE, TEXT, Kind, RangeMask, Tokens
 
 # A `Follow` turns a whole argument of a block into the part for this rank's tokens.
@@ -92,6 +93,9 @@ class Stack:
             Such an attention is recognised by its length, since a joint one is always longer.
         text_first: Given the model, whether the text comes first in a joint sequence.
         obstacle: Given a block, names what keeps it from splitting, or returns None.
+        second: A stack whose blocks run between these, on streams of their own with the same
+            tokens. Each returns a residual, which the model adds to the image, and then its stream.
+        by_frame: The layers between the blocks that regroup the tokens by frame.
     """
 
     blocks: Mapping[str, Mapping[str, Kind]]
@@ -106,6 +110,8 @@ class Stack:
     has_image_attention: bool = False
     text_first: Callable[[Any], bool] = lambda model: True
     obstacle: Callable[[Any], str | None] = lambda block: None
+    second: "Stack | None" = None
+    by_frame: tuple[ByFrame, ...] = ()
 
     @property
     def attention_paths(self) -> tuple[str, ...]:
