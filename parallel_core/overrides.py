@@ -1,5 +1,8 @@
 """Attributes set on other people's objects, in a way that can be undone."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 _UNSET = object()
 
 
@@ -24,6 +27,17 @@ class Overrides:
                 delattr(target, name)
             else:
                 setattr(target, name, value)
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Within this, all attributes are as they were before. Then they are set again."""
+        current = [(target, name, getattr(target, name)) for target, name, _ in self._earlier]
+        self.undo()
+        try:
+            yield
+        finally:
+            for target, name, value in current:
+                self.set(target, name, value)
 
     def __enter__(self) -> "Overrides":
         return self

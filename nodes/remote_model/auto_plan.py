@@ -2,7 +2,7 @@
 
 import logging
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -28,13 +28,19 @@ from ...parallel_core.planning.memory import WeightBytes
 from ...parallel_core.planning.model_plans import ModelPlans
 from ...parallel_core.planning.work import Work
 from ...parallel_core.planning.workload import Workload, build_workload
+from ...parallel_core.proof.proof_inputs import kind_of
 from ...parallel_core.runtime.host.worker_group import groups_key
 from ...parallel_core.runtime.job import Job
+from . import refusals
 from .budget import Budget
 from .host import HostServices
+from .run_proofs import capitalised
 
 _TRACES_KEPT = 16
 _DEFAULT_STEPS = 20  # A sampler that shows no sigmas is taken to make this many.
+
+# Given a plan, it says which of its parts have failed their proofs, and how.
+Failures = Callable[[Plan], list[str]]
 
 log = logging.getLogger("distri")
 
@@ -73,6 +79,11 @@ class Step:
     def steps(self) -> int:
         sigmas = self.options.get("sample_sigmas")
         return _DEFAULT_STEPS if sigmas is None else max(len(sigmas) - 1, 1)
+
+    @property
+    def kind(self) -> str:
+        """Steps of one kind make the same kinds of calls, whatever their sizes."""
+        return f"a step of {self.prompts} {self.is_guided} {kind_of(self.inputs)}"
 
     @property
     def model_patch_sites(self) -> set[str]:
@@ -123,7 +134,13 @@ class AutoPlanner:
             return None
 
     def advise(
-        self, job: Job, auto: Auto | None, machine: Machine, budget: Budget, step: Step
+        self,
+        job: Job,
+        auto: Auto | None,
+        machine: Machine,
+        budget: Budget,
+        step: Step,
+        failures: Failures = lambda _: [],
     ) -> Advice | None:
         """Choose a plan if `auto` is given, or else review the job's. Log the outcome."""
         work = self._trace(step.inputs)
@@ -135,7 +152,7 @@ class AutoPlanner:
         equal = (1,) * len(machine.devices)
         if auto is None and machine.is_even and not shares:
             shares = equal  # On even devices the run has started already, in equal shares.
-        decide = partial(self._choose, auto, step) if auto else self._review
+        decide = partial(self._choose, job, auto, step, failures) if auto else self._review
         advice = decide(job.plan, workload, machine, shares)
         plan = advice.option.plan
         planner_chose_shares = plan.shares and not shares
@@ -159,31 +176,55 @@ class AutoPlanner:
 
     def _choose(
         self,
+        job: Job,
         auto: Auto,
         step: Step,
+        failures: Failures,
         base: Plan,
         workload: Workload,
         machine: Machine,
         shares: Sequence[float],
     ) -> Advice:
+        failed: list[str] = []
+
+        def allows(plan: Plan) -> bool:
+            if self._obstacle(step, plan):
+                return False
+            failed.extend(own := failures(plan))
+            return not own
+
         def options_for(workload: Workload, machine: Machine) -> list[Option]:
-            allows = partial(self._allows, step)
             found = all_options(
                 workload, machine, allows, approximate=auto.approximate, base=base, shares=shares
             )
             if step.has_code or step.is_guided:
                 found = [o for o in found if not any(map(machine_of, o.machine.names))] or found
-            if other := self._session.job:
+            if (other := self._session.job) and other.model_id != job.model_id:
                 # A guider has another model in this run, whose process groups this one must share.
                 key = groups_key(other.plan, other.devices)
                 found = [o for o in found if groups_key(o.plan, o.machine.names) == key] or found
             return found
 
         try:
-            return choose(workload, machine, options_for, self._loaded(shares))
-        except ValueError:
+            advice = choose(workload, machine, options_for, self._loaded(shares))
+        except ValueError as error:
             self._profiler.forget_free_bytes()  # The user may free some memory before the next try.
-            raise
+            raise ValueError(" ".join([str(error), *_sentences(failed)])) from None
+        plan, causes = advice.option.plan, failed
+        if plan.world_size == plan.cfg and len(machine.devices) > 1:
+            causes = causes + self._why_not_split(job, step, machine)
+        return replace(advice, reason=" ".join([advice.reason or "", *_sentences(causes)]))
+
+    def _why_not_split(self, job: Job, step: Step, machine: Machine) -> list[str]:
+        """Name what has ruled splits of the image out. `choose` tells of those that are slower."""
+        policy = self._model_plans.checked(Plan()).policy
+        by_tokens = Plan(patch=2) if policy and policy.banding else Plan(ulysses=2)
+        causes = [self._obstacle(step, plan) for plan in (by_tokens, Plan(tp=2))]
+        if any(map(machine_of, machine.names)) and (step.has_code or step.is_guided):
+            causes.append("a ControlNet or a node's code cannot go to another machine")
+        if (other := self._session.job) and other.model_id != job.model_id:
+            causes.append("the run's other model has decided how the workers are grouped")
+        return [cause for cause in causes if cause]
 
     def _loaded(self, given_shares: Sequence[float]) -> Option | None:
         """Return the last run's choice, if its workers still run and its shares may be kept."""
@@ -220,17 +261,28 @@ class AutoPlanner:
             self._traces[key] = work_of(self._model.diffusion_model, model_plan, inputs)
         return self._traces[key]
 
-    def _allows(self, step: Step, plan: Plan) -> bool:
-        """Whether the run would neither be refused under `plan` nor fall back to unsplit calls."""
+    def _obstacle(self, step: Step, plan: Plan) -> str | None:
+        """Say why the run would be refused under `plan` or fall back to unsplit calls, if so."""
         if plan.world_size == plan.cfg:
-            return True
-        work = self._trace(step.inputs)
-        if work is None or not self._model_plans.allows(step.latent.shape, plan):
-            return False
-        if not step.model_patch_sites <= self._model_plans.checked(Plan()).sites.keys():
-            return False
+            return None
+        model_plan = self._model_plans.checked(Plan())
+        if model_plan.policy is None:
+            return f"{model_plan.family} has no policy, so its image cannot be split"
+        if refusal := self._model_plans.refusal(step.latent.shape, plan):
+            return refusal.partition(". ")[0]  # What follows is advice for the Set nodes.
+        patches = model_patches_in({"transformer_options": step.options})
+        if unknown := [patch for site, _, patch in patches if site not in model_plan.sites]:
+            return f"the model patch of {refusals.nodes_of(unknown)} needs all tokens and heads"
+        if (work := self._trace(step.inputs)) is None:
+            return f"{model_plan.family} cannot be traced, so no split's speed can be predicted"
         if OVERRIDE in step.options and token_degree(plan) > 1:
             # Another pack's attention needs whole heads and all tokens, as only Ulysses gives.
             heads = min((layer.heads for layer in work.attention), default=0)
-            return plan.ulysses == token_degree(plan) and plan.ulysses * plan.tp <= heads
-        return True
+            if plan.ulysses < token_degree(plan) or plan.ulysses * plan.tp > heads:
+                node = refusals.node_of(step.options[OVERRIDE])
+                return f"the attention override of {node} needs all tokens of each head"
+        return None
+
+
+def _sentences(clauses: Sequence[str]) -> list[str]:
+    return [f"{capitalised(clause.rstrip('.'))}." for clause in dict.fromkeys(clauses)]

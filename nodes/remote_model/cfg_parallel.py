@@ -45,6 +45,11 @@ class _PairState(Enum):
     AWAITING_FIRST = auto()  # The first prompt has made no call yet.
     HOLDING_FIRST = auto()  # Its call waits, while ComfyUI evaluates the other prompts.
     SENT = auto()  # That call has left. Any further call of this step goes by itself.
+    DROPPED = auto()  # The plan has changed under that call, so it must be built again.
+
+
+class PlanChanged(Exception):
+    """A call has waited for its partner, and meanwhile the run has taken another plan."""
 
 
 @dataclass
@@ -98,6 +103,21 @@ class CfgParallel:
             self._pair, self._cfg_rank = None, 0
         return [outputs[cfg_rank][index] for index, cfg_rank in enumerate(cfg_ranks)]
 
+    def cuts(self, call: Call, chunks: int) -> bool:
+        """Whether `call` would try to cut this call's batch, and not send it whole."""
+        pairs = self._pair and self._pair.state in (
+            _PairState.AWAITING_FIRST,
+            _PairState.HOLDING_FIRST,
+        )
+        if call.job.plan.cfg == 1 or pairs or (call.model_patches and not self._has_policy):
+            return False
+        return chunks > 1 and len(nested.tensors(call.inputs)[0]) % chunks == 0
+
+    def drop_held_call(self) -> None:
+        """Have the call that waits for its partner, if there is one, raise `PlanChanged`."""
+        if self._pair and self._pair.state is _PairState.HOLDING_FIRST:
+            self._pair.state = _PairState.DROPPED
+
     def call(self, call: Call, chunks: int) -> object:
         """Return the output of a call whose batch holds `chunks` conditionings."""
         if call.job.plan.cfg == 1:
@@ -123,13 +143,15 @@ class CfgParallel:
             return self._hold_first(pair, call)
         if pair and pair.state is _PairState.HOLDING_FIRST:
             return self._send_with_first(pair, call)
-        parts = {(self._cfg_rank + i) % 2: part for i, part in enumerate(_cut(call, chunks))}
+        parts = {(self._cfg_rank + i) % 2: part for i, part in enumerate(cut_batch(call, chunks))}
         outputs = self._send(parts)
         return nested.join_samples([outputs[cfg_rank] for cfg_rank in parts])
 
     def _hold_first(self, pair: _Pair, call: Call) -> object:
         pair.state, pair.first_call = _PairState.HOLDING_FIRST, call
         pair.evaluate_others()  # ComfyUI comes back to `call` from in here.
+        if pair.state is _PairState.DROPPED:
+            raise PlanChanged
         if pair.state is _PairState.HOLDING_FIRST:  # The other prompts made no call.
             pair.state = _PairState.SENT
             return self._send({0: call})[0]
@@ -160,7 +182,7 @@ def _batched_with_first(conds: StepConds, x: Tensor, sigma: Tensor) -> set[int]:
     return set(found)
 
 
-def _cut(call: Call, chunks: int) -> list[Call]:
+def cut_batch(call: Call, chunks: int) -> list[Call]:
     """Cut a batch in two between conditionings. Within one, a video model mixes the samples."""
     batch = len(nested.tensors(call.inputs)[0])
     if chunks == 1 or batch % chunks:

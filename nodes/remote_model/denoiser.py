@@ -11,10 +11,12 @@ from torch import Tensor
 
 from ...parallel_core import nested
 from ...parallel_core.comfyui.loader import Loaded, seam_of
+from ...parallel_core.comfyui.setup import quantises_attention
 from ...parallel_core.comfyui.source import Source
 from ...parallel_core.comfyui.trace import model_plans_of
 from ...parallel_core.engine.model_plan import ModelPlan
 from ...parallel_core.plan import Plan
+from ...parallel_core.runtime.host.prover import Prover
 from ...parallel_core.runtime.job import ControlNetSpec, Job
 from . import controlnet, refusals
 from .auto_plan import AutoPlanner
@@ -44,8 +46,10 @@ class RemoteDenoiser:
             source, dtype=denoiser.dtype, cast=base_model.manual_cast_dtype, settled=True
         )
         self.run: Run | None = None
-        self._model_plans = model_plans_of(denoiser)
-        self.planner = AutoPlanner(base_model, loaded.dtypes, host, self._model_plans)
+        self.model_plans = model_plans_of(denoiser)
+        is_coarse = quantises_attention(host.comfy.describe()["flags"])
+        self.prover = Prover(self.model_plans.network, host.session, host.verdicts, is_coarse)
+        self.planner = AutoPlanner(base_model, loaded.dtypes, host, self.model_plans)
         self.last_state_bytes: dict[tuple[Plan, tuple[int, ...]], float] = {}
         self._base_model = weakref.ref(base_model)
         self._clone: LoadedClone | None = None
@@ -74,7 +78,7 @@ class RemoteDenoiser:
 
     def model_plan(self, plan: Plan) -> ModelPlan:
         """Raises a ValueError if the model cannot be split by `plan`."""
-        return self._model_plans.checked(plan)
+        return self.model_plans.checked(plan)
 
     def budget(self, job: Job, latent_shape: Sequence[int], conds: CondsByPrompt) -> Budget:
         return Budget(self._model, self.model_plan(job.plan), job, latent_shape, conds)
@@ -147,8 +151,7 @@ class RemoteDenoiser:
         if run:
             output = run.call(inputs)
         else:
-            job = self.clone.job
-            output = call_outside_run(self.host.session, self.model_plan(job.plan), job, inputs)
+            output = call_outside_run(self.host.session, self, self.clone.job, inputs)
         device = nested.tensors(inputs)[0].device
         return nested.map_tensors(lambda tensor: tensor.to(device), output)
 

@@ -1,4 +1,4 @@
-"""What all Distri models in one ComfyUI process share: the session, the profiler and the hub."""
+"""What all Distri models in one ComfyUI process share: the session, the files and the hub."""
 
 import logging
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from ...parallel_core.env import listen_address, read_secret
 from ...parallel_core.hardware.devices import RemoteDevice
 from ...parallel_core.runtime.host.profiler import HardwareProfiler
 from ...parallel_core.runtime.host.session import Session
+from ...parallel_core.runtime.host.verdicts import VerdictFile
 from ...parallel_core.runtime.network.hub import Hub
 from ...parallel_core.runtime.network.identity import parse_address, versions
 from .comfy_adapter import ComfyAdapter
@@ -29,6 +30,7 @@ class HostServices:
     session: Session
     profiler: HardwareProfiler
     hub: Hub | None  # This is None unless the operator lets other machines join.
+    verdicts: VerdictFile
 
     def joined_devices(self) -> list[RemoteDevice]:
         """The devices that other machines offer at this moment."""
@@ -44,9 +46,10 @@ def start_host() -> HostServices:
     if _host is None:
         comfy = ComfyAdapter()
         session = Session(comfy)
-        measured = Path(folder_paths.get_user_directory(), "distri", "measured.json")
-        profiler = HardwareProfiler(comfy, session, measured)
-        _host = HostServices(comfy, session, profiler, _listen(comfy, session))
+        folder = Path(folder_paths.get_user_directory(), "distri")
+        profiler = HardwareProfiler(comfy, session, folder / "measured.json")
+        verdicts = VerdictFile(folder / "verdicts.json", comfy.describe())
+        _host = HostServices(comfy, session, profiler, _listen(comfy, session), verdicts)
     return _host
 
 

@@ -7,6 +7,9 @@
 Each call of the denoiser then takes this path, and its output comes back along it:
 
     Run.call -> CallBuilder.build -> CfgParallel.call -> send_calls -> Session.call
+
+Before it is sent, `RunProofs` must have a verdict for its kind. If that is a failure under Auto,
+the run goes back to PLANNING, and the call is built again for the next best plan.
 """
 
 import math
@@ -31,16 +34,19 @@ from ...parallel_core.overrides import Overrides
 from ...parallel_core.plan import Plan, describe
 from ...parallel_core.planning.machine import Machine
 from ...parallel_core.planning.memory import StateBytes, check_state_fits
+from ...parallel_core.planning.model_plans import ModelPlans
+from ...parallel_core.runtime.host.prover import Claim, Prover
 from ...parallel_core.runtime.host.session import Session
 from ...parallel_core.runtime.job import ControlNetSpec, Job
 from . import controlnet, hook_loras
 from .auto_plan import Auto, AutoPlanner, Step
 from .budget import Budget
 from .call_builder import CallBuilder, chunks_in
-from .cfg_parallel import CfgParallel, EvaluatePrompts
+from .cfg_parallel import CfgParallel, EvaluatePrompts, PlanChanged
 from .comfy_adapter import HostModels
 from .comfy_types import CondsByPrompt, Options, StepConds
 from .host import HostServices
+from .run_proofs import ProofFailed, RunProofs, in_words
 from .run_warnings import RunWarnings
 from .sending import send_calls
 
@@ -66,6 +72,8 @@ class RunModel(Protocol):
     """What a run uses of its `RemoteDenoiser`, all of which outlasts the run."""
 
     planner: AutoPlanner
+    model_plans: ModelPlans
+    prover: Prover
     # The bytes that the last run reserved for stale state and caches, by its plan and latent shape.
     last_state_bytes: dict[tuple[Plan, tuple[int, ...]], float]
 
@@ -107,10 +115,12 @@ class Run:
         self._set_job(replace(clone.job, controlnets=controlnets))
 
         self._machine: Machine | None = None  # `begin` measures it for `plan`.
+        self._first_step: Step | None = None  # Auto keeps it, in case it must choose again.
         self._is_plan_chosen = False  # True once the planner has replaced the clone's plan.
         self._warnings = RunWarnings()
         self._set_up_for_plan()
         self._cfg_parallel = _cfg_parallel(self._session, self._model_plan, self._warnings)
+        self._proofs = RunProofs(model.prover, model.model_plans, self._session.status)
 
         self._has_checked_model = False
         self._has_checked_length = False
@@ -147,8 +157,10 @@ class Run:
         REVIEWING its advice only goes to the log and the panel.
         """
         assert self.awaits_first_step and self._machine
+        self._first_step = first_step if self._clone.auto else None
+        failures = partial(self._failed_proofs, first_step)
         advice = self._model.planner.advise(
-            self.job, self._clone.auto, self._machine, self._budget, first_step
+            self.job, self._clone.auto, self._machine, self._budget, first_step, failures
         )
         if self.phase is Phase.PLANNING:
             if advice:
@@ -203,11 +215,19 @@ class Run:
             self._model.check_unaltered()
             self._has_checked_model = True
         call, chunks = self._builder.build(self.job, inputs), chunks_in(inputs)
+        try:
+            self._proofs.require(call, chunks, self._cfg_parallel.cuts(call, chunks), self._reload)
+        except ProofFailed as failure:
+            self._choose_again(failure)
+            return self.call(inputs)
         # Branches show only as their calls arrive, and the first two steps show them all.
         if self._model_plan.keeps_state and call.step_info.step <= 1 and not call.unsplit:
             self._warn_if_too_short(call.step_info)
             self._reserve_for_branch(nested.tensors(inputs)[0].shape, call.step_info, chunks)
-        return self._cfg_parallel.call(call, chunks)
+        try:
+            return self._cfg_parallel.call(call, chunks)
+        except PlanChanged:
+            return self.call(inputs)
 
     def memory_required(self, input_shape: Sequence[int], **conds: object) -> float:
         """Answer ComfyUI's question whether to batch prompts: 0 for yes, and infinity for no.
@@ -240,6 +260,28 @@ class Run:
         self._host.comfy.show_plan(self._clone.node_ids, line)
         self._prepare_session(self._budget.state_bytes(self._latent_shape))
 
+    def _reload(self) -> None:
+        """Have new workers take the job, after a proof has ended the old ones."""
+        self._session.prepare(self.job, self._budget.need(self._reserved_state_bytes))
+
+    def _failed_proofs(self, step: Step, plan: Plan) -> list[str]:
+        """Say which parts of `plan` Auto has had to give up for steps like this one, and why."""
+        known = partial(self._model.prover.known, self.job, kind=step.kind, warn=False)
+        verdicts = {claim: known(claim) for claim in Claim.of(plan)}
+        return [f"{claim} {in_words(verdict)}" for claim, verdict in verdicts.items() if verdict]
+
+    def _choose_again(self, failure: ProofFailed) -> None:
+        """Under Auto, go on with the best plan that is left. Otherwise raise `failure`."""
+        if self._first_step is None:
+            raise failure
+        # Auto plans before it sees a call, so for later runs the verdict is kept by the step too.
+        self._model.prover.keep(self.job, failure.claim, self._first_step.kind, failure.verdict)
+        self._cfg_parallel.drop_held_call()
+        self._set_job(replace(self._clone.job, controlnets=self.job.controlnets))
+        self._set_up_for_plan()
+        self.phase = Phase.PLANNING
+        self.plan(self._first_step)
+
     def _warn_if_too_short(self, step_info: StepInfo) -> None:
         """Warn once if the run is too short for its cache. Only a call shows the run's length."""
         if not self._has_checked_length and step_info.steps:
@@ -267,11 +309,15 @@ class Run:
         self._free_state_bytes = self._session.free_bytes_for_state()
 
 
-def call_outside_run(session: Session, model_plan: ModelPlan, job: Job, inputs: Inputs) -> object:
+def call_outside_run(session: Session, model: RunModel, job: Job, inputs: Inputs) -> object:
     """Serve a node that calls the model without preparing to sample. No state outlasts the call."""
-    warnings = RunWarnings()
-    call = CallBuilder(model_plan, warnings).build(job, inputs)
-    return _cfg_parallel(session, model_plan, warnings).call(call, chunks_in(inputs))
+    warnings, model_plan = RunWarnings(), model.model_plan(job.plan)
+    call, chunks = CallBuilder(model_plan, warnings).build(job, inputs), chunks_in(inputs)
+    cfg_parallel = _cfg_parallel(session, model_plan, warnings)
+    proofs = RunProofs(model.prover, model.model_plans, session.status)
+    # Outside a run, each request loads the workers by itself.
+    proofs.require(call, chunks, cfg_parallel.cuts(call, chunks), reload=lambda: None)
+    return cfg_parallel.call(call, chunks)
 
 
 def _cfg_parallel(session: Session, model_plan: ModelPlan, warnings: RunWarnings) -> CfgParallel:

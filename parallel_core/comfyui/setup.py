@@ -16,11 +16,12 @@ if TYPE_CHECKING:
 
 Flags = Mapping[str, object]  # These are ComfyUI's parsed command-line arguments.
 
+_ATTENTION_FLAGS = "use_*_attention"
 _PLAIN_ATTENTION = ("use_split_cross_attention", "use_quad_cross_attention")
 # Workers take the flags that decide precision, kernels and how files are read.
 # They are patterns, since ComfyUI adds a flag for each new kernel and dtype.
 _FLAGS = (
-    *("use_*_attention", "*_upcast_attention", "disable_xformers", "*able_*_backend"),
+    *(_ATTENTION_FLAGS, "*_upcast_attention", "disable_xformers", "*able_*_backend"),
     *("force_fp32", "force_fp16", "fp*_unet", "bf16_unet", "supports_fp8_compute"),
     *("force_channels_last", "deterministic", "disable_cuda_graphs"),
     *("disable_mmap", "mmap_torch_files", "disable_pinned_memory"),
@@ -77,6 +78,14 @@ def for_the_cpu(flags: Flags) -> dict[str, object]:
     """Prefer torch's attention. ComfyUI's default on a CPU takes over twice as long."""
     is_chosen = any(flags.get(name) for name in _PLAIN_ATTENTION)
     return dict(flags) if is_chosen else {**flags, "use_pytorch_cross_attention": True}
+
+
+def quantises_attention(flags: Flags) -> bool:
+    """Whether the user has chosen SageAttention, or another kernel that is not known as exact."""
+    chosen = {
+        name for name, value in flags.items() if value and fnmatchcase(name, _ATTENTION_FLAGS)
+    }
+    return bool(chosen - {*_PLAIN_ATTENTION, "use_pytorch_cross_attention", "use_flash_attention"})
 
 
 def obstacle_to_graphs() -> str | None:

@@ -14,8 +14,10 @@ The file is never written, so a LoRA needs no backup, and unloading copies nothi
 """
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 import comfy.model_management
 import comfy.model_patcher
@@ -33,6 +35,7 @@ from . import loader, quantised
 from .controlnet import ControlNets, SpecsFor
 from .lora import Patches, failing_loudly, restored
 from .source import Source
+from .weights_from_file import loading_on_use
 
 _PREFIX = "diffusion_model."  # ComfyUI's key for a weight is this prefix and the weight's name.
 _META = torch.device("meta")
@@ -137,6 +140,7 @@ class WorkerModel:
 
         self._is_placed = False
         self._unpatched: set[RankWeight] = set()  # These are on the device, without a LoRA.
+        self._with_lora: set[str] = set()  # These are the names of the weights that have a LoRA.
         self._evicted: set[WeightRef] = set()  # These have left the device since `place`.
 
         self.streamer: Streamer | None = None
@@ -160,6 +164,26 @@ class WorkerModel:
         """Run the ControlNets that `inputs` name, and then the denoiser."""
         seam = getattr(self._denoiser, loader.seam_of(self._denoiser))
         return seam(**self.controlnets.with_residuals(inputs))
+
+    @contextmanager
+    def for_proof(self, whole: bool) -> Iterator[None]:
+        """Within this, each weight that is cut has the file's values, `whole` or as its shard.
+
+        The whole weights come to the device one layer at a time. A LoRA would have to be applied
+        to each, so neither side of a proof has the LoRAs of the weights that are cut.
+        """
+
+        def load(weight: RankWeight) -> Tensor:
+            values = weight.mapped if whole else weight.cut(weight.mapped)
+            return self._moved(weight, values, self._device)
+
+        cut = (weight for weight in self._weights.values() if weight.spec)
+        loaders = {w.ref: partial(load, w) for w in cut if whole or w.name in self._with_lora}
+        with (
+            self.streamer.unrecorded() if self.streamer else nullcontext(),
+            loading_on_use(loaders),
+        ):
+            yield
 
     def declare_streamable(self, blocks: Sequence[nn.Module]) -> list[int]:
         """Note the blocks that offload may stream, given in the order in which they run.
@@ -214,10 +238,10 @@ class WorkerModel:
 
         `lora_keys` name the other weights, which `apply_loras` loads afterwards.
         """
-        with_lora = {key.removeprefix(_PREFIX) for key in lora_keys}
+        self._with_lora = {key.removeprefix(_PREFIX) for key in lora_keys}
         self._is_placed, self._evicted = True, set()
         for weight in self._weights.values():
-            if weight.name in with_lora or weight in self._unpatched:
+            if weight.name in self._with_lora or weight in self._unpatched:
                 continue
             if not self._is_streamed(weight):
                 weight.assign(self._moved(weight, weight.cut(weight.mapped), self._device))

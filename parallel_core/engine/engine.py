@@ -3,7 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from functools import partial
 from typing import Any, Protocol
@@ -165,6 +165,10 @@ class Engine:
         """Drop stale keys and cached features, which a call that raised has left half written."""
         self._graphs.clear()
         self._split.forget()
+
+    def suspended(self) -> AbstractContextManager[None]:
+        """Within this the layers have no wrappers. Graphs, counts and stale state stay valid."""
+        return self._split.suspended()
 
     def close(self) -> None:
         self._graphs.stop("it is closed")

@@ -1,6 +1,7 @@
 """Applies a plan's techniques to one rank's model, in the order that `techniques.ORDER` fixes."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 
 from torch import Size, nn
@@ -67,6 +68,10 @@ class SplitModel:
     def remove(self) -> None:
         """Give the model back as it was, except that cut weights stay cut."""
         self._overrides.undo()
+
+    def suspended(self) -> AbstractContextManager[None]:
+        """Within this the model is as `remove` leaves it. All that is kept between calls stays."""
+        return self._overrides.suspended()
 
     def signature(self, inputs: Inputs) -> Signature:
         """The properties of a call that fix the sizes of all that is kept for its branch."""

@@ -5,7 +5,8 @@ While a block computes in one buffer, the next is copied into the other. Nothing
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -78,6 +79,17 @@ class Streamer:
             buffer.block = None
         if self._previous:
             self._fetch(self._next[self._previous], busy=None)
+
+    @contextmanager
+    def unrecorded(self) -> Iterator[None]:
+        """Passes within this are not counted, and do not change the order of the prefetches."""
+        order, previous, copied = dict(self._next), self._previous, self.copied_bytes
+        try:
+            yield
+        finally:
+            self._next, self._previous = order, previous
+            self.refresh()
+            self.copied_bytes = copied
 
     def close(self) -> None:
         self._check_innermost()

@@ -53,12 +53,14 @@ def choose(
         sentences.append(f"Changing to {ideal} would cost more in loading than it gains.")
     elif second := _runner_up(best, options):
         sentences.append(f"The next best, {second}, would take {_seconds(second)}{_why(second)}.")
+    elif best.plan.world_size == 1 and any(option.plan.world_size > 1 for option in options):
+        sentences.append("No split fits the free memory of the other devices.")
     if workload.prompts == 1 and len(machine.devices) > 1:
         sentences.append("This run has no CFG to split.")
     if len(machine.devices) == 1:
         sentences.append(_gain_of_a_second_device(workload, machine, best, options_for))
     elif machine.link is None:
-        sentences.append("No transport joins these devices, which leaves only CFG parallel.")
+        sentences.append("No transport joins these devices, so they cannot share an image.")
     return Advice(best, speedup, " ".join(sentences))
 
 

@@ -24,7 +24,7 @@ class ModelPlans:
     def __init__(self, network: nn.Module, check_shards: CheckShards | None = None) -> None:
         self._network, self._check_shards = weakref.ref(network), check_shards
         self._checked: dict[Plan, ModelPlan] = {}
-        self._can_run: dict[Plan, bool] = {}
+        self._refusals: dict[Plan, str | None] = {}
 
     @property
     def network(self) -> nn.Module:
@@ -40,28 +40,23 @@ class ModelPlans:
 
     def can_run(self, plan: Plan) -> bool:
         """Whether the model has a policy for `plan`, and its weights can be cut as that asks."""
-        if plan not in self._can_run:
-            try:
-                self.checked(plan)
-                if self._check_shards and plan.tp > 1:
-                    self._check_shards(self.network, plan)
-            except ValueError:
-                self._can_run[plan] = False
-            else:
-                self._can_run[plan] = True
-        return self._can_run[plan]
+        return self._refusal(plan) is None
 
     def allows(self, shape: Sequence[int], plan: Plan) -> bool:
         """Whether the model can run `plan` on a latent of `shape`."""
+        return self.refusal(shape, plan) is None
+
+    def refusal(self, shape: Sequence[int], plan: Plan) -> str | None:
+        """Return the message with which `plan` would be refused on a latent of `shape`, if any."""
         # The two axes are checked separately, since many plans then share each check.
         by_tokens = Plan(ulysses=plan.ulysses * plan.ring, patch=plan.patch)
-        if not (self.can_run(by_tokens) and self.can_run(Plan(tp=plan.tp))):
-            return False
+        if refusal := self._refusal(by_tokens) or self._refusal(Plan(tp=plan.tp)):
+            return refusal
         try:
             self.checked(by_tokens).check_latent(shape)
-        except ValueError:
-            return False
-        return True
+        except ValueError as error:
+            return str(error)
+        return None
 
     def with_tokens_split(self, base: Plan = Plan()) -> ModelPlan:  # noqa: B008  Plan is frozen.
         """Return a plan with the cache of `base` that splits the tokens, if the model allows that.
@@ -72,3 +67,15 @@ class ModelPlans:
         unsplit = replace(base, shares=(), **degrees)
         split = replace(unsplit, patch=2)
         return self.checked(split if self.can_run(split) else unsplit)
+
+    def _refusal(self, plan: Plan) -> str | None:
+        if plan not in self._refusals:
+            try:
+                self.checked(plan)
+                if self._check_shards and plan.tp > 1:
+                    self._check_shards(self.network, plan)
+            except ValueError as error:
+                self._refusals[plan] = str(error)
+            else:
+                self._refusals[plan] = None
+        return self._refusals[plan]

@@ -19,6 +19,9 @@ from ..comfyui.lora import Patches
 from ..comfyui.setup import HostDescription
 from ..comm.rendezvous import Rendezvous
 from ..offload.residency import OffloadBuffer
+from ..proof.fewer_blocks import Shortcuts
+from ..proof.passes import Measured, Reference
+from ..proof.probes import Probes
 from ..selftest.calls import SelfTestResult
 from .payloads import (
     CallResult,
@@ -162,6 +165,27 @@ class Requests(Protocol):
     @_request()
     def finish(self, *, model: ModelId) -> RunReport:
         """End a run: forget its cached inputs and model patches, and say what it did."""
+
+    # Proving a split. Neither request changes what a run has in the worker.
+
+    @_request()
+    def prove_whole(
+        self, *, model: ModelId, inputs: EncodedInputs, parts: list[EncodedInputs]
+    ) -> Reference | str:
+        """Run the whole model, also on any `parts` of the batch, or say why that cannot be done."""
+
+    @_request()
+    def prove_split(
+        self,
+        *,
+        model: ModelId,
+        plan: Fields,
+        inputs: EncodedInputs,
+        unsplit: bool,
+        probes: Probes,
+        shortcuts: Shortcuts,
+    ) -> Measured:
+        """Run this rank's part of the split, and compare it with the whole model's `probes`."""
 
     # Freeing memory, from the least that can go to the most.
 

@@ -75,13 +75,15 @@ def model(path, session):
     import comfy.model_management
 
     adapter = pack_module("nodes.remote_model.comfy_adapter").ComfyAdapter()
-    host = pack_module("nodes.remote_model.host").HostServices(adapter, session, None, None)
+    host = pack_module("nodes.remote_model.host").HostServices(adapter, session, None, None, None)
     source = pack_module("parallel_core.comfyui.source").Source("diffusion_models", str(path))
     loaded = pack_module("parallel_core.comfyui.loader").load(source)
     patcher = pack_module("nodes.remote_model.patcher").RemotePatcher.adopt(loaded, source, host)
     patcher.remote.planner = mock.Mock(
         **{"machine_for.return_value": None, "advise.return_value": None}
     )
+    verified = pack_module("parallel_core.proof.verdict").Verdict("verified", "as this test says")
+    patcher.remote.prover = mock.Mock(**{"known.return_value": verified})
     yield patcher.with_settings(devices=("cpu", "cpu"))
     comfy.model_management.unload_all_models()
 
@@ -137,7 +139,7 @@ def test_auto_plans_once_and_before_the_prompts_are_batched(model, session):
     sample(model.with_settings(auto=True), lambda: phases.append(model.remote.run.phase.name))
     assert phases == ["RUNNING"] * STEPS
     assert planner.advise.call_count == 1
-    assert planner.advise.call_args.args[-1].prompts == 2
+    assert planner.advise.call_args.args[-2].prompts == 2
     # One round for each step shows that even the first step's two calls were paired.
     assert session.requests == ["prepare", *["call"] * STEPS, "finish"]
     assert {call.job.plan.cfg for call in session.calls} == {2}

@@ -5,10 +5,7 @@ The file is one JSON object. A key names a machine, devices, a dtype and version
 which may be null. Released versions have written this format, so those names must stay.
 """
 
-import json
-import logging
 import math
-import os
 import platform
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,61 +18,30 @@ from ...env import transport_setting
 from ...hardware.devices import is_cpu
 from ...hardware.selection import name_of
 from ...planning.machine import Device, Link, Machine, Speed
+from .json_file import JsonFile
 
 _METHOD = 1  # Raise this when the way of measuring changes, so that older figures are void.
 
-log = logging.getLogger("distri")
-
 
 class MeasurementFile:
-    """Reads and writes the file, and keeps the measurements that must not outlast the process.
-
-    It lives in the host, as long as its `HardwareProfiler`.
-    """
+    """Reads and writes the file. It lives in the host, as long as its `HardwareProfiler`."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
-        self._unsaved: dict[str, object] = {}
+        self._file = JsonFile(path, "the measurements", "the devices are measured again")
 
     def get(self, devices: Sequence[str], dtype: torch.dtype) -> Machine | None:
         """Return None if these devices have not been measured, or their entry is damaged."""
-        key, entries = _key(devices, dtype), self._read(warn=not self._unsaved)
+        key, entries = _key(devices, dtype), self._file.entries()
         if key not in entries:
             return None
         machine = _parsed(entries[key], devices)
         if machine is None:
-            self._warn_of_damage()
+            self._file.warn_of_damage()
         return machine
 
     def put(self, machine: Machine, dtype: torch.dtype, is_lasting: bool) -> None:
         """Keep a measurement until the process ends, and in the file too if it `is_lasting`."""
-        key = _key(machine.names, dtype)
-        self._unsaved[key] = _plain(machine)
-        if not is_lasting:
-            return
-        entries = self._read(warn=False)
-        lasting = {k: v for k, v in entries.items() if k == key or k not in self._unsaved}
-        scratch = self._path.with_suffix(f".{os.getpid()}")
-        try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            scratch.write_text(json.dumps(lasting, indent=1), encoding="utf-8")
-            scratch.replace(self._path)
-            del self._unsaved[key]
-        except OSError as error:
-            log.warning("Distri: the measurements last only until a restart: %s", error)
-
-    def _read(self, warn: bool) -> dict[str, object]:
-        try:
-            return {**json.loads(self._path.read_text(encoding="utf-8")), **self._unsaved}
-        except (FileNotFoundError, NotADirectoryError):
-            pass
-        except (OSError, ValueError, TypeError, RecursionError):
-            if warn:
-                self._warn_of_damage()
-        return dict(self._unsaved)
-
-    def _warn_of_damage(self) -> None:
-        log.warning("Distri: %s is damaged, so the devices are measured again", self._path)
+        self._file.put(_key(machine.names, dtype), _plain(machine), is_lasting)
 
 
 def _key(devices: Sequence[str], dtype: torch.dtype) -> str:

@@ -43,6 +43,8 @@ log = logging.getLogger("distri")
 class WorkerError(RuntimeError):
     """A worker raised, died or hung."""
 
+    summary: str | None = None  # If it has raised, this is its exception's class and message.
+
 
 class CaptureError(WorkerError):
     """A capture failed in a way that has left its worker unfit to go on."""
@@ -299,6 +301,7 @@ class Pool:
             error = torch.cuda.OutOfMemoryError(text)  # ComfyUI unloads models for this class.
         else:
             error = WorkerError(text)
+            error.summary = failure["summary"]
         error.__cause__ = WorkerError(failure["traceback"])
         self.failed = FailedWorker(rank, self.devices[rank], failure)
         return error

@@ -5,8 +5,9 @@ import math
 import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
+from typing import TypeVar
 
 import torch
 
@@ -28,6 +29,8 @@ from .pool import CaptureError, Pool, WorkerError
 from .status import Snapshot, Status
 from .summary import log_run
 from .worker_group import WorkerGroup
+
+_Result = TypeVar("_Result")
 
 log = logging.getLogger("distri")
 
@@ -158,6 +161,14 @@ class Session:
                 outputs[cfg_rank] = PatchRejected(reasons[-1]) if reasons else own[0]["output"]
             return outputs
 
+    def ask_for_proof(
+        self, job: Job, requests: Mapping[int, Request[_Result]]
+    ) -> dict[int, _Result]:
+        """Have the workers hold `job`, and run a pass of a proof. The caller handles any error."""
+        with self._using_workers(notes_errors=False), self.status.doing("proving", len(requests)):
+            pool, _ = self._ensure_loaded(job)
+            return pool.ask(requests, self._host.check_cancel)
+
     def finish(self) -> None:
         """End a run. After a failure or a cancel, this waits for no worker."""
         with self._using_workers():
@@ -244,9 +255,9 @@ class Session:
         return next(reversed([*self._placements.values()]), None)
 
     @contextmanager
-    def _using_workers(self) -> Iterator[None]:
+    def _using_workers(self, notes_errors: bool = True) -> Iterator[None]:
         """Take the lock, show any error in the status, and clean up if the pool has ended."""
-        with self._lock, self.status.noting_errors():
+        with self._lock, self.status.noting_errors() if notes_errors else nullcontext():
             try:
                 yield
             finally:

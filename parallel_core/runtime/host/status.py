@@ -44,6 +44,8 @@ class RunStatus(TypedDict):
     model: str
     plan: str
     exact: bool
+    verified: bool | None  # None means that no call has been split yet.
+    proof: str | None
     running: bool
     degrees: dict[str, int]
     split: list[RankShare]
@@ -119,6 +121,8 @@ class Status:
             model=Path(job.source.path).name,
             plan=describe(plan),
             exact=is_exact(plan),
+            verified=None,
+            proof=None,
             running=True,
             degrees={name: getattr(plan, name) for name in DEGREES},
             split=[_share_of(job, rank) for rank in range(len(job.devices))],
@@ -130,6 +134,11 @@ class Status:
             eager_because=None,
             steps=[],  # `snapshot` fills this in.
         )
+
+    def note_proof(self, is_verified: bool, text: str) -> None:
+        """A plan counts as verified only while it is so for every kind of call in the run."""
+        if self._run and self._run["verified"] is not False:
+            self._run.update({"verified": is_verified, "proof": text})
 
     def note_call(self, step: int, results: Sequence[CallResult], backend: str) -> None:
         """Add one call to its step, from the results of the ranks that ran it."""

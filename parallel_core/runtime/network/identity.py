@@ -29,12 +29,18 @@ def parse_address(text: str) -> tuple[str, int]:
 
 def versions(comfyui: Path) -> dict[str, str]:
     """The pack's version is a digest of its source, as two clones may differ under one number."""
-    root, digest = Path(__file__).parents[2], hashlib.sha256()
-    for name in sorted(file.relative_to(root).as_posix() for file in root.rglob("*.py")):
-        digest.update((root / name).read_bytes().replace(b"\r\n", b"\n"))
     stamp = comfyui / "comfyui_version.py"
     found = stamp.is_file() and re.search(r'"(.+)"', stamp.read_text(encoding="utf-8"))
-    return {"Distri": digest.hexdigest()[:12], "ComfyUI": found[1] if found else "unknown"}
+    ours = source_digest(Path(__file__).parents[2])[:12]
+    return {"Distri": ours, "ComfyUI": found[1] if found else "unknown"}
+
+
+def source_digest(root: Path) -> str:
+    """A digest of all Python files below `root`, whatever their line endings."""
+    digest = hashlib.sha256()
+    for name in sorted(file.relative_to(root).as_posix() for file in root.rglob("*.py")):
+        digest.update((root / name).read_bytes().replace(b"\r\n", b"\n"))
+    return digest.hexdigest()
 
 
 def model_digest(path: Path, on_progress: Callable[[], None]) -> str:

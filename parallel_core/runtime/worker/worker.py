@@ -2,8 +2,8 @@
 
 import gc
 import time
-from collections.abc import Callable, Hashable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -29,6 +29,9 @@ from ...nested import Inputs
 from ...offload.residency import OffloadBuffer
 from ...plan import Plan
 from ...policies.policy import is_block
+from ...proof.fewer_blocks import Shortcuts
+from ...proof.passes import Measured, Reference, run_split, run_whole
+from ...proof.probes import Probes
 from ...selftest.calls import SelfTestResult, run_steps
 from ..input_cache import InputDecoder
 from ..patch_serializer import requiring_purity
@@ -213,6 +216,31 @@ class Worker(Requests):
         report["memory"] = self.memory(model)
         return report
 
+    # Proving a split.
+
+    def prove_whole(
+        self, model: ModelId, inputs: EncodedInputs, parts: list[EncodedInputs]
+    ) -> Reference | str:
+        with self._proving(model) as opened:
+            whole, *cut = (self._for_proof(opened, encoded) for encoded in (inputs, *parts))
+            return run_whole(opened, whole, cut, opened.controlnets.networks)
+
+    def prove_split(
+        self,
+        model: ModelId,
+        plan: Fields,
+        inputs: EncodedInputs,
+        unsplit: bool,
+        probes: Probes,
+        shortcuts: Shortcuts,
+    ) -> Measured:
+        with self._proving(model) as opened:
+            arguments, networks = self._for_proof(opened, inputs), opened.controlnets.networks
+            mesh = self._groups.mesh
+            return run_split(
+                opened, Plan(**plan), mesh, arguments, unsplit, probes, shortcuts, networks
+            )
+
     # Freeing memory.
 
     def memory(self, model: ModelId) -> MemoryUse:
@@ -311,6 +339,18 @@ class Worker(Requests):
         self._groups = ProcessGroups(device)
         self._inputs = InputDecoder(device)
         self._vae = tasks.VaeDecoding(device, self._advance)
+
+    @contextmanager
+    def _proving(self, model: ModelId) -> Iterator["WorkerModel"]:
+        """A new kind of input may come in mid-run, so the engine is set aside and not closed."""
+        with self._engines[model].suspended() if model in self._engines else nullcontext():
+            yield self._models[model]
+        torch.cuda.empty_cache()
+
+    def _for_proof(self, opened: "WorkerModel", encoded: EncodedInputs) -> Inputs:
+        # A proof runs no code of a node, so another machine may be asked for one.
+        inputs, _ = InputDecoder(self._device).decode(encoded | {"patches": None}, run=0)
+        return opened.controlnets.with_features(inputs)
 
     def _checking_patches(
         self,

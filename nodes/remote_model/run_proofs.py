@@ -1,0 +1,122 @@
+"""Sees to it that no call of a run is split in a way that has not been put to the proof."""
+
+import logging
+import time
+from collections.abc import Callable
+
+from ...parallel_core import nested
+from ...parallel_core.engine.model_plan import ModelPlan
+from ...parallel_core.plan import Plan
+from ...parallel_core.planning.model_plans import ModelPlans
+from ...parallel_core.proof.proof_inputs import kind_of
+from ...parallel_core.proof.verdict import Verdict
+from ...parallel_core.runtime.host.prover import Claim, Prover
+from ...parallel_core.runtime.host.status import Status
+from ...parallel_core.runtime.job import Call
+from .cfg_parallel import cut_batch
+
+log = logging.getLogger("distri")
+
+
+class ProofFailed(ValueError):
+    """A plan may not run. The message is the refusal that a user of the Set nodes sees."""
+
+    def __init__(self, message: str, claim: Claim, verdict: Verdict) -> None:
+        super().__init__(message)
+        self.claim, self.verdict = claim, verdict
+
+
+class RunProofs:
+    """Finds the verdict for each kind of call once, and reports it. It lasts as long as a run."""
+
+    def __init__(self, prover: Prover, model_plans: ModelPlans, status: Status) -> None:
+        self._prover, self._model_plans, self._status = prover, model_plans, status
+        self._settled: set[tuple[Plan, str, int]] = set()
+
+    def require(self, call: Call, chunks: int, is_cut: bool, reload: Callable[[], None]) -> None:
+        """Raise `ProofFailed` unless the call may be split as its job's plan says.
+
+        Its batch holds `chunks` prompts, and `is_cut` tells whether CFG parallel will cut it.
+        `reload` has new workers take the job, if a proof should end the old ones.
+        """
+        job = call.job
+        if job.plan.world_size == 1:
+            return
+        kind = f"{kind_of(call.inputs)} {call.unsplit}"
+        if (job.plan, kind, is_cut and chunks) in self._settled:
+            return
+        # A forward that mixes samples may do no harm while each prompt has only one.
+        has_several = len(nested.tensors(call.inputs)[0]) > chunks
+        kinds = {
+            claim: f"{kind} {chunks} {has_several}" if claim.cuts_batch else kind
+            for claim in Claim.of(job.plan)
+            if (is_cut if claim.cuts_batch else claim.plan.tp > 1 or not call.unsplit)
+        }
+        model_plan = self._model_plans.checked(job.plan)
+        known = {claim: self._prover.known(job, claim, kinds[claim]) for claim in kinds}
+        for claim, verdict in known.items():
+            if verdict:
+                self._act_on(verdict, claim, model_plan, call, "by an earlier proof")
+        if unknown := [claim for claim, verdict in known.items() if not verdict]:
+            started = time.perf_counter()
+            verdicts = self._prover.prove(
+                model_plan, unknown, call, chunks, lambda c: cut_batch(c, chunks), reload
+            )
+            how = f"by a proof of {time.perf_counter() - started:.2f} s"
+            for claim, verdict in verdicts.items():
+                # A user who frees memory for an inferred plan must get another attempt.
+                if verdict.outcome != "unverified" or not _needs_proof(claim, model_plan):
+                    self._prover.keep(job, claim, kinds[claim], verdict)
+            for claim, verdict in verdicts.items():
+                self._act_on(verdict, claim, model_plan, call, how)
+        self._settled.add((job.plan, kind, is_cut and chunks))
+
+    def _act_on(
+        self, verdict: Verdict, claim: Claim, model_plan: ModelPlan, call: Call, how: str
+    ) -> None:
+        subject = f"{capitalised(str(claim))} on {model_plan.family}"
+        if verdict.outcome == "verified":
+            text = f"{subject} is verified {how}: {verdict.text}."
+            log.info("Distri: %s", text)
+            self._status.note_proof(True, text)
+            return
+        text = f"{subject} {in_words(verdict)}."
+        self._status.note_proof(False, text)
+        if verdict.outcome == "unverified" and not _needs_proof(claim, model_plan):
+            log.warning("Distri: %s It runs without a proof.", text)
+            return
+        if verdict.outcome == "failed":
+            text += " It would give a wrong picture, so it is refused."
+        elif verdict.outcome == "unverified":
+            text += " Its policy was inferred, so it may not run without a proof."
+        raise ProofFailed(f"{text} {self._remedy(claim, call)}", claim, verdict)
+
+    def _remedy(self, failed: Claim, call: Call) -> str:
+        """Name the other splits of the image that the model takes. They serve at any CFG."""
+        shape, plan = nested.tensors(call.inputs)[0].shape, failed.plan
+        by_tokens = "sequence parallel", Plan(ulysses=2)
+        if not self._model_plans.allows(shape, by_tokens[1]):
+            by_tokens = "patch parallel", Plan(patch=2)
+        # All splits of the tokens rest on one part of the policy, so none replaces another.
+        candidates = [by_tokens] if failed.cuts_batch or plan.tp > 1 else []
+        if plan.world_size > plan.tp:
+            candidates.append(("tensor parallel", Plan(tp=2)))
+        names = [name for name, other in candidates if self._model_plans.allows(shape, other)]
+        names.append("Distri Auto Parallel, which takes the fastest plan that passes its proof")
+        return f"Use {', or '.join(names)}."
+
+
+def in_words(verdict: Verdict) -> str:
+    """Say what has become of a plan that is not verified, as the predicate of a sentence."""
+    what = "is not verified" if verdict.outcome == "unverified" else "has failed its proof"
+    return f"{what}: {verdict.text}"
+
+
+def _needs_proof(claim: Claim, model_plan: ModelPlan) -> bool:
+    """Nothing but its proof speaks for an inferred policy. A cut of the batch uses no policy."""
+    return bool(model_plan.policy and model_plan.policy.is_inferred) and not claim.cuts_batch
+
+
+def capitalised(text: str) -> str:
+    """Unlike `str.capitalize`, this leaves the capitals of "CFG" and of class names."""
+    return text[0].upper() + text[1:]

@@ -1,0 +1,157 @@
+"""The passes that workers make for a proof. They measure, and the host judges.
+
+No pass changes a weight or keeps any state, and each starts from the same random seed.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Protocol, TypedDict
+
+import torch
+from torch import Tensor, nn
+
+from .. import nested
+from ..comm.mesh import Mesh
+from ..engine.engine import Denoiser
+from ..engine.mode import ExecutionMode
+from ..engine.split_model import SplitModel
+from ..hardware.memory import is_out_of_memory
+from ..nested import Inputs
+from ..overrides import Overrides
+from ..plan import Plan
+from .fewer_blocks import Shortcuts, learn_shortcuts, take_shortcuts
+from .probes import Distances, Probes, measuring, round_anew, taking_probes
+
+
+class Provable(Denoiser, Protocol):
+    """A rank's model, which can also run with the whole weights of the layers that it has cut."""
+
+    def for_proof(self, whole: bool) -> AbstractContextManager[None]:
+        """Within this the cut weights are `whole` or shards, with the same values in both cases."""
+
+
+class Measured(TypedDict):
+    """What one rank has found in a pass that should equal the whole model's."""
+
+    output: list[Tensor]
+    distances: Distances
+
+
+class Reference(TypedDict):
+    """What the whole model computes, and how far from that it gets by rounding alone.
+
+    `in_parts` is there if the batch was also run in parts, as CFG parallel cuts it.
+    """
+
+    output: list[Tensor]
+    probes: Probes
+    shortcuts: Shortcuts
+    rounded: Measured
+    in_parts: Measured | None
+
+
+def run_whole(
+    model: Provable,
+    inputs: Inputs,
+    parts: Sequence[Inputs] = (),
+    controlnets: Sequence[nn.Module] = (),
+) -> Reference | str:
+    """Run the whole model on one rank alone. If it gives nothing to compare with, return why.
+
+    No other rank waits for this one, so here the model may reject the input at no cost.
+    """
+    networks = nn.ModuleList([model.network, *controlnets])
+    # A block that is left out may have had an effect that later ones need, so all are tried too.
+    for leaves_out in (True, False):
+        try:
+            with model.for_proof(whole=True):
+                return _reference(model, networks, inputs, parts, leaves_out)
+        except Exception as error:  # A model's code may fail in any way on an input of our making.
+            if is_out_of_memory(error):
+                return "there is too little free memory to run the whole model's layers"
+            cause = str(error) if isinstance(error, _NoResult) else f"the model raised {error!r}"
+    return cause
+
+
+def run_split(
+    model: Provable,
+    plan: Plan,
+    mesh: Mesh,
+    inputs: Inputs,
+    unsplit: bool,
+    probes: Probes,
+    shortcuts: Shortcuts,
+    controlnets: Sequence[nn.Module] = (),
+) -> Measured:
+    """Run this rank's part of the split, with the blocks that `run_whole` has run.
+
+    If the call is `unsplit`, only its weights are split.
+    """
+    networks = nn.ModuleList([model.network, *controlnets])
+    with model.for_proof(whole=False), Overrides() as overrides:
+        take_shortcuts(networks, shortcuts, overrides)
+        split = SplitModel(model.network, plan, mesh, controlnets)
+        try:
+            # In a run it is the host that cuts a UNet's residuals.
+            if split.model_plan.banding and not unsplit:
+                bands = split.model_plan.bands(nested.tensors(inputs)[0].shape, mesh.tokens.rank)
+                given = (name for name in split.model_plan.residuals if name in inputs)
+                inputs = inputs | {
+                    name: nested.map_tensors(bands.cut, inputs[name]) for name in given
+                }
+            with measuring(networks, probes) as distances, _fresh(inputs) as own:
+                output = _on_cpu(split.run(model.forward, own, ExecutionMode(unsplit=unsplit)))
+        finally:
+            split.remove()
+    return Measured(output=output, distances=distances)
+
+
+class _NoResult(Exception):
+    """The whole model's output is such that any split would seem to equal it, or none."""
+
+
+def _reference(
+    model: Provable, networks: nn.Module, inputs: Inputs, parts: Sequence[Inputs], leaves_out: bool
+) -> Reference:
+    def run(arguments: Inputs) -> list[Tensor]:
+        with _fresh(arguments) as own:
+            return _on_cpu(model.forward(own))
+
+    def checked(output: list[Tensor]) -> list[Tensor]:
+        if not all(tensor.isfinite().all() for tensor in output):
+            raise _NoResult("the whole model's output is not finite")
+        if not any(tensor.any() for tensor in output):
+            raise _NoResult("the whole model's output is zero")
+        return output
+
+    with Overrides() as overrides, taking_probes(networks) as probes:
+        shortcuts = learn_shortcuts(networks, overrides) if leaves_out else {}
+        output = checked(run(inputs))
+    with Overrides() as overrides:
+        take_shortcuts(networks, shortcuts, overrides)
+        in_parts = None
+        if parts:
+            with measuring(networks, probes) as distances:
+                joined = nested.join_samples([run(part) for part in parts])
+            in_parts = Measured(output=joined, distances=distances)
+        round_anew(networks, overrides)
+        with measuring(networks, probes) as distances:
+            rounded = Measured(output=checked(run(inputs)), distances=distances)
+    return Reference(
+        output=output, probes=probes, shortcuts=shortcuts, rounded=rounded, in_parts=in_parts
+    )
+
+
+@contextmanager
+def _fresh(inputs: Inputs) -> Iterator[Inputs]:
+    """Yield a copy, as a model may write into its inputs. The random state is restored after."""
+    device = nested.tensors(inputs)[0].device
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.default_generator.manual_seed(0)
+        if device.type == "cuda":
+            torch.cuda.manual_seed(0)
+        yield nested.map_distinct(torch.clone, inputs)
+
+
+def _on_cpu(output: object) -> list[Tensor]:
+    return [tensor.to("cpu", torch.float32, copy=True) for tensor in nested.tensors(output)]

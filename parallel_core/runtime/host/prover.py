@@ -1,0 +1,197 @@
+"""The host's side of a proof: it asks the workers for the passes, and keeps the verdict."""
+
+import hashlib
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import nn
+
+from ... import nested
+from ...engine.model_plan import ModelPlan
+from ...hardware.devices import is_cpu
+from ...nested import CONTROLNETS, Inputs
+from ...plan import DEGREES, Plan, cfg_group_plan, describe
+from ...proof.fewer_blocks import replaced_forward
+from ...proof.passes import Measured, Reference
+from ...proof.proof_inputs import proof_inputs
+from ...proof.verdict import Verdict, judge, least_limit
+from ..input_cache import InputEncoder
+from ..job import Call, Job
+from ..payloads import EncodedInputs
+from ..protocol import Requests, request
+from .pool import WorkerError
+from .session import Session
+from .verdicts import VerdictFile
+
+Cut = Callable[[Call], Sequence[Call]]  # It cuts a call's batch into the parts that run alone.
+
+
+@dataclass(frozen=True)
+class Claim:
+    """What one proof tests: that a part of a plan computes what the whole model does.
+
+    `plan` either cuts the batch, or is the split within one CFG group. The two are judged
+    separately, so that after a failure Auto knows which other plans would fail too.
+    """
+
+    plan: Plan
+
+    @staticmethod
+    def of(plan: Plan) -> list["Claim"]:
+        """The claims of `plan`, less all that is approximate on purpose or is no split."""
+        own = cfg_group_plan(plan)
+        degrees: dict[str, Any] = {name: getattr(own, name) for name in DEGREES}
+        split = Plan(patch_mode="sync", shares=own.shares, **degrees)
+        return [Claim(part) for part in (Plan(cfg=plan.cfg), split) if part.world_size > 1]
+
+    @property
+    def cuts_batch(self) -> bool:
+        return self.plan.cfg > 1
+
+    def __str__(self) -> str:
+        """Shares are left out, since the planner's vary. A proof's own cut is always uneven."""
+        return describe(replace(self.plan, shares=()))
+
+
+class Prover:
+    """Proves the plans of one model. It lives in the host as long as the model, held weakly."""
+
+    def __init__(
+        self, network: nn.Module, session: Session, verdicts: VerdictFile, quantises_attention: bool
+    ) -> None:
+        self._network, self._session, self._verdicts = weakref.proxy(network), session, verdicts
+        self._family, self._quantises_attention = type(network).__name__, quantises_attention
+
+    def known(self, job: Job, claim: Claim, kind: str, warn: bool = True) -> Verdict | None:
+        """Return the verdict of an earlier proof for that `kind` of input, if there was one."""
+        return self._verdicts.get(self._facts(job, claim, kind), warn)
+
+    def keep(self, job: Job, claim: Claim, kind: str, verdict: Verdict) -> None:
+        """Only a comparison outlasts the process. What has kept a proof from one may pass."""
+        subject = f"{claim} on {self._family}"
+        is_lasting = verdict.outcome in ("verified", "failed")
+        self._verdicts.put(self._facts(job, claim, kind), subject, verdict, is_lasting)
+
+    def prove(
+        self,
+        model_plan: ModelPlan,
+        claims: Sequence[Claim],
+        call: Call,
+        chunks: int,
+        cut: Cut,
+        reload: Callable[[], None],
+    ) -> dict[Claim, Verdict]:
+        """Test `claims` on inputs like those of `call`, whose batch holds `chunks` prompts.
+
+        An exception in a worker ends them all. `reload` is then called, to start new ones.
+        """
+        is_inferred = bool(model_plan.policy and model_plan.policy.is_inferred)
+        verdicts: dict[Claim, Verdict] = {}
+        for inputs in proof_inputs(model_plan, _without_code(call), chunks):
+            small = replace(call, inputs=inputs, serialized_patches=None, model_patches=())
+            verdicts = self._attempt(claims, small, cut, reload)
+            # Our own small input may be what makes a split raise. With an inferred policy that is
+            # the less likely cause, and not worth new workers for each further attempt.
+            outcomes = {verdict.outcome for verdict in verdicts.values()}
+            if "unverified" not in outcomes and (is_inferred or "raised" not in outcomes):
+                break
+        return verdicts
+
+    def _attempt(
+        self, claims: Sequence[Claim], call: Call, cut: Cut, reload: Callable[[], None]
+    ) -> dict[Claim, Verdict]:
+        least = least_limit(nested.tensors(call.inputs)[0].dtype, self._quantises_attention)
+        parts = cut(call) if any(claim.cuts_batch for claim in claims) else []
+        verdicts: dict[Claim, Verdict] = {}
+        try:
+            reference = self._run_whole(call, parts)
+            if isinstance(reference, str):
+                return dict.fromkeys(claims, Verdict("unverified", reference))
+            for claim in claims:
+                if claim.cuts_batch:
+                    assert reference["in_parts"]
+                    verdicts[claim] = judge(reference, [reference["in_parts"]], least)
+                else:
+                    verdicts[claim] = judge(
+                        reference, self._run_split(claim, call, reference), least
+                    )
+        except torch.cuda.OutOfMemoryError:
+            verdict = Verdict("unverified", "there is too little free memory")
+        except _WorkerRaised as error:
+            verdict = Verdict("raised", f"it raised {error}".rstrip("."))
+        else:
+            return verdicts
+        reload()
+        return dict.fromkeys(claims, verdict) | verdicts
+
+    def _run_whole(self, call: Call, parts: Sequence[Call]) -> Reference | str:
+        message = request(
+            Requests.prove_whole,
+            model=call.job.model_id,
+            inputs=_encoded(call),
+            parts=list(map(_encoded, parts)),
+        )
+        return self._session.ask_for_proof(call.job, {0: message})[0]
+
+    def _run_split(self, claim: Claim, call: Call, reference: Reference) -> list[Measured]:
+        message = request(
+            Requests.prove_split,
+            model=call.job.model_id,
+            plan=asdict(claim.plan),
+            inputs=_encoded(call),
+            unsplit=call.unsplit,
+            probes=reference["probes"],
+            shortcuts=reference["shortcuts"],
+        )
+        requests = dict.fromkeys(range(claim.plan.world_size), message)  # The first CFG group.
+        try:
+            return list(self._session.ask_for_proof(call.job, requests).values())
+        except WorkerError as error:
+            if error.summary is None:  # A death, a hang or a stop says nothing about the split.
+                raise
+            raise _WorkerRaised(error.summary) from error
+
+    def _facts(self, job: Job, claim: Claim, kind: str) -> list[object]:
+        # Another file of the same structure runs the same code, and so shares the verdict.
+        source = {name: value for name, value in vars(job.source).items() if name != "path"}
+        return [self._structure, source, is_cpu(job.devices[0]), str(claim), kind]
+
+    @cached_property
+    def _structure(self) -> str:
+        """A digest of the model's classes, settings and weights' formats, but not of any value."""
+        digest = hashlib.sha256()
+        for path, layer in self._network.named_modules():
+            settings = [
+                item for item in vars(layer).items() if type(item[1]) in (bool, int, float, str)
+            ]
+            weights = [
+                (name, weight.shape, weight.dtype, getattr(weight, "_layout_cls", None))
+                for name, weight in layer.named_parameters(recurse=False)
+            ]
+            forward = path and replaced_forward(layer)  # The root's is the host's own stand-in.
+            digest.update(repr((path, type(layer), settings, weights, forward)).encode())
+        return digest.hexdigest()
+
+
+class _WorkerRaised(Exception):
+    """The split has raised on an input that the whole model takes."""
+
+
+def _without_code(call: Call) -> Inputs:
+    """Leave out the model patches, which may keep state, and are checked in each call anyway."""
+    options = call.inputs["transformer_options"]
+    kept = {name: value for name, value in options.items() if not name.startswith("patches")}
+    inputs = call.inputs | {"transformer_options": kept}
+    if call.job.plan.tp > 1:  # The workers have no file from which to take a whole ControlNet.
+        inputs.pop(CONTROLNETS, None)
+    return inputs
+
+
+def _encoded(call: Call) -> EncodedInputs:
+    """Encode all of a call's inputs, and leave the run's own cache of them alone."""
+    ((_, encoded),) = InputEncoder().encode(0, replace(call, unsplit=True))
+    return encoded
