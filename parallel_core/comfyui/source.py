@@ -17,6 +17,7 @@ class Source:
         settled: Whether `dtype` and `cast` are final. ComfyUI chooses them by device, so the host
             chooses once, and the workers follow it.
         cast: The dtype to which each layer casts its weights, if it does.
+        inferred: The model's inferred policy as JSON, if the job needs one.
     """
 
     kind: str
@@ -25,3 +26,4 @@ class Source:
     fast_fp8: bool = False
     settled: bool = False
     cast: torch.dtype | None = None
+    inferred: str | None = None

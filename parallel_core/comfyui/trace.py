@@ -10,7 +10,7 @@ from torch import nn
 
 from .. import nested
 from ..engine.model_plan import ModelPlan, sharding_for
-from ..layers.attention import OVERRIDE
+from ..layers.attention import COMFY_KERNELS, OVERRIDE
 from ..nested import Inputs
 from ..overrides import Overrides
 from ..plan import Plan
@@ -21,8 +21,6 @@ from ..planning.work import By, Work
 from ..planning.workload import weight_bytes
 from . import quantised
 from .loader import network_of, seam_of
-
-_ATTENTION_NAMES = {"optimized_attention", "optimized_attention_masked"}
 
 log = logging.getLogger("distri")
 
@@ -45,11 +43,11 @@ def work_of(denoiser: nn.Module, model_plan: ModelPlan, inputs: Inputs) -> Work 
     # Of ComfyUI's attention functions, only this one takes meta tensors.
     attention = comfy.ldm.modules.attention.attention_pytorch
     options = {OVERRIDE: lambda _, *args, **kwargs: attention(*args, **kwargs)}
-    inputs = inputs | {"transformer_options": options}
+    inputs = inputs | {"transformer_options": options | {"cond_or_uncond": [0]}}
     with Overrides() as overrides:
         # Some layers pass no options on, so the names that they call are replaced too.
         for module in {sys.modules[type(layer).__module__] for layer in network.modules()}:
-            for name in vars(module).keys() & _ATTENTION_NAMES:
+            for name in vars(module).keys() & COMFY_KERNELS:
                 overrides.set(module, name, attention)
         try:
             return trace(network, model_plan, lambda named: own_forward(denoiser, **named), inputs)

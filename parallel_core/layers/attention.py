@@ -6,8 +6,9 @@ norm and RoPE, whatever LoRA or fusion those have. Tensors are `[B, tokens, head
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -18,6 +19,8 @@ from torch.overrides import TorchFunctionMode
 from ..overrides import Overrides
 
 OVERRIDE = "optimized_attention_override"  # This is ComfyUI's key in `transformer_options`.
+# Models import ComfyUI's attention kernel under these names.
+COMFY_KERNELS = ("optimized_attention", "optimized_attention_masked")
 
 Output = TypeVar("Output")
 # A kernel takes the query, the key, the value and the mask.
@@ -67,18 +70,14 @@ def comfy_seam(
     return forward(*args, **kwargs | {"transformer_options": options | {OVERRIDE: override}})
 
 
-def comfy_import_seam(module_name: str) -> Seam:
-    """Enter by a Python module's imported kernel, for layers that pass it no options."""
-    return _rebinding(
-        module_name,
-        "optimized_attention",
-        lambda attend, *args, **kwargs: _comfy_attention(attend, None, *args, **kwargs),
-    )
+def comfy_import_seam(*module_names: str) -> Seam:
+    """Enter by the kernels that Python modules import, for layers that pass those no options."""
+    return _rebinding(module_names, COMFY_KERNELS, imported_attention)
 
 
 def dispatch_seam(module_name: str) -> Seam:
     """Enter by diffusers' choice of backend, as the processors in one Python module call it."""
-    return _rebinding(module_name, "dispatch_attention_fn", _dispatched_attention)
+    return _rebinding([module_name], ["dispatch_attention_fn"], _dispatched_attention)
 
 
 def sdpa_seam(
@@ -89,18 +88,33 @@ def sdpa_seam(
         return forward(*args, **kwargs)
 
 
-def _rebinding(module_name: str, name: str, replacement: Callable[..., Tensor]) -> Seam:
+def _rebinding(
+    module_names: Sequence[str], names: Sequence[str], replacement: Callable[..., Tensor]
+) -> Seam:
     def seam(
         attend: Attend, forward: Callable[..., Output], *args: object, **kwargs: object
     ) -> Output:
-        module = sys.modules.get(module_name)
         with Overrides() as overrides:
-            # If the function has moved, `through` reports that no attention was reached.
-            if hasattr(module, name):
-                overrides.set(module, name, partial(replacement, attend, getattr(module, name)))
+            for module, name in product(map(sys.modules.get, module_names), names):
+                # If the function has moved, `through` reports that no attention was reached.
+                if kernel := getattr(module, name, None):
+                    overrides.set(module, name, partial(replacement, attend, kernel))
             return forward(*args, **kwargs)
 
     return seam
+
+
+@torch.compiler.disable
+def imported_attention(
+    attend: Attend, kernel: Callable[..., Tensor], *args: Any, **options: Any
+) -> Tensor:
+    """Stand in for one of `COMFY_KERNELS`, which itself calls any other pack's override."""
+    is_overridden = OVERRIDE in (options.get("transformer_options") or {})
+
+    def marked(attention: Attention) -> Tensor:
+        return attend(replace(attention, overridden=is_overridden))
+
+    return _comfy_attention(marked, None, kernel, *args, **options)
 
 
 @torch.compiler.disable
@@ -119,6 +133,7 @@ def _comfy_attention(
     query, key, value = (t if isinstance(t, Tensor) else t.take() for t in (query, key, value))
     heads_first = options.get("skip_reshape")
     size = query.shape[3] if heads_first else query.shape[2:].numel() // heads
+    returns_heads_first = options.pop("skip_output_reshape", False)
     chosen = partial(other_override, backend) if other_override else backend
 
     def kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
@@ -131,10 +146,13 @@ def _comfy_attention(
         tensor.transpose(1, 2) if heads_first else tensor.flatten(2).unflatten(2, (-1, size))
         for tensor in (query, key, value)
     )
+    if (group := query.shape[2] // key.shape[2]) > 1:
+        # Several query heads share a key head, and a split may give them to different ranks.
+        key, value = (t.repeat_interleave(group, 2) for t in (key, value))
+        options.pop("enable_gqa", None)
     scale, name = options.get("scale"), backend.__name__
-    return attend(
-        Attention(query, key, value, mask, scale, kernel, name, bool(other_override))
-    ).flatten(2)
+    output = attend(Attention(query, key, value, mask, scale, kernel, name, bool(other_override)))
+    return output.transpose(1, 2) if returns_heads_first else output.flatten(2)
 
 
 @torch.compiler.disable

@@ -199,6 +199,9 @@ class RankCost:
         if ranks == 1:
             return
         for count, part, nbytes in self._encoded_layers():
+            if self._work.splits_attention_alone:  # Only the other heads' output travels.
+                self._receive(nbytes * (1 - part.ulysses_heads), count)
+                continue
             if part.ulysses_size > 1:
                 # Ulysses brings the other ranks' queries, keys and values for this rank's heads,
                 # and afterwards the output of the other heads for this rank's tokens.
@@ -238,7 +241,8 @@ class RankCost:
 
     def _part_of(self, layer: SelfAttention) -> _AttentionPart:
         ratios = self._token_ratios
-        heads = max(len(split(layer.heads, self._tp_ratios)[self._position.tp]), 1)
+        shard = split(layer.heads, self._tp_ratios)[self._position.tp]
+        heads = max(len(shard), 1) if layer.is_sharded else layer.heads
         heads_by_column = split_heads(heads, self._plan.ulysses, ratios)
         width = len(heads_by_column)
         row, column = divmod(self._position.tokens, width)

@@ -4,8 +4,8 @@ Each tensor is marked with the splits that would divide it, and an operator pass
 inputs on to its outputs. So a family needs nothing for the planner but its policy.
 """
 
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial, reduce
 from operator import or_
 from typing import Any
@@ -13,19 +13,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from .. import nested
 from ..engine.model_plan import ModelPlan
 from ..layers.sequence.stack import Block, BlockForward
 from ..layers.sequence.tokens import IMAGE, SIDE
-from ..layers.tensor.sharding import split_layers, width_of
+from ..layers.tensor.sharding import split_layers
 from ..nested import Inputs
 from ..overrides import Overrides
+from ..policies.policy import Policy, block_lists
 from .guessed_values import GuessedValues
+from .meta import OnMeta, RealIndices, is_linear, meta_inputs, meta_linear, passing_over_reads
 from .work import By, SelfAttention, Work
-
-_META = torch.device("meta")
 
 
 def trace(
@@ -35,13 +34,10 @@ def trace(
 
     `model_plan` must split the tokens if the model allows that: see `with_tokens_split`.
     """
-    # Small tensors stay real, because models read lengths and times from them.
-    inputs = nested.map_tensors(
-        lambda t: t.to(_META) if t.ndim > 2 else t.to("cpu", copy=True), inputs
-    )
+    inputs, policy = meta_inputs(inputs), model_plan.policy
     latent = nested.tensors(inputs)[0]
     tracer = _Tracer(latent.dtype)
-    layers = split_layers([network], model_plan.policy.shards if model_plan.policy else ())
+    layers = split_layers([network], policy.shards if policy else ())
     roles = {
         layer: role
         for role, found in layers._asdict().items()
@@ -54,47 +50,51 @@ def trace(
         tracer.mark(latent, By.TOKENS)
     with Overrides() as overrides:
         for layer in network.modules():
-            if layer in roles or _is_linear(layer):
-                inner = partial(_linear, layer) if _is_linear(layer) else layer.forward
+            if layer in roles or is_linear(layer):
+                inner = partial(meta_linear, layer) if is_linear(layer) else layer.forward
                 role = roles.get(layer, "")
                 overrides.set(layer, "forward", partial(tracer.run_layer, role, inner))
         for block in model_plan.blocks:
             block.wrap(overrides, tracer.run_block)
-        reads_values = model_plan.policy and model_plan.policy.replays_stack_only
-        with torch.inference_mode(), tracer, GuessedValues() if reads_values else nullcontext():
+        values: AbstractContextManager[object] = nullcontext()
+        if policy and policy.is_inferred:
+            _watch_inferred(network, policy, tracer, overrides)
+            values = RealIndices()
+        elif policy and policy.replays_stack_only:
+            values = GuessedValues()
+        with torch.inference_mode(), tracer, values:
             output = forward(inputs)
     if model_plan.banding:
         tracer.work.gathered_bytes = nested.tensors(output)[0].nbytes
     return tracer.work
 
 
-def _is_linear(layer: nn.Module) -> bool:
-    return hasattr(layer, "in_features") and not hasattr(layer, "base_layer")
+def _watch_inferred(
+    network: nn.Module, policy: Policy, tracer: "_Tracer", overrides: Overrides
+) -> None:
+    """Pass over the layers that inference has passed over, and find attention that splits alone."""
+    for _, members in block_lists(network):
+        for block in members.children():
+            for layer in block.modules():
+                if layer is not block and any(True for _ in layer.children()):
+                    overrides.set(layer, "forward", partial(passing_over_reads, layer.forward))
+    if policy.attention_alone:
+        tracer.work.splits_attention_alone = True
+        for layer in policy.attention_alone.layers_of(network):
+            overrides.set(layer, "forward", partial(tracer.run_split_by_heads, layer.forward))
 
 
-def _linear(layer: nn.Module, x: Tensor, *_: object) -> Tensor:
-    """Stand in for a linear, so that the format in which its weight is stored does not matter."""
-    weight = torch.empty(width_of(layer, 0), width_of(layer, 1), dtype=x.dtype, device=_META)
-    return nn.functional.linear(x, weight)
-
-
-def _on_meta(weights_dtype: torch.dtype, tensor: Tensor) -> Tensor:
-    if isinstance(tensor, nn.Parameter):
-        return torch.empty(tensor.shape, dtype=weights_dtype, device=_META)
-    return tensor if tensor.is_meta else tensor.to(_META)
-
-
-class _Tracer(TorchDispatchMode):
+class _Tracer(OnMeta):
     """Sees every operator of one call, runs it on the meta device, and adds it to `work`."""
 
     def __init__(self, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.work, self._dtype = Work(itemsize=dtype.itemsize), dtype
+        super().__init__(dtype)
+        self.work = Work(itemsize=dtype.itemsize)
         # Marks belong to storages, so that views have them too. Each storage is kept alive here,
         # or else a new one could take its address.
         self._marks: dict[int, tuple[torch.UntypedStorage, By]] = {}
         self._layer_mark = By.NONE
-        self._results: dict[Hashable, tuple[torch.Size, tuple[int, ...], torch.dtype]] = {}
+        self._is_split_by_heads = False
 
     def mark(self, value: object, by: By) -> None:
         for storage in (tensor.untyped_storage() for tensor in nested.tensors(value)):
@@ -133,29 +133,17 @@ class _Tracer(TorchDispatchMode):
             self.mark(output, By.NONE)
         return output
 
-    def __torch_dispatch__(
-        self,
-        func: OpOverload,
-        types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: Inputs | None = None,
+    def run_split_by_heads(
+        self, forward: Callable[..., object], /, *args: object, **kwargs: object
     ) -> object:
-        kwargs = kwargs or {}
-        given = nested.tensors([args, kwargs])
-        reads_weight = not func.is_view and any(isinstance(t, nn.Parameter) for t in given)
-        if not (reads_weight or any(tensor.is_meta for tensor in given)):
-            return func(*args, **kwargs)
-        if not func.is_view:  # A view must be of the very tensor that was given.
-            # A mapped weight has the file's dtype, so it takes that of the other arguments.
-            activations = (t for t in given if not isinstance(t, nn.Parameter))
-            dtype = next((t.dtype for t in activations if t.is_floating_point()), self._dtype)
-            args, kwargs = nested.map_tensors(partial(_on_meta, dtype), (args, kwargs))
+        with Overrides() as overrides:
+            overrides.set(self, "_is_split_by_heads", True)
+            return forward(*args, **kwargs)
+
+    def observe(
+        self, func: OpOverload, args: Sequence[Any], kwargs: Inputs, output: object, is_new: bool
+    ) -> None:
         name, given = func.overloadpacket.__name__, nested.tensors([args, kwargs])
-        output: object
-        if name == "scaled_dot_product_attention":  # Torch would break it into many operators.
-            output, is_new = torch.empty_like(args[0]), True
-        else:
-            output, is_new = self._run(func, args, kwargs, given)
         if is_new or func._schema.is_mutable:
             by = self.marks_of(given) | self._layer_mark
             self._count(name, given, nested.tensors(output), by)
@@ -163,26 +151,6 @@ class _Tracer(TorchDispatchMode):
                 # A side stream stays whole, even after it has attended to split tokens.
                 by &= self.marks_of(given[0]) | By.HEADS
             self.mark(output, by)
-        return output
-
-    def _run(
-        self, func: OpOverload, args: Sequence[object], kwargs: Inputs, given: list[Tensor]
-    ) -> tuple[object, bool]:
-        """Return the result, and whether it has a storage of its own.
-
-        Meta kernels are slow and blocks repeat, so the layout of each result is remembered.
-        """
-        layouts = [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in given]
-        key = (func, repr(nested.tree_spec([args, kwargs])), *layouts)
-        if key in self._results:
-            size, stride, dtype = self._results[key]
-            return torch.empty_strided(size, stride, dtype=dtype, device=_META), True
-        output = func(*args, **kwargs)
-        storages = {tensor.untyped_storage()._cdata for tensor in given}
-        is_new = any(t.untyped_storage()._cdata not in storages for t in nested.tensors(output))
-        if is_new and isinstance(output, Tensor):
-            self._results[key] = (output.shape, output.stride(), output.dtype)
-        return output, is_new
 
     def _count(self, name: str, given: list[Tensor], made: list[Tensor], by: By) -> None:
         work, load = self.work, self.work.loads[by]
@@ -201,8 +169,9 @@ class _Tracer(TorchDispatchMode):
         elif name == "scaled_dot_product_attention":
             query, key = given[:2]  # Both are [batch, heads, tokens, head size].
             flop = 4 * query.numel() * key.shape[2]
-            if By.TOKENS in self.marks_of(key) & self.marks_of(query):
-                layer = SelfAttention(query.shape[1], query.shape[-1], query.nbytes, flop)
+            if self._is_split_by_heads or By.TOKENS in self.marks_of(key) & self.marks_of(query):
+                sizes = (query.shape[1], query.shape[-1], query.nbytes, flop)
+                layer = SelfAttention(*sizes, is_sharded=By.HEADS in by)
                 work.attention[layer] += 1
             else:
                 load.attention += flop

@@ -32,6 +32,7 @@ class SelfAttention(NamedTuple):
     head_size: int
     nbytes: int
     flop: int
+    is_sharded: bool = True  # An inferred policy may leave a layer whole under tensor parallel.
 
 
 @dataclass
@@ -41,6 +42,7 @@ class Work:
     Attributes:
         loads: The work of all operators but self-attention, by what divides it.
         attention: The self-attention layers, each with the number of times that it occurs.
+        splits_attention_alone: Whether a split of the tokens divides only those layers, by heads.
         operators: The number of kernels that the call launches.
         itemsize: The bytes of one value of an activation.
         tp_collectives: The number of collectives that tensor parallel would add.
@@ -58,6 +60,7 @@ class Work:
 
     loads: defaultdict[By, Load] = field(default_factory=lambda: defaultdict(Load))
     attention: Counter[SelfAttention] = field(default_factory=Counter)
+    splits_attention_alone: bool = False
     operators: int = 0
     itemsize: int = 2
     tp_collectives: int = 0

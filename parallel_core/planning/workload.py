@@ -60,7 +60,7 @@ def build_workload(
     if weights is None:
         sizes = {id(weight): weight.nbytes for weight in model_plans.network.parameters()}
         weights = weight_bytes(model_plans, sizes)
-    has_policy = model_plans.checked(Plan()).policy is not None  # Only then is a call captured.
+    policy = model_plans.checked(Plan()).policy
     return Workload(
         work,
         prompts,
@@ -69,7 +69,7 @@ def build_workload(
         latent.nbytes,
         steps,
         resident_percent,
-        uses_graphs and has_policy,
+        uses_graphs and policy is not None and not policy.eager_because,
     )
 
 

@@ -1,7 +1,7 @@
 """The vocabulary in which a model family says how it splits."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch import nn
 
 from ..caching.signals import Signal
 from ..layers.model_patches import BLOCKS, BlockSite, Site, model_patches_in
+from ..layers.sequence.attention_alone import AttentionAlone
 from ..layers.sequence.stack import Stack
 from ..layers.sequence.tokens import IMAGE, JOINT, TEXT
 from ..layers.tensor.sharding import Shard
@@ -53,6 +54,8 @@ class Policy:
         shards: The rules of tensor parallel. A layer that no rule names stays whole on every rank.
         banding: For a UNet, how patch parallel cuts it into bands.
         stacks: For a transformer, its stacks of blocks, in the order in which they run.
+        attention_alone: For a transformer without `stacks`, the attentions to split by heads.
+        unsplit_because: What keeps its tokens from being split, for a refusal.
         signal: For a transformer, what TeaCache watches. No feature cache runs without it.
         tokens: Given a latent's shape too, the number of image tokens that the latent makes.
         residuals: The model's arguments that hold a ControlNet's output.
@@ -68,6 +71,7 @@ class Policy:
         replays_stack_only: Whether the forward reads values from the GPU, or uploads some, outside
             its one stack. That part then runs eagerly, and only the blocks are a CUDA graph. They
             must all get the same arguments, and `signal` must name a layer of theirs.
+        eager_because: What keeps any call from being replayed as a CUDA graph, if anything does.
         is_inferred: Whether the pack inferred this policy from a trace, and nobody wrote it.
     """
 
@@ -75,6 +79,8 @@ class Policy:
     shards: tuple[Shard, ...]
     banding: Banding | None = None
     stacks: tuple[Stack, ...] = ()
+    attention_alone: AttentionAlone | None = None
+    unsplit_because: str | None = None
     signal: Signal | None = None
     tokens: Callable[[Any, Sequence[int]], int] = lambda model, shape: count_tokens(
         shape, model.patch_size
@@ -86,12 +92,22 @@ class Policy:
     cpu_factories: tuple[str, ...] = ()
     makes_constants: Callable[[Any], bool] = lambda _: False
     replays_stack_only: bool = False
+    eager_because: str | None = None
     is_inferred: bool = False
 
 
 def of_class(model: nn.Module, name: str) -> list[Any]:
     """Return the modules whose class has this name. A policy reads that class's own attributes."""
     return [module for module in model.modules() if type(module).__name__ == name]
+
+
+def block_lists(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Yield the outermost lists of modules, each with its path. Any stack is one of these."""
+    for name, child in module.named_children():
+        if isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield prefix + name, child
+        else:
+            yield from block_lists(child, f"{prefix}{name}.")
 
 
 def is_block(module: nn.Module) -> bool:
