@@ -9,6 +9,7 @@ from typing import NoReturn
 from torch import nn
 
 from ..layers.patch.bands import Bands
+from ..layers.sequence.attention_alone import AttentionAlone
 from ..layers.sequence.between_blocks import BetweenBlocks
 from ..layers.sequence.stack import Block
 from ..layers.tensor.sharding import Sharding, split_layers
@@ -62,6 +63,16 @@ class ModelPlan:
         """How the model is cut into bands, if it is a UNet under patch parallel."""
         return self.policy.banding if self.policy and self.plan.patch > 1 else None
 
+    @property
+    def attention_alone(self) -> AttentionAlone | None:
+        """The attentions that are split by heads, if the model's tokens cannot be split."""
+        return self.policy.attention_alone if self.policy else None
+
+    @property
+    def has_written_policy(self) -> bool:
+        """Only a written policy tells what the model does with other nodes' code and options."""
+        return self.policy is not None and not self.policy.is_inferred
+
     @cached_property
     def halvings(self) -> int:
         """How often a UNet that is cut into bands halves its feature maps."""
@@ -71,7 +82,7 @@ class ModelPlan:
     @property
     def best_split(self) -> str:
         """The technique that best divides this model's image, for messages."""
-        if self.policy and self.policy.stacks:
+        if self.policy and (self.policy.stacks or self.attention_alone):
             return "sequence parallel"
         return "patch parallel" if self.policy and self.policy.banding else "CFG parallel"
 
@@ -123,7 +134,7 @@ class ModelPlan:
         remedy = "Use CFG parallel, which needs none"
         if technique == "Sequence" and self.best_split == "patch parallel":
             remedy += ", or patch parallel"
-        if self.policy is not None and technique != "Tensor":
+        if self.policy and self.policy.shards and technique != "Tensor":
             remedy += ", or tensor parallel"
         raise ValueError(f"{technique} parallel has no policy for {subject}. {remedy}.")
 

@@ -14,6 +14,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import mode
 from typing import NamedTuple
 
 from torch import nn
@@ -27,6 +28,7 @@ from ..layers.sequence.tokens import TEXT
 from ..layers.tensor.sharding import Shard, split_layers, width_of
 from ..offload.residency import WeightSizes
 from ..plan import Plan, layout_of, token_ratios, tp_ratios
+from .meta import is_linear
 from .work import Work
 
 # Stock ComfyUI leaves this much of a GPU to activations, however small the latent is.
@@ -65,6 +67,7 @@ class Footprint:
         controlnets: The bytes of each ControlNet's weights.
         rows: The height of the latent if the model is a UNet, and otherwise 0.
         halvings: How often that UNet halves its feature maps.
+        is_whole: Whether every rank keeps all tokens, as when attention alone is split.
     """
 
     activations: float = 0
@@ -75,6 +78,7 @@ class Footprint:
     controlnets: tuple[int, ...] = ()
     rows: int = 0
     halvings: int = 0
+    is_whole: bool = False
 
 
 class StateBytes(NamedTuple):
@@ -130,6 +134,8 @@ class RankMemory:
             position = layout_of(plan).position(rank)
             band, shard = bands[position.tokens], shards[position.tp]
         self.token_fraction, self._tp_fraction = band / sum(bands), shard / sum(shards)
+        if footprint.is_whole:
+            self.token_fraction = 1.0
         # A buffer has one slot for each band, and every slot is as large as the largest band.
         self._padding = len(bands) * max(bands) / sum(bands)
 
@@ -196,10 +202,13 @@ def footprint_of(
             keys[width // _heads(layer, policy.shards)] += shape[0] * positions * width
         return Footprint(keys=keys, itemsize=itemsize, rows=shape[-2], halvings=model_plan.halvings)
     if not (policy and model_plan.blocks):
-        return Footprint(itemsize=itemsize)
+        return Footprint(itemsize=itemsize, is_whole=model_plan.attention_alone is not None)
 
     first = model_plan.blocks[0]
-    width = width_of(split_layers([first.module], policy.shards).rows[0], 0)
+    rows = split_layers([first.module], policy.shards).rows
+    # An inferred policy may have no rule for this block. Most of its linears read the stream.
+    linears = filter(is_linear, first.module.modules())
+    width = width_of(rows[0], 0) if rows else mode(width_of(layer, 1) for layer in linears)
     image_tokens = round(policy.tokens(model_plan.model, shape) * growth)
     tokens = image_tokens + text_tokens if TEXT in first.streams.values() else image_tokens
     head_size = width // _heads(first.module, policy.shards)

@@ -32,6 +32,10 @@ class ModelPlans:
         assert network is not None, "the model has been freed"
         return network
 
+    def forget(self) -> None:
+        """Check every plan anew, as the network has got another inferred policy."""
+        self._checked, self._refusals = {}, {}
+
     def checked(self, plan: Plan) -> ModelPlan:
         """Raise ValueError, with the reason, if the model has no policy for `plan`."""
         if plan not in self._checked:

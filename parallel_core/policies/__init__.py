@@ -8,6 +8,7 @@ from importlib import import_module
 
 from torch import nn
 
+from .inferred import ATTRIBUTE
 from .policy import Policy
 
 # Each of these modules has a tuple named `POLICIES`.
@@ -40,5 +41,6 @@ BY_CLASS: dict[str, Policy] = {
 
 
 def policy_for(model: nn.Module) -> Policy | None:
-    """Return the policy that names the model's exact class, if there is one."""
-    return BY_CLASS.get(f"{type(model).__module__}.{type(model).__qualname__}")
+    """Return the policy that names the model's exact class, or else the one inferred for it."""
+    name = f"{type(model).__module__}.{type(model).__qualname__}"
+    return BY_CLASS.get(name) or vars(model).get(ATTRIBUTE)

@@ -16,7 +16,7 @@ class Compile(Technique):
     def install(self, installation: Installation) -> None:
         model_plans = installation.networks.values()
         blocks = [block for model_plan in model_plans for block in model_plan.compilable()]
-        has_policy = self._model_plan.policy is not None
+        has_policy = self._model_plan.has_written_policy
         self._compiled = CompiledBlocks(blocks, installation.overrides, has_policy=has_policy)
 
     def finish_install(self, installation: Installation) -> None:

@@ -67,7 +67,8 @@ class PatchOnTokens(_PatchParallel, TokenSplit):
     NAME = "Patch"
 
     def applies(self) -> bool:
-        return self._plan.patch > 1 and self._model_plan.banding is None
+        model_plan = self._model_plan
+        return self._plan.patch > 1 and not (model_plan.banding or model_plan.attention_alone)
 
     def _compute(self, forward: Forward, inputs: Inputs, mode: ExecutionMode) -> object:
         with self._exchange(inputs, mode) as exchange:

@@ -14,8 +14,12 @@ class TensorParallel(Technique):
         return self._plan.tp > 1
 
     def check(self) -> None:
-        if self._model_plan.policy is None:
-            self._model_plan.refuse("Tensor", self._model_plan.family)
+        policy, family = self._model_plan.policy, self._model_plan.family
+        if policy is None:
+            self._model_plan.refuse("Tensor", family)
+        if policy.is_inferred and not policy.shards:
+            reason = "no linears of its blocks pair up as columns and rows"
+            self._model_plan.refuse("Tensor", f"{family}, and infers none, since {reason}")
         self._model_plan.sharding(rank=0)  # It raises if a rule does not match the model.
 
     def install(self, installation: Installation) -> None:

@@ -24,6 +24,8 @@ class TokenSplit(Technique):
 
     def check(self) -> None:
         model_plan = self._model_plan
+        if model_plan.policy and (reason := model_plan.policy.unsplit_because):
+            model_plan.refuse(self.NAME, f"{model_plan.family}, and infers none, since {reason}")
         if not (model_plan.policy and model_plan.policy.stacks):
             model_plan.refuse(self.NAME, model_plan.family)
         try:
@@ -91,7 +93,7 @@ class SequenceParallel(TokenSplit):
     def applies(self) -> bool:
         # A cache that predicts single layers needs the idle attention on one rank too.
         needs_attention = token_degree(self._plan) > 1 or self._model_plan.predicts_layers
-        return self._plan.patch == 1 and needs_attention
+        return self._plan.patch == 1 and needs_attention and not self._model_plan.attention_alone
 
     def check(self) -> None:
         if token_degree(self._plan) > 1:  # On one rank, a refusal is the cache's to give.

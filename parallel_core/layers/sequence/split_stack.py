@@ -233,6 +233,8 @@ class SplitStacks:
 
     def leave(self, block: Block, output: BlockOutput) -> BlockOutput:
         """End the pass at a stack's last block: return `output` with all ranks' image tokens."""
+        if block.stack.gathers_text:
+            output = self._with_whole_text(block, output)
         self._ended_pass = self._pass if block.stack.second else None
         tokens, sides, self._pass = self.tokens, self._current().sides, None
         for row, wholes in self._residuals:  # The last block's residual is added after the gather.
@@ -240,6 +242,13 @@ class SplitStacks:
         own = len(tokens.image)
         image = self._group.gather(block.image_of(output, own), 1, tokens.image_counts)
         return block.with_image(output, own, image, sides)
+
+    def _with_whole_text(self, block: Block, output: BlockOutput) -> BlockOutput:
+        pairs = zip(nested.leaves(output), block.streams.values(), strict=True)
+        text = next((stream for stream, kind in pairs if kind is TEXT), None)
+        return nested.map_tensors(
+            lambda own: self.gathered(own, TEXT) if own is text else own, output
+        )
 
     def _cut(self, block: Block, name: str, value: Any) -> object:
         current, stack = self._current(), block.stack

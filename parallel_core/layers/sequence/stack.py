@@ -87,11 +87,15 @@ class Stack:
         range_masks: Arguments that hold a mask for each range of queries, each with how to read
             those. They are in `follow` too, which must make the block attend once, unmasked.
         attention: The part of a block in which every attention is self-attention, or several.
+            A block may lack one whose name ends in `?`.
         side_attention: The parts of a block in which a side stream attends to the image.
         seam: How the kernel of that attention is reached.
         has_image_attention: Whether a block that has text may also attend to the image alone.
             Such an attention is recognised by its length, since a joint one is always longer.
         text_first: Given the model, whether the text comes first in a joint sequence.
+        gathers_after: The indices of the blocks, other than the last, whose result the model needs
+            whole. The tokens are gathered after each, and cut again.
+        gathers_text: Whether the model needs the whole text too, wherever the image is gathered.
         obstacle: Given a block, names what keeps it from splitting, or returns None.
         second: A stack whose blocks run between these, on streams of their own with the same
             tokens. Each returns a residual, which the model adds to the image, and then its stream.
@@ -109,6 +113,8 @@ class Stack:
     seam: Seam = comfy_seam
     has_image_attention: bool = False
     text_first: Callable[[Any], bool] = lambda model: True
+    gathers_after: tuple[int, ...] = ()
+    gathers_text: bool = False
     obstacle: Callable[[Any], str | None] = lambda block: None
     second: "Stack | None" = None
     by_frame: tuple[ByFrame, ...] = ()
@@ -141,24 +147,27 @@ class Stack:
         """Find the blocks. Raise LookupError, with the reason, if the model does not match."""
         found: list[tuple[nn.Module, str]] = []
         for name in self.blocks:
-            modules = getattr(model, name, None)
+            modules: Any = model
+            for part in name.split("."):
+                modules = getattr(modules, part, None)
             if modules is None or not (found or modules):
                 raise LookupError(f"it has no {name}, which its policy names")
-            found += [(module, name) for module in modules]
+            members = modules.values() if isinstance(modules, nn.ModuleDict) else modules
+            found += [(module, name) for module in members]
         for module, list_name in found:
             streams = self.blocks[list_name]
             names = inspect.signature(type(module).forward).parameters
             arguments = (name.partition(".")[0] for name in streams)
             missing = [name for name in arguments if name not in names and not name.isdigit()]
-            paths = {*self.attention_paths, *self.side_attention}
+            paths = {*self.side_attention, *(p for p in self.attention_paths if p[-1:] != "?")}
             missing += sorted(paths - dict(module.named_modules()).keys())
             if missing:
                 raise LookupError(f"its blocks have no {missing[0]}, which its policy names")
             if obstacle := self.obstacle(module):
                 raise LookupError(obstacle)
-        text_first, end = self.text_first(model), len(found) - 1
+        text_first, ends = self.text_first(model), {-1, *self.gathers_after, len(found) - 1}
         return [
-            Block(module, self, list_name, text_first, first=index == 0, last=index == end)
+            Block(module, self, list_name, text_first, first=index - 1 in ends, last=index in ends)
             for index, (module, list_name) in enumerate(found)
         ]
 
@@ -212,7 +221,9 @@ class Block:
     @property
     def attention_layers(self) -> list[nn.Module]:
         """The parts of the block that hold self-attention."""
-        return [self.module.get_submodule(path) for path in self.stack.attention_paths]
+        layers = dict(self.module.named_modules(remove_duplicate=False))
+        paths = (path.removesuffix("?") for path in self.stack.attention_paths)
+        return [layers[path] for path in paths if path in layers]
 
     @property
     def side_attention_layers(self) -> list[nn.Module]:

@@ -1,0 +1,38 @@
+"""Infers a policy for one of ComfyUI's denoisers, from one of its calls."""
+
+from torch import Tensor, nn
+
+from .. import nested
+from ..inference.infer import infer_policy
+from ..nested import CONTROLNETS, Inputs
+from ..policies.inferred import InferredPolicy
+from .loader import network_of, seam_of
+
+_PLAIN = (Tensor, bool, int, float, str, type(None))
+_OPTIONS = "transformer_options"
+
+
+def without_code(inputs: Inputs) -> Inputs:
+    """Leave out what other nodes have added to a call. None of it may learn of a trace."""
+    options = {
+        name: value
+        for name, value in (inputs.get(_OPTIONS) or {}).items()
+        if all(isinstance(leaf, _PLAIN) for leaf in nested.leaves(value))
+    }
+    own = {name: value for name, value in inputs.items() if name != CONTROLNETS}
+    return own | {_OPTIONS: {"cond_or_uncond": [0]} | options}
+
+
+def infer_for(
+    denoiser: nn.Module, inputs: Inputs, known: InferredPolicy | None = None
+) -> InferredPolicy:
+    """`known` is an earlier result for this denoiser, if there is one."""
+    own_forward = getattr(
+        type(denoiser), seam_of(denoiser)
+    )  # The host has replaced the instance's.
+    return infer_policy(
+        network_of(denoiser),
+        lambda named: own_forward(denoiser, **named),
+        without_code(inputs),
+        known,
+    )

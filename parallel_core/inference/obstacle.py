@@ -1,0 +1,5 @@
+"""The one error of inference."""
+
+
+class Obstacle(Exception):
+    """Says what keeps some blocks from being split. The text goes on from "its blocks"."""
