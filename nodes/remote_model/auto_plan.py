@@ -111,7 +111,7 @@ class AutoPlanner:
         self._model, self._dtypes, self._model_plans = weakref.proxy(model), dtypes, model_plans
         self._session, self._profiler = host.session, host.profiler
         self._traces: dict[tuple[tuple[torch.Size, torch.dtype], ...], Work | None] = {}
-        self._last_choice: Option | None = None
+        self.last_choice: Option | None = None
 
     def machine_for(self, job: Job, auto: Auto | None) -> Machine | None:
         """Measure the devices. Return None where there is nothing to choose or to warn of."""
@@ -161,7 +161,7 @@ class AutoPlanner:
         ):
             # These shares would cut through a block of a quantised weight.
             advice = decide(job.plan, workload, machine, equal)
-        self._last_choice = advice.option
+        self.last_choice = advice.option
         if auto:
             plan, devices = advice.option.plan, ", ".join(advice.option.machine.names)
             log.info("Distri: Auto chose %s on %s. %s", describe(plan), devices, advice.reason)
@@ -228,7 +228,7 @@ class AutoPlanner:
 
     def _loaded(self, given_shares: Sequence[float]) -> Option | None:
         """Return the last run's choice, if its workers still run and its shares may be kept."""
-        last = self._last_choice
+        last = self.last_choice
         if last is None or given_shares:
             return None
         names = last.machine.names

@@ -53,7 +53,7 @@ class Budget:
             model, latent_shape, cond_shapes=_largest_extra_shapes(model, entries)
         )
         self._growth = self._activations / self._estimate(model, latent_shape)
-        self._memory = self._memory_for(latent_shape)
+        self._memory = self._memory_for(_unpacked_guess(model, latent_shape))
 
         # Calls are counted by branch and sigma. States are kept by branch and that count.
         self._calls: Counter[tuple[Hashable, float]] = Counter()
@@ -81,13 +81,13 @@ class Budget:
         """The activations of a ControlNet that runs in the host, where nothing is split."""
         return self._activations * self._prompts * self._plan.cfg * CONTROLNET_FRACTION
 
-    def state_bytes(self, shape: Shape) -> StateBytes:
-        """Return the state to set aside before the first call, for a run's latent of `shape`.
+    def state_bytes(self) -> StateBytes:
+        """Return the state to set aside before the first call.
 
         A transformer's state is large, so only that of one prompt is taken for certain, and
         `record_call` finds the rest. A UNet's is set aside for all prompts at once.
         """
-        return self._memory_for(shape).state(self._prompts if self._model_plan.banding else 1)
+        return self._memory.state(self._prompts if self._model_plan.banding else 1)
 
     def record_call(self, shape: Shape, step_info: StepInfo, chunks: int) -> StateBytes:
         """Record this call, and return what a rank keeps for all branches seen so far.
@@ -112,6 +112,23 @@ class Budget:
 
     def _memory_for(self, shape: Shape) -> RankMemory:
         return RankMemory(self.footprint(self._model_plan, shape), self._plan)
+
+
+def is_packed(model: BaseModel, shape: Shape) -> bool:
+    """Whether the sampler has flattened several latents, as video and audio, to `[B, 1, values]`.
+
+    Their own shapes then show only in the denoiser's calls.
+    """
+    return len(shape) == 3 and shape[1] == 1 < model.latent_format.latent_channels
+
+
+def _unpacked_guess(model: BaseModel, shape: Shape) -> Shape:
+    """For a packed latent, return one square frame with about as many tokens."""
+    if not is_packed(model, shape):
+        return shape
+    channels = model.latent_format.latent_channels
+    side = math.ceil(math.sqrt(shape[2] / channels))
+    return (shape[0], channels, 1, side, side)
 
 
 def _longest_text(conds: Sequence[Mapping[str, Any]]) -> int:

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 from ...parallel_core import nested
+from ...parallel_core.comfyui import input_objects
 from ...parallel_core.engine.model_plan import ModelPlan
 from ...parallel_core.hardware.devices import machine_of
 from ...parallel_core.layers.attention import OVERRIDE
@@ -14,6 +15,7 @@ from ...parallel_core.layers.branch_state import StepInfo
 from ...parallel_core.layers.model_patches import model_patches_in
 from ...parallel_core.nested import Inputs
 from ...parallel_core.plan import token_degree
+from ...parallel_core.policies.comfy_host import without_unused_seed
 from ...parallel_core.runtime.job import Call, Job
 from ...parallel_core.runtime.patch_serializer import PatchSerializer
 from . import refusals
@@ -44,6 +46,7 @@ class CallBuilder:
 
     def build(self, job: Job, inputs: Inputs) -> Call:
         """Raises a ValueError that names the node, if workers cannot honour all of `inputs`."""
+        inputs = _with_records_as_data(without_unused_seed(inputs))
         sited = model_patches_in(inputs)
         model_patches = [patch for *_, patch in sited]
         at_unknown_sites = [patch for site, _, patch in sited if site not in self._model_plan.sites]
@@ -59,7 +62,7 @@ class CallBuilder:
             refusals.refuse_model_patches(at_unknown_sites, reason)
         step_info = step_info_of(inputs.get("transformer_options") or {}, self._run_id)
         for name, value in [*data.items(), *inputs.items()]:
-            if name not in ("uuids", "transformer_options") and (objects := _objects_in(value)):
+            if name not in ("uuids", "transformer_options") and (objects := objects_in(value)):
                 refusals.refuse(f"the model option {name} ({refusals.nodes_of(objects)})")
 
         travelling = inputs | {"transformer_options": data}
@@ -83,7 +86,7 @@ class CallBuilder:
             code["override"] = {OVERRIDE: override}
         if model_patches_in(inputs):
             # Any other object among the options is there for the model patches to read.
-            names = [name for name in data if name != "uuids" and _objects_in(data[name])]
+            names = [name for name in data if name != "uuids" and objects_in(data[name])]
             code["patches"] = {name: data.pop(name) for name in names}
             return data, code
         unused = set(_MODEL_PATCH_OPTIONS)
@@ -134,6 +137,14 @@ def chunks_in(inputs: Inputs) -> int:
     return len(options.get("cond_or_uncond", [0]))
 
 
-def _objects_in(value: object) -> list[object]:
+def _with_records_as_data(inputs: Inputs) -> Inputs:
+    """The options stay as they are, since their objects are pickled with the model patches."""
+    return {
+        name: value if name == "transformer_options" else input_objects.as_data(value)
+        for name, value in inputs.items()
+    }
+
+
+def objects_in(value: object) -> list[object]:
     """The leaves of `value` that are not plain data."""
     return [leaf for leaf in nested.leaves(value) if not isinstance(leaf, _PLAIN_TYPES)]

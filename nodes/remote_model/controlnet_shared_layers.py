@@ -12,6 +12,7 @@ from ...parallel_core.policies.comfy_host import CONTROLNET_SHARED_LAYERS
 from .comfy_adapter import ComfyAdapter
 from .comfy_types import CondsByPrompt
 from .controlnet import controlnets_of
+from .outside_forward import mark_as_real
 
 _PREFIX = "diffusion_model."
 
@@ -38,3 +39,4 @@ def load_shared_layers(
         setattr(layer, attribute, torch.nn.Parameter(real, requires_grad=False))
         if _PREFIX + name in patcher.patches:
             stock.patch_weight_to_device(_PREFIX + name, device)
+        mark_as_real(getattr(layer, attribute))

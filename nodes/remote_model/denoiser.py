@@ -18,12 +18,14 @@ from ...parallel_core.engine.model_plan import ModelPlan
 from ...parallel_core.plan import Plan
 from ...parallel_core.runtime.host.prover import Prover
 from ...parallel_core.runtime.job import ControlNetSpec, Job
+from ...parallel_core.runtime.payloads import MethodCall
 from . import controlnet, refusals
 from .auto_plan import AutoPlanner
-from .budget import Budget
+from .budget import Budget, is_packed
 from .capture_inputs import step_from_call, step_from_conds
 from .comfy_types import CondsByPrompt, Options, StepConds
 from .host import HostServices
+from .outside_forward import redirect_methods
 from .patch_pickling import register_host_layers
 from .run import LoadedClone, Run, call_outside_run
 
@@ -57,6 +59,7 @@ class RemoteDenoiser:
         seam = seam_of(denoiser)
         self._signature = inspect.signature(getattr(denoiser, seam))
         setattr(denoiser, seam, self._forward)
+        redirect_methods(denoiser, self._call_method)
         # The workers' model has these alterations too, since the same loader builds it.
         self.alterations_at_load = refusals.alterations(denoiser)
         register_host_layers(base_model)
@@ -95,7 +98,8 @@ class RemoteDenoiser:
     ) -> Run:
         """Make the run that serves all calls until `end_run`. The caller then begins it."""
         self.drop_run()
-        self.model_plan(self.clone.job.plan).check_latent(latent_shape)
+        if not is_packed(self._model, latent_shape):  # Otherwise each call checks its video.
+            self.model_plan(self.clone.job.plan).check_latent(latent_shape)
         self.run = Run(self.host, self, self.clone, latent_shape, conds, controlnets)
         return self.run
 
@@ -154,6 +158,14 @@ class RemoteDenoiser:
             output = call_outside_run(self.host.session, self, self.clone.job, inputs)
         device = nested.tensors(inputs)[0].device
         return nested.map_tensors(lambda tensor: tensor.to(device), output)
+
+    def _call_method(self, call: MethodCall) -> object:
+        """Have the workers run a method that uses weights outside the forward."""
+        job, denoiser = self.run.job if self.run else self.clone.job, self._model.diffusion_model
+        layer = denoiser.get_submodule(call["path"].rpartition(".")[0])
+        if job.plan.tp > 1 and (layer, "weight") in self.model_plan(job.plan).sharding(0).specs:
+            refusals.refuse(f"calling {call['path']} by itself, a layer that tensor parallel cuts")
+        return self.run.call_method(call) if self.run else self.host.session.call_method(job, call)
 
     def _memory_required(self, input_shape: Sequence[int], **conds: object) -> float:
         """Replaces `BaseModel.memory_required`."""

@@ -58,7 +58,6 @@ class RemotePatcher(ModelPatcher):
     def adopt(cls, loaded: Loaded, source: Source, host: HostServices) -> "RemotePatcher":
         """Take over a freshly loaded model."""
         model = loaded.patcher.model
-        refusals.check_denoiser(model.diffusion_model)
         model.distri_remote = RemoteDenoiser(loaded, source, host)
         patcher = cls(model, loaded.patcher.load_device, torch.device("cpu"))
         patcher._add_settings_and_wrappers()

@@ -9,7 +9,6 @@ from comfy.model_patcher import ModelPatcher
 from torch import nn
 
 from ...parallel_core.plan import Plan
-from ...parallel_core.policies.comfy_host import METHODS_OUTSIDE_FORWARD
 
 _REMEDY = "Remove or bypass that node, or run this workflow without Distri's nodes."
 # Classes and methods from these modules are no alteration. ComfyUI's own injections come and go
@@ -18,14 +17,6 @@ _KNOWN_CODE = ("comfy.", "torch.nn.", f"{__package__}.")
 OUR_HOOK = "distri"  # A forward pre-hook under this key is no alteration either.
 TRAINING = "weight wrappers, which TrainLoraNode adds"
 _BYPASS = "bypass LoRAs (LoraLoaderBypass, LoraLoaderBypassModelOnly, LoraModelLoader's bypass)"
-
-
-def check_denoiser(denoiser: nn.Module) -> None:
-    if any(hasattr(denoiser, method) for method in METHODS_OUTSIDE_FORWARD):
-        raise ValueError(
-            f"{type(denoiser).__name__} does some of its work outside its forward, where the "
-            "workers cannot follow. Use this model without Distri's nodes."
-        )
 
 
 def check_patcher(patcher: ModelPatcher, wants_patched_weights: bool) -> None:

@@ -38,6 +38,7 @@ from ...parallel_core.planning.model_plans import ModelPlans
 from ...parallel_core.runtime.host.prover import Claim, Prover
 from ...parallel_core.runtime.host.session import Session
 from ...parallel_core.runtime.job import ControlNetSpec, Job
+from ...parallel_core.runtime.payloads import MethodCall
 from . import controlnet, hook_loras
 from .auto_plan import Auto, AutoPlanner, Step
 from .budget import Budget
@@ -229,6 +230,18 @@ class Run:
         except PlanChanged:
             return self.call(inputs)
 
+    def call_method(self, call: MethodCall) -> object:
+        """Have the workers run a method of the denoiser, as `extra_conds` asks before any step."""
+        if self.phase is not Phase.PLANNING:
+            return self._session.call_method(self.job, call)
+        # Placing the weights now would be wasted if the planner then chose other shards.
+        if last := self._model.planner.last_choice:
+            last_job = replace(self.job, plan=last.plan, devices=last.machine.names)
+            if self._session.is_loaded_for(last_job):
+                return self._session.call_method(last_job, call)
+        assert self._machine
+        return self._session.call_method_unplaced(self.job, self._machine.names, call)
+
     def memory_required(self, input_shape: Sequence[int], **conds: object) -> float:
         """Answer ComfyUI's question whether to batch prompts: 0 for yes, and infinity for no.
 
@@ -258,7 +271,7 @@ class Run:
         self._session.status.begin(job)
         line = f"{describe(job.plan)} on {', '.join(job.devices)}"
         self._host.comfy.show_plan(self._clone.node_ids, line)
-        self._prepare_session(self._budget.state_bytes(self._latent_shape))
+        self._prepare_session(self._budget.state_bytes())
 
     def _reload(self) -> None:
         """Have new workers take the job, after a proof has ended the old ones."""

@@ -31,9 +31,10 @@ from ..nested import Inputs
 from ..offload.packing import Packing, WeightRef, bind
 from ..offload.residency import OffloadBuffer, eviction_order
 from ..offload.streaming import Streamed, Streamer, pin_blocks
-from . import loader, quantised
+from . import input_objects, loader, quantised
 from .controlnet import ControlNets, SpecsFor
 from .lora import Patches, failing_loudly, restored
+from .outside_forward import run_method
 from .source import Source
 from .weights_from_file import loading_on_use
 
@@ -58,6 +59,11 @@ class RankWeight:
     mapped: Tensor
     dtype: torch.dtype
     spec: ShardSpec | None
+
+    @property
+    def key(self) -> str:
+        """ComfyUI's name for it, as in a LoRA's patches."""
+        return _PREFIX + self.name
 
     @property
     def current(self) -> Tensor:
@@ -152,6 +158,10 @@ class WorkerModel:
         self._pins = Pins()
 
     @property
+    def weights(self) -> Collection[RankWeight]:
+        return self._weights.values()
+
+    @property
     def placed_bytes(self) -> int:
         """What this model has on the device: weights, ControlNets and offload's buffers."""
         if not self._is_placed:
@@ -163,7 +173,11 @@ class WorkerModel:
     def forward(self, inputs: Inputs) -> object:
         """Run the ControlNets that `inputs` name, and then the denoiser."""
         seam = getattr(self._denoiser, loader.seam_of(self._denoiser))
-        return seam(**self.controlnets.with_residuals(inputs))
+        return seam(**self.controlnets.with_residuals(input_objects.restored(inputs)))
+
+    def call_method(self, path: str, args: list[object], kwargs: Inputs) -> object:
+        """Run one of the denoiser's methods that the host calls outside the forward."""
+        return run_method(self._denoiser, path, args, kwargs)
 
     @contextmanager
     def for_proof(self, whole: bool) -> Iterator[None]:
@@ -275,6 +289,13 @@ class WorkerModel:
             else:
                 weight.assign(shard)
 
+    def load_weight(self, weight: RankWeight, lora_patches: Patches) -> None:
+        """Load one weight of a model that is not placed, with its LoRAs if it has any."""
+        if weight.key in lora_patches:
+            self.apply_loras({weight.key: lora_patches[weight.key]})
+        else:
+            weight.assign(self._moved(weight, weight.cut(weight.mapped), self._device))
+
     def evict(self, nbytes: float) -> list[str]:
         """Free at least `nbytes` for another model, beginning with the weights placed last.
 
@@ -290,7 +311,7 @@ class WorkerModel:
             weight.unload()
             self._unpatched.discard(weight)
             self._evicted.add(weight.ref)
-            keys.append(_PREFIX + weight.name)
+            keys.append(weight.key)
         return keys
 
     def release(self) -> None:

@@ -90,8 +90,7 @@ class Engine:
 
         The result may be a graph's own buffer, so it is valid only until the next call.
         """
-        if self._mesh.breaks:  # The engines of other models share this object.
-            self._mesh.breaks.between_graphs = self._graphs.between_graphs
+        self._take_over_breaks()
         if step_info.run != self._run:  # A cancelled run has left its counts unreported.
             self._run, self._counts, self._tally = step_info.run, Counter(), Tally()
 
@@ -110,6 +109,14 @@ class Engine:
             method = describe_cache(self.model_plan, inputs)
             self._tally.add(method, step_info.step, mode.name == "skipped")
         return output
+
+    def run_unsplit(self, function: Callable[[], object]) -> object:
+        """Run some of the model's layers outside a call: eagerly, on all tokens, and uncounted.
+
+        Only tensor parallel still communicates, since the weights are cut.
+        """
+        self._take_over_breaks()
+        return self._split.run(lambda _: function(), {}, ExecutionMode(unsplit=True))
 
     def last_call(self) -> CallStats:
         return {
@@ -175,6 +182,10 @@ class Engine:
         self._split.remove()
         if self._mesh.breaks:
             self._mesh.breaks.clear()
+
+    def _take_over_breaks(self) -> None:
+        if self._mesh.breaks:  # The engines of other models share this object.
+            self._mesh.breaks.between_graphs = self._graphs.between_graphs
 
     def _graph_runner(self, capture: Capture) -> GraphRunner:
         mesh = self._mesh

@@ -57,6 +57,21 @@ class CallResult(TypedDict):
     stats: CallStats
 
 
+class MethodCall(TypedDict):
+    """A call of one of the denoiser's methods, from outside its forward."""
+
+    path: str  # The method's name, after the path of its layer if that is not the denoiser.
+    args: list[Any]
+    kwargs: dict[str, Any]
+
+
+class UnplacedResult(TypedDict):
+    """The answer to such a call, of a model that is not placed."""
+
+    output: object
+    read_keys: list[str]  # These are ComfyUI's keys of the weights that the method has read.
+
+
 class _MemoryOnAnyDevice(TypedDict):
     held: int  # For the model that was asked about. On a GPU that includes graphs and buffers.
     others: int  # For the weights of the worker's other models.

@@ -32,9 +32,11 @@ from .payloads import (
     GpuMemory,
     Measurement,
     MemoryUse,
+    MethodCall,
     ModelId,
     RunReport,
     ShardSizes,
+    UnplacedResult,
 )
 
 _Arguments = ParamSpec("_Arguments")
@@ -161,6 +163,21 @@ class Requests(Protocol):
         With `shares_batch`, the other CFG group has the rest of the same batch, and the two vote
         through the host on skipping the call. An `eager_because` forbids CUDA graphs.
         """
+
+    @_request()
+    def call_method(
+        self, *, model: ModelId, plan: Fields, call: MethodCall, eager_because: str | None
+    ) -> object:
+        """Run a method of the denoiser on all tokens, with the ranks that hold its other shards.
+
+        The whole CFG group gets this request, and its first rank returns the output.
+        """
+
+    @_request(may_refuse=True)
+    def call_method_unplaced(
+        self, *, model: ModelId, call: MethodCall, lora_patches: Patches
+    ) -> UnplacedResult:
+        """Run such a method alone, on a model that is open and whole. No weight stays loaded."""
 
     @_request()
     def finish(self, *, model: ModelId) -> RunReport:

@@ -91,6 +91,10 @@ class WeightPlacement:
         wanted = (job.source, _shard_fractions(job.plan), len(job.devices))
         return wanted == (self._source, self._shard_fractions, len(self._ranks))
 
+    def is_loaded_for(self, job: Job) -> bool:
+        """Whether all of the job's weights are in place, with its LoRAs."""
+        return self._record.is_placed and self._loaded_for == _LoadKey.of(job)
+
     def held_bytes(self, device: str) -> int:
         devices = self._pool.devices
         return sum(used["held"] for rank, used in self.memory.items() if devices[rank] == device)
@@ -107,7 +111,7 @@ class WeightPlacement:
 
     def keep_loaded(self, job: Job, other_models: Sequence["WeightPlacement"]) -> None:
         """Before each call: load again if weights were evicted, or a hook LoRA takes over."""
-        if self._record.is_placed and self._loaded_for == _LoadKey.of(job):
+        if self.is_loaded_for(job):
             self._mark_used()
         else:
             self._load(job, self._last_need, other_models, mid_run=True)
@@ -203,7 +207,8 @@ class WeightPlacement:
         """The sizes depend on the plan, as a feature cache keeps some blocks from streaming."""
         must_open = self._record.state is State.CLOSED
         if must_open:
-            self._open(job, advance)
+            check_cancel = self._host.check_cancel
+            self._pool.ask(open_requests(job, check_cancel), check_cancel, advance)
         self._sized_for = None  # After a cancel, the workers may be on either plan.
         asked = request(Requests.weight_sizes, model=self.model_id, plan=asdict(job.group_plan))
         self.sizes = [WeightSizes(**sizes) for sizes in self._ask(asked).values()]
@@ -212,23 +217,6 @@ class WeightPlacement:
             self._enter(State.MAPPED)
             size = max(sizes.total for sizes in self.sizes) / 1e6
             log.info("Distri: opened %s, up to %.0f MB of weights for each worker", self.name, size)
-
-    def _open(self, job: Job, advance: Callable[[], None]) -> None:
-        local = remote = asdict(job.source)
-        if any(map(machine_of, job.devices)):
-            # Another machine finds its own copy of the file, by name and digest.
-            digest = model_digest(Path(job.source.path), self._host.check_cancel)
-            remote = local | {"path": (self.name, digest)}
-        opens = {
-            rank: request(
-                Requests.open,
-                model=self.model_id,
-                source=remote if machine_of(device) else local,
-                plan=asdict(job.group_plan),
-            )
-            for rank, device in enumerate(job.devices)
-        }
-        self._pool.ask(opens, self._host.check_cancel, advance)
 
     def _free_devices(
         self, job: Job, need: MemoryNeed, other_models: Sequence["WeightPlacement"]
@@ -375,6 +363,24 @@ class WeightPlacement:
         )
         if self.offload_buffers.on_disk:
             log.warning("Distri: they do not fit in RAM, so they come from disk, which is slow")
+
+
+def open_requests(job: Job, check_cancel: Callable[[], None]) -> dict[int, Request[None]]:
+    """Return the requests that have each of the job's ranks map its file."""
+    local = remote = asdict(job.source)
+    if any(map(machine_of, job.devices)):
+        # Another machine finds its own copy of the file, by name and digest.
+        path = Path(job.source.path)
+        remote = local | {"path": (path.name, model_digest(path, check_cancel))}
+    return {
+        rank: request(
+            Requests.open,
+            model=job.model_id,
+            source=remote if machine_of(device) else local,
+            plan=asdict(job.group_plan),
+        )
+        for rank, device in enumerate(job.devices)
+    }
 
 
 def _shard_fractions(plan: Plan) -> list[float]:

@@ -11,15 +11,16 @@ from typing import TypeVar
 
 import torch
 
+from ...comfyui.outside_forward import ON_DEMAND_BYTES
 from ...env import hang_timeout
 from ...hardware.devices import is_cpu
 from ...hardware.memory import available_ram
 from ...layers.model_patches import PatchRejected
 from ...plan import layout_of
-from ...planning.memory import MemoryNeed
+from ...planning.memory import MIN_ACTIVATIONS_ON_A_GPU, MemoryNeed
 from ..input_cache import InputEncoder, residual_key
 from ..job import Call, Job
-from ..payloads import CallResult, MemoryUse, ModelId, RunReport
+from ..payloads import CallResult, MemoryUse, MethodCall, ModelId, RunReport
 from ..protocol import Request, Requests, request
 from .auxiliary import AuxWorkers
 from .interface import Host
@@ -28,6 +29,7 @@ from .placement import WeightPlacement
 from .pool import CaptureError, Pool, WorkerError
 from .status import Snapshot, Status
 from .summary import log_run
+from .unplaced_model import UnplacedModel
 from .worker_group import WorkerGroup
 
 _Result = TypeVar("_Result")
@@ -65,6 +67,7 @@ class Session:
         self._failures = PastFailures()
         self._image_tokens: dict[Hashable, int] = {}  # The keys are those of `residual_key`.
         self._run: _RunInWorkers | None = None
+        self._unplaced: UnplacedModel | None = None
         self._has_open_call = False  # After a cancel, this holds until the answers are in.
 
     # What the workers hold.
@@ -100,6 +103,13 @@ class Session:
     def holds_on_other_devices(self, model_id: ModelId, device: str) -> bool:
         return any(self.held_bytes(model_id, other) for other in self.devices if other != device)
 
+    def is_loaded_for(self, job: Job) -> bool:
+        """Whether the workers could run `job` without joining anew or moving a weight."""
+        placement = self._placements.get(job.model_id)
+        if not (placement and self.worker_group.has_groups_for(job.plan, job.devices)):
+            return False
+        return placement.serves(job) and placement.is_loaded_for(job)
+
     def spare_bytes(self) -> float:
         """What the fullest device has beside the weights of the most recently used model."""
         return self._placement.spare_bytes() if self._placement else math.inf
@@ -132,6 +142,7 @@ class Session:
             need = replace(need, min_bytes=2 * need.min_bytes)  # The estimate was too low.
         with self._using_workers(), self.status.doing("loading", len(job.devices)):
             self.was_stopped = False
+            self._close_unplaced()
             self._wait_until_idle(self._host.check_cancel)
             placement, other_models = self._placement_for(job)
             # This is done only here, so two models that take turns in a run keep their graphs.
@@ -169,10 +180,36 @@ class Session:
             pool, _ = self._ensure_loaded(job)
             return pool.ask(requests, self._host.check_cancel)
 
+    def call_method(self, job: Job, call: MethodCall) -> object:
+        """Run a method of the denoiser on the job's first CFG group. This begins no run."""
+        with self._using_workers():
+            pool = self._keep_loaded(job)
+            asked = request(
+                Requests.call_method,
+                model=job.model_id,
+                plan=asdict(job.group_plan),
+                call=call,
+                eager_because=self._failures.eager_because(job),
+            )
+            ranks = layout_of(job.plan).cfg_group(0)
+            return pool.ask(dict.fromkeys(ranks, asked), self._host.check_cancel)[0]
+
+    def call_method_unplaced(self, job: Job, devices: Sequence[str], call: MethodCall) -> object:
+        """Run such a method before the job has its plan, on a worker on one of `devices`."""
+        if self.devices and self.devices[0] in devices:
+            devices = self.devices[:1]
+        needs = [MIN_ACTIVATIONS_ON_A_GPU + 2 * ON_DEMAND_BYTES, *[0] * (len(devices) - 1)]
+        with self.auxiliary(devices, "loading", joined=False, needs=needs) as workers:
+            if not (self._unplaced and self._unplaced.serves(workers.pool, job)):
+                self._close_unplaced()
+                self._unplaced = UnplacedModel(workers.pool, job, self._host.check_cancel)
+            return self._unplaced.call_method(job, call)
+
     def finish(self) -> None:
         """End a run. After a failure or a cancel, this waits for no worker."""
         with self._using_workers():
             self.status.end()
+            self._close_unplaced()
             if self._run is None:
                 return
             job, self._run, self.reports = self._run.job, None, []
@@ -303,8 +340,20 @@ class Session:
             pool.collect(self._host.check_cancel)  # A placement does not wait as it closes.
         return placement, other_models
 
+    def _close_unplaced(self) -> None:
+        if self._unplaced:
+            self._unplaced.close()
+        self._unplaced = None
+
     def _ensure_loaded(self, job: Job) -> tuple[Pool, _RunInWorkers]:
-        """Make the workers ready for a call. At an ordinary step, this sends nothing.
+        """Make the workers ready for a call, which belongs to the open run or begins one."""
+        pool = self._keep_loaded(job)
+        self._run = self._run or _RunInWorkers(job)
+        self._run.job = job
+        return pool, self._run
+
+    def _keep_loaded(self, job: Job) -> Pool:
+        """Have the workers hold the job. At an ordinary step, this sends nothing.
 
         It has work to do if a guider turns to its other model, a hook LoRA changes the weights,
         ComfyUI has evicted some, or a node calls the model outside any sampler.
@@ -319,10 +368,8 @@ class Session:
             )
         placement, other_models = self._placement_for(job)
         placement.keep_loaded(job, other_models)
-        self._run = self._run or _RunInWorkers(job)
-        self._run.job = job
         assert self._pool
-        return self._pool, self._run
+        return self._pool
 
     def _call_requests(
         self, run: _RunInWorkers, parts: Mapping[int, Call]

@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from ... import nested
 from ...comfyui import setup as comfy_setup
 from ...comfyui.lora import Patches
+from ...comfyui.outside_forward import OnDemandWeights
 from ...comfyui.setup import HostDescription
 from ...comfyui.source import Source
 from ...comm.group import Group
@@ -44,9 +46,11 @@ from ..payloads import (
     GpuMemory,
     Measurement,
     MemoryUse,
+    MethodCall,
     ModelId,
     RunReport,
     ShardSizes,
+    UnplacedResult,
 )
 from ..protocol import Requests
 from . import tasks
@@ -206,6 +210,21 @@ class Worker(Requests):
             stats=engine.last_call(),
         )
 
+    def call_method(
+        self, model: ModelId, plan: Fields, call: MethodCall, eager_because: str | None
+    ) -> object:
+        engine = self._engine_for(model, Plan(**plan), eager_because)
+        output = engine.run_unsplit(partial(self._run_method, model, call))
+        return output if self._groups.mesh.world.rank == 0 else None
+
+    def call_method_unplaced(
+        self, model: ModelId, call: MethodCall, lora_patches: Patches
+    ) -> UnplacedResult:
+        weights = OnDemandWeights(self._models[model], lora_patches)
+        with weights.serving():
+            output = self._run_method(model, call)
+        return UnplacedResult(output=output, read_keys=sorted(weights.read_keys))
+
     def finish(self, model: ModelId) -> RunReport:
         self._inputs = InputDecoder(self._device)
         report = RunReport(**self._engines[model].report()) if model in self._engines else {}
@@ -351,6 +370,10 @@ class Worker(Requests):
         # A proof runs no code of a node, so another machine may be asked for one.
         inputs, _ = InputDecoder(self._device).decode(encoded | {"patches": None}, run=0)
         return opened.controlnets.with_features(inputs)
+
+    def _run_method(self, model: ModelId, call: MethodCall) -> object:
+        on_device = nested.map_tensors(lambda tensor: tensor.to(self._device), call)
+        return self._models[model].call_method(**on_device)
 
     def _checking_patches(
         self,
