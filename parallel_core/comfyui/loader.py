@@ -105,6 +105,7 @@ def _load(source: Source, companions: bool, embeddings: list[str] | None) -> Loa
             f"ComfyUI ignores weight_dtype for {path.name}, which is no full checkpoint. "
             "Move it to diffusion_models, or set weight_dtype to default."
         )
+    quantised.note_rotation_groups(loaded.patcher.model.diffusion_model)
     stored = map(quantised.stored, tensors_of(loaded.patcher.model.diffusion_model).values())
     loaded.copied_bytes = sum(data.nbytes for data in stored if data.data_ptr() not in views)
     return loaded

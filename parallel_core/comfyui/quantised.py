@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..layers.tensor.shard_spec import ShardSpec
+from ..layers.tensor.sharding import INPUT_GROUP
 
 if TYPE_CHECKING:
     from comfy.quant_ops import QuantizedTensor
@@ -30,6 +31,19 @@ def _is_early(weight: Tensor) -> bool:
     return hasattr(weight, "_layout_type")
 
 
+def _rotation_group(weight: Tensor | None) -> int:
+    """Return how many input channels ConvRot rotates together, or 1 for any other format."""
+    params = getattr(weight, "_params", None)
+    return params.convrot_groupsize if params and getattr(params, "convrot", False) else 1
+
+
+def note_rotation_groups(model: nn.Module) -> None:
+    """Tell tensor parallel where it may cut the inputs of each ConvRot layer of a loaded model."""
+    for layer in model.modules():
+        if (group := _rotation_group(layer._parameters.get("weight"))) > 1:
+            setattr(layer, INPUT_GROUP, group)
+
+
 def check_cut(name: str, weight: Tensor, spec: ShardSpec) -> None:
     """Raise ValueError if the weight's format does not allow the shard that `spec` describes."""
     if not _is_quantised(weight) or _is_early(weight):
@@ -40,12 +54,12 @@ def check_cut(name: str, weight: Tensor, spec: ShardSpec) -> None:
             f"Tensor parallel cannot split {name}, which is stored as {kind}. "
             "Use an fp8, int8 or 16-bit file of this model, or another split."
         )
-    block = weight._params.convrot_groupsize if getattr(weight._params, "convrot", False) else 1
+    block = _rotation_group(weight)
     if spec.dim == 1 and any(span.start % block or span.stop % block for span in spec.spans):
         raise ValueError(
-            f"Tensor parallel cannot split {name} at this degree: it is stored as ConvRot int8, "
-            f"which rotates inputs in blocks of {block}, and a share would end inside one. "
-            "Use another degree, or an fp8 file."
+            f"Tensor parallel cannot split {name}: it is stored as ConvRot int8, which rotates "
+            f"inputs in groups of {block}, and this layer's parts end inside one. "
+            "Use an fp8 file, or another split."
         )
 
 

@@ -117,6 +117,11 @@ def on_all_heads(inputs: Inputs, sites: Mapping[str, Site], group: Group, parts:
         heads, size = split(options["n_heads"], parts), options["dim_head"]
         widths = [len(own) * size for own in heads]
         own = heads[group.rank] or range(1)  # A rank that has no head repeats the first.
+        if query.shape[-1] != len(own) * size:
+            raise ValueError(
+                "A node replaces this model's attention, which tensor parallel cannot serve while "
+                "it keeps heads together for a ConvRot file. Use an fp8 file, or another split."
+            )
         qkv = (group.gather(t[..., : widths[group.rank]], 2, widths) for t in (query, key, value))
         return model_patch(*qkv, options)[..., own.start * size : own.stop * size].contiguous()
 

@@ -6,7 +6,7 @@ ComfyUI's known one is sent through `forward`. Any other is refused.
 """
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
@@ -51,11 +51,7 @@ class WeightGuard:
                 owners = [part for part in layer.modules() if "weight" in part._parameters]
                 self._stand_ins |= {owner: _StandIn.of(owner, name) for owner in owners}
                 overrides.set(layer, "forward", partial(_revealing, owners, layer.forward))
-        module_names = {"comfy.ops", *(type(module).__module__ for module in model.modules())}
-        for python_module in map(sys.modules.get, module_names):
-            if hasattr(python_module, _FUSED):
-                fused = getattr(python_module, _FUSED)
-                self._unfused[python_module] = partial(self._through_forward, fused)
+        self._unfused = _unfused(model, self._layers)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -74,10 +70,36 @@ class WeightGuard:
                 for owner in owners:
                     vars(owner).pop("weight", None)
 
-    def _through_forward(
-        self, fused: Callable[..., Output], linear: nn.Module, *args: object, **kwargs: object
-    ) -> Output:
-        return fused(_Unfusable(linear) if linear in self._layers else linear, *args, **kwargs)
+
+def call_all_linears(model: nn.Module, overrides: Overrides) -> None:
+    """Until `overrides` is undone, no fused kernel takes a weight of `model` from its layer.
+
+    A trace on the meta device needs that, since it counts and replaces the layers' forwards.
+    """
+    for python_module, unfused in _unfused(model, set(model.modules())).items():
+        overrides.set(python_module, _FUSED, unfused)
+
+
+def _unfused(
+    model: nn.Module, layers: Container[nn.Module]
+) -> dict[object, Callable[..., object]]:
+    """For each Python module with the fused function, return a version that calls `layers`."""
+    names = {"comfy.ops", *(type(module).__module__ for module in model.modules())}
+    return {
+        python_module: partial(_through_forward, layers, getattr(python_module, _FUSED))
+        for python_module in map(sys.modules.get, names)
+        if hasattr(python_module, _FUSED)
+    }
+
+
+def _through_forward(
+    layers: Container[nn.Module],
+    fused: Callable[..., Output],
+    linear: nn.Module,
+    *args: object,
+    **kwargs: object,
+) -> Output:
+    return fused(_Unfusable(linear) if linear in layers else linear, *args, **kwargs)
 
 
 def _revealing(

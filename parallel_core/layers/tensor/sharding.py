@@ -6,6 +6,7 @@ all-reduce after each layer whose inputs are split. A policy's `Shard` rules nam
 """
 
 import inspect
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -25,6 +26,9 @@ Segments = int | Sequence[int]  # This is a number of equal segments, or their s
 
 # One of these attributes holds a layer's size along its weight's dimensions 0 and 1.
 _SIZES = (("out_features", "out_channels", "num_channels"), ("in_features", "in_channels"))
+# A layer has this attribute if its weight's format mixes its inputs in groups of so many channels,
+# as ConvRot's rotation does. A shard of its inputs then holds whole groups.
+INPUT_GROUP = "distri_input_group"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,21 +132,24 @@ class Sharding:
         units = (
             next(iter(_find(module, counted).values())) if counted else self._count_units(hidden)
         )
-        own = split(units, self._ratios)[self._rank]
-        # With fewer heads than ranks, a spare rank repeats the first and adds zeros to each sum.
-        is_spare, own = not own, own or range(1)
+        layers = [(dim, *entry) for dim, of in enumerate((columns, rows)) for entry in of.items()]
+        segments = {}
+        for dim, name, layer in layers:
+            width = width_of(layer, dim)
+            given = rule.segments.get(name, width // hidden if hidden else 1)
+            sizes = given if isinstance(given, int) else given(module)
+            sizes = [width // sizes] * sizes if isinstance(sizes, int) else sizes
+            if sum(sizes) != width or any(size % units for size in sizes):
+                raise _Unsplittable(f"{name}, of width {width}, is not {units} equal parts")
+            segments[name] = sizes
 
-        inner = 0  # This becomes the width of the first column's first segment: all query heads.
-        for dim, layers in enumerate((columns, rows)):
-            for name, layer in layers.items():
-                width = width_of(layer, dim)
-                given = rule.segments.get(name, width // hidden if hidden else 1)
-                sizes = given if isinstance(given, int) else given(module)
-                sizes = [width // sizes] * sizes if isinstance(sizes, int) else sizes
-                if sum(sizes) != width or any(size % units for size in sizes):
-                    raise _Unsplittable(f"{name}, of width {width}, is not {units} equal parts")
-                self._shard_layer(layer, ShardSpec.of_segments(dim, sizes, own, units))
-                inner = inner or sizes[0]
+        step = _units_in_a_group(units, [(layer, segments[name]) for name, layer in rows.items()])
+        steps = split(units // step, self._ratios)[self._rank]
+        # With fewer heads than ranks, a spare rank repeats the first and adds zeros to each sum.
+        is_spare, own = not steps, range(steps.start * step, steps.stop * step) or range(step)
+        for dim, name, layer in layers:
+            self._shard_layer(layer, ShardSpec.of_segments(dim, segments[name], own, units))
+        inner = segments[layers[0][1]][0]  # The first column's first segment has all query heads.
         self._wrappers += [(layer, partial(_summed, is_spare)) for layer in rows.values()]
         for path, count in _find(module, [*counted, *rule.counts]).items():
             owner, _, name = path.rpartition(".")
@@ -231,6 +238,19 @@ def split_layers(blocks: Iterable[nn.Module], rules: Sequence[Shard]) -> Layers:
                 for role, layers in found._asdict().items():
                     layers += _find(module, [f"{name}?" for name in getattr(rule, role)]).values()
     return found
+
+
+def _units_in_a_group(units: int, rows: Sequence[tuple[nn.Module, Sequence[int]]]) -> int:
+    """Return how many units must stay together, so that no shard ends within an `INPUT_GROUP`.
+
+    `rows` are the layers that split by input, each with the sizes of its segments. If no number
+    serves, it is 1, and the owner of the weights refuses the cut.
+    """
+    step = 1
+    for layer, sizes in rows:
+        group = getattr(layer, INPUT_GROUP, 1)
+        step = math.lcm(step, *(group // math.gcd(group, size // units) for size in sizes))
+    return 1 if units % step else step
 
 
 def _classes(rule: Shard) -> Sequence[str]:
