@@ -20,6 +20,7 @@ from ...parallel_core.runtime.job import Call, Job
 from ...parallel_core.runtime.patch_serializer import PatchSerializer
 from . import refusals
 from .comfy_types import Options
+from .context_windows import MovingWindows
 from .patch_pickling import serialize_patches
 from .run_warnings import RunWarnings
 
@@ -43,6 +44,14 @@ class CallBuilder:
         self._model_plan, self._warnings = model_plan, warnings
         self._run_id = next(_run_ids)
         self._serializer = PatchSerializer()
+        self._windows: MovingWindows | None = None
+        self._has_seen_options = False
+
+    def note_options(self, model_options: Options) -> None:
+        """Learn of the run's context windows, whose schedule does not show in a call."""
+        if not self._has_seen_options:
+            self._windows = MovingWindows.of(model_options, self._model_plan.plan)
+        self._has_seen_options = True
 
     def build(self, job: Job, inputs: Inputs) -> Call:
         """Raises a ValueError that names the node, if workers cannot honour all of `inputs`."""
@@ -61,6 +70,8 @@ class CallBuilder:
             reason = "would see only some heads under tensor parallel"
             refusals.refuse_model_patches(at_unknown_sites, reason)
         step_info = step_info_of(inputs.get("transformer_options") or {}, self._run_id)
+        if self._windows:
+            step_info = step_info._replace(frames=self._windows.frames_in(inputs))
         for name, value in [*data.items(), *inputs.items()]:
             if name not in ("uuids", "transformer_options") and (objects := objects_in(value)):
                 refusals.refuse(f"the model option {name} ({refusals.nodes_of(objects)})")
@@ -127,8 +138,9 @@ def step_info_of(options: Options, run_id: int) -> StepInfo:
     chunks = zip(options.get("uuids", ()), options.get("cond_or_uncond", ()), strict=False)
     # A context window may move between steps, so its frames are a part of the branch.
     frames = getattr(options.get("context_window"), "index_list", ())
-    branch = (*((str(uuid), index) for uuid, index in chunks), tuple(map(int, frames)))
-    return StepInfo(run_id, step, sigma, branch, between, len(schedule) - 1)
+    prompts = tuple((str(uuid), index) for uuid, index in chunks)
+    branch = (*prompts, tuple(map(int, frames)))
+    return StepInfo(run_id, step, sigma, branch, between, len(schedule) - 1, prompts=prompts)
 
 
 def chunks_in(inputs: Inputs) -> int:

@@ -204,6 +204,7 @@ class Run:
         model_options: Options,
     ) -> list[Tensor]:
         """Have ComfyUI evaluate a step's prompts. It comes back to `call` with each batch."""
+        self._builder.note_options(model_options)
         with controlnet.deferring(conds, model_options, self.job):
             if self.job.plan.cfg == 1:
                 return evaluate_prompts(conds)

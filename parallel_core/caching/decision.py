@@ -11,6 +11,7 @@ from torch import Tensor
 from ..comm.group import Group
 from ..layers.branch_state import Branches, Signature, StepInfo
 from ..plan import Plan
+from .frames import FrameHistories
 from .predictor import FeatureCache
 from .signals import Curve
 
@@ -35,21 +36,22 @@ class Decider:
     Each rank's split model has one, which lasts from run to run.
     """
 
-    def __init__(self, plan: Plan, cpu_group: Group) -> None:
-        """`cpu_group` holds the ranks of this CFG group, and takes CPU tensors."""
-        self._plan, self._cpu_group = plan, cpu_group
-        order = plan.cache_order if plan.cache == "taylorseer" else 0
-        self._branches = Branches(partial(FeatureCache, order=order))
+    def __init__(self, plan: Plan, cpu_group: Group, frames: FrameHistories | None = None) -> None:
+        """`cpu_group` holds the ranks of this CFG group, and takes CPU tensors.
+
+        `frames` serves the calls that are context windows which move.
+        """
+        self._plan, self._cpu_group, self._frames = plan, cpu_group, frames
+        self._branches = Branches(partial(FeatureCache, order=order_of(plan)))
 
     def decide(
         self, step_info: StepInfo, signature: Signature, curve: Curve, probe: Probe, agree: Agree
     ) -> tuple[FeatureCache | None, bool]:
         """Return the branch's cache, if this call may have one, and whether the call is skipped."""
-        cache, known = self._branches.find(step_info, signature)
+        by_frame = self._frames and self._frames.cache_for(step_info, signature)
+        cache = by_frame or self._cache_of_branch(step_info, signature)
         if cache is None:
             return None, agree(False)
-        if not known:
-            cache.restart()
         if self._plan.cache == "taylorseer":
             may_skip = step_info.step >= _TAYLOR_FIRST_STEPS
             may_skip &= cache.skipped < self._plan.cache_interval - 1
@@ -63,10 +65,18 @@ class Decider:
         skip = agree(may_skip and bool(cache.computed) and not is_last)
         position = step_info.step + step_info.between
         if skip:
+            if self._frames and by_frame:
+                self._frames.predict(position)
             cache.will_skip(position)
         else:
             cache.will_compute(position)
         return cache, skip
+
+    def _cache_of_branch(self, step_info: StepInfo, signature: Signature) -> FeatureCache | None:
+        cache, known = self._branches.find(step_info, signature)
+        if cache and not known:
+            cache.restart()
+        return cache
 
     def _changed_little(self, cache: FeatureCache, curve: Curve, probe: Probe) -> bool:
         """Probe the signal, and tell whether every sample's change is below the threshold.
@@ -102,6 +112,11 @@ class Tally:
             return None
         steps = f"{len(set(self.skipped))} of {self._steps} steps"
         return f"{self._method} skipped {steps} ({len(self.skipped)} of {self._calls} calls)"
+
+
+def order_of(plan: Plan) -> int:
+    """Return the degree of the polynomial by which the plan's cache predicts."""
+    return plan.cache_order if plan.cache == "taylorseer" else 0
 
 
 def threshold_of(plan: Plan, curve: Curve) -> float:

@@ -16,6 +16,10 @@ from ..layers.branch_state import BranchState, Signature
 # through both would turn their noise into a slope.
 _MIN_GAP = 0.05
 
+# These name the buffers that a probe compares with: TeaCache's signal at the last call, and the
+# first block's residual at the last computed one.
+SIGNAL, REFERENCE = "signal", "reference"
+
 
 def lagrange_coefficients(known: Sequence[float], position: float) -> list[float]:
     """Return the factor by which the feature at each `known` position goes into `position`.
@@ -76,6 +80,14 @@ class FeatureCache(BranchState):
         if name not in self._buffers:
             self._buffers[name] = like.new_zeros(like.shape)
         return self._buffers[name]
+
+    def compared(self) -> dict[Hashable, Tensor]:
+        """Return those of the buffers that the next probe will compare with."""
+        return {name: self._buffers[name] for name in (SIGNAL, REFERENCE) if name in self._buffers}
+
+    def newest(self) -> dict[Hashable, Tensor]:
+        """Return the features of the last computed call."""
+        return {name: features[0] for name, features in self._features.items()}
 
     def record(self, name: Hashable, feature: Tensor) -> None:
         """Keep `feature` as the newest. The older ones move by copying, so addresses stay fixed."""

@@ -22,7 +22,7 @@ from ..layers.sequence.tokens import IMAGE
 from ..layers.tensor.sharding import Layers, width_of
 from ..nested import Inputs
 from ..overrides import Overrides
-from .predictor import FeatureCache
+from .predictor import REFERENCE, SIGNAL, FeatureCache
 from .signals import Signal
 
 Output = TypeVar("Output")
@@ -113,7 +113,7 @@ class Skipping:
         signal = forward(*args, **kwargs) if is_output else nested.tensors([args, kwargs])[0]
         if 0 in stack.token_axes and not is_output:
             signal = stack.flat(signal)  # The sums are by sample, so the batch must come first.
-        earlier = self._cache.buffer("signal", signal)
+        earlier = self._cache.buffer(SIGNAL, signal)
         sums = _sums(signal, earlier)
         earlier.copy_(signal)
         raise _Probed(sums)
@@ -182,7 +182,7 @@ class Skipping:
                     buffer.copy_(stream)
         output = tuple(buffers) if len(buffers) > 1 else buffers[0]
         residual = block.image_of(output, image.shape[1]) - image
-        reference = cache.buffer("reference", residual)
+        reference = cache.buffer(REFERENCE, residual)
         if self._phase is Phase.PROBE:
             raise _Probed(_sums(residual, reference))
         if self._phase is Phase.COMPUTE:

@@ -12,6 +12,8 @@ _SPARE_LATENT_VALUES = 160_000
 
 # A signature lists the shapes and dtypes of a call's inputs, the latent's first.
 Signature = tuple[tuple[torch.Size, Hashable], ...]
+# For each position in a context window: the frame that is there, and its weight in the result.
+Positions = tuple[tuple[int, float], ...]
 
 
 class StepInfo(NamedTuple):
@@ -24,6 +26,9 @@ class StepInfo(NamedTuple):
         branch: A key that tells the conditionings apart, such as cond from uncond.
         between: How far `time` has moved towards the next step, from 0 to 1.
         steps: The length of the whole run, once that is known.
+        frames: If the call is one of some context windows that move from step to step, the
+            positions of its video, and then those of its audio.
+        prompts: The part of `branch` that all such windows share.
     """
 
     run: int
@@ -32,6 +37,8 @@ class StepInfo(NamedTuple):
     branch: Hashable
     between: float = 0.0
     steps: int | None = None
+    frames: tuple[Positions, ...] = ()
+    prompts: Hashable = None
 
 
 class BranchState:

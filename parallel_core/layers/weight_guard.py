@@ -80,9 +80,7 @@ def call_all_linears(model: nn.Module, overrides: Overrides) -> None:
         overrides.set(python_module, _FUSED, unfused)
 
 
-def _unfused(
-    model: nn.Module, layers: Container[nn.Module]
-) -> dict[object, Callable[..., object]]:
+def _unfused(model: nn.Module, layers: Container[nn.Module]) -> dict[object, Callable[..., object]]:
     """For each Python module with the fused function, return a version that calls `layers`."""
     names = {"comfy.ops", *(type(module).__module__ for module in model.modules())}
     return {

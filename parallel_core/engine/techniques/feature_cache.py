@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from ... import nested
-from ...caching.decision import FIRST_BLOCK, Decider, threshold_of
+from ...caching.decision import FIRST_BLOCK, Decider, order_of, threshold_of
+from ...caching.frames import FrameHistories
 from ...caching.predictor import FeatureCache
 from ...caching.signals import Curve
 from ...caching.skipping import Phase, Skipping
 from ...layers.tensor.sharding import split_layers
 from ...nested import Inputs
+from ...plan import token_ratios
 from ..mode import ExecutionMode
 from .technique import Forward, Installation, PendingCall, Technique
 
@@ -52,11 +54,20 @@ class FeatureCaching(Technique):
             skipping.predict_stacks(blocks, but_first=self._plan.cache == "first_block")
             skipping.skip_between_blocks(self._model_plan.between)
         installation.wrapped_layers.extend(skipping.predicted_layers)
-        self._cpu_group = installation.mesh.cpu_group
+        self._mesh = installation.mesh
         self.forget()
 
     def forget(self) -> None:
-        self._decider = Decider(self._plan, self._cpu_group)
+        plan, policy = self._plan, self._model_plan.policy
+        assert policy and policy.signal
+        frames = FrameHistories(
+            self._mesh,
+            token_ratios(plan),
+            order_of(plan),
+            count_tokens=partial(policy.tokens, self._model_plan.model),
+            is_signal_by_token=not policy.signal.is_output,
+        )
+        self._decider = Decider(plan, self._mesh.cpu_group, frames)
 
     def decide(self, call: PendingCall, mode: ExecutionMode) -> ExecutionMode:
         def probe(cache: FeatureCache) -> Tensor:
