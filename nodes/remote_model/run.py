@@ -234,12 +234,12 @@ class Run:
     def call_method(self, call: MethodCall) -> object:
         """Have the workers run a method of the denoiser, as `extra_conds` asks before any step."""
         if self.phase is not Phase.PLANNING:
-            return self._session.call_method(self.job, call)
+            return self._call_method_of(self.job, call)
         # Placing the weights now would be wasted if the planner then chose other shards.
         if last := self._model.planner.last_choice:
             last_job = replace(self.job, plan=last.plan, devices=last.machine.names)
             if self._session.is_loaded_for(last_job):
-                return self._session.call_method(last_job, call)
+                return self._call_method_of(last_job, call)
         assert self._machine
         return self._session.call_method_unplaced(self.job, self._machine.names, call)
 
@@ -253,6 +253,13 @@ class Run:
             return 0  # No worker gets more than one prompt, so smaller batches would save nothing.
         needed = self._budget.activations(input_shape, **conds) / groups
         return 0 if 1.5 * needed < self._session.spare_bytes() else math.inf
+
+    def _call_method_of(self, job: Job, call: MethodCall) -> object:
+        policy = self._model.model_plan(job.plan).policy
+        if job.plan.tp > 1 and policy and policy.is_inferred:
+            # Inference and the proof see only the forward, so these layers' cuts are untested.
+            return self._session.call_method_unplaced(job, job.devices, call)
+        return self._session.call_method(job, call)
 
     def _set_job(self, job_without_hooks: Job) -> None:
         self.job = self._job_without_hooks = job_without_hooks
