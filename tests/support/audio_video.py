@@ -8,13 +8,13 @@ NO_CFG = (("cfg", 1.0),)
 TAGS = {"minimax_token_tags": {"long": [1] * 30 + [0] * 17 + [1] * 30}}
 KEYFRAMES = {
     "minimax_keyframes": [
-        {"resolved_frame_index": index, "latent": random(1, 24, 1, 10, 6)} for index in (0, 8)
+        {"resolved_frame_index": index, "latent": random(1, 24, 1, 10, 10)} for index in (0, 8)
     ],
     "minimax_frame_count": 9,
 }
 REFERENCES = {
     "minimax_refs": [
-        {"kind": "image", "latent_h": 6, "latent_w": 2, "latent": random(1, 24, 1, 6, 2)},
+        {"kind": "image", "latent_h": 6, "latent_w": 4, "latent": random(1, 24, 1, 6, 4)},
         {"kind": "audio", "ref_audio_t": 3, "audio_latent": random(1, 32, 2, 3)},
     ]
 }
@@ -40,7 +40,9 @@ def guided(strength):
 
 
 def _workflow(family, **changes):
-    return workflow_of(family, sampler=NO_CFG, **changes)
+    frames = 4 if "custom" in changes else 5  # A guide adds one.
+    shape = (1, 24, 2, 9, 9) if "minimax" in family else (1, 128, frames, 5, 5)
+    return workflow_of(family, shape=shape, sampler=NO_CFG, **changes)
 
 
 AV_WORKFLOWS = {
@@ -59,3 +61,6 @@ AV_WORKFLOWS = {
         "ltx23-small", **on_both(ref_audio={"tokens": random(1, 3, 128)})
     ),
 }
+# Neither 2 nor 3 divides these counts. MiniMax H3's include 77 tokens of text and 10 of audio.
+TOKENS = dict.fromkeys(AV_WORKFLOWS, 125)
+TOKENS |= {"minimax": 137, "minimax, keyframes": 187, "minimax, references": 149}

@@ -8,7 +8,8 @@ import torch
 import random_models
 from environment import comfyui_has
 from families import FAMILIES
-from support import unets
+from parallel_core import nested
+from support import tiny_av_models, unets
 
 
 def _random(*shape):
@@ -26,12 +27,21 @@ def _caller(named, time_argument, unwrap=lambda output: output):
         """`time` scales the timesteps, `shift` moves the latent, `without` omits an argument."""
         arguments = {name: value for name, value in named.items() if name != without} | changes
         latent = next(iter(arguments))
-        arguments[latent] = arguments[latent] + shift
+        arguments[latent] = nested.map_tensors(lambda part: part + shift, arguments[latent])
         if time is not None:
-            arguments[time_argument] = arguments[time_argument] * time
+            arguments[time_argument] = nested.map_tensors(
+                lambda part: part * time, arguments[time_argument]
+            )
         return unwrap(model(**arguments))
 
     return call
+
+
+def _one_tensor(output):
+    """Join video and audio, which some models return as a list."""
+    return (
+        torch.cat([part.flatten(1) for part in output], 1) if isinstance(output, list) else output
+    )
 
 
 def _comfy(name, size=(6, 4), batch=2, arguments=None, tokens=7, frames=3, adjust=None, **config):
@@ -46,7 +56,7 @@ def _comfy(name, size=(6, 4), batch=2, arguments=None, tokens=7, frames=3, adjus
         model = _filled(adjust(model) if adjust else model)
         time = list(inspect.signature(model.forward).parameters)[1]
         named = {"x": x, time: timestep, **named, "transformer_options": {}} | (arguments or {})
-        return model, _caller(named, time)
+        return model, _caller(named, time, _one_tensor)
 
     return make
 
@@ -332,6 +342,8 @@ for _name, (_family, _arguments, _sizes) in _CONDITIONED.items():
         needed = {"timesteps", *_CONTROL_VIDEOS}  # The model cannot run without these.
         needed |= {"reference_latent"} if "ref_mask_latents" in _arguments else set()
         EXTRAS[_name] = {key: value for key, value in _arguments.items() if key not in needed}
+for _name, (_form, _needed, _extras) in tiny_av_models.CASES.items():
+    TINY[_name], EXTRAS[_name] = _comfy(**_form, arguments=_needed | _extras), _extras
 
 _PARTS = ("unet", "resblock", "resnet", "diffusers block")
 TRANSFORMERS = [name for name in TINY if not any(part in name for part in _PARTS)]

@@ -246,7 +246,8 @@ def SmallSteps(model):
     """A random model's steps have nothing in common. This makes them alike, as a real one's are."""
 
     def slowed(forward, x, timestep, *args, **kwargs):
-        return 0.1 * forward(x, 0.002 * timestep, *args, **kwargs)
+        output = forward(x, 0.002 * timestep, *args, **kwargs)
+        return [0.1 * part for part in output] if isinstance(output, list) else 0.1 * output
 
     model = model.clone()
     model.add_wrapper_with_key("diffusion_model", "small steps", slowed)
