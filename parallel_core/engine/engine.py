@@ -12,7 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from .. import nested
 from ..caching.decision import Agree, Tally
+from ..caching.skipping import Phase
 from ..comm.group import Traffic
 from ..comm.mesh import Mesh
 from ..env import wants_eager
@@ -21,11 +23,13 @@ from ..layers.compiled import COMPILER
 from ..nested import Inputs
 from ..overrides import Overrides
 from ..plan import Plan
+from . import stack_replay
 from .cuda_graphs import Capture, CudaCapture, GraphRunner
 from .mode import ExecutionMode
 from .reports import CallStats, EngineReport
 from .split_model import SplitModel
 from .techniques.feature_cache import describe_cache
+from .techniques.technique import Forward
 
 
 class Denoiser(Protocol):
@@ -74,6 +78,7 @@ class Engine:
                 if hasattr(source, name)
             }
         self._makes_constants = bool(policy and policy.makes_constants(model.network))
+        self._replayed_blocks = stack_replay.blocks_to_replay(model.network, policy)
         # The counts and the tally belong to this run, and start again with the next.
         self._run = -1
         self._counts: Counter[str] = Counter()
@@ -195,21 +200,46 @@ class Engine:
         self, inputs: Inputs, step_info: StepInfo, mode: ExecutionMode
     ) -> tuple[object, bool]:
         """Return the result of one pass, and whether a graph made it."""
+        run_whole = partial(self._run_python, self._model.forward, mode)
         # An eager call allocates the stale buffers, and it could not use a graph's memory. So the
         # passes before that one capture nothing.
         is_early = not (mode.unsplit or mode.stale_mode.history)
         if is_early and self._split.awaits_buffers(step_info, inputs):
-            return self._run_python(mode, inputs), False
-        return self._graphs.run(partial(self._run_python, mode), inputs, mode, step_info.run)
+            return run_whole(inputs), False
+        has_code = any(map(callable, nested.leaves(inputs)))
+        if self._replayed_blocks and not (has_code or self._graphs.is_stopped):
+            return self._replay_stack(inputs, step_info, mode)
+        return self._graphs.run(run_whole, inputs, mode, step_info.run)
 
-    def _run_python(self, mode: ExecutionMode, inputs: Inputs) -> object:
+    def _replay_stack(
+        self, inputs: Inputs, step_info: StepInfo, mode: ExecutionMode
+    ) -> tuple[object, bool]:
+        """Run the forward eagerly, but for its blocks. Those are the pass that a graph may hold."""
+        replayed = False
+
+        def run_blocks(blocks: Forward, arguments: Inputs) -> object:
+            nonlocal replayed
+            run_pass = partial(self._run_python, blocks, mode)
+            if obstacle := stack_replay.obstacle_to_graph(arguments):
+                self._graphs.eager_because = obstacle
+                return run_pass(arguments)
+            output, replayed = self._graphs.run(run_pass, arguments, mode, step_info.run)
+            return output
+
+        replay = stack_replay.StackReplay(
+            self._replayed_blocks, run_blocks, mode.phase is Phase.PROBE
+        )
+        output = self._split.run_outside_blocks(partial(replay.run, self._model.forward), inputs)
+        return output, replayed
+
+    def _run_python(self, forward: Forward, mode: ExecutionMode, inputs: Inputs) -> object:
         """Run one pass through the model's own code, eagerly or into a capture."""
         before = self._mesh.traffic.snapshot()
         constants = _ConstantsOnDevice() if self._makes_constants else nullcontext()
         with Overrides() as overrides, constants:
             for name, factory in self._factories.items():
                 overrides.set(self._source_module, name, factory)
-            output = self._split.run(self._model.forward, inputs, mode)
+            output = self._split.run(forward, inputs, mode)
         self._traffic[mode.name] = self._mesh.traffic.since(before)
         return output
 

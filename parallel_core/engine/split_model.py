@@ -16,6 +16,7 @@ from ..overrides import Overrides
 from ..plan import Plan
 from .mode import ExecutionMode
 from .model_plan import ModelPlan
+from .techniques.guard import GuardWeights
 from .techniques.technique import Forward, Installation, PendingCall
 
 
@@ -59,6 +60,11 @@ class SplitModel:
         for technique in self._techniques:
             forward = partial(technique.run, forward, mode=mode)
         return forward(inputs)
+
+    def run_outside_blocks(self, forward: Forward, inputs: Inputs) -> object:
+        """Run the model's code around its blocks, where only tensor parallel's layers are split."""
+        guard = next(part for part in self._techniques if isinstance(part, GuardWeights))
+        return guard.run(forward, inputs, ExecutionMode())
 
     def forget(self) -> None:
         """Drop all that is kept from one call to the next."""
