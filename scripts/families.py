@@ -227,7 +227,10 @@ FAMILIES = {
     ),
     # ComfyUI gives these two 10 blocks and 16 heads at any unknown width.
     "cosmos-predict2-small": _COSMOS,
-    "anima-small": replace(_COSMOS, model_class="anima.model.Anima"),
+    "anima-small": replace(
+        _COSMOS, model_class="anima.model.Anima",
+        prompt_options={"t5xxl_ids": {"long": [5, 81, 907, 1]}, "t5xxl_weights": {"random": [4]}},
+    ),
     # ComfyUI forces this width, and the size of the MLP that makes the modulations.
     "chroma-small": _CHROMA.sized(depth=1, depth_single_blocks=1),
     "minimax-small": _SMALL_MINIMAX,

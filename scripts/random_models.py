@@ -71,6 +71,8 @@ def random_inputs(
     named["context"] = random(family.tokens, family.context_width)
     if "lumina" in family.model_class:
         named["num_tokens"] = family.tokens
+    if "Vace" in family.model_class:
+        named |= {"vace_context": random(1, 96, *size), "vace_strength": [1.0]}
     latent, timestep = random(family.channels, *size), torch.full((batch,), 0.5, device=device)
     if "lightricks" in family.model_class:
         named["attention_mask"] = None

@@ -1,16 +1,14 @@
 """One rank's denoiser calls: split by the plan, and replayed as CUDA graphs where they can be."""
 
-import sys
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import asdict
 from functools import partial
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch import nn
 
 from .. import nested
 from ..caching.decision import Agree, Tally
@@ -21,7 +19,6 @@ from ..env import wants_eager
 from ..layers.branch_state import Signature, StepInfo
 from ..layers.compiled import COMPILER
 from ..nested import Inputs
-from ..overrides import Overrides
 from ..plan import Plan
 from . import stack_replay
 from .cuda_graphs import Capture, CudaCapture, GraphRunner
@@ -30,6 +27,7 @@ from .reports import CallStats, EngineReport
 from .split_model import SplitModel
 from .techniques.feature_cache import describe_cache
 from .techniques.technique import Forward
+from .uploads import without_uploads
 
 
 class Denoiser(Protocol):
@@ -69,15 +67,6 @@ class Engine:
             elif reason := self.obstacle_to_graphs():
                 self.run_eagerly(reason)
         policy = self.model_plan.policy
-        self._source_module = source = sys.modules[type(model.network).__module__]
-        self._factories: dict[str, Callable[..., Tensor]] = {}
-        if policy:
-            self._factories = {
-                name: partial(_on_last_device, getattr(source, name))
-                for name in policy.cpu_factories
-                if hasattr(source, name)
-            }
-        self._makes_constants = bool(policy and policy.makes_constants(model.network))
         self._replayed_blocks = stack_replay.blocks_to_replay(model.network, policy)
         # The counts and the tally belong to this run, and start again with the next.
         self._run = -1
@@ -235,33 +224,7 @@ class Engine:
     def _run_python(self, forward: Forward, mode: ExecutionMode, inputs: Inputs) -> object:
         """Run one pass through the model's own code, eagerly or into a capture."""
         before = self._mesh.traffic.snapshot()
-        constants = _ConstantsOnDevice() if self._makes_constants else nullcontext()
-        with Overrides() as overrides, constants:
-            for name, factory in self._factories.items():
-                overrides.set(self._source_module, name, factory)
+        with without_uploads(self._model.network, self.model_plan.policy):
             output = self._split.run(forward, inputs, mode)
         self._traffic[mode.name] = self._mesh.traffic.since(before)
         return output
-
-
-def _on_last_device(function: Callable[..., Tensor], *args: Any) -> Tensor:
-    """Run one of a policy's `cpu_factories` on its last argument's device, to save an upload."""
-    with args[-1].device:
-        return function(*args)
-
-
-class _ConstantsOnDevice(TorchFunctionMode):
-    """Replaces `torch.tensor` on a list of numbers, an upload that no CUDA graph can hold."""
-
-    def __torch_function__(
-        self,
-        func: Callable[..., object],
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> object:
-        if func is torch.tensor and args and kwargs and "dtype" in kwargs:
-            values = args[0] if isinstance(args[0], list) else []
-            if values and all(isinstance(value, int | float) for value in values):
-                return torch.stack([torch.full((), value, **kwargs) for value in values])
-        return func(*args, **kwargs or {})

@@ -63,9 +63,9 @@ class Policy:
         sites: The places where the workers can serve ComfyUI's model patches under a split.
         reads_schedule: Whether the forward reads the sigmas in `transformer_options`. If not, they
             are not sent, so that another number of steps costs no new CUDA graph.
-        cpu_factories: Functions beside the model's class that make a tensor on the CPU and copy it
-            to their last argument's device. No CUDA graph can hold that copy, so they are run
-            with that device as the default.
+        cpu_factories: Functions beside the model's class, or methods of the classes there, that
+            make a tensor on the CPU and copy it to the device of their last tensor argument. No
+            CUDA graph can hold that copy, so they are run with that device as the default.
         makes_constants: Whether the forward may call `torch.tensor` on a list of numbers, which is
             such a copy too.
         replays_stack_only: Whether the forward reads values from the GPU, or uploads some, outside

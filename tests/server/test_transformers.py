@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from comfy_server import PromptFailed
-from support.conditioning import IMAGE, WORKFLOWS
+from support.conditioning import CONDITIONED, IMAGE, WORKFLOWS
 from support.features import SD3, with_node
 from support.tolerance import TOLERANCE, relative_error
 from support.workflows import (
@@ -43,7 +43,9 @@ def matrix():
     for index, (name, workflow) in enumerate(WORKFLOWS.items()):
         for split in SPLITS:
             in_subset = workflow.family not in LARGE and split == list(SPLITS)[2 + index % 3]
-            yield pytest.param(name, split, marks=[] if in_subset else [full])
+            yield pytest.param(
+                name, split, marks=[] if in_subset and name not in CONDITIONED else [full]
+            )
 
 
 @pytest.mark.parametrize(("name", "split"), list(matrix()))

@@ -90,3 +90,48 @@ WORKFLOWS = {
     "lumina": workflow_of("lumina-small", **IMAGE | ONCE),
     "z-image": workflow_of("zimage-small", **IMAGE | ONCE),
 }
+# These families are also tested with their stock conditioning nodes, which CI does in their place.
+CONDITIONED = {
+    "krea 2, reference": workflow_of(
+        "krea2-small", **IMAGE, **on_both(reference_latents=[random(1, 16, 1, 5, 6)], **AT_ZERO)
+    ),
+    "chroma": workflow_of("chroma-small", weight_dtype="fp8_e4m3fn", **IMAGE | ONCE),
+    "anima": workflow_of("anima-small", **IMAGE),
+    "wan vace, two controls": workflow_of(
+        "wan-vace-small",
+        shape=frames(5),
+        **on_both(
+            vace_frames=[random(*frames(5, 32))] * 2,
+            vace_mask=[random(*frames(5, 64))] * 2,
+            vace_strength=[1.0, 0.6],
+        ),
+    ),
+    "wan camera, path": workflow_of(
+        "wan-camera-small", shape=frames(5), **on_both(camera_conditions=random(1, 24, 5, 80, 112))
+    ),
+    "wan scail 2, pose": workflow_of(
+        "wan-scail2-small",
+        shape=frames(5),
+        **on_both(
+            reference_latents=[random(*frames(1))],
+            pose_video_latent=random(1, 16, 5, 5, 7),
+            driving_mask_28ch=random(1, 5, 28, 5, 7),
+            ref_mask_28ch=random(1, 6, 28, 10, 14),
+            ref_mask_flag=False,
+        ),
+    ),
+    "wan s2v, sound": workflow_of(
+        "wan-s2v-small",
+        shape=frames(5),
+        **on_both(
+            audio_embed=random(1, 25, 1024, 20),
+            reference_latents=[random(*frames(1))],
+            reference_motion=random(*frames(4)),
+        ),
+    ),
+    # This has no face, with which a call is never replayed.
+    "wan animate, pose": workflow_of(
+        "wan-animate-small", shape=frames(5), **on_both(pose_video_latent=random(*frames(4)))
+    ),
+}
+WORKFLOWS |= CONDITIONED

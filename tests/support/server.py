@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 import random_models
 from comfy_server import ComfyServer, Graph
 from demo import HELPER_NODES
-from environment import comfyui_dir, comfyui_has
+from environment import comfyui_has
 from families import FAMILIES
 from support.processes import eventually
 from support.tolerance import relative_error
@@ -103,8 +103,7 @@ class Server(ComfyServer):
         """Return the name of a seeded model of that family, as Distri Load Model lists it."""
         if family.startswith("flux") and family != "flux-wide" and not NARROW_FLUX:
             pytest.skip("this ComfyUI detects Flux only at its real width")
-        module = FAMILIES[family].model_class.rpartition(".")[0].replace(".", "/")
-        if not (comfyui_dir() / f"comfy/ldm/{module}.py").exists():
+        if not FAMILIES[family].is_in_comfyui():
             pytest.skip(f"this ComfyUI has no {family}")
         folder = "checkpoints" if FAMILIES[family].is_unet else "diffusion_models"
         name = f"{folder}/{name or family}.safetensors"

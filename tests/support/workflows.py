@@ -12,6 +12,11 @@ SHAPES = {
     **dict.fromkeys(["hunyuan-small", "hunyuan-i2v-small", "wan-small", "wan-i2v-small"], _VIDEO),
     **dict.fromkeys(["wan22-small", "hunyuan15-small"], _VIDEO),
     **dict.fromkeys(["qwen-small", "lumina-small", "zimage-small"], _IMAGE),
+    **dict.fromkeys(
+        ["krea2-small", "chroma-small", "anima-small", "cosmos-predict2-small"], _IMAGE
+    ),
+    **dict.fromkeys(["wan-vace-small", "wan-camera-small", "wan-s2v-small"], _VIDEO),
+    **dict.fromkeys(["wan-scail-small", "wan-scail2-small", "wan-animate-small"], _VIDEO),
 }
 # Each of these videos has 45 tokens. The audio's shape is in `families.py`.
 AV_SHAPES = {
@@ -19,7 +24,7 @@ AV_SHAPES = {
     **dict.fromkeys(["ltxv-small", "ltx20-small", "ltx23-small"], (1, 128, 3, 5, 3)),
 }
 # The files of these families take 0.8 to 1.8 GB.
-LARGE = ("qwen-small", "lumina-small", "zimage-small")
+LARGE = ("qwen-small", "lumina-small", "zimage-small", "chroma-small")
 
 
 def unchanged(graph, value):
