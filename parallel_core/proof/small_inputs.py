@@ -62,7 +62,8 @@ def _with_length(inputs: Inputs, first: str, latent: Tensor, length: int) -> Inp
         is_alike = tensor.ndim == latent.ndim and tensor.shape[-1] == latent.shape[-1]
         return _fitted(tensor, -1, length) if is_alike else tensor
 
-    names = [name for name in inputs if name == first or "mask" in name or "local" in name]
+    words = ("mask", "local", "refer_audio")  # ACE-Step's reference is as long as its latent.
+    names = [name for name in inputs if name == first or any(word in name for word in words)]
     return inputs | {name: nested.map_tensors(fit, inputs[name]) for name in names}
 
 
