@@ -234,6 +234,10 @@ FAMILIES = {
     # ComfyUI forces this width, and the size of the MLP that makes the modulations.
     "chroma-small": _CHROMA.sized(depth=1, depth_single_blocks=1),
     "minimax-small": _SMALL_MINIMAX,
+    # ConvRot rotates 256 inputs together. This has 3 such groups in its heads, and 5 in its MLP.
+    "minimax-wide": _SMALL_MINIMAX.sized(
+        hidden_size=256, num_attention_heads=6, ffn_hidden_size=1280
+    ),
     "ltxv-small": _SMALL_LTXV,
     "ltx20-small": _SMALL_LTXAV,
     # In LTX 2.3 the text arrives at the widths of the video and the audio, side by side.

@@ -80,6 +80,10 @@ class _Method:
         layer = self._layer()
         return getattr(type(layer), self._name).__get__(layer)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickle as a bound method does, so that a model patch is seen to hold the layer."""
+        return getattr, (self._layer(), self._name)
+
     def __call__(self, *args: object, **kwargs: object) -> object:
         if self._name in STATEFUL_METHODS:
             self._refuse("makes state that the model changes from call to call")

@@ -11,6 +11,7 @@ from torch import nn
 from .. import nested
 from ..engine.model_plan import ModelPlan, sharding_for
 from ..layers.attention import COMFY_KERNELS, OVERRIDE
+from ..layers.weight_guard import call_all_linears
 from ..nested import Inputs
 from ..overrides import Overrides
 from ..plan import Plan
@@ -45,6 +46,7 @@ def work_of(denoiser: nn.Module, model_plan: ModelPlan, inputs: Inputs) -> Work 
     options = {OVERRIDE: lambda _, *args, **kwargs: attention(*args, **kwargs)}
     inputs = inputs | {"transformer_options": options | {"cond_or_uncond": [0]}}
     with Overrides() as overrides:
+        call_all_linears(network, overrides)
         # Some layers pass no options on, so the names that they call are replaced too.
         for module in {sys.modules[type(layer).__module__] for layer in network.modules()}:
             for name in vars(module).keys() & COMFY_KERNELS:

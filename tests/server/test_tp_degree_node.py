@@ -236,14 +236,11 @@ def test_a_cut_of_int8_weights_is_exact(options, dim):
     torch.testing.assert_close(take(weight, cut).dequantize(), cut.take(weight.dequantize()))
 
 
-@pytest.mark.parametrize(
-    ("kind", "message"), [("nvfp4", "stored as NVFP4"), ("convrot", "blocks of 256")]
-)
-def test_formats_that_cannot_be_split_are_refused_by_name(server, kind, message):
+def test_a_format_that_cannot_be_split_is_refused_by_name(server):
     server.sample(BLOCKS, tp(3))
     pids = server.state()["pids"]
-    with pytest.raises(PromptFailed, match=f"cannot split double_blocks.0.img.*{message}"):
-        server.sample(quantised(server, kind), tp(3))
+    with pytest.raises(PromptFailed, match=r"cannot split double_blocks.0.img.*stored as NVFP4"):
+        server.sample(quantised(server, "nvfp4"), tp(3))
     assert server.error(BLOCKS, tp(3)) < TOLERANCE
     assert server.state()["pids"] == pids
 

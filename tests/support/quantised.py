@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 import random_models
 from environment import comfyui_has
+from support.audio_video import AV_WORKFLOWS
 from support.server import NARROW_FLUX
 from support.workflows import workflow_of
 
@@ -60,13 +61,14 @@ FORMATS = {
 }
 
 
-def quantised(server, kind):
-    """Return a workflow whose model has its blocks' matrices in that format."""
-    name = f"diffusion_models/{kind}.safetensors"
+def quantised(server, kind, workflow=BLOCKS):
+    """Return `workflow` with a model that has its blocks' matrices in that format."""
+    name = f"diffusion_models/{workflow.family} {kind}.safetensors"
     if not (server.models / name).exists():
-        weights = load_file(server.models / server.file(BLOCKS.family))
+        weights = load_file(server.models / server.file(workflow.family))
         for key in [k for k, w in weights.items() if "blocks" in k and w.ndim == 2]:
-            if kind != "mixed fp8" or "txt_mlp" not in key:
+            is_plain = "txt_mlp" in key if kind == "mixed fp8" else "adaln_proj" in key
+            if not is_plain:
                 parts = FORMATS[kind](weights.pop(key).float())
                 weights |= {key.removesuffix("weight") + part: t for part, t in parts.items()}
         if kind.startswith("scaled"):
@@ -79,4 +81,16 @@ def quantised(server, kind):
             metadata["_quantization_metadata"] = json.dumps({"layers": formats})
             weights = {key: value for key, value in weights.items() if "comfy_quant" not in key}
         save_file(weights, server.models / name, metadata)
-    return BLOCKS.but(file=name)
+    return workflow.but(file=name)
+
+
+def check_convrot_minimax(server, *split, lora=None):
+    """Video and audio must be as close to the unquantised model's as those of stock's int8 are.
+
+    They cannot equal stock's, since int8 kernels round the activations, and each rank its own.
+    """
+    plain = AV_WORKFLOWS["minimax, keyframes"].but(family="minimax-wide", lora=lora)
+    workflow = quantised(server, "convrot", plain)
+    latents = (server.stock(plain), server.stock(workflow), server.sample(workflow, *split))
+    for exact, stock, ours in zip(*latents, strict=True):
+        assert (ours - exact).norm() < 1.25 * (stock - exact).norm() < 0.1 * exact.norm()
