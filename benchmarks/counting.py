@@ -12,7 +12,7 @@ from parallel_core.comfyui.setup import route_attention
 from parallel_core.comm.mesh import Mesh
 from parallel_core.engine.model_plan import sharding_for
 from parallel_core.engine.reports import EngineReport
-from workload import Case, LocalGroup, as_one_rank, busiest_rank
+from workload import Case, LocalGroup, as_one_rank, busiest_rank, guessing_for
 
 
 def steady_traffic(report: EngineReport) -> dict[str, int]:
@@ -37,7 +37,7 @@ def count(case: Case, plan: Plan) -> None:
     model = SimpleNamespace(network=network, forward=lambda named: seam(**named))
     whole = sum(weight.nbytes for weight in network.parameters())
 
-    with route_attention(_fused_attention):
+    with route_attention(_fused_attention), guessing_for(network):
         with as_one_rank(model, Plan(), Mesh(), inputs) as (call, _):
             unsplit = peak_bytes(call)
         sharding_for(network, plan, rank=0).cut_weights()

@@ -1,6 +1,7 @@
 """Turns the command's options into a `Case`, and runs it under each plan."""
 
 import argparse
+import math
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
@@ -37,9 +38,9 @@ def parse_size(text: str, family: Family) -> tuple[int, ...]:
         raise ValueError(f"--size {text}: write at least 64 pixels, as 1024 or as 1216x832")
     if frames and not family.video:
         raise ValueError(f"--size {text}: this model makes no video, so leave out the frames")
-    if family.video:
-        return ((frames or 1) + 3) // 4, height // 8, width // 8
-    return height // 8, width // 8
+    per_frame, per_cell = family.compression
+    cells = height // per_cell, width // per_cell
+    return (math.ceil((frames or 1) / per_frame), *cells) if family.video else cells
 
 
 def family_of_checkpoint(stock: "ModelPatcher") -> Family:

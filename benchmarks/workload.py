@@ -30,8 +30,10 @@ from parallel_core.layers.patch.bands import band_rows
 from parallel_core.nested import Inputs
 from parallel_core.plan import split, token_degree, token_ratios
 from parallel_core.planning.choice import Allows
+from parallel_core.planning.guessed_values import GuessedValues
 from parallel_core.planning.model_plans import ModelPlans
 from parallel_core.planning.workload import Workload, build_workload
+from parallel_core.policies import policy_for
 from random_models import random_inputs
 
 if TYPE_CHECKING:  # ComfyUI can be imported only after `import_comfy`.
@@ -54,6 +56,8 @@ class Case:
 
     def inputs(self, denoiser: nn.Module, dtype: torch.dtype, device: torch.device) -> Inputs:
         args, named = random_inputs(self.family, self.batch, self.size, dtype, device)
+        if "av_model" in self.family.model_class:  # Its `forward` adds this, outside the seam.
+            named["a_timestep"] = args[1]
         # The method is taken from the class, since the host replaces it on its model.
         seam = getattr(type(denoiser), "_forward", type(denoiser).forward)
         return nested.name_arguments(inspect.signature(partial(seam, denoiser)), args, named)
@@ -64,11 +68,17 @@ class Case:
 
         one_prompt = replace(self, family=replace(self.family, guided=False))
         inputs = one_prompt.inputs(network, dtype, torch.device("cpu"))
-        model_plans, latent = ModelPlans(network), inputs["x"]
+        model_plans, latent = ModelPlans(network), nested.tensors(inputs)[0]
         work = work_of(network, model_plans.with_tokens_split(), inputs)
         assert work
         workload = build_workload(model_plans, work, latent, self.batch)
         return workload, partial(model_plans.allows, latent.shape)
+
+
+def guessing_for(network: nn.Module) -> AbstractContextManager[object]:
+    """Within this the network can run on the meta device, even if its forward reads values."""
+    policy = policy_for(network)
+    return GuessedValues() if policy and policy.replays_stack_only else nullcontext()
 
 
 def seconds(call: Call) -> float:
@@ -92,7 +102,7 @@ def sampler_calls(patcher: "ModelPatcher", case: Case) -> Call:
     def call() -> object:
         step = next(steps)
         options = {"sigmas": sigmas[step : step + 1], "sample_sigmas": sigmas, **branch}
-        moved = x + step * 1e-3, timestep - step * 1e-4
+        moved = nested.map_tensors(lambda part: part + step * 1e-3, x), timestep - step * 1e-4
         return model.diffusion_model(*moved, **dict(others), transformer_options=options)
 
     return call
@@ -185,7 +195,8 @@ def as_one_rank(
     model: Any, plan: Plan, mesh: Mesh, inputs: Inputs
 ) -> Iterator[tuple[Call, Engine]]:
     """Run the workers' own engine in this process. Yield a function for each next call, and it."""
-    batch, device = len(inputs["x"]), inputs["x"].device
+    latent = nested.tensors(inputs)[0]
+    batch, device = len(latent), latent.device
     engine = Engine(model, replace(plan, cfg=1), mesh, device)
     share = nested.take_samples(inputs, batch, split(batch, plan.cfg)[0])
     steps = iter(range(_STEPS))

@@ -20,6 +20,7 @@ class Family:
         tokens: The length of the text.
         extras: Its further arguments, each with its shape for one sample.
         audio: If it makes audio beside the video, the shape of a short audio latent for one sample.
+        compression: The frames of a video in one frame of its latent, and the pixels in one cell.
         in_metadata: Whether ComfyUI needs `config` in the file, as it cannot tell it from shapes.
         prompt_options: What its text encoder adds to a prompt, as the tests' WithExtras takes it.
     """
@@ -34,6 +35,7 @@ class Family:
     tokens: int = 77
     extras: dict[str, tuple[int, ...]] = field(default_factory=dict)
     audio: tuple[int, ...] = ()
+    compression: tuple[float, int] = (4, 8)
     in_metadata: bool = False
     prompt_options: dict[str, object] = field(default_factory=dict)
 
@@ -130,7 +132,7 @@ _Z_IMAGE = replace(_LUMINA, context_width=2560).sized(
 )
 _MINIMAX = Family(
     "minimax.model.MiniMaxH3Model", {}, 5120, channels=24, video=True, guided=False,
-    audio=(32, 2, 5),
+    audio=(32, 2, 5), compression=(17 / 5, 16),
 )
 _SMALL_MINIMAX = replace(_MINIMAX, context_width=96).sized(
     hidden_size=192, num_layers=2, token_refiner_num_layers=1, num_attention_heads=4,
@@ -142,7 +144,7 @@ _SMALL_LTXV = Family(
         num_layers=2, num_attention_heads=4, attention_head_dim=32, cross_attention_dim=128,
         caption_channels=96,
     ),
-    96, channels=128, video=True, in_metadata=True,
+    96, channels=128, video=True, compression=(8, 32), in_metadata=True,
     prompt_options={"attention_mask": {"ones": [9, 77]}},
 )
 _SMALL_LTXAV = replace(
@@ -153,6 +155,12 @@ _SMALL_LTXAV = replace(
     rope_type="split", frequencies_precision="float64", use_middle_indices_grid=True,
     causal_temporal_positioning=True, av_ca_timestep_scale_multiplier=1000.0,
     connector_num_layers=1, connector_num_attention_heads=4, connector_attention_head_dim=24,
+)
+# In LTX 2.3 the text arrives at the widths of the video and the audio, side by side.
+_SMALL_LTX23 = replace(_SMALL_LTXAV, context_width=128 + 64).sized(
+    cross_attention_adaln=True, apply_gated_attention=True, caption_proj_before_connector=True,
+    caption_projection_first_linear=False, connector_apply_gated_attention=True,
+    connector_attention_head_dim=32, audio_connector_attention_head_dim=16,
 )
 _TWO_AND_TWO = dict(depth=2, depth_single_blocks=2)
 _SMALL_HUNYUAN = _HUNYUAN.sized(hidden_size=384, num_heads=3, **_TWO_AND_TWO)
@@ -240,11 +248,18 @@ FAMILIES = {
     ),
     "ltxv-small": _SMALL_LTXV,
     "ltx20-small": _SMALL_LTXAV,
-    # In LTX 2.3 the text arrives at the widths of the video and the audio, side by side.
-    "ltx23-small": replace(_SMALL_LTXAV, context_width=128 + 64).sized(
-        cross_attention_adaln=True, apply_gated_attention=True, caption_proj_before_connector=True,
-        caption_projection_first_linear=False, connector_apply_gated_attention=True,
-        connector_attention_head_dim=32, audio_connector_attention_head_dim=16,
+    "ltx23-small": _SMALL_LTX23,
+    # These two are for benchmarks. They have the real heads, ratios of widths and two seconds of
+    # audio, and their text is as a forward gets it: refined already, and in LTX padded.
+    "minimax-deep": replace(_SMALL_MINIMAX, context_width=512, audio=(32, 2, 80)).sized(
+        hidden_size=512, ffn_hidden_size=1280, num_layers=12
+    ),
+    "ltx23-deep": replace(
+        _SMALL_LTX23, context_width=512 + 256, tokens=1024, audio=(8, 51, 16), guided=False
+    ).sized(
+        num_layers=12, attention_head_dim=128, cross_attention_dim=512,
+        audio_attention_head_dim=64, audio_cross_attention_dim=256,
+        connector_attention_head_dim=128, audio_connector_attention_head_dim=64,
     ),
     # ComfyUI detects these three only at their real widths.
     "qwen-small": _QWEN.sized(num_layers=1),

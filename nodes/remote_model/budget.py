@@ -10,6 +10,7 @@ from typing import Any
 from comfy.model_base import BaseModel
 from torch import Tensor
 
+from ...parallel_core import nested
 from ...parallel_core.comfyui.setup import compute_dtype
 from ...parallel_core.engine.model_plan import ModelPlan
 from ...parallel_core.hardware.devices import is_cpu
@@ -23,6 +24,7 @@ from ...parallel_core.planning.memory import (
     StateBytes,
     footprint_of,
 )
+from ...parallel_core.policies.comfy_host import UNCOUNTED_REFERENCES
 from ...parallel_core.runtime.job import Job
 
 Shape = Sequence[int]
@@ -52,6 +54,7 @@ class Budget:
         self._activations = self._estimate(
             model, latent_shape, cond_shapes=_largest_extra_shapes(model, entries)
         )
+        self._activations *= 1 + _most_uncounted_values(entries) / math.prod(latent_shape[1:])
         self._growth = self._activations / self._estimate(model, latent_shape)
         self._memory = self._memory_for(_unpacked_guess(model, latent_shape))
 
@@ -134,6 +137,12 @@ def _unpacked_guess(model: BaseModel, shape: Shape) -> Shape:
 def _longest_text(conds: Sequence[Mapping[str, Any]]) -> int:
     texts = [text for cond in conds if isinstance(text := cond.get("cross_attn"), Tensor)]
     return max((text.shape[1] for text in texts if text.ndim == 3), default=0)
+
+
+def _most_uncounted_values(conds: Sequence[Mapping[str, Any]]) -> int:
+    """Return the most values that any prompt has in references which ComfyUI does not count."""
+    references = (nested.tensors(list(map(cond.get, UNCOUNTED_REFERENCES))) for cond in conds)
+    return max((sum(latent.numel() for latent in own) for own in references), default=0)
 
 
 def _largest_extra_shapes(

@@ -15,7 +15,6 @@ from ...parallel_core.layers.branch_state import StepInfo
 from ...parallel_core.layers.model_patches import model_patches_in
 from ...parallel_core.nested import Inputs
 from ...parallel_core.plan import token_degree
-from ...parallel_core.policies.comfy_host import without_unused_seed
 from ...parallel_core.runtime.job import Call, Job
 from ...parallel_core.runtime.patch_serializer import PatchSerializer
 from . import refusals
@@ -55,7 +54,7 @@ class CallBuilder:
 
     def build(self, job: Job, inputs: Inputs) -> Call:
         """Raises a ValueError that names the node, if workers cannot honour all of `inputs`."""
-        inputs = _with_records_as_data(without_unused_seed(inputs))
+        inputs = _with_records_as_data(inputs)
         sited = model_patches_in(inputs)
         model_patches = [patch for *_, patch in sited]
         at_unknown_sites = [patch for site, _, patch in sited if site not in self._model_plan.sites]

@@ -211,10 +211,13 @@ def footprint_of(
     width = width_of(rows[0], 0) if rows else mode(width_of(layer, 1) for layer in linears)
     image_tokens = round(policy.tokens(model_plan.model, shape) * growth)
     tokens = image_tokens + text_tokens if TEXT in first.streams.values() else image_tokens
-    head_size = width // _heads(first.module, policy.shards)
+    # The heads together may be wider than the stream, as MiniMax H3's are.
+    outputs = split_layers(first.attention_layers, [r for r in policy.shards if r.units]).rows
+    inner = width_of(outputs[0], 1) if outputs else width
+    head_size = inner // _heads(first.module, policy.shards)
     for block in model_plan.all_blocks:
         all_layers = tokens + _image_attention_layers(block, policy.shards) * image_tokens
-        keys[head_size] += shape[0] * all_layers * width
+        keys[head_size] += shape[0] * all_layers * inner
     cached = _cached_features(model_plan) * shape[0] * image_tokens * width * itemsize
     return Footprint(keys=keys, itemsize=itemsize, cached=cached)
 

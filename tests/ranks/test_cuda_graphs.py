@@ -1,7 +1,6 @@
 """The fast path's logic, with recorded operators in place of CUDA graphs."""
 
 import itertools
-from contextlib import nullcontext
 from types import SimpleNamespace
 from unittest import mock
 
@@ -28,12 +27,11 @@ from parallel_core.layers.branch_state import StepInfo
 from parallel_core.layers.patch.stale import History, StaleMode
 from parallel_core.layers.sequence import ulysses_ring
 from parallel_core.nested import CONTROLNETS
-from parallel_core.planning.guessed_values import GuessedValues
 from support import unets
 from support.recorded_graphs import RecordedGraphs
 from support.tiny_models import TINY, TRANSFORMERS
 from support.workflows import SHAPES
-from workload import busiest_rank
+from workload import busiest_rank, guessing_for
 
 full = pytest.mark.full
 # How a graph meets a collective: the backend that joins the ranks, and what breaks the graph there.
@@ -324,7 +322,7 @@ def test_a_repeated_tensor_has_one_static_copy():
 
 def why_eager(engine, inputs):
     """Some forwards read values before their blocks. The recorder sees any read within those."""
-    with GuessedValues() if engine.model_plan.policy.replays_stack_only else nullcontext():
+    with guessing_for(engine.model_plan.model):
         engine.call(inputs, StepInfo(0, 0, 0, None))
     reason = engine.report()["eager_because"]
     engine.close()

@@ -92,7 +92,7 @@ if comfyui_has("comfy/model_base.py", "class MiniMaxH3"):
             },
         ),
         "comfy minimax, references": (
-            _MINIMAX,
+            _MINIMAX | {"adaln_curve_grid": 9},  # Pruned files have a table of time embeddings.
             {"timestep": _TIME, "context": _random(1, 7, 48)},
             {
                 "minimax_payload": _TAGS

@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import random_models
 from counting import steady_traffic
 from families import FAMILIES
-from parallel_core import Plan
+from parallel_core import Plan, nested
 from parallel_core.engine.model_plan import sharding_for
 from parallel_core.plan import is_exact
 from parallel_core.planning.advice import choose, review
@@ -21,8 +21,11 @@ from parallel_core.planning.choice import all_options
 from parallel_core.planning.cost import RankCost
 from parallel_core.planning.machine import Device, Link, Machine, Speed
 from parallel_core.planning.memory import WeightBytes
+from parallel_core.planning.model_plans import ModelPlans
 from parallel_core.runtime.host.profiler import HardwareProfiler
-from workload import Case, as_one_rank, busiest_rank
+from support.tiny_av_models import CASES
+from support.tiny_models import TINY
+from workload import Case, as_one_rank, busiest_rank, guessing_for
 
 full = pytest.mark.full
 META = torch.device("meta")
@@ -162,11 +165,13 @@ RING_KERNEL = {
     )
 }
 SIZES = {"sdxl-small": (64, 48), "flux-small": (64, 48), "wan-small": (4, 32, 24)}
+SIZES |= {"minimax-small": (4, 16, 12), "ltx23-small": (4, 8, 6)}
 MORE_SIZES = {
     **dict.fromkeys(["sd15-small", "pixart-sigma-small", "sd35-small", "flux2-small"], (64, 48)),
     **dict.fromkeys(["lumina-small", "zimage-small"], (96, 96)),
     **dict.fromkeys(["hunyuan-small", "wan-i2v-small"], (4, 32, 24)),
     "qwen-small": (1, 64, 48),
+    "ltxv-small": (4, 8, 6),
 }
 FAMILY_CASES = [*SIZES.items(), *(pytest.param(*case, marks=full) for case in MORE_SIZES.items())]
 
@@ -174,6 +179,8 @@ FAMILY_CASES = [*SIZES.items(), *(pytest.param(*case, marks=full) for case in MO
 @pytest.mark.parametrize(("name", "size"), FAMILY_CASES)
 @torch.inference_mode()
 def test_the_model_counts_what_the_real_layers_move_and_compute(name, size):
+    if not FAMILIES[name].is_in_comfyui():
+        pytest.skip(f"this ComfyUI has no {name}")
     job = workload(name, size)
     plans = [Plan(tp=2), Plan(patch=2, warmup_steps=0), Plan(patch=3, patch_mode="sync")]
     plans += [] if job.work.rows else [Plan(ulysses=2, shares=(2, 1)), Plan(ring=3)]
@@ -186,6 +193,7 @@ def test_the_model_counts_what_the_real_layers_move_and_compute(name, size):
         with (
             pytest.MonkeyPatch.context() as patch,
             as_one_rank(model, plan, mesh, inputs) as (call, engine),
+            guessing_for(network),
         ):
             patch.setattr("comfy.model_management.get_free_memory", lambda *_: (1 << 40, 0))
             call()
@@ -205,6 +213,20 @@ def test_the_model_counts_what_the_real_layers_move_and_compute(name, size):
         assert rank.traffic.blocking_collectives == collectives, plan
         predicted = rank.attention_seconds() + rank.other_seconds()
         assert predicted == pytest.approx(flop.get_total_flops(), rel=0.15), plan
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_masks_guides_and_references_are_traced_and_audio_stays_whole(name):
+    network, call = TINY[name]()
+    from parallel_core.comfyui.trace import work_of
+
+    inputs = call(dict)
+    if "av_model" in type(network).__module__:  # Its `forward` parts the pair, outside the seam.
+        times = nested.tensors(inputs["timestep"])
+        inputs |= {"timestep": times[0], "a_timestep": times[-1]}
+    work = work_of(network, ModelPlans(network).with_tokens_split(), inputs)
+    assert sum(work.attention.values()) == 2  # Each block has one that is split.
+    assert work.side_attentions == 2 * ("a_timestep" in inputs)
 
 
 def test_a_loaded_plan_stays_until_a_change_gains_more_than_it_costs():
