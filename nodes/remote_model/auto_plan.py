@@ -113,6 +113,11 @@ class AutoPlanner:
         self._traces: dict[tuple[tuple[torch.Size, torch.dtype], ...], Work | None] = {}
         self.last_choice: Option | None = None
 
+    def forget(self) -> None:
+        """Drop all that rests on the model's policy, as it has got another inferred one."""
+        self._traces = {}
+        vars(self).pop("_weights", None)
+
     def machine_for(self, job: Job, auto: Auto | None) -> Machine | None:
         """Measure the devices. Return None where there is nothing to choose or to warn of."""
         if not auto and job.plan.world_size == job.plan.cfg:

@@ -1,27 +1,19 @@
 """Describes a run's first step to the planner: one prompt's arguments, and how many there are."""
 
-import inspect
-
 import comfy.samplers
 from comfy.model_base import BaseModel
 from torch import Tensor
 
 from ...parallel_core import nested
-from ...parallel_core.comfyui.loader import seam_of
+from ...parallel_core.comfyui.denoiser_arguments import arguments_of
 from ...parallel_core.nested import Inputs
-from ...parallel_core.overrides import Overrides
 from .auto_plan import Step
 from .call_builder import chunks_in
 from .comfy_types import CondsByPrompt, Options, StepConds
 
 
-class _Captured(Exception):
-    """Ends a call as it enters the denoiser, and carries its positional and named arguments."""
-
-
 def step_from_conds(
     model: BaseModel,
-    signature: inspect.Signature,
     conds: StepConds,
     x: Tensor,
     sigma: Tensor,
@@ -30,28 +22,18 @@ def step_from_conds(
 ) -> Step | None:
     """Describe a step before ComfyUI batches it, or return None if it would make no call.
 
-    The step's largest prompt is taken as far as the denoiser, whose `signature` names the
-    arguments. No ControlNet, wrapper or model patch runs, so no other node learns of this call.
+    The step's largest prompt is taken as far as the denoiser.
     """
     each = (comfy.samplers.get_area_and_mult(c, x, sigma) for row in conds for c in row or ())
     parts = [part for part in each if part]
     if not parts:
         return None
     largest = max(parts, key=lambda part: part.input_x.numel())
-
-    def capture(*args: object, **kwargs: object) -> None:
-        raise _Captured(args, kwargs)
-
-    with Overrides() as overrides:
-        overrides.set(model.diffusion_model, seam_of(model.diffusion_model), capture)
-        try:
-            conditioning = comfy.samplers.cond_cat([largest.conditioning])
-            model._apply_model(largest.input_x, sigma, transformer_options={}, **conditioning)
-        except _Captured as captured:
-            inputs = nested.name_arguments(signature, *captured.args)
-            options = model_options.get("transformer_options", {})
-            return Step(inputs, len(parts), options, _has_controlnet_or_gligen(run_conds))
-    return None
+    conditioning = comfy.samplers.cond_cat([largest.conditioning])
+    if not (inputs := arguments_of(model, largest.input_x, sigma, conditioning)):
+        return None
+    options = model_options.get("transformer_options", {})
+    return Step(inputs, len(parts), options, _has_controlnet_or_gligen(run_conds))
 
 
 def step_from_call(inputs: Inputs) -> Step:

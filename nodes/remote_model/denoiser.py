@@ -27,6 +27,7 @@ from .comfy_types import CondsByPrompt, Options, StepConds
 from .host import HostServices
 from .outside_forward import redirect_methods
 from .patch_pickling import register_host_layers
+from .policy_inference import PolicyInference
 from .run import LoadedClone, Run, call_outside_run
 
 _model_ids = itertools.count()
@@ -52,6 +53,7 @@ class RemoteDenoiser:
         is_coarse = quantises_attention(host.comfy.describe()["flags"])
         self.prover = Prover(self.model_plans.network, host.session, host.verdicts, is_coarse)
         self.planner = AutoPlanner(base_model, loaded.dtypes, host, self.model_plans)
+        self.inference = PolicyInference(denoiser, self.model_plans, self.planner)
         self.last_state_bytes: dict[tuple[Plan, tuple[int, ...]], float] = {}
         self._base_model = weakref.ref(base_model)
         self._clone: LoadedClone | None = None
@@ -80,8 +82,8 @@ class RemoteDenoiser:
             self.run.use_clone(clone)
 
     def model_plan(self, plan: Plan) -> ModelPlan:
-        """Raises a ValueError if the model cannot be split by `plan`."""
-        return self.model_plans.checked(plan)
+        """Raises a ValueError if the model cannot be split by `plan`, as far as is known yet."""
+        return self.model_plans.checked(self.inference.as_far_as_known(plan))
 
     def budget(self, job: Job, latent_shape: Sequence[int], conds: CondsByPrompt) -> Budget:
         return Budget(self._model, self.model_plan(job.plan), job, latent_shape, conds)
@@ -98,6 +100,8 @@ class RemoteDenoiser:
     ) -> Run:
         """Make the run that serves all calls until `end_run`. The caller then begins it."""
         self.drop_run()
+        if not self.inference.is_needed(self.clone.job.plan, self.clone.auto is not None):
+            self.inference.set_aside()
         if not is_packed(self._model, latent_shape):  # Otherwise each call checks its video.
             self.model_plan(self.clone.job.plan).check_latent(latent_shape)
         self.run = Run(self.host, self, self.clone, latent_shape, conds, controlnets)
@@ -106,6 +110,7 @@ class RemoteDenoiser:
     def drop_run(self) -> None:
         """Close the open run, if there is one, without a request to the workers."""
         run, self.run = self.run, None
+        self.inference.end_run()
         if run:
             run.close()
 
@@ -135,9 +140,7 @@ class RemoteDenoiser:
                 return evaluate_prompts(conds)
             # The plan decides how ComfyUI batches the prompts, so it must come before that.
             if run.awaits_first_step:
-                step = step_from_conds(
-                    model, self._signature, conds, x, sigma, model_options, run.conds
-                )
+                step = step_from_conds(model, conds, x, sigma, model_options, run.conds)
                 if step:
                     run.plan(step)
             return run.evaluate(evaluate_prompts, conds, x, sigma, model_options)
@@ -165,7 +168,11 @@ class RemoteDenoiser:
         layer = denoiser.get_submodule(call["path"].rpartition(".")[0])
         if job.plan.tp > 1 and (layer, "weight") in self.model_plan(job.plan).sharding(0).specs:
             refusals.refuse(f"calling {call['path']} by itself, a layer that tensor parallel cuts")
-        return self.run.call_method(call) if self.run else self.host.session.call_method(job, call)
+        if self.run:
+            return self.run.call_method(call)
+        if self.inference.is_needed(job.plan):  # No call has shown yet how the model splits.
+            return self.host.session.call_method_unplaced(job, job.devices, call)
+        return self.host.session.call_method(job, call)
 
     def _memory_required(self, input_shape: Sequence[int], **conds: object) -> float:
         """Replaces `BaseModel.memory_required`."""

@@ -9,7 +9,8 @@ Each call of the denoiser then takes this path, and its output comes back along 
     Run.call -> CallBuilder.build -> CfgParallel.call -> send_calls -> Session.call
 
 Before it is sent, `RunProofs` must have a verdict for its kind. If that is a failure under Auto,
-the run goes back to PLANNING, and the call is built again for the next best plan.
+the run goes back to PLANNING, and the call is built again for the next best plan. So it
+does if a split of the tokens by an inferred policy has failed, to split attention alone.
 """
 
 import math
@@ -31,7 +32,7 @@ from ...parallel_core.hardware.memory import total_bytes
 from ...parallel_core.layers.branch_state import StepInfo
 from ...parallel_core.nested import Inputs
 from ...parallel_core.overrides import Overrides
-from ...parallel_core.plan import Plan, describe
+from ...parallel_core.plan import Plan, describe, token_degree
 from ...parallel_core.planning.machine import Machine
 from ...parallel_core.planning.memory import StateBytes, check_state_fits
 from ...parallel_core.planning.model_plans import ModelPlans
@@ -47,6 +48,7 @@ from .cfg_parallel import CfgParallel, EvaluatePrompts, PlanChanged
 from .comfy_adapter import HostModels
 from .comfy_types import CondsByPrompt, Options, StepConds
 from .host import HostServices
+from .policy_inference import PolicyInference, check_gain
 from .run_proofs import ProofFailed, RunProofs, in_words
 from .run_warnings import RunWarnings
 from .sending import send_calls
@@ -54,7 +56,7 @@ from .sending import send_calls
 
 class Phase(Enum):
     NEW = auto()  # Nothing has been asked of the workers.
-    PLANNING = auto()  # The plan or its shares depend on the first step, so loading waits for it.
+    PLANNING = auto()  # The plan, its shares or the policy depend on the first step. Loading waits.
     REVIEWING = auto()  # The user's plan is loaded. The planner will judge it at the first step.
     RUNNING = auto()  # The plan is final, and the workers hold the model.
     CLOSED = auto()  # All that the run changed in the host has been undone.
@@ -75,6 +77,7 @@ class RunModel(Protocol):
     planner: AutoPlanner
     model_plans: ModelPlans
     prover: Prover
+    inference: PolicyInference
     # The bytes that the last run reserved for stale state and caches, by its plan and latent shape.
     last_state_bytes: dict[tuple[Plan, tuple[int, ...]], float]
 
@@ -116,7 +119,8 @@ class Run:
         self._set_job(replace(clone.job, controlnets=controlnets))
 
         self._machine: Machine | None = None  # `begin` measures it for `plan`.
-        self._first_step: Step | None = None  # Auto keeps it, in case it must choose again.
+        self._first_step: Step | None = None  # It is kept if the run may have to choose again.
+        self._infers = model.inference.is_needed(clone.job.plan, clone.auto is not None)
         self._is_plan_chosen = False  # True once the planner has replaced the clone's plan.
         self._warnings = RunWarnings()
         self._set_up_for_plan()
@@ -145,7 +149,7 @@ class Run:
         self._host.comfy.keep_memory_for(host_models)
         self._machine = machine = self._model.planner.machine_for(self.job, self._clone.auto)
         needs_shares = machine is not None and not machine.is_even and not self.job.plan.shares
-        if self._clone.auto or needs_shares:
+        if self._clone.auto or needs_shares or self._infers:
             self.phase = Phase.PLANNING
         else:
             self._load_workers()
@@ -157,12 +161,19 @@ class Run:
         From PLANNING the planner's choice becomes the job, and the workers are loaded. From
         REVIEWING its advice only goes to the log and the panel.
         """
-        assert self.awaits_first_step and self._machine
-        self._first_step = first_step if self._clone.auto else None
+        assert self.awaits_first_step
+        self._first_step = first_step if self._clone.auto or self._infers else None
+        if self._infers:
+            self._model.inference.begin_run(first_step)
+            self._follow_policy()
         failures = partial(self._failed_proofs, first_step)
-        advice = self._model.planner.advise(
-            self.job, self._clone.auto, self._machine, self._budget, first_step, failures
-        )
+        advice = None
+        if self._machine:
+            advice = self._model.planner.advise(
+                self.job, self._clone.auto, self._machine, self._budget, first_step, failures
+            )
+        if advice and not self._clone.auto:
+            check_gain(self._model_plan, advice)
         if self.phase is Phase.PLANNING:
             if advice:
                 plan, devices = advice.option.plan, advice.option.machine.names
@@ -216,7 +227,11 @@ class Run:
         if not self._has_checked_model:  # Some packs alter a model only around its calls.
             self._model.check_unaltered()
             self._has_checked_model = True
+        uncovered = self._cover(inputs) if self._infers else None
         call, chunks = self._builder.build(self.job, inputs), chunks_in(inputs)
+        if uncovered:
+            self._warnings.warn_unsplit(uncovered)
+            call = replace(call, unsplit=True)
         try:
             self._proofs.require(call, chunks, self._cfg_parallel.cuts(call, chunks), self._reload)
         except ProofFailed as failure:
@@ -240,8 +255,8 @@ class Run:
             last_job = replace(self.job, plan=last.plan, devices=last.machine.names)
             if self._session.is_loaded_for(last_job):
                 return self._call_method_of(last_job, call)
-        assert self._machine
-        return self._session.call_method_unplaced(self.job, self._machine.names, call)
+        devices = self._machine.names if self._machine else self.job.devices
+        return self._session.call_method_unplaced(self.job, devices, call)
 
     def memory_required(self, input_shape: Sequence[int], **conds: object) -> float:
         """Answer ComfyUI's question whether to batch prompts: 0 for yes, and infinity for no.
@@ -262,7 +277,7 @@ class Run:
         return self._session.call_method(job, call)
 
     def _set_job(self, job_without_hooks: Job) -> None:
-        self.job = self._job_without_hooks = job_without_hooks
+        self.job = self._job_without_hooks = self._model.inference.with_policy(job_without_hooks)
         if hooked := self._loras_by_hooks.get(self._hooks_id):
             self.job = replace(
                 self.job, lora_patches=hooked.lora_patches, lora_patches_id=hooked.id
@@ -273,6 +288,23 @@ class Run:
         self._model_plan = self._model.model_plan(self.job.plan)
         self._budget = self._model.budget(self.job, self._latent_shape, self.conds)
         self._builder = CallBuilder(self._model_plan, self._warnings)
+
+    def _follow_policy(self) -> None:
+        """Take up the inferred policy that is now in force. No earlier verdict speaks for it."""
+        self._set_job(self._job_without_hooks)
+        self._set_up_for_plan()
+        self._proofs = RunProofs(self._model.prover, self._model.model_plans, self._session.status)
+
+    def _cover(self, inputs: Inputs) -> str | None:
+        """Have the inferred policy split this call's tokens. If it cannot, return why."""
+        if token_degree(self.job.plan) == 1:
+            return None
+        obstacle = self._model.inference.cover(inputs)
+        if self._model.inference.text != self.job.source.inferred:
+            self._cfg_parallel.drop_held_call()
+            self._follow_policy()
+            self._load_workers()
+        return obstacle
 
     def _load_workers(self) -> None:
         job = self.job
@@ -292,11 +324,16 @@ class Run:
         return [f"{claim} {in_words(verdict)}" for claim, verdict in verdicts.items() if verdict]
 
     def _choose_again(self, failure: ProofFailed) -> None:
-        """Under Auto, go on with the best plan that is left. Otherwise raise `failure`."""
+        """Go on with attention alone, or under Auto with the best plan left, or raise `failure`."""
         if self._first_step is None:
             raise failure
-        # Auto plans before it sees a call, so for later runs the verdict is kept by the step too.
-        self._model.prover.keep(self.job, failure.claim, self._first_step.kind, failure.verdict)
+        obstacle = f"a split of its tokens {in_words(failure.verdict)}"
+        splits_tokens = token_degree(failure.claim.plan) > 1
+        if not (splits_tokens and self._model.inference.fall_back(self._first_step, obstacle)):
+            if not self._clone.auto:
+                raise failure
+            # Auto plans before it sees a call, so for later runs the step keeps the verdict too.
+            self._model.prover.keep(self.job, failure.claim, self._first_step.kind, failure.verdict)
         self._cfg_parallel.drop_held_call()
         self._set_job(replace(self._clone.job, controlnets=self.job.controlnets))
         self._set_up_for_plan()
@@ -332,7 +369,13 @@ class Run:
 
 def call_outside_run(session: Session, model: RunModel, job: Job, inputs: Inputs) -> object:
     """Serve a node that calls the model without preparing to sample. No state outlasts the call."""
-    warnings, model_plan = RunWarnings(), model.model_plan(job.plan)
+    if model.inference.is_needed(job.plan):
+        model.inference.begin_run(Step(inputs, 1, inputs.get("transformer_options") or {}))
+    else:
+        model.inference.set_aside()
+    job = model.inference.with_policy(job)
+    warnings, model_plan = RunWarnings(), model.model_plans.checked(job.plan)
+    model.inference.end_run()
     call, chunks = CallBuilder(model_plan, warnings).build(job, inputs), chunks_in(inputs)
     cfg_parallel = _cfg_parallel(session, model_plan, warnings)
     proofs = RunProofs(model.prover, model.model_plans, session.status)
@@ -343,4 +386,4 @@ def call_outside_run(session: Session, model: RunModel, job: Job, inputs: Inputs
 
 def _cfg_parallel(session: Session, model_plan: ModelPlan, warnings: RunWarnings) -> CfgParallel:
     send = partial(send_calls, session, warnings)
-    return CfgParallel(send, warnings, has_policy=model_plan.policy is not None)
+    return CfgParallel(send, warnings, has_policy=model_plan.has_written_policy)

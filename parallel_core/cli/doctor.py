@@ -32,6 +32,7 @@ from ..runtime.host.worker_group import WorkerGroup
 from . import comfyui, options
 from .forecast import forecast, forecast_in_comfyui, in_words
 from .models import COMMON
+from .policy import policy_source
 from .verify import verify
 
 _ALL = list(COMMON)  # As the value of --models, this very list stands for ComfyUI's models too.
@@ -57,10 +58,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--verify", action="store_true",
         help="in place of speeds: run each split on a small model, and compare it with one device",
     )  # fmt: skip
+    parser.add_argument(
+        "--policy", type=Path, metavar="FILE",
+        help="in place of the report: infer a policy for this ComfyUI model, and print its source",
+    )  # fmt: skip
 
 
 def run(arguments: argparse.Namespace) -> int:
     folder = comfyui.find_comfyui(arguments.comfyui)
+    if arguments.policy:
+        print(policy_source(arguments.policy, folder), end="")
+        return 0
     devices = options.offered_devices(arguments.devices)
     if devices == ["cpu"] or (arguments.verify and len(devices) == 1):
         devices *= 2  # One worker would have no link to test.

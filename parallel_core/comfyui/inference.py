@@ -4,6 +4,7 @@ from torch import Tensor, nn
 
 from .. import nested
 from ..inference.infer import infer_policy
+from ..inference.recording import Forward
 from ..nested import CONTROLNETS, Inputs
 from ..policies.inferred import InferredPolicy
 from .loader import network_of, seam_of
@@ -27,12 +28,10 @@ def infer_for(
     denoiser: nn.Module, inputs: Inputs, known: InferredPolicy | None = None
 ) -> InferredPolicy:
     """`known` is an earlier result for this denoiser, if there is one."""
-    own_forward = getattr(
-        type(denoiser), seam_of(denoiser)
-    )  # The host has replaced the instance's.
-    return infer_policy(
-        network_of(denoiser),
-        lambda named: own_forward(denoiser, **named),
-        without_code(inputs),
-        known,
-    )
+    return infer_policy(network_of(denoiser), own_forward(denoiser), without_code(inputs), known)
+
+
+def own_forward(denoiser: nn.Module) -> Forward:
+    """Return the class's innermost forward, since the host has replaced the instance's."""
+    method = getattr(type(denoiser), seam_of(denoiser))
+    return lambda named: method(denoiser, **named)

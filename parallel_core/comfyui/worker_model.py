@@ -31,6 +31,7 @@ from ..nested import Inputs
 from ..offload.packing import Packing, WeightRef, bind
 from ..offload.residency import OffloadBuffer, eviction_order
 from ..offload.streaming import Streamed, Streamer, pin_blocks
+from ..policies import inferred
 from . import input_objects, loader, quantised
 from .controlnet import ControlNets, SpecsFor
 from .lora import Patches, failing_loudly, restored
@@ -140,6 +141,7 @@ class WorkerModel:
         self._base_model = loaded.patcher.model
         self._denoiser = self._base_model.diffusion_model
         self.network = loader.network_of(self._denoiser)
+        inferred.attach(self.network, source.inferred)
         self._weights = weights_of_rank(self._denoiser, loaded.dtypes, specs_for(self.network))
         self.shard_bytes = sum(weight.shard_bytes for weight in self._weights.values())
         self.controlnets = ControlNets(device, specs_for)

@@ -147,7 +147,7 @@ class Engine:
         if self.model_plan.policy is None:
             # A replay would freeze whatever an unknown model decides or remembers in Python.
             return f"{self.model_plan.family} has no policy"
-        return None
+        return self.model_plan.policy.eager_because
 
     def run_eagerly(self, reason: str) -> None:
         """Drop all graphs, and capture none until `restart_graphs` is called."""

@@ -24,6 +24,7 @@ from .shards import infer_shards
 from .stacks import Pair, infer_stack
 
 _LARGEST_PATCH = 32  # A side changes by a multiple of the model's patch size, up to this one.
+_LEAST_SPLIT = 0.25  # Stacks with less of the work than this are not what a user means by a split.
 
 
 def infer_policy(
@@ -31,21 +32,11 @@ def infer_policy(
 ) -> InferredPolicy:
     """Infer how `forward(inputs)` splits. What cannot be split is missing from the result.
 
-    What does not depend on the call is taken from `known`, an earlier result for this network.
+    The cuts of the weights are taken from `known`, an earlier result for this network, if given.
     """
     inference = _Inference(network, forward, inputs)
-    found = inference.tokens()
-    if name := inference.base.changed_attribute:
-        found = replace(found, eager_because=f"it changes {name} from call to call")
-    if known:
-        return replace(
-            found,
-            shards=known.shards,
-            eager_because=known.eager_because or found.eager_because,
-            cpu_factories=known.cpu_factories,
-            makes_constants=known.makes_constants,
-        )
-    found = replace(found, shards=infer_shards(network, inference.base.calls))
+    shards = known.shards if known else infer_shards(network, inference.base.calls)
+    found = replace(inference.tokens(), shards=shards)
     return with_replay_checked(found, network, forward, inputs)
 
 
@@ -69,7 +60,7 @@ class _Inference:
         for sides in _other_sides(nested.tensors(self._inputs)[0].shape):
             other = self._record(self._resized(sides))
             if _order(other) != _order(self.base):
-                reason = reason or _failure(other) or "it runs other blocks at another size"
+                reason = reason or "it rejects a latent of another size, or runs other blocks on it"
             elif (result := self._compare(found, other)).stacks:
                 return result
             else:
@@ -79,9 +70,10 @@ class _Inference:
         if results and not self.base.failure:
             return found.without_stacks("none of its attentions has keys that grow with the latent")
         # The latent has one size only. A longer text still lengthens a stream that joins the two.
-        is_alike = _order(self._longer_text) == _order(self.base)
-        if is_alike and (result := self._compare(found, self._longer_text)).stacks:
-            return result
+        if _order(self._longer_text) == _order(self.base):
+            result = self._compare(found, self._longer_text)
+            if {len(stack.streams) for stack in result.stacks} == {1}:
+                return result
         # Any attention can be split by heads, so one size is enough for that.
         longest = max(attention.key[1] for attention in attentions)
         large = [(c, a) for c in self.base.calls for a in c.trace.attentions if a.key[1] == longest]
@@ -107,7 +99,9 @@ class _Inference:
         # A list that cannot be split runs whole. If it is a large one, attention alone gains more.
         split = [call for call, _ in pairs if any(call.list_path == s.path for s in stacks)]
         by_tokens = sum(call.trace.flop + _attention_flop(call) for call in split)
-        if obstacles and by_tokens <= sum(_attention_flop(call) for call, _ in pairs):
+        by_heads = sum(_attention_flop(call) for call, _ in pairs)
+        total = by_heads + sum(call.trace.flop for call, _ in pairs)
+        if obstacles and by_tokens <= max(by_heads, _LEAST_SPLIT * total):
             return found.without_stacks(obstacles[0])
         if not stacks:
             return found

@@ -40,7 +40,7 @@ def check_no_mixing(first: Sequence[Operator], second: Sequence[Operator], token
             raise Obstacle(f"number their tokens, {where}")
         if not before or one.is_view or one.name.startswith("new_"):
             continue
-        if after < before or any(word in one.name for word in _MIXING):
+        if (made and after < before) or any(word in one.name for word in _MIXING):
             raise Obstacle(f"mix their tokens outside attention, {where}")
         if one.name in _MIXING_ALONG:
             numbers = [value for value in one.arguments if isinstance(value, int | list)]

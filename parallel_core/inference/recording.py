@@ -67,12 +67,14 @@ class LinearCall:
         sources: The sources of its input.
         joined: The widths of the tensors that were concatenated to make its input, if any were.
         edges: Where the ranges of its output channels that the block takes apart begin and end.
+        is_joined: Whether its output is set beside another's, so that heads may span the two.
     """
 
     rows: int
     sources: Sources
     joined: tuple[int, ...]
     edges: set[int] = field(default_factory=set)
+    is_joined: bool = False
 
 
 @dataclass
@@ -124,21 +126,24 @@ class Recording:
     Attributes:
         operators: Each operator that ran, with its arguments other than tensors.
         failure: Why the call ended early, if it did. The blocks before that are recorded.
-        changed_attribute: An attribute of one of the model's modules that the call has changed.
+        remembered: An attribute of a module through which one call may affect the next: the call
+            has changed a plain value there, or has read a tensor that an earlier one left there.
         passed_over: Whether a layer read values, so that its operators are not recorded.
     """
 
     calls: list[BlockCall] = field(default_factory=list)
     operators: list[tuple[str, object]] = field(default_factory=list)
     failure: Exception | None = None
-    changed_attribute: str | None = None
+    remembered: str | None = None
     passed_over: bool = False
 
 
 def record(network: nn.Module, forward: Forward, inputs: Inputs) -> Recording:
     """Record `forward(inputs)`, which runs `network`. The large `inputs` must be meta tensors."""
-    recorder = _Recorder(nested.tensors(inputs)[0].dtype)
     before = _attributes(network)
+    # Only an earlier recording can have left a meta tensor in the model.
+    left = {_address(t): name for name in before for t in nested.tensors(before[name]) if t.is_meta}
+    recorder = _Recorder(nested.tensors(inputs)[0].dtype, left)
     with Overrides() as overrides:
         recorder.install(network, overrides)
         for path, members in block_lists(network):
@@ -150,14 +155,15 @@ def record(network: nn.Module, forward: Forward, inputs: Inputs) -> Recording:
                 recorder.note_reads(forward(inputs))
         except Exception as error:  # A model's code may fail in any way on the meta device.
             recorder.recording.failure = error
-    changed = (name for name, value in _attributes(network).items() if before.get(name) != value)
-    recorder.recording.changed_attribute = next(changed, None)
+    for name, value in _attributes(network).items():
+        if nested.map_leaves(_described, value) != nested.map_leaves(_described, before.get(name)):
+            recorder.recording.remembered = name
     return recorder.recording
 
 
 def record_block(block: nn.Module, like: BlockCall) -> BlockTrace:
     """Record `block` alone, on the arguments of another call. It raises whatever the block does."""
-    recorder = _Recorder(nested.tensors(like.arguments)[0].dtype)
+    recorder = _Recorder(nested.tensors(like.arguments)[0].dtype, {})
     with Overrides() as overrides:
         recorder.install(block, overrides)
         run = partial(recorder.run_block, "", "", block, block.forward)
@@ -180,19 +186,11 @@ def structure_of(block: nn.Module) -> tuple[object, ...]:
 
 
 def _attributes(network: nn.Module) -> dict[str, object]:
-    """Summarise what the modules keep in Python, so that a change shows."""
-
-    def summary(value: object) -> object:
-        if isinstance(value, _PLAIN):
-            return value
-        if isinstance(value, dict | list | set):
-            return [summary(item) for item in nested.leaves(value)], len(value)
-        return id(value)
-
+    """Copy what the modules keep in Python beside their weights, so that a change shows."""
     return {
-        f"{path}.{name}".lstrip("."): summary(value)
+        f"{path}.{name}".lstrip("."): nested.map_leaves(lambda leaf: leaf, value)
         for path, module in network.named_modules()
-        for name, value in (*vars(module).items(), *module._buffers.items())
+        for name, value in vars(module).items()
         if name not in _MODULE_INTERNALS
     }
 
@@ -216,8 +214,10 @@ def _channel_range(view: Tensor, width: int) -> range | None:
 class _Recorder(OnMeta):
     """Fills one `Recording`. Its tables go by storage, so that they cover views too."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, dtype: torch.dtype, left: dict[int, str]) -> None:
+        """`left` names the attributes that hold tensors of earlier calls."""
         super().__init__(dtype)
+        self._left = left
         self.recording = Recording()
         self._traces: dict[Hashable, BlockTrace] = {}
         self._producers: dict[int, BlockCall] = {}
@@ -298,6 +298,8 @@ class _Recorder(OnMeta):
         name, spec = func.overloadpacket.__name__, nested.tree_spec(args)
         given, made = nested.tensors([args, kwargs]), nested.tensors(output)
         self.recording.operators.append((name, spec))
+        for address in self._left.keys() & map(_address, given):
+            self.recording.remembered = self._left[address]
         if self._trace is None:
             # A cast to the dtype that a tensor has already returns that very tensor.
             if not (given and made and made[0] is given[0] and not func._schema.is_mutable):
@@ -312,8 +314,15 @@ class _Recorder(OnMeta):
             if name in _COPIES:
                 self._note_copy(given, made[0])
             if name == "cat" and len(args) > 1 and args[1] in (-1, made[0].ndim - 1):
-                self._joined[_address(made[0])] = tuple(tensor.shape[-1] for tensor in given)
+                self._note_joined(given, made[0])
         return output
+
+    def _note_joined(self, parts: Sequence[Tensor], joined: Tensor) -> None:
+        self._joined[_address(joined)] = tuple(part.shape[-1] for part in parts)
+        found = [self._linear_outputs.get(_address(part), ([], 0)) for part in parts]
+        if all(width == part.shape[-1] for (_, width), part in zip(found, parts, strict=True)):
+            for call in (call for calls, _ in found for call in calls):
+                call.is_joined = True
 
     def _trace_block(self, call: BlockCall, run: Callable[[], object]) -> BlockTrace:
         trace = self._trace = BlockTrace()

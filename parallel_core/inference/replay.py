@@ -2,7 +2,7 @@
 
 A replay freezes whatever Python decides. A graph's key covers the shapes and the plain arguments,
 and its warm-up finds reads from the GPU and uploads to it. That leaves what the model remembers or
-draws in Python, which shows as a changed attribute, or as two equal calls that run differently.
+draws in Python, which shows in its attributes, or as two equal calls that run differently.
 """
 
 import inspect
@@ -28,18 +28,21 @@ def with_replay_checked(
     found: InferredPolicy, network: nn.Module, forward: Forward, inputs: Inputs
 ) -> InferredPolicy:
     """Add to `found` why it must run eagerly, or else what spares its graphs an upload."""
-    if found.eager_because:
-        return found
     uploads = _Uploads(sys.modules[type(network).__module__])
     with uploads:
         # Here even the smallest tensors have no values, as none on a GPU may be read.
-        first, second = (
+        recordings = (
             record(network, forward, nested.map_tensors(lambda t: t.to(META, copy=True), inputs))
-            for _ in range(2)
+            for _ in range(3)
         )
+        first, second = next(recordings), next(recordings)
+        if repr(first.operators) != repr(second.operators):
+            first, second = second, next(recordings)  # A graph's warm-up fills a memo likewise.
     if first.failure or first.passed_over:
         return replace(found, eager_because="it reads values from the GPU to decide what to run")
-    if second.changed_attribute or repr(first.operators) != repr(second.operators):
+    if second.remembered:
+        return replace(found, eager_because=f"it keeps {second.remembered} from call to call")
+    if repr(first.operators) != repr(second.operators):
         return replace(found, eager_because="two equal calls of it do not run the same operators")
     factories = sorted(uploads.factories)
     return replace(found, cpu_factories=factories, makes_constants=uploads.makes_constants)

@@ -49,7 +49,7 @@ def infer_shards(network: nn.Module, calls: Sequence[BlockCall]) -> list[Inferre
 def _groups(trace: BlockTrace) -> Iterator[tuple[list[str], list[str]]]:
     """Yield the columns and the rows of each attention or MLP."""
     returned = frozenset().union(*trace.output_sources)
-    columns = {path for path in trace.linears if path not in returned}
+    columns = {p for p, call in trace.linears.items() if p not in returned and not call.is_joined}
     while True:
         rows, remaining = {}, set(columns)
         for path, call in trace.linears.items():
@@ -170,13 +170,7 @@ def _holds(rule: InferredShard, network: nn.Module, calls: Sequence[BlockCall]) 
 
 def _run_cut(rule: InferredShard, call: BlockCall) -> None:
     """Run a copy of a block as the smaller of two ranks would. Raise if its shapes go wrong."""
-    weights = {
-        id(weight): nn.Parameter(torch.empty(weight.shape, device=META), requires_grad=False)
-        for weight in call.module.parameters()
-    }
-    block = copy.deepcopy(call.module, weights)
-    for layer in filter(is_linear, block.modules()):
-        layer.forward = partial(meta_linear, layer)
+    block = _copy_on_meta(call.module)
     sharding = Sharding(block, [rule.shard()], 1, 2)
     sharding.install(Group(), Overrides())
     sharding.cut_weights()
@@ -188,6 +182,25 @@ def _run_cut(rule: InferredShard, call: BlockCall) -> None:
 
     if shapes(cut) != shapes(whole):
         raise ValueError("the cut changes more than the number of heads")
+
+
+def _copy_on_meta(module: nn.Module) -> nn.Module:
+    """Copy the layers and their settings, but no weight, and no method set on an instance."""
+    copied = copy.copy(module)
+    own = vars(copied)
+    for name in [name for name in own if callable(getattr(type(module), name, None))]:
+        del own[name]
+    own["_modules"] = {
+        name: None if child is None else _copy_on_meta(child)
+        for name, child in module._modules.items()
+    }
+    own["_parameters"] = nested.map_tensors(
+        lambda weight: nn.Parameter(torch.empty(weight.shape, device=META), requires_grad=False),
+        module._parameters,
+    )
+    if is_linear(copied):
+        copied.forward = partial(meta_linear, copied)
+    return copied
 
 
 def _is_per_sample(trace: BlockTrace, linear: str) -> bool:

@@ -93,7 +93,7 @@ def _text(value: str) -> str:
 
 
 def _names(names: list[str] | tuple[str, ...], suffix: str = "") -> str:
-    return _tuple([_text(name + suffix) for name in names])
+    return _tuple([_text(name and name + suffix) for name in names])
 
 
 def _tuple(items: list[str]) -> str:

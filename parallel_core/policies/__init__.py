@@ -43,6 +43,6 @@ BY_CLASS: dict[str, Policy] = {
 
 
 def policy_for(model: nn.Module) -> Policy | None:
-    """Return the policy that names the model's exact class, or else the one inferred for it."""
+    """Return the policy that was inferred for the model, or else one that names its exact class."""
     name = f"{type(model).__module__}.{type(model).__qualname__}"
-    return BY_CLASS.get(name) or vars(model).get(ATTRIBUTE)
+    return vars(model).get(ATTRIBUTE) or BY_CLASS.get(name)

@@ -207,6 +207,8 @@ class InferredPolicy:
         """Return a policy that also splits the calls of `other` as it does, if there is one."""
         if [stack.path for stack in self.stacks] != [stack.path for stack in other.stacks]:
             return None
+        if self.shards != other.shards:
+            return None
         stacks = [a.merged(b) for a, b in zip(self.stacks, other.stacks, strict=True)]
         if None in stacks:
             return None
@@ -218,7 +220,6 @@ class InferredPolicy:
                 path: _union(self.attention.get(path, ()), other.attention.get(path, ()))
                 for path in self.attention | other.attention
             },
-            obstacle=other.obstacle,
             eager_because=self.eager_because or other.eager_because,
         )
 
@@ -241,7 +242,7 @@ def attach(network: nn.Module, text: str | None) -> None:
 
 
 def _optional(names: Sequence[str]) -> tuple[str, ...]:
-    return tuple(f"{name}?" for name in names)
+    return tuple(name and f"{name}?" for name in names)
 
 
 def _union(first: Sequence[str], second: Sequence[str]) -> list[str]:

@@ -35,8 +35,7 @@ class Other:
         model_class = getattr(importlib.import_module(f"comfy.ldm.{module}"), name)
         settings = {"dtype": torch.float32, "operations": comfy.ops.disable_weight_init}
         model = model_class(**copy.deepcopy(self.config), device="cpu", **settings)
-        weights = random_models.random_weights(dict(model.named_parameters()), dtype=torch.float32)
-        model.load_state_dict(weights, strict=False)
+        model.load_state_dict(random_models.random_weights(model.state_dict(), dtype=torch.float32))
         return model.eval().requires_grad_(False)
 
     def call(self):
