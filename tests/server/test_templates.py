@@ -63,8 +63,11 @@ QUICK = ("sdxl_patch_parallel", "wan_cfg_parallel")
 )
 def test_api_workflow_runs_and_is_split_as_it_says(server, name):
     small, graph = SMALL[name], shrunk(server, name)
-    (sampler,), (decoder,) = ids_of(graph.nodes, "Sampler"), ids_of(graph.nodes, "VAEDecode")
-    graph.nodes[sampler]["inputs"]["seed"] = next(_seeds)
+    inputs = {key: node["inputs"] for key, node in graph.nodes.items()}
+    (sampler,) = [key for key in inputs if "latent_image" in inputs[key]]
+    (decoder,) = set(ids_of(graph.nodes, "VAEDecode")) - set(ids_of(graph.nodes, "Audio"))
+    for values in inputs.values():
+        values |= dict.fromkeys(values.keys() & {"seed", "noise_seed"}, next(_seeds))
     latent = graph.add("ReportsAfter", latent=[sampler, 0])
     graph.add("DescribeResult", latent=latent, images=[decoder, 0])
     outputs = server.run(graph, timeout=600)

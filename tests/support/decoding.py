@@ -19,17 +19,17 @@ SHAPES = {
 }
 
 
-def vae_of(server, graph, kind):
+def vae_file(server, kind):
     path = server.models / "vae" / f"{kind}.safetensors"
     if not path.exists():
         write = tiny_vaes.write_ltx_vae if kind.startswith("ltx") else random_models.write_vae
         write(path, kind)
-    return graph.add("VAELoader", vae_name=path.name)
+    return path.name
 
 
 def decoded(server, kind, shape, node, change=None, audio="", **inputs):
     graph = Graph()
-    vae = vae_of(server, graph, kind) if kind in SHAPES else graph.add("VAELoader", vae_name=kind)
+    vae = graph.add("VAELoader", vae_name=vae_file(server, kind) if kind in SHAPES else kind)
     vae = graph.add(change, vae=vae) if change else vae
     samples = graph.add("RandomLatent", shape=" ".join(map(str, shape)))
     if audio:

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 import numpy
 from PIL import Image
 
-import random_models
 from comfy_server import Graph
 from environment import ROOT
 from families import FAMILIES
+from support.decoding import vae_file
 
 FOLDER = ROOT / "workflows"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.json"))
@@ -36,6 +36,11 @@ SMALL = {
     "hunyuan_text_to_video_cache": Small(
         "hunyuan-small", "hunyuan", {"ulysses": 2}, exact=False, length=5, steps=10
     ),
+    "krea2_sequence_parallel": Small("krea2-small", "wan", {"ulysses": 2}),
+    "ltx2_sequence_parallel": Small(
+        "ltx23-small", "ltx-2.3", {"ulysses": 2}, width=96, height=160, length=9, steps=8
+    ),
+    "minimax_h3_sequence_parallel": Small("minimax-small", "minimax", {"ulysses": 2}, length=5),
     # Stock PixArt needs the latent's height and width to add up to more than 65.
     "pixart_sequence_parallel": Small(
         "pixart-sigma-small", "sd", {"ulysses": 2}, width=16, height=512
@@ -59,13 +64,6 @@ def ids_of(nodes, *words):
     return [key for key, node in nodes.items() if any(word in node["class_type"] for word in words)]
 
 
-def _vae(server, kind):
-    path = server.models / "vae" / f"{kind}.safetensors"
-    if not path.exists():
-        random_models.write_vae(path, kind)
-    return path.name
-
-
 def _picture(server):
     path = server.base / "input" / "noise.png"
     Image.fromarray(numpy.random.default_rng(0).integers(0, 256, (64, 64, 3), "uint8")).save(path)
@@ -81,13 +79,15 @@ def shrunk(server, name):
     classes = {
         "CLIPLoader": text,
         "DualCLIPLoader": text,
+        "LTXAVTextEncoderLoader": text,
+        "LTXVAudioVAELoader": ("StandInAudioVAE", {}),
         "CLIPVisionLoader": ("StandInVisionEncoder", {}),
         "ControlNetLoader": ("RandomControl", {"model": [loader, 0], "kind": "plain", "seed": 1}),
     }
     files = {
         "model_name": lambda: server.file(small.family),
         "lora_name": lambda: server.lora(small.family),
-        "vae_name": lambda: _vae(server, small.vae),
+        "vae_name": lambda: vae_file(server, small.vae),
         "image": lambda: _picture(server),
     }
     # A small checkpoint holds neither a text encoder nor a VAE.
@@ -96,6 +96,10 @@ def shrunk(server, name):
         2: lambda: graph.add("VAELoader", vae_name=files["vae_name"]()),
     }
     for node in list(graph.nodes.values()):
+        if (file := node["inputs"].get("vae_name", "")).startswith("minimax"):
+            # Load VAE builds these only at their real sizes.
+            node["class_type"] = "StandInAudioVAE" if "audio" in file else "SmallMiniMaxVAE"
+            node["inputs"] = {}
         for key, value in node["inputs"].items():
             if isinstance(value, list):
                 if value[0] == loader and value[1] in companions:
@@ -104,6 +108,8 @@ def shrunk(server, name):
                 node["inputs"][key] = files[key]()
             elif key in ("width", "height", "length", "steps"):
                 node["inputs"][key] = getattr(small, key)
+            elif key == "frames_number":
+                node["inputs"][key] = small.length
         if node["class_type"] in classes:
             node["class_type"], node["inputs"] = classes[node["class_type"]]
     return graph

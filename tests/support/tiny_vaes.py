@@ -35,7 +35,8 @@ LTX_CONFIGS = {
         "decoder_blocks": [
             *(["res_x", 1], ["compress_space", {"multiplier": 2}]),
             *(["res_x", 1], ["compress_time", {"multiplier": 2}]),
-            *(["compress_all", {"multiplier": 1}], ["res_x", 1]),
+            *(["compress_all", {"multiplier": 1}], ["compress_all", {"multiplier": 2}]),
+            ["res_x", 1],
         ],
         "spatial_padding_mode": "zeros",
     },
