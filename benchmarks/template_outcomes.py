@@ -66,9 +66,8 @@ def _judge_model(file: str, nodes: tuple[Node, ...]) -> Finding:
         return Finding(Outcome.TOO_NEW, file)
     family = name.removeprefix("comfy.ldm.")
     refusals = pack_module("nodes.remote_model.refusals")
-    try:
-        refusals.check_denoiser(denoiser)
-    except ValueError:
+    stateful = pack_module("parallel_core.policies.comfy_host").STATEFUL_METHODS
+    if any(hasattr(denoiser, method) for method in stateful):
         return Finding(Outcome.REFUSED, family)
 
     sites: dict[str, str] = {}  # This maps each site of a model patch to a node that uses it.
