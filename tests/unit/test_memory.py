@@ -24,12 +24,16 @@ SIZES = {
     "flux-small": (64, 48),
     "sd35-small": (64, 48),  # Some of its blocks have a second attention layer.
     "wan-small": (4, 32, 24),
+    "wan-vace-small": (4, 32, 24),  # It has a second stack.
 }
 MORE_SIZES = {
     **dict.fromkeys(["sd15-small", "pixart-sigma-small", "flux2-small"], (64, 48)),
     **dict.fromkeys(["lumina-small", "zimage-small"], (96, 96)),
     "hunyuan-small": (4, 32, 24),
-    "qwen-small": (1, 64, 48),
+    **dict.fromkeys(["qwen-small", "anima-small"], (1, 64, 48)),
+    "krea2-small": (1, 96, 96),
+    "chroma-small": (64, 48),
+    **dict.fromkeys(["wan-s2v-small", "wan-animate-small"], (4, 32, 24)),
 }
 CASES = [*SIZES.items(), *(pytest.param(*case, marks=full) for case in MORE_SIZES.items())]
 PLANS = [Plan(patch=2), Plan(patch=3, eight_bit=True), Plan(patch=2, shares=(2, 1))]
@@ -67,8 +71,8 @@ def allocated(network, inputs, plan):
 @pytest.mark.parametrize(("name", "size"), CASES)
 @torch.inference_mode()
 def test_stale_bytes_are_what_the_layers_allocate(name, size):
-    # Lumina's text is in the image's stream, where the estimate does not see it.
-    tolerance = 0.05 if name in ("lumina-small", "zimage-small") else 0.01
+    # The text of these models is in the image's stream, where the estimate does not see it.
+    tolerance = 0.05 if name in ("lumina-small", "zimage-small", "krea2-small") else 0.01
     for plan in PLANS:
         network, inputs = one_prompt(name, size)
         expected = state_of(network, inputs, plan).stale
