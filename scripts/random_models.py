@@ -48,7 +48,8 @@ def build(family: str | Family, dtype: torch.dtype | None = None) -> torch.nn.Mo
     module, _, name = family.model_class.rpartition(".")
     model_class = getattr(importlib.import_module(f"comfy.ldm.{module}"), name)
     config = copy.deepcopy(family.config) | ({"dtype": dtype} if dtype else {})
-    for name in ("txt_ids_dims", "meanflow_sum"):  # An older ComfyUI does not know these.
+    # An older ComfyUI does not know these, at least in some families.
+    for name in ("txt_ids_dims", "meanflow_sum", "vec_in_dim"):
         if name not in inspect.getsource(sys.modules[model_class.__module__]):
             config.pop(name, None)
     return model_class(**config, device="meta", operations=comfy.ops.disable_weight_init).eval()

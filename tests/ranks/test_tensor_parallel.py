@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from families import FAMILIES
 from parallel_core import (
     ColumnParallelLinear,
     InputParallelConv2d,
@@ -53,7 +54,9 @@ def test_every_policy_equals_its_model_with_a_share_of_the_weights(ranks, name, 
 def test_every_policy_has_a_tiny_model():
     classes = {type(make()[0]) for make in TINY.values()}
     classes |= set(MODELS.values())  # which `distri doctor --verify` itself tests
-    assert {f"{kind.__module__}.{kind.__name__}" for kind in classes} == BY_CLASS.keys()
+    # An older ComfyUI lacks some of the families.
+    absent = {f"comfy.ldm.{f.model_class}" for f in FAMILIES.values() if not f.is_in_comfyui()}
+    assert {f"{kind.__module__}.{kind.__name__}" for kind in classes} == BY_CLASS.keys() - absent
 
 
 @torch.no_grad()

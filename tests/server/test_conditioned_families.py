@@ -86,13 +86,11 @@ def from_a_picture(graph, vae, inputs):
 
 
 def inpainted(graph, vae, inputs):
-    picture = graph.add("ImageScale", image=pictures(graph), width=80, height=112, **_SCALING)
+    scaling = {"upscale_method": "bilinear", "crop": "disabled"}
+    picture = graph.add("ImageScale", image=pictures(graph), width=72, height=104, **scaling)
     latent = graph.add("VAEEncode", pixels=picture, vae=vae)
     mask = graph.add("ImageToMask", image=pictures(graph), channel="red")
     return inputs | {"latent_image": graph.add("SetLatentNoiseMask", samples=latent, mask=mask)}
-
-
-_SCALING = {"upscale_method": "bilinear", "crop": "disabled"}
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from parallel_core.comfyui.source import Source
 from parallel_core.layers.tensor.shard_spec import ShardSpec
 from support.quantised import BLOCKS, FLUX, packed, quantised
 from support.tolerance import TOLERANCE, relative_error
+from support.weights import fraction_held
 from support.workflows import CFG, LARGE, SHAPES, Workflow, patch, tp, workflow_of
 
 full = pytest.mark.full
@@ -41,8 +42,7 @@ def test_family_equals_stock_with_a_lora(server, family, degree):
     assert server.error(workflow, tp(degree)) < TOLERANCE
     reports = server.state()["reports"]
     assert [report["traffic"]["exact"]["all_reduces"] > 0 for report in reports] == [True] * degree
-    whole = sum(weight.numel() * 4 for weight in random_models.build(family).parameters())
-    assert max(held(server)) < 0.85 * whole
+    assert fraction_held(family, max(held(server))) < 0.85
     assert relative_error(server.stock(workflow), server.stock(workflow.but(lora=None))) > 0.01
 
 

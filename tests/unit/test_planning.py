@@ -170,7 +170,9 @@ MORE_SIZES = {
     **dict.fromkeys(["sd15-small", "pixart-sigma-small", "sd35-small", "flux2-small"], (64, 48)),
     **dict.fromkeys(["lumina-small", "zimage-small"], (96, 96)),
     **dict.fromkeys(["hunyuan-small", "wan-i2v-small"], (4, 32, 24)),
-    "qwen-small": (1, 64, 48),
+    **dict.fromkeys(["qwen-small", "krea2-small", "anima-small"], (1, 64, 48)),
+    "chroma-small": (64, 48),
+    **dict.fromkeys(["wan-vace-small", "wan-s2v-small", "wan-scail2-small"], (4, 32, 24)),
     "ltxv-small": (4, 8, 6),
 }
 FAMILY_CASES = [*SIZES.items(), *(pytest.param(*case, marks=full) for case in MORE_SIZES.items())]
