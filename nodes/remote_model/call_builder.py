@@ -112,6 +112,8 @@ class CallBuilder:
             self._model_plan.check_latent(shape)
         except ValueError:
             return self._unsplit(call, "an area or a window is too small for this degree")
+        if not self._model_plan.has_written_policy:
+            return call  # An inferred policy gathers the tokens wherever a residual is added.
         if not self._model_plan.banding:
             return replace(call, last_block=self._model_plan.last_block_index)
         bands = partial(self._model_plan.bands, shape)

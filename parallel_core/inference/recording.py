@@ -18,6 +18,7 @@ from torch._ops import OpOverload
 
 from .. import nested
 from ..layers.attention import COMFY_KERNELS, Attention, imported_attention
+from ..layers.weight_guard import call_all_linears
 from ..nested import Inputs
 from ..overrides import Overrides
 from ..planning.meta import OnMeta, ReadsValues, is_linear, meta_linear, passing_over_reads
@@ -233,6 +234,7 @@ class _Recorder(OnMeta):
 
     def install(self, network: nn.Module, overrides: Overrides) -> None:
         """Put stand-ins in place of the linears, and of ComfyUI's attention kernel."""
+        call_all_linears(network, overrides)
         for layer in network.modules():
             # Tensor parallel's wrapper must stay, and has a stand-in within it already.
             if is_linear(layer) and getattr(layer.forward, "func", None) is None:

@@ -31,19 +31,17 @@ def infer_shards(network: nn.Module, calls: Sequence[BlockCall]) -> list[Inferre
     """Return the rules that hold for the blocks of these `calls`, and for all of their classes."""
     distinct = list({id(call.trace): call for call in calls if call.trace.attentions}.values())
     rules: list[InferredShard] = []
+    cut: set[nn.Module] = set()  # A class may occur in several places, and no layer is cut twice.
     for call in distinct:
-        groups = list(_groups(call.trace))
-        for columns, rows in groups:
-            of_class = [rule for rule in rules if rule.of == type(call.module).__name__]
-            if any(set(columns) & set(rule.columns) for rule in of_class):
+        for columns, rows in _groups(call.trace):
+            if any(call.module.get_submodule(path) in cut for path in (*columns, *rows)):
                 continue
             for rule in _candidates(call, columns, rows):
-                if rule in rules or _holds(rule, network, distinct):
-                    rules += [rule] * (rule not in rules)
+                if (layers := _layers_cut(rule, network, distinct)) and not layers & cut:
+                    rules.append(rule)
+                    cut |= layers
                     break
-    if rules:
-        rules += _modulations(distinct, rules)
-    return rules
+    return rules and rules + _modulations(distinct, cut)
 
 
 def _groups(trace: BlockTrace) -> Iterator[tuple[list[str], list[str]]]:
@@ -156,16 +154,18 @@ def _owners(block: nn.Module, layers: Sequence[str]) -> Iterator[list[str]]:
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
-def _holds(rule: InferredShard, network: nn.Module, calls: Sequence[BlockCall]) -> bool:
-    """Whether `rule` fits every module of its class, and the blocks that it cuts still run."""
+def _layers_cut(
+    rule: InferredShard, network: nn.Module, calls: Sequence[BlockCall]
+) -> set[nn.Module]:
+    """Return what `rule` cuts, if it fits every module of its class and their blocks still run."""
     try:
-        Sharding(network, [rule.shard()], 0, 2)
+        specs = Sharding(network, [rule.shard()], 0, 2).specs
         for call in calls:
             if any(type(module).__name__ == rule.of for module in call.module.modules()):
                 _run_cut(rule, call)
     except Exception:  # A wrong cut may fail in any way.
-        return False
-    return True
+        return set()
+    return {layer for layer, _ in specs}
 
 
 def _run_cut(rule: InferredShard, call: BlockCall) -> None:
@@ -208,16 +208,15 @@ def _is_per_sample(trace: BlockTrace, linear: str) -> bool:
     return trace.linears[linear].rows <= 2 * trace.attentions[0].query[0]
 
 
-def _modulations(calls: Sequence[BlockCall], rules: Sequence[InferredShard]) -> list[InferredShard]:
+def _modulations(calls: Sequence[BlockCall], cut: set[nn.Module]) -> list[InferredShard]:
     """Find the large linears that read one vector for each sample, and so are cheap to gather."""
-    taken = {path for rule in rules for path in (*rule.columns, *rule.rows)}
     found: dict[str, dict[str, None]] = {}
     for call in calls:
         width = nested.tensors(call.trace.output)[0].shape[-1]
         for path in call.trace.linears:
             outputs, inputs = (_width(call.module, path, dim) for dim in (0, 1))
             is_large = outputs >= _MODULATION_FACTOR * width and inputs >= width
-            is_taken = any(path.endswith(own) for own in taken)
+            is_taken = call.module.get_submodule(path) in cut
             if is_large and _is_per_sample(call.trace, path) and not is_taken:
                 found.setdefault(type(call.module).__name__, {})[path] = None
     return [InferredShard(of=name, gathered=list(paths)) for name, paths in found.items()]

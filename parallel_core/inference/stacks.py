@@ -17,7 +17,7 @@ from ..layers.sequence.stack import spread
 from ..policies.inferred import Followed, InferredStack
 from .mixing import Lengths, check_no_mixing, growing_axes, positions_read
 from .obstacle import Obstacle
-from .recording import ARGUMENT, AttentionCall, BlockCall
+from .recording import ARGUMENT, AttentionCall, BlockCall, Operator
 
 Pair = tuple[BlockCall, BlockCall]  # This is one block's call at the first size and at the second.
 # Given a call, it returns the same block's arguments under a longer text, if that can be traced.
@@ -230,10 +230,8 @@ class _Block:
             lengths = (first[axes[0]], second[axes[0]])
             if kind := self._kind_of(lengths):
                 return Followed("along", kind, axes[0])
-            tokens = self._lengths["IMAGE"]
-            are_frames = all(n % frames == 0 for n, frames in zip(tokens, lengths, strict=True))
-            if axes == [1] and len(first) == 4 and are_frames:
-                return Followed("per_frame")
+        if len(first) == 4 and axes in ([], [1]) and self._is_stretched(first[1]):
+            return Followed("per_frame")
         if axes and "SIDE" not in self._kinds.values():
             raise Obstacle(f"take {name}, which grows with the latent but not as the tokens do")
         text = self._lengths.get("TEXT", (-1, -1))[0]
@@ -249,13 +247,23 @@ class _Block:
                 axes = growing_axes(first, nested.tensors(longer[name])[0].shape)
         return Followed("along", "TEXT", axes[0]) if axes else None
 
+    def _is_stretched(self, rows: int) -> bool:
+        """Whether the block repeats each of so many rows, until it has one for each token."""
+        return rows > 1 and any(
+            first.name == "repeat_interleave"
+            and first.given[0][1:2] == (rows,)
+            and growing_axes(first.made[0], second.made[0]) == [1]
+            for first, second in self._operators()
+        )
+
+    def _operators(self) -> Iterator[tuple[Operator, Operator]]:
+        return zip(self.call.trace.operators, self.other.trace.operators, strict=True)
+
     def _is_text_first(self) -> bool:
         """Look at how the block joins its streams."""
         if "JOINT" not in self._lengths:
             return True
-        for first, second in zip(
-            self.call.trace.operators, self.other.trace.operators, strict=True
-        ):
+        for first, second in self._operators():
             if first.name in ("cat", "concat") and len(first.given) == 2:
                 for axis in growing_axes(first.made[0], second.made[0]):
                     if self._kind_of((first.made[0][axis], second.made[0][axis])) == "JOINT":

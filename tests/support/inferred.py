@@ -40,8 +40,8 @@ def inferred(name):
 
 
 @contextmanager
-def hiding_written_policies():
-    with mock.patch.dict(BY_CLASS, clear=True):
+def hiding_written_policies(but=()):
+    with mock.patch.dict(BY_CLASS, but, clear=True):
         yield
 
 
@@ -80,11 +80,14 @@ def _size(model):
 
 
 @torch.no_grad()
-def share_of(name, text, fields):
-    """Run on each rank: compare the split that `text` describes with the whole model."""
+def share_of(name, text, fields, written=()):
+    """Run on each rank: compare the split that `text` describes with the whole model.
+
+    `written` has the only written policies that there are, by class.
+    """
     whole, forward, inputs = model_and_call(name)
     expected, linears, attention = _counted(lambda: forward(inputs))
-    with hiding_written_policies():
+    with hiding_written_policies(written):
         engine, inputs = engine_of(name, text, Plan(patch_mode="sync", **fields))
         output, own_linears, own_attention = _counted(
             lambda: engine.call(inputs, StepInfo(0, 0, 0.0, None))

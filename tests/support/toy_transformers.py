@@ -65,6 +65,11 @@ def _counting(block, x):
     return 0
 
 
+def _remembering(block, x):
+    last, block.last = getattr(block, "last", x), x
+    return 0 * last
+
+
 def _pooling_in_long_sequences(_, x):
     return x.mean(1, keepdim=True) if x.shape[1] > 1000 else 0
 
@@ -92,6 +97,7 @@ TOYS = {
     "numbers": _toy(lambda _, x: torch.arange(x.shape[1], device=x.device)[:, None] / 9),
     "picks": _toy(lambda _, x: torch.cat([x[:, :2], -x[:, 2:]], 1)),
     "counts its calls": _toy(_counting),
+    "remembers its stream": _toy(_remembering),
     "draws in Python": _toy(lambda _, x: 0 * (x * random.random())),
     "reads a value": _toy(between=lambda x: x if x.max() < 1e9 else -x),
 }
