@@ -162,7 +162,7 @@ class DistriSetTPDegree(_SetNode):
     DESCRIPTION = (
         "Cuts the weights into shares, so that several cards hold a model that one cannot. Exact. "
         "It moves many bytes, and over PCIe can be slower than one card: if the model fits on "
-        "each card, prefer CFG, sequence or patch parallel."
+        "each card, prefer sequence or patch parallel."
     )
     REQUIRED: ClassVar = {
         "degree": degree_input("Shares that the weights are cut into, each with its own worker.")

@@ -10,14 +10,24 @@ export const planView = (run) =>
       "distri-row",
       box("distri-strong", run.plan),
       box("distri-tag", run.exact ? "exact" : "approximate"),
+      proofTag(run),
     ),
     box("distri-muted", run.model),
     run.reason && box("", run.reason),
+    run.verified === false && box("distri-notice", run.proof),
     run.warning && box("distri-notice", run.warning),
     splitView(run),
     run.predicted_speedup && row("Predicted speed-up", `${run.predicted_speedup.toFixed(1)}×`),
     pathView(run),
   );
+
+// Until a call is split there is nothing to prove, and `verified` is null.
+function proofTag({ verified, proof }) {
+  if (typeof verified !== "boolean") return null;
+  const tag = box("distri-tag", verified ? "verified" : "not verified");
+  tag.title = proof;
+  return tag;
+}
 
 function pathView({ fast_path, eager_because, running }) {
   if (fast_path) return row("Fast path", "on, with CUDA graphs");

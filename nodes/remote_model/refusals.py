@@ -32,7 +32,7 @@ def check_patcher(patcher: ModelPatcher, wants_patched_weights: bool) -> None:
     if patcher.weight_wrapper_patches:
         refuse(TRAINING)
     if patcher.additional_models.get("multigpu"):
-        refuse("MultiGPU_WorkUnits, whose work Set CFG Parallel does")
+        refuse("MultiGPU_WorkUnits, whose work Distri Auto Parallel does")
     if wants_patched_weights and patcher.patches:
         refuse("saving a model with its LoRAs or merges")
 
@@ -75,7 +75,7 @@ def check_override(override: object, plan: Plan) -> None:
     if plan.patch > 1 or plan.ring > 1:
         raise ValueError(
             f"The attention override of {node_of(override)} would see only some of the tokens "
-            "under patch or ring parallel. Use Ulysses, tensor or CFG parallel, or bypass it."
+            "under patch or ring parallel. Use Ulysses or tensor parallel, or bypass it."
         )
 
 

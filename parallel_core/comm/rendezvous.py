@@ -26,7 +26,7 @@ def check_rendezvous(devices: Sequence[str], address: str) -> None:
     if len({peer.platform if peer else sys.platform for peer in peers}) > 1:
         raise ValueError(
             f"{', '.join(devices)} are under different operating systems, whose builds of torch "
-            "use different protocols. Between those, use CFG parallel."
+            "use different protocols. Let Distri Auto Parallel find a plan that needs no link."
         )
 
 

@@ -49,7 +49,7 @@ class Transport:
         if "unsupported gloo device" in failure:
             return (
                 f"{failure}. This torch has no working gloo, as 2.8 to 2.10 have none on Windows. "
-                "Update it to 2.11 or later, or use CFG parallel."
+                "Update it to 2.11 or later, or let Distri Auto Parallel find a plan without it."
             )
         if self.backend == "nccl":
             return f"{failure} (In Docker, NCCL needs a container with --shm-size=1g.)"
@@ -120,7 +120,7 @@ def require_distributed() -> None:
         raise ValueError(
             f"This torch ({torch.__version__}) was built without torch.distributed, as AMD's "
             "builds for Windows were until June 2026, so workers cannot exchange data. Update "
-            "torch, or use CFG parallel, which needs none."
+            "torch, or let Distri Auto Parallel find a plan that needs none."
         )
 
 

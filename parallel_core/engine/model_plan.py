@@ -82,9 +82,7 @@ class ModelPlan:
     @property
     def best_split(self) -> str:
         """The technique that best divides this model's image, for messages."""
-        if self.policy and (self.policy.stacks or self.attention_alone):
-            return "sequence parallel"
-        return "patch parallel" if self.policy and self.policy.banding else "CFG parallel"
+        return "patch parallel" if self.policy and self.policy.banding else "sequence parallel"
 
     @property
     def reads_schedule(self) -> bool:
@@ -131,12 +129,16 @@ class ModelPlan:
 
     def refuse(self, technique: str, subject: str) -> NoReturn:
         """Raise the error for a technique that cannot split `subject`, with those that can."""
-        remedy = "Use CFG parallel, which needs none"
-        if technique == "Sequence" and self.best_split == "patch parallel":
-            remedy += ", or patch parallel"
-        if self.policy and self.policy.shards and technique != "Tensor":
-            remedy += ", or tensor parallel"
-        raise ValueError(f"{technique} parallel has no policy for {subject}. {remedy}.")
+        others = []
+        if self.policy and technique != "Patch" and self.policy.banding:
+            others.append("patch parallel")
+        if self.policy and technique == "Tensor" and self.policy.stacks:
+            others.append("sequence parallel")
+        if self.policy and technique != "Tensor" and self.policy.shards:
+            others.append("tensor parallel")
+        # Whether the run has a CFG to split is not known here. Auto will know.
+        remedy = ", or ".join([*others, "Distri Auto Parallel, which finds what can be split"])
+        raise ValueError(f"{technique} parallel has no policy for {subject}. Use {remedy}.")
 
     @property
     def predicts_layers(self) -> bool:

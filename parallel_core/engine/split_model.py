@@ -28,8 +28,14 @@ class SplitModel:
     """
 
     def __init__(
-        self, model: nn.Module, plan: Plan, mesh: Mesh, controlnets: Sequence[nn.Module] = ()
+        self,
+        model: nn.Module,
+        plan: Plan,
+        mesh: Mesh,
+        controlnets: Sequence[nn.Module] = (),
+        replace_blocks: Callable[[Overrides], None] = lambda _: None,
     ) -> None:
+        """What `replace_blocks` puts in a block's place gets only this rank's tokens."""
         networks = {network: ModelPlan(network, plan) for network in (model, *controlnets)}
         self.model_plan = networks[model]
         self._overrides = Overrides()
@@ -37,6 +43,7 @@ class SplitModel:
         installation = Installation(mesh, self._overrides, model, networks)
         for technique in self._techniques:
             technique.install(installation)
+        replace_blocks(self._overrides)
         for technique in reversed(self._techniques):
             technique.finish_install(installation)
 

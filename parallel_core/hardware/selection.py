@@ -198,7 +198,7 @@ def _in_whole_groups(devices: Sequence[str], size: int) -> list[str]:
 def _machine_rule(size: int) -> str:
     return (
         f"Tensor parallel and Ulysses talk too much for a network, so each {size} workers in a row "
-        "must be on one machine. Between machines use CFG parallel or ring."
+        "must be on one machine. Between machines use ring, or Distri Auto Parallel."
     )
 
 

@@ -153,7 +153,7 @@ class _StandIn(Tensor):
         raise ValueError(
             f"This split cannot be applied to {path}: the model reads that layer's weight "
             "without calling the layer, which would give a wrong result. Update this pack, or use "
-            "another split. CFG and sequence parallel leave the layers as they are."
+            "another split. Sequence parallel leaves the layers as they are."
         )
 
 

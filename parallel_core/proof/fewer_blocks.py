@@ -52,7 +52,7 @@ def learn_shortcuts(model: nn.Module, overrides: Overrides) -> Shortcuts:
 
 
 def take_shortcuts(model: nn.Module, shortcuts: Shortcuts, overrides: Overrides) -> None:
-    """Leave out the same blocks again. Do this before a split wraps them, so that it still cuts."""
+    """Leave out the same blocks again."""
 
     def run(block: nn.Module, shortcut: object, *args: object, **kwargs: object) -> object:
         return _passed_on(shortcut, _tensor_arguments(block, args, kwargs))

@@ -5,6 +5,7 @@ No pass changes a weight or keeps any state, and each starts from the same rando
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Protocol, TypedDict
 
 import torch
@@ -21,6 +22,8 @@ from ..overrides import Overrides
 from ..plan import Plan
 from .fewer_blocks import Shortcuts, learn_shortcuts, take_shortcuts
 from .probes import Distances, Probes, measuring, round_anew, taking_probes
+
+OUT_OF_MEMORY = "there is too little free memory for its proof"
 
 
 class Provable(Denoiser, Protocol):
@@ -60,7 +63,7 @@ def run_whole(
 
     No other rank waits for this one, so here the model may reject the input at no cost.
     """
-    networks = nn.ModuleList([model.network, *controlnets])
+    networks = _together(model, controlnets)
     # A block that is left out may have had an effect that later ones need, so all are tried too.
     for leaves_out in (True, False):
         try:
@@ -68,7 +71,7 @@ def run_whole(
                 return _reference(model, networks, inputs, parts, leaves_out)
         except Exception as error:  # A model's code may fail in any way on an input of our making.
             if is_out_of_memory(error):
-                return "there is too little free memory to run the whole model's layers"
+                return OUT_OF_MEMORY
             cause = str(error) if isinstance(error, _NoResult) else f"the model raised {error!r}"
     return cause
 
@@ -87,10 +90,10 @@ def run_split(
 
     If the call is `unsplit`, only its weights are split.
     """
-    networks = nn.ModuleList([model.network, *controlnets])
-    with model.for_proof(whole=False), Overrides() as overrides:
-        take_shortcuts(networks, shortcuts, overrides)
-        split = SplitModel(model.network, plan, mesh, controlnets)
+    networks = _together(model, controlnets)
+    with model.for_proof(whole=False):
+        leave_out = partial(take_shortcuts, networks, shortcuts)
+        split = SplitModel(model.network, plan, mesh, controlnets, leave_out)
         try:
             # In a run it is the host that cuts a UNet's residuals.
             if split.model_plan.banding and not unsplit:
@@ -104,6 +107,11 @@ def run_split(
         finally:
             split.remove()
     return Measured(output=output, distances=distances)
+
+
+def _together(model: Provable, controlnets: Sequence[nn.Module]) -> nn.Module:
+    """Give all networks' layers one set of paths. A `ModuleList` would make each seem a block."""
+    return nn.Sequential(model.network, *controlnets)
 
 
 class _NoResult(Exception):

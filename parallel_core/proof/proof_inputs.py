@@ -20,8 +20,8 @@ _IGNORED_OPTIONS = {
     *("patches", "patches_replace", "wrappers", "callbacks"),
 }
 # Each entry has a least number of frames, and the rows and columns of tokens in each of them. That
-# makes about 200 tokens. The numbers are odd, so that the ranks' shares come out uneven.
-_GRIDS = ((8, (5, 3)), (3, (9, 7)), (1, (15, 13)))
+# makes a few hundred tokens. The numbers are odd, so that the ranks' shares come out uneven.
+_GRIDS = ((8, (5, 5)), (3, (9, 7)), (1, (15, 13)))
 _ROUND_GRID = (24, 16)  # This is for a model that takes only round sizes, or no small ones.
 _MAX_SAMPLES = 2  # So many of each prompt's samples are kept.
 

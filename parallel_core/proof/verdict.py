@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .passes import Measured, Reference
 
@@ -15,9 +15,11 @@ _MARGIN = 3
 _FP32_LIMIT = 1e-4
 # SageAttention and its kind quantise blocks of tokens, and a split forms other blocks.
 _QUANTISED_ATTENTION_LIMIT = 0.1
+# In a mixture of experts, rounding may send a token to another expert in one pass and in no other.
+_EXPERTS_LIMIT = 0.05
 _USELESS_LIMIT = 0.7  # Two unrelated outputs differ by about 1.4, so this would let faults pass.
-# A layer is judged by its upper quartile. In a mixture of experts, rounding sends a few tokens to
-# another expert, so neither the worst probe nor a layer with very few can be trusted.
+# A layer is judged by its upper quartile. For the same reason, neither its worst probe nor a
+# layer with very few can be trusted.
 _QUANTILE, _MIN_PROBES = 0.75, 8
 
 # A split that has "raised" has failed too. It is "unverified" if the proof could not be made.
@@ -48,10 +50,12 @@ class Difference:
         )
 
 
-def least_limit(dtype: torch.dtype, quantises_attention: bool = False) -> float:
+def least_limit(model: nn.Module, dtype: torch.dtype, quantises_attention: bool = False) -> float:
     """The difference that counts as rounding in `dtype`, however little the whole model shows."""
     if quantises_attention:
         return _QUANTISED_ATTENTION_LIMIT
+    if any(hasattr(layer, "experts") for layer in model.modules()):
+        return _EXPERTS_LIMIT
     return max(_FP32_LIMIT, 2 * torch.finfo(dtype).eps)
 
 

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
+from comfy_server import PromptFailed
 from parallel_core import Plan, parallelize
 from parallel_core.cli.main import main
 from parallel_core.comm.backends import NCCL_WITH_GLOO
@@ -18,6 +19,8 @@ from support.conditioning import WORKFLOWS
 from support.decoding import decoded
 from support.feature_caches import FLUX, METHODS
 from support.long_messages import check_long_messages
+from support.proofs import POOLING, unproved_wan
+from support.quantised import quantised
 from support.server import Server
 from support.tiny_models import TINY
 from support.tolerance import TOLERANCE, relative_error
@@ -254,6 +257,45 @@ def test_the_doctor_verifies_each_split_as_replayed(capsys, monkeypatch, transpo
     printed = capsys.readouterr().out
     assert printed.count(" replayed ") == 12 and "FAILED" not in printed
     assert "shared memory: passed" in printed or not transport
+
+
+@pytest.fixture(scope="module", params=["--fp16-unet", "--bf16-unet"])
+def sixteen_bits(tmp_path_factory, request):
+    yield from gpu_server(tmp_path_factory, request.param)
+
+
+def test_a_proof_raises_no_false_alarm_and_leaves_the_graphs_working(sixteen_bits):
+    server, steps = sixteen_bits, (("steps", 4),)
+    server.reset()
+    wan, flux = workflow_of("wan-small", lora=0.8), workflow_of("flux-small")
+    cases = [
+        *((wan, split) for split in (sequence(2), sequence(ring=2), CFG)),
+        *((WORKFLOW, split) for split in (patch(2), tp(2))),
+        (wan, tp(2)),
+        (flux.but(weight_dtype="fp8_e4m3fn_fast"), tp(2)),
+        *((quantised(server, kind), tp(2)) for kind in ("mixed fp8", "convrot")),
+    ]
+    for workflow, split in cases:
+        server.sample(workflow.but(sampler=steps), on_gpus(2), split)
+        run = server.status()["run"]
+        print(workflow.file or workflow.family, run["proof"])
+        assert run["verified"], run["proof"]
+        assert min(replays(server)) > 1
+
+
+def test_a_proof_catches_a_planted_fault(sixteen_bits):
+    sixteen_bits.reset()
+    with pytest.raises(PromptFailed, match="Ulysses 2 on WanModel has failed its proof"):
+        sixteen_bits.sample(unproved_wan(sixteen_bits, 384, POOLING), on_gpus(2), sequence(2))
+
+
+def test_a_proof_in_mid_run_leaves_the_graphs_and_stale_state_alone(fast):
+    workflow = features.controlled(WORKFLOW, ("unet", 0.3, 0.6), steps=12)
+    split = (on_gpus(2), patch(2, "displaced", warmup=0))
+    (fast.base / "user" / "distri" / "verdicts.json").unlink(missing_ok=True)
+    with_proofs, without = (fast.sample(workflow, *split) for _ in range(2))
+    assert fast.log().count("verified by a proof of") == 2
+    assert relative_error(with_proofs, without) < TOLERANCE
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -376,7 +376,7 @@ def test_models_without_a_stack_are_refused_with_a_split_that_works():
         parallelize(unet, Plan(ulysses=2))
     pixart, _ = TINY["comfy pixart"]()
     pixart.blocks[1].attn.sr_ratio = 2
-    with pytest.raises(ValueError, match=r"PixArtMS: it compresses its keys. Use CFG parallel"):
+    with pytest.raises(ValueError, match=r"PixArtMS: it compresses its keys. Use tensor"):
         parallelize(pixart, Plan(patch=2))
 
 

@@ -1,8 +1,13 @@
 """The ComfyUI that these tests share. It is reset before each of them."""
 
+import json
+
 import pytest
 
 from support.server import TELLS_FILES, Server
+from support.workflows import sequence, workflow_of
+
+SLOW = {"matmul": 1e8, "convolution": 1e8, "attention": 1e8, "memory": 1e9, "upload": 1e6}
 
 
 @pytest.fixture(scope="session")
@@ -25,3 +30,34 @@ def server(shared_server, request):
 def limit(server):
     """`limit(nbytes)` caps what each of the server's workers may hold, for this test."""
     return lambda nbytes: server.set_variable("DISTRI_MEMORY_GB", str(nbytes / 1e9))
+
+
+@pytest.fixture
+def measured(server):
+    return server.base / "user" / "distri" / "measured.json"
+
+
+@pytest.fixture
+def hardware(server, measured):
+    """`hardware(*speeds)` describes so many CPU workers, until the test ends."""
+    earlier = []
+
+    def describe(*speeds, link=1e10):
+        def find():
+            kept = json.loads(measured.read_text()) if measured.exists() else {}
+            usual = [key for key in kept if "gloo" not in key]  # One test chooses that transport.
+            return kept, [key for key in usual if len(kept[key]["speeds"]) == len(speeds)]
+
+        if not find()[1]:
+            server.sample(workflow_of("wan-small"), sequence(len(speeds)))
+        kept, (key,) = find()
+        earlier.append(measured.read_text())
+        cards = [
+            {k: v * s for k, v in SLOW.items()} | {"kernel": 1e-9, "launch": 1e-9} for s in speeds
+        ]
+        kept[key] = {"speeds": cards, "link": {"rate": link, "latency": 1e-6}, "alone": None}
+        measured.write_text(json.dumps(kept))
+
+    yield describe
+    if earlier:
+        measured.write_text(earlier[0])

@@ -1,6 +1,5 @@
 """Auto, shares and the status, through the real server. Hardware is described in its cache."""
 
-import json
 import signal
 
 import psutil
@@ -26,38 +25,6 @@ from support.workflows import (
 full = pytest.mark.full
 FEATURES = UNET | TRANSFORMER
 WAN, NO_CFG = workflow_of("wan-small"), (("cfg", 1.0),)
-SLOW = {"matmul": 1e8, "convolution": 1e8, "attention": 1e8, "memory": 1e9, "upload": 1e6}
-
-
-@pytest.fixture
-def measured(server):
-    return server.base / "user" / "distri" / "measured.json"
-
-
-@pytest.fixture
-def hardware(server, measured):
-    """`hardware(*speeds)` describes so many CPU workers, until the test ends."""
-    earlier = []
-
-    def describe(*speeds, link=1e10):
-        def find():
-            kept = json.loads(measured.read_text()) if measured.exists() else {}
-            usual = [key for key in kept if "gloo" not in key]  # One test chooses that transport.
-            return kept, [key for key in usual if len(kept[key]["speeds"]) == len(speeds)]
-
-        if not find()[1]:
-            server.sample(WAN, sequence(len(speeds)))
-        kept, (key,) = find()
-        earlier.append(measured.read_text())
-        cards = [
-            {k: v * s for k, v in SLOW.items()} | {"kernel": 1e-9, "launch": 1e-9} for s in speeds
-        ]
-        kept[key] = {"speeds": cards, "link": {"rate": link, "latency": 1e-6}, "alone": None}
-        measured.write_text(json.dumps(kept))
-
-    yield describe
-    if earlier:
-        measured.write_text(earlier[0])
 
 
 def degrees(server):

@@ -177,7 +177,7 @@ def test_nothing_outlives_comfyui(bare, tmp_path):
 @full
 def test_a_torch_without_distributed_runs_cfg_parallel_and_refuses_the_rest(tmp_path):
     with bare_server(tmp_path, NO_DISTRIBUTED) as server:
-        with pytest.raises(PromptFailed, match=r"without torch\.distributed.* use CFG parallel"):
+        with pytest.raises(PromptFailed, match=r"without torch\.distributed.* Auto Parallel"):
             server.sample(WORKFLOW, tp(2))
         assert server.error(WORKFLOW, CFG) < TOLERANCE
         assert server.error(WORKFLOW, auto()) < TOLERANCE

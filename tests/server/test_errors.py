@@ -78,10 +78,7 @@ def test_file_that_holds_no_model(server, refused):
 
 def test_family_without_a_policy(server, refused):
     graph = server.graph(SD15, [sequence(2)])
-    refused(graph, "DistriSetSequenceParallel", "no policy for UNetModel.* or patch parallel")
-    for split in (tp(2), patch(2), sequence(ring=2)):
-        graph = server.graph(Workflow("wan-humo-small", shape=(1, 16, 3, 6, 4)), [split])
-        refused(graph, split[0], "no policy for HumoWanModel. Use CFG parallel")
+    refused(graph, "DistriSetSequenceParallel", "no policy for UNetModel. Use patch parallel")
 
 
 @pytest.mark.parametrize(

@@ -135,7 +135,7 @@ def test_caches_auto_the_decode_and_a_worker_alone(site):
 @pytest.mark.parametrize(
     ("split", "message"),
     [
-        ([devices("cpu, attic/cpu"), tp(2)], "must be on one machine.*CFG parallel or ring"),
+        ([devices("cpu, attic/cpu"), tp(2)], "must be on one machine.*use ring"),
         ([devices("cellar/cpu")], "No machine with a device cellar/cpu has joined.*attic/cpu"),
     ],
 )

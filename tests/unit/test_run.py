@@ -151,7 +151,7 @@ def test_a_sampler_that_calls_the_model_by_itself_gets_a_plan_too(model, session
     run = begin(model.with_settings(auto=True))
     args, named = random_models.random_inputs(FAMILY, 2, (8, 8), torch.float32)
     model.model.diffusion_model(*args, **named, transformer_options={"cond_or_uncond": [1, 0]})
-    step = planner.advise.call_args.args[-1]
+    step = planner.advise.call_args.args[-2]
     assert (step.prompts, len(step.inputs["x"])) == (2, 1)
     assert (run.phase.name, session.requests) == ("RUNNING", ["prepare", "call"])
     assert session.calls[0].job.plan.ulysses == 2

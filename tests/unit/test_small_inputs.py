@@ -1,11 +1,17 @@
 """A model must accept its inputs at another size, with all that follows the latent."""
 
+import re
+
 import pytest
 import torch
 
 from parallel_core import nested
 from parallel_core.proof.small_inputs import small_inputs
-from support.tiny_models import TINY
+from support.proofs import inputs_of
+from support.tiny_models import TINY, TRANSFORMERS
+
+# PixArt takes no small size, and no real ControlNet's residuals cover HunyuanVideo's reference.
+RESIZABLE = [n for n in TRANSFORMERS if not re.search("^diffusers|pixart|hunyuan, everything", n)]
 
 
 def _shapes(value):
@@ -24,6 +30,14 @@ def test_a_model_accepts_its_inputs_at_another_size(name, sides):
     model, call = TINY[name]()
     small = small_inputs(call(lambda **inputs: inputs), sides)
     assert model(**small).shape[-len(sides) :] == sides
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", RESIZABLE)
+def test_each_family_accepts_a_size_of_the_proofs(name):
+    model, call = TINY[name]()
+    small = small_inputs(inputs_of(model, call), (10, 10))
+    assert nested.tensors(model(**small))[0].shape[-2:] == (10, 10)
 
 
 def test_guides_and_timesteps_follow_a_video_and_its_audio_stays():

@@ -46,7 +46,7 @@ class Bands:
         if own not in self._positions:
             raise ValueError(
                 f"A layer got a feature map of {own} positions, which is no level of this band. "
-                "Something resizes inside the model; remove it, or use CFG parallel."
+                "Something resizes inside the model; remove it, or use tensor parallel."
             )
         return self._positions[own]
 

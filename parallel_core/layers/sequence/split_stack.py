@@ -259,7 +259,7 @@ class SplitStacks:
         if name not in stack.key_masks:
             raise ValueError(
                 f"The blocks of {self._family} got an argument, {name}, that its policy does not "
-                "know how to split. Update this pack, or use CFG or tensor parallel."
+                "know how to split. Update this pack, or use tensor parallel."
             )
         kind = stack.key_masks[name]
         others = current.tokens.lengths[JOINT] - value.shape[-1]

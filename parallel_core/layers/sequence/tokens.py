@@ -73,7 +73,7 @@ class Tokens:
         if whole.shape[dim] != self.lengths[kind]:
             raise ValueError(
                 f"A block got a tensor of shape {tuple(whole.shape)}, where its policy expects "
-                f"{self.lengths[kind]} tokens along axis {dim}. Use CFG or tensor parallel."
+                f"{self.lengths[kind]} tokens along axis {dim}. Use tensor parallel."
             )
         return select(whole, dim, self.held(kind))
 
@@ -118,7 +118,7 @@ class TokenLayout:
         if mask is not None and mask.shape[3] != sum(self.counts):
             raise ValueError(
                 f"An attention mask of shape {tuple(mask.shape)} does not cover the "
-                f"{sum(self.counts)} tokens of this call. Leave it out, or use CFG parallel."
+                f"{sum(self.counts)} tokens of this call. Leave it out, or use tensor parallel."
             )
 
     def count(self, ranks: range) -> int:

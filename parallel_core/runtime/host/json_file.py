@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+from contextlib import suppress
 from pathlib import Path
 
 _MAX_ENTRIES = 1000  # Beyond this many, the oldest entries go.
@@ -46,6 +47,8 @@ class JsonFile:
             scratch.replace(self._path)
             del self._unsaved[key]
         except OSError as error:
+            with suppress(OSError):
+                scratch.unlink()
             log.warning("Distri: %s last only until a restart: %s", self._contents, error)
 
     def warn_of_damage(self) -> None:

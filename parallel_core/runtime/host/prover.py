@@ -16,7 +16,7 @@ from ...hardware.devices import is_cpu
 from ...nested import CONTROLNETS, Inputs
 from ...plan import DEGREES, Plan, cfg_group_plan, describe
 from ...proof.fewer_blocks import replaced_forward
-from ...proof.passes import Measured, Reference
+from ...proof.passes import OUT_OF_MEMORY, Measured, Reference
 from ...proof.proof_inputs import proof_inputs
 from ...proof.verdict import Verdict, judge, least_limit
 from ..input_cache import InputEncoder
@@ -63,7 +63,8 @@ class Prover:
     def __init__(
         self, network: nn.Module, session: Session, verdicts: VerdictFile, quantises_attention: bool
     ) -> None:
-        self._network, self._session, self._verdicts = weakref.proxy(network), session, verdicts
+        self._network: Any = weakref.proxy(network)
+        self._session, self._verdicts = session, verdicts
         self._family, self._quantises_attention = type(network).__name__, quantises_attention
 
     def known(self, job: Job, claim: Claim, kind: str, warn: bool = True) -> Verdict | None:
@@ -87,24 +88,29 @@ class Prover:
     ) -> dict[Claim, Verdict]:
         """Test `claims` on inputs like those of `call`, whose batch holds `chunks` prompts.
 
-        An exception in a worker ends them all. `reload` is then called, to start new ones.
+        An exception in a worker ends them all. `reload` starts new ones, if they are needed.
         """
         is_inferred = bool(model_plan.policy and model_plan.policy.is_inferred)
         verdicts: dict[Claim, Verdict] = {}
         for inputs in proof_inputs(model_plan, _without_code(call), chunks):
             small = replace(call, inputs=inputs, serialized_patches=None, model_patches=())
-            verdicts = self._attempt(claims, small, cut, reload)
+            if not self._session.devices:
+                reload()
+            verdicts = self._attempt(claims, small, cut)
+            if Verdict("unverified", OUT_OF_MEMORY) in verdicts.values():
+                break  # The other inputs are larger.
             # Our own small input may be what makes a split raise. With an inferred policy that is
             # the less likely cause, and not worth new workers for each further attempt.
             outcomes = {verdict.outcome for verdict in verdicts.values()}
             if "unverified" not in outcomes and (is_inferred or "raised" not in outcomes):
                 break
+        if not self._session.devices and all(v.outcome != "raised" for v in verdicts.values()):
+            reload()
         return verdicts
 
-    def _attempt(
-        self, claims: Sequence[Claim], call: Call, cut: Cut, reload: Callable[[], None]
-    ) -> dict[Claim, Verdict]:
-        least = least_limit(nested.tensors(call.inputs)[0].dtype, self._quantises_attention)
+    def _attempt(self, claims: Sequence[Claim], call: Call, cut: Cut) -> dict[Claim, Verdict]:
+        dtype = nested.tensors(call.inputs)[0].dtype
+        least = least_limit(self._network, dtype, self._quantises_attention)
         parts = cut(call) if any(claim.cuts_batch for claim in claims) else []
         verdicts: dict[Claim, Verdict] = {}
         try:
@@ -120,12 +126,11 @@ class Prover:
                         reference, self._run_split(claim, call, reference), least
                     )
         except torch.cuda.OutOfMemoryError:
-            verdict = Verdict("unverified", "there is too little free memory")
+            verdict = Verdict("unverified", OUT_OF_MEMORY)
         except _WorkerRaised as error:
             verdict = Verdict("raised", f"it raised {error}".rstrip("."))
         else:
             return verdicts
-        reload()
         return dict.fromkeys(claims, verdict) | verdicts
 
     def _run_whole(self, call: Call, parts: Sequence[Call]) -> Reference | str:

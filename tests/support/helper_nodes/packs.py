@@ -212,3 +212,20 @@ def RunWhileLoading(model, code):
     model, key = model.clone(), "diffusion_model.out.2.bias"
     model.add_patches({(key, None, Function()): (torch.zeros(4),)})
     return (model,)
+
+
+@node(("MODEL",), model="MODEL", code="STRING")
+def ChangeInWorkers(model, code):
+    """Run `code` on each worker's own Wan, as `network`, as if ComfyUI's code had changed."""
+    find = (
+        "import sys\nf = sys._getframe()\nwhile f.f_code.co_name != 'apply_loras': f = f.f_back\n"
+    )
+    code = f"{find}network = f.f_locals['self'].network\n{code}"
+
+    class Function:
+        def __reduce__(self):
+            return eval, (f"lambda delta: exec({code!r}, {{}}) or delta",)
+
+    model, key = model.clone(), "diffusion_model.head.head.bias"
+    model.add_patches({(key, None, Function()): (torch.zeros(64),)})
+    return (model,)

@@ -1,0 +1,108 @@
+"""What a verdict is kept by, what can never pass a proof, and what messages may advise."""
+
+import ast
+import re
+
+import pytest
+import torch
+from torch import nn
+
+from environment import ROOT
+from parallel_core.comfyui.weights_from_file import loading_on_use
+from parallel_core.proof.passes import run_whole
+from parallel_core.proof.proof_inputs import kind_of
+from parallel_core.proof.verdict import Verdict, judge
+from parallel_core.runtime.host.verdicts import VerdictFile
+from support.proofs import Given
+
+
+def test_a_verdict_holds_until_comfyuis_code_or_its_kernels_change(tmp_path):
+    source = tmp_path / "comfy" / "ldm" / "model.py"
+    source.parent.mkdir(parents=True)
+    source.write_text("x = 1")
+
+    def restarted(**flags):
+        host = {"root": str(tmp_path), "flags": flags, "fast": []}
+        return VerdictFile(tmp_path / "verdicts.json", host)
+
+    verdict = Verdict("failed", "by a lot")
+    restarted().put(["a model"], "a plan", verdict, is_lasting=True)
+    assert restarted().get(["a model"]) == verdict
+    assert restarted().get(["another model"]) is None
+    assert restarted(use_sage_attention=True).get(["a model"]) is None
+    source.write_text("x = 2")
+    assert restarted().get(["a model"]) is None
+
+
+def test_a_kind_of_input_is_its_arguments_and_not_their_sizes():
+    def kind(height=8, sigma=1.0, **more):
+        options = {"sigmas": torch.tensor([sigma]), "uuids": [object()]}
+        return kind_of({"x": torch.zeros(1, 4, height, 8), "transformer_options": options, **more})
+
+    assert kind() == kind(height=64, sigma=0.5, control=None)
+    references = [torch.zeros(1, 4, 2, 2)]
+    others = [kind(), kind(refs=references), kind(refs=references, method="index")]
+    assert len(set(others)) == 3
+
+
+class _Stack(nn.Module):
+    def __init__(self, gain=1.0):
+        super().__init__()
+        self.gain, self.blocks = gain, nn.ModuleList(_Layer() for _ in range(6))
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return x * self.gain
+
+
+class _Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.is_windowed = nn.Linear(8, 8), False
+
+    def forward(self, x):
+        return x + self.linear(x)
+
+
+@pytest.mark.parametrize(("gain", "cause"), [(0.0, "is zero"), (torch.nan, "is not finite")])
+def test_an_output_that_any_split_would_equal_proves_nothing(gain, cause):
+    assert cause in run_whole(Given(_Stack(gain)), {"x": torch.randn(1, 9, 8)})
+
+
+@torch.inference_mode()
+def test_one_block_of_each_kind_runs_and_the_random_state_stays():
+    model, inputs = _Stack(), {"x": torch.randn(1, 9, 8)}
+    model.blocks[2].is_windowed = True
+    model.blocks[3].linear.forward = lambda x: torch.rand_like(x)
+    state = torch.get_rng_state()
+    reference = run_whole(Given(model), inputs)
+    assert list(reference["shortcuts"]) == ["0.blocks.1", "0.blocks.4"]
+    assert torch.equal(torch.get_rng_state(), state)
+    not_finite = {"output": [reference["output"][0] * torch.nan], "distances": {}}
+    assert judge(reference, [not_finite], 1e-4).outcome == "failed"
+
+
+def test_whole_weights_are_held_for_one_layer_at_a_time():
+    layers, loads = [nn.Linear(2, 2), nn.Linear(2, 2)], []
+    placed = [layer.weight for layer in layers]
+
+    def loader(index):
+        return lambda: loads.append(index) or torch.full((4, 2), float(index))
+
+    with loading_on_use({(layer, "weight"): loader(n) for n, layer in enumerate(layers)}):
+        assert [int(layers[index].weight[3, 0]) for index in (0, 0, 1, 0)] == [0, 0, 1, 0]
+    assert loads == [0, 1, 0]
+    assert all(layer.weight is weight for layer, weight in zip(layers, placed, strict=True))
+
+
+def test_no_message_advises_cfg_parallel():
+    """Most are raised where the run's CFG is not known. Auto finds CFG parallel where it helps."""
+    advice = re.compile(r"\b([Uu]se|prefer|only|keep|Set|or)\b[^.]*\bCFG( [Pp]arallel| or |,| and)")
+    found = []
+    for file in [*ROOT.glob("parallel_core/**/*.py"), *ROOT.glob("nodes/remote_model/*.py")]:
+        nodes = list(ast.walk(ast.parse(file.read_text(encoding="utf-8"))))
+        docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+        texts = (n.value for n in nodes if isinstance(n, ast.Constant) and n not in docstrings)
+        found += [text for text in texts if isinstance(text, str) and advice.search(text)]
+    assert found == []
