@@ -13,6 +13,7 @@ import torch
 
 from comfy_server import PromptFailed
 from environment import ROOT
+from support.audio_video import AV_WORKFLOWS
 from support.decoding import SHAPES, decoded
 from support.features import TRANSFORMER, UNET
 from support.network import SECRET, Network
@@ -111,6 +112,14 @@ def test_chatty_groups_stay_inside_a_machine(site, workflow, split):
     site.lora("flux-small"), site.file("sd15-small", name="other", seed=1)
     assert site.error(workflow, *split) < TOLERANCE
     assert site.used() == ["cpu", "cpu", "attic/cpu", "attic/cpu"]
+
+
+@full
+def test_text_refiners_and_minimaxs_layout_go_across(site):
+    workflow, alone = AV_WORKFLOWS["minimax, keyframes"].but(lora=0.8), devices("attic/cpu")
+    for split in ([alone, auto()], [alone], [tp(2)]):
+        assert site.error(workflow, *split) < TOLERANCE
+        assert "attic/cpu" in site.used()
 
 
 @full

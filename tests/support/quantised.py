@@ -84,13 +84,14 @@ def quantised(server, kind, workflow=BLOCKS):
     return workflow.but(file=name)
 
 
-def check_convrot_minimax(server, *split, lora=None):
+def check_convrot_minimax(server, *split, lora=None, bound=1.25):
     """Video and audio must be as close to the unquantised model's as those of stock's int8 are.
 
     They cannot equal stock's, since int8 kernels round the activations, and each rank its own.
+    `bound` is how many times as far they may be.
     """
     plain = AV_WORKFLOWS["minimax, keyframes"].but(family="minimax-wide", lora=lora)
     workflow = quantised(server, "convrot", plain)
     latents = (server.stock(plain), server.stock(workflow), server.sample(workflow, *split))
     for exact, stock, ours in zip(*latents, strict=True):
-        assert (ours - exact).norm() < 1.25 * (stock - exact).norm() < 0.1 * exact.norm()
+        assert (ours - exact).norm() < bound * (stock - exact).norm() < 0.1 * exact.norm()
