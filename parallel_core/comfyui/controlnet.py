@@ -64,7 +64,8 @@ def _structure(network: nn.Module) -> list[object]:
         )
         for name, layer in network.named_modules()
     ]
-    return [*layers, *((name, w.shape) for name, w in network.named_parameters())]
+    # Under dynamic VRAM a linear has its weight and bias in the file's order, so none is compared.
+    return [*layers, {name: weight.shape for name, weight in network.named_parameters()}]
 
 
 class _WorkerControlNet:

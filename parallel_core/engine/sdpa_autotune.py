@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -33,7 +34,9 @@ def sync_warnings(enabled: bool) -> Iterator[None]:
         yield
         return
     earlier = torch.cuda.get_sync_debug_mode()
-    torch.cuda.set_sync_debug_mode(int(enabled))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        torch.cuda.set_sync_debug_mode(int(enabled))
     try:
         yield
     finally:
@@ -94,7 +97,10 @@ class FastestAttention:
 
         def is_right(backend: SDPBackend) -> bool:
             try:
-                output = _attend(backend, *qkv, **options).float()
+                # Before it raises, torch warns of every kernel that it has passed over.
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore")
+                    output = _attend(backend, *qkv, **options).float()
             except RuntimeError:  # It is not built for this GPU, dtype, head size or length.
                 return False
             return bool((output - expected).norm() < 0.02 * expected.norm())

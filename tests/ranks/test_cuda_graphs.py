@@ -430,7 +430,7 @@ def test_graphs_go_with_their_history():
     ("times", "winner"),
     [([9, 5, 3], SDPBackend.MATH), ([9, 3, 5], SDPBackend.FLASH_ATTENTION), ([9, 8.9, 12], None)],
 )
-@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.filterwarnings("error")  # A kernel that cannot run must not fill the user's log.
 def test_attention_kernel_is_timed_once_for_each_shape(times, winner):
     clock = iter(times)  # ComfyUI's choice first; cuDNN does not run on a CPU, so is not timed
     candidates = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]

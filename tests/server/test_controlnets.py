@@ -124,15 +124,18 @@ def test_an_idle_controlnet_stays_while_there_is_room(server, limit):
 def test_a_controlnet_that_comfyui_pages_is_rebuilt_alike(monkeypatch):
     random_models.import_comfy()
     paging = pytest.importorskip("comfy.memory_management")
-    from parallel_core.comfyui.controlnet import build, config_of
+    from parallel_core.comfyui.controlnet import ControlNet, build, config_of
 
     config = FAMILIES["sdxl-small"].config | {
         "hint_channels": 3,
         "dtype": torch.float16,
         "cast": None,
     }
-    network = build(config)
+    weights = dict(sorted(build(config).state_dict().items()))  # A file has them in this order.
     monkeypatch.setattr(paging, "aimdo_enabled", True)
+    with torch.device("meta"):
+        network = ControlNet(**config)
+    network.load_state_dict(weights, assign=True)
     assert config_of(network, None)["num_head_channels"] == 64
     network.middle_block[1].transformer_blocks[0].attn1.heads += 1
     assert not config_of(network, None)

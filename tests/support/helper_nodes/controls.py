@@ -18,7 +18,17 @@ from .basics import node
 CPU, DEVICE = torch.device("cpu"), comfy.model_management.get_torch_device()
 
 
+def _give_weights(linear):
+    """Under dynamic VRAM, as on a GPU, a linear has no parameters until a file is loaded."""
+    linear.weight = torch.nn.Parameter(torch.empty(linear.out_features, linear.in_features))
+    if linear.comfy_need_lazy_init_bias:
+        linear.bias = torch.nn.Parameter(torch.empty(linear.out_features))
+
+
 def seeded(module, seed):
+    for layer in module.modules():
+        if isinstance(layer, torch.nn.Linear) and layer.weight is None:
+            _give_weights(layer)
     generator = torch.Generator().manual_seed(seed)
     for name, weight in module.named_parameters():
         values = torch.randn(weight.shape, generator=generator)
