@@ -15,6 +15,7 @@ from parallel_core.engine.sdpa_autotune import FastestAttention
 from parallel_core.layers.sequence.partial_attention import attend_to_part, merge
 from support import features, pipelines
 from support.attention import random_mask, sdpa
+from support.audio_video import AV_WORKFLOWS
 from support.conditioning import WORKFLOWS
 from support.decoding import decoded
 from support.feature_caches import FLUX, METHODS
@@ -166,6 +167,35 @@ def test_tensor_parallel_replays_and_equals_stock(fast, family):
 def test_split_tokens_replay_and_equal_stock(fast, split, name):
     assert fast.error(WORKFLOWS[name].but(sampler=(("steps", 4),)), on_gpus(3), split) < TOLERANCE
     assert min(replays(fast)) > 2
+
+
+def six_steps(name):
+    """MiniMax H3's first step is a kind of call of its own, as its two timesteps are then equal."""
+    return AV_WORKFLOWS[name].but(sampler=(("steps", 6), ("cfg", 1.0)))
+
+
+@pytest.mark.parametrize(
+    ("name", "split"),
+    [
+        ("minimax, references", sequence(2)),
+        ("ltx 2.3, guide", sequence(2)),
+        ("ltx 2.3, image", tp(2)),
+        ("minimax", tp(2)),
+        ("ltxv, guide", sequence(ring=2)),
+    ],
+    ids=["minimax-ulysses", "ltx23-ulysses", "ltx23-tp", "minimax-tp", "ltxv-ring"],
+)
+def test_audio_and_video_replay_their_blocks_and_equal_stock(fast, split, name):
+    assert fast.error(six_steps(name), on_gpus(2), split) < TOLERANCE
+    assert min(replays(fast)) >= 3
+
+
+@pytest.mark.parametrize("name", ["minimax, keyframes", "ltx 2.3, guide"])
+def test_audio_and_video_in_half_precision(fast, half, name):
+    workflow = six_steps(name)
+    ours, exact = half.sample(workflow, on_gpus(2), sequence(2)), fast.stock(workflow)
+    assert min(replays(half)) >= 3
+    assert relative_error(ours, exact) < 2 * relative_error(half.stock(workflow), exact)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])

@@ -193,6 +193,27 @@ def test_ulysses_chains_to_another_packs_override(ranks):
 
 
 @torch.no_grad()
+def check_override_from_the_side(name):
+    """It favours the first keys, in the audio's attention to the video too."""
+
+    def override(kernel, query, key, value, heads, mask=None, **options):
+        bias = -0.2 * torch.arange(key.shape[1]).view(1, 1, 1, -1)
+        return kernel(
+            query, key, value, heads, mask=bias + (0 if mask is None else mask), **options
+        )
+
+    whole, part, call = pair(name, ulysses=3)
+    options = {"transformer_options": {OVERRIDE: override}}
+    assert relative_error(call(part, **options), call(whole, **options)) < TOLERANCE
+    assert relative_error(call(whole, **options), call(whole)) > 0.01
+
+
+@pytest.mark.parametrize("name", [name for name in TINY if "dilated guides" in name])
+def test_another_packs_override_gets_a_side_streams_keys_and_the_guides_masks(ranks, name):
+    ranks(3, check_override_from_the_side, name)
+
+
+@torch.no_grad()
 def check_backends():
     from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
 

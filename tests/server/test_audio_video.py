@@ -41,6 +41,7 @@ def check_tokens(server, name, ulysses=1, ring=1):
     assert server.error(AV_WORKFLOWS[name], STOCK, sequence(ulysses, ring)) < TOLERANCE
     received = [report["traffic"]["exact"]["blocking_bytes"] for report in server.last_reports()]
     assert received == received_bytes(name, ulysses, ring)
+    assert server.status()["run"]["verified"] is True
 
 
 @pytest.mark.parametrize("name", cases(MINIMAX, LTX))
@@ -57,6 +58,7 @@ def test_tensor_parallel_equals_stock_on_a_share_of_the_weights(server, name):
     whole, stacked = (4 * sum(w.numel() for w in part.parameters()) for part in (network, blocks))
     held = [report["memory"]["held"] for report in server.last_reports()]
     assert len(held) == 2 and max(held) < whole - 0.47 * stacked
+    assert server.status()["run"]["verified"] is True
 
 
 @pytest.mark.parametrize("name", cases("ltx 2.3, guide"))

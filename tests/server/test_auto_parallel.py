@@ -6,6 +6,7 @@ import psutil
 import pytest
 
 from comfy_server import PromptFailed
+from support.audio_video import AV_WORKFLOWS
 from support.features import TRANSFORMER, UNET
 from support.processes import eventually, gone
 from support.tolerance import TOLERANCE
@@ -61,6 +62,17 @@ def test_auto_splits_each_family_on_three_unequal_cards(server, hardware, family
     assert server.error(workflow, devices("cpu, cpu, cpu"), auto()) < TOLERANCE
     assert len(server.last_reports()) > 1
     assert "shares" in server.status()["run"]["plan"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[] if name == "ltx 2.3, image" else [full]) for name in AV_WORKFLOWS],
+)
+def test_auto_splits_audio_and_video_without_cfg(server, hardware, name):
+    hardware(1, 1)
+    assert server.error(AV_WORKFLOWS[name], auto()) < TOLERANCE
+    assert list(degrees(server).values()) == [2] and "cfg" not in degrees(server)
+    assert "can only be guessed" not in server.log()
 
 
 @full

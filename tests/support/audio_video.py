@@ -56,6 +56,9 @@ AV_WORKFLOWS = {
     "ltx 2.0, image": _workflow("ltx20-small", latent=first_frame_kept),
     "ltx 2.3": _workflow("ltx23-small", lora=0.8),
     "ltx 2.3, image": _workflow("ltx23-small", latent=first_frame_kept),
+    "ltx 2.3, image and audio": _workflow(
+        "ltx23-small", latent=first_frame_kept, audio=first_frame_kept
+    ),
     "ltx 2.3, guide": _workflow("ltx23-small", custom=guided(0.6)),
     "ltx 2.3, reference audio": _workflow(
         "ltx23-small", **on_both(ref_audio={"tokens": random(1, 3, 128)})

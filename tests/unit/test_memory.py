@@ -9,13 +9,13 @@ import torch
 
 import random_models
 from families import FAMILIES
-from parallel_core import Plan
+from parallel_core import Plan, nested
 from parallel_core.cli.models import SMALL
 from parallel_core.engine.model_plan import ModelPlan, sharding_for
 from parallel_core.planning.memory import RankMemory, WeightBytes, check_state_fits, footprint_of
 from parallel_core.planning.trace import trace
 from support.buffers import lasting_buffers
-from workload import Case, as_one_rank, busiest_rank, pack_module
+from workload import Case, as_one_rank, busiest_rank, guessing_for, pack_module
 
 full = pytest.mark.full
 META, HALF = torch.device("meta"), torch.float16
@@ -25,6 +25,7 @@ SIZES = {
     "sd35-small": (64, 48),  # Some of its blocks have a second attention layer.
     "wan-small": (4, 32, 24),
     "wan-vace-small": (4, 32, 24),  # It has a second stack.
+    "minimax-small": (8, 64, 48),  # Its heads together are wider than its stream.
 }
 MORE_SIZES = {
     **dict.fromkeys(["sd15-small", "pixart-sigma-small", "flux2-small"], (64, 48)),
@@ -34,6 +35,7 @@ MORE_SIZES = {
     "krea2-small": (1, 96, 96),
     "chroma-small": (64, 48),
     **dict.fromkeys(["wan-s2v-small", "wan-animate-small"], (4, 32, 24)),
+    "ltx23-small": (4, 8, 6),
 }
 CASES = [*SIZES.items(), *(pytest.param(*case, marks=full) for case in MORE_SIZES.items())]
 PLANS = [Plan(patch=2), Plan(patch=3, eight_bit=True), Plan(patch=2, shares=(2, 1))]
@@ -46,20 +48,21 @@ def one_prompt(name, size, device=META):
 
 
 def state_of(network, inputs, plan):
-    shape, text = inputs["x"].shape, inputs["context"].shape[1]
+    shape, text = nested.tensors(inputs)[0].shape, inputs["context"].shape[1]
     footprint = footprint_of(ModelPlan(network, plan), shape, HALF.itemsize, text_tokens=text)
     return RankMemory(footprint, plan).state()
 
 
 def allocated(network, inputs, plan):
     """Return the bytes of the buffers that outlast two calls of the real layers."""
-    mesh = busiest_rank(network, plan, inputs["x"].shape[-2])
+    mesh = busiest_rank(network, plan, nested.tensors(inputs)[0].shape[-2])
     sharding_for(network, plan, 0).cut_weights()
     seam = getattr(network, "_forward", network.forward)
     model = SimpleNamespace(network=network, forward=lambda named: seam(**named))
     with (
         pytest.MonkeyPatch.context() as patch,
         lasting_buffers() as nbytes,
+        guessing_for(network),
         as_one_rank(model, replace(plan, warmup_steps=0), mesh, inputs) as (call, _),
     ):
         patch.setattr("comfy.model_management.get_free_memory", lambda *_: (1 << 40, 0))
@@ -71,8 +74,11 @@ def allocated(network, inputs, plan):
 @pytest.mark.parametrize(("name", "size"), CASES)
 @torch.inference_mode()
 def test_stale_bytes_are_what_the_layers_allocate(name, size):
+    if not FAMILIES[name].is_in_comfyui():
+        pytest.skip(f"this ComfyUI has no {name}")
     # The text of these models is in the image's stream, where the estimate does not see it.
-    tolerance = 0.05 if name in ("lumina-small", "zimage-small", "krea2-small") else 0.01
+    has_text = name in ("lumina-small", "zimage-small", "krea2-small", "minimax-small")
+    tolerance = 0.05 if has_text else 0.01
     for plan in PLANS:
         network, inputs = one_prompt(name, size)
         expected = state_of(network, inputs, plan).stale
@@ -174,3 +180,18 @@ def test_the_planner_offloads_exactly_what_the_loader_would_lack(name, fields, c
         advice = planner.advise(job, None, machine, budget, auto_plan.Step(inputs, 2, {}))
         prediction = advice.option.prediction
         assert prediction.streamed + max(prediction.lacking) == pytest.approx(lacking, abs=1)
+
+
+@pytest.mark.skipif(not FAMILIES["minimax-small"].is_in_comfyui(), reason="an older ComfyUI")
+def test_minimaxs_references_count_as_tokens():
+    network, shape = random_models.build("minimax-small", HALF), (1, 24, 4, 8, 8)
+    budgets, jobs = map(pack_module, ("nodes.remote_model.budget", "parallel_core.runtime.job"))
+    plan = pack_module("parallel_core").Plan(cache="teacache")
+    model_plan = pack_module("parallel_core.engine.model_plan").ModelPlan(network, plan)
+    model, job = HostModel(network), jobs.Job(0, None, 0, {}, plan, ("cpu",), None, ())
+
+    def need(**cond):
+        budget = budgets.Budget(model, model_plan, job, shape, {"positive": [cond]})
+        return budget.need(budget.state_bytes().total).min_bytes
+
+    assert need(minimax_refs=[{"kind": "video", "latent": torch.zeros(shape)}]) == 2 * need()

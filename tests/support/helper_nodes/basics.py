@@ -246,6 +246,8 @@ def SmallSteps(model):
     """A random model's steps have nothing in common. This makes them alike, as a real one's are."""
 
     def slowed(forward, x, timestep, *args, **kwargs):
+        if "a_timestep" in kwargs:
+            kwargs["a_timestep"] = 0.002 * kwargs["a_timestep"]
         output = forward(x, 0.002 * timestep, *args, **kwargs)
         return [0.1 * part for part in output] if isinstance(output, list) else 0.1 * output
 
