@@ -88,6 +88,16 @@ def eager(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
+def unpaged(tmp_path_factory):
+    """This gives stock's result where dynamic VRAM would make it less exact, or fail.
+
+    There stock rounds a small layer with its LoRA to the file's dtype, and leaves the LoRA off
+    torch's own layers. In fp32 from a file in fp16, it cannot run a hook LoRA or a Control-LoRA.
+    """
+    yield from gpu_server(tmp_path_factory, *FP32, "--disable-dynamic-vram")
+
+
+@pytest.fixture(scope="module")
 def half(tmp_path_factory):
     yield from gpu_server(tmp_path_factory)
 
@@ -99,7 +109,7 @@ def without_nccl(tmp_path_factory, request):
 
 @pytest.fixture(autouse=True)
 def reset_servers(request):
-    for name in {"fast", "eager", "half", "without_nccl"}.intersection(request.fixturenames):
+    for name in {"fast", "eager", "unpaged", "half", "without_nccl"} & set(request.fixturenames):
         request.getfixturevalue(name).reset()
 
 
@@ -152,9 +162,10 @@ def test_replay_equals_eager_on_two_ranks(fast, eager, mode):
 
 
 @pytest.mark.parametrize("family", [name for name in SHAPES if name not in LARGE])
-def test_tensor_parallel_replays_and_equals_stock(fast, family):
+def test_tensor_parallel_replays_and_equals_stock(fast, unpaged, family):
     workflow = Workflow(family, shape=SHAPES[family], lora=0.8, sampler=(("steps", 4),))
-    assert fast.error(workflow, on_gpus(2), tp(2)) < TOLERANCE
+    ours = fast.sample(workflow, on_gpus(2), tp(2))
+    assert relative_error(ours, unpaged.stock(workflow)) < TOLERANCE
     assert min(replays(fast)) > 2
 
 
@@ -368,9 +379,11 @@ def test_stale_transfers_without_nccl(without_nccl, eager):
 @pytest.mark.parametrize(
     "name", ["controlnets in turn", "control-lora", "gligen", "hook lora", "freeu 2 and pag"]
 )
-def test_features_on_a_stock_model(fast, name, split):
-    features.provide_files(fast)
-    assert fast.error(features.UNET[name], STOCK, on_gpus(2), split) < TOLERANCE
+def test_features_on_a_stock_model(fast, unpaged, name, split):
+    for server in (fast, unpaged):
+        features.provide_files(server)
+    ours = fast.sample(features.UNET[name], STOCK, on_gpus(2), split)
+    assert relative_error(ours, unpaged.stock(features.UNET[name])) < TOLERANCE
     reasons = {report.get("eager_because") for report in fast.state()["reports"]}
     assert reasons <= {None, "a node's function is part of the call"}
 
