@@ -1,0 +1,137 @@
+"""Models that have no written policy, through the real server."""
+
+import pytest
+
+from comfy_server import PromptFailed
+from parallel_core.cli.main import main
+from support.hardware import describing
+from support.tolerance import TOLERANCE
+from support.workflows import (
+    CFG,
+    STOCK,
+    auto,
+    cache,
+    offload,
+    sequence,
+    tp,
+    workflow_of,
+)
+
+full = pytest.mark.full
+NO_CFG = (("cfg", 1.0),)
+# HuMo has no written policy. Without audio it is a plain Wan, and with audio it regroups tokens.
+HUMO = workflow_of("wan-humo-small", shape=(1, 16, 3, 10, 6), sampler=NO_CFG, lora=0.8)
+FLUX = workflow_of("flux-small", sampler=NO_CFG)
+
+
+def with_extras(extras):
+    return lambda graph, prompt: graph.add("WithExtras", conditioning=prompt, extras=extras)
+
+
+AUDIO = with_extras('{"audio_embed": {"random": [1, 3, 8, 5, 1280]}}')
+
+
+@pytest.fixture
+def hardware(server):
+    with describing(server) as describe:
+        yield describe
+
+
+@pytest.fixture
+def hide(server):
+    """`hide()` hides the written policies until the test ends."""
+    yield lambda mistaken=False: server.probe("HidePolicies", hide=True, mistaken=mistaken)
+    server.probe("HidePolicies", hide=False, mistaken=False)
+
+
+def check_split(server, workflow, *split, says="splits the tokens in"):
+    assert server.error(workflow, *split) < TOLERANCE
+    reports = server.last_reports()
+    assert len(reports) > 1 and all(r["traffic"]["exact"]["blocking_bytes"] for r in reports)
+    assert server.status()["run"]["verified"] is True
+    assert f"has no written policy. The inferred one {says}" in server.log()
+
+
+def test_an_unknown_class_is_split_once_it_is_proved(server, capsys):
+    check_split(server, HUMO, STOCK, sequence(2))
+    server.sample(HUMO.but(shape=(1, 16, 2, 6, 6)), STOCK, sequence(2))
+    assert server.log().count("opened wan-humo-small") == 1  # Another size loads nothing anew.
+    whole = server.last_reports()[0]["memory"]["held"]
+    check_split(server, HUMO, STOCK, tp(2))
+    assert server.last_reports()[0]["memory"]["held"] < whole - 5e6
+
+    saved = server.base / "user/distri/inferred/HumoWanModel.json"
+    assert main(["doctor", "--policy", str(saved)]) == 0
+    assert 'follow={"freqs": along(IMAGE, 1)}' in capsys.readouterr().out
+
+
+def test_auto_infers_a_policy(server, hardware):
+    hardware(1, 1)
+    check_split(server, HUMO, auto())
+
+
+@full
+@pytest.mark.parametrize(
+    ("family", "split"),
+    [
+        *(("flux-small", split) for split in ([sequence(ring=3)], [tp(2), offload(50)], [auto()])),
+        *((name, [sequence(2)]) for name in ("sd35-small", "hunyuan-small", "krea2-small")),
+        *((name, [tp(2)]) for name in ("pixart-sigma-small", "wan-i2v-small", "anima-small")),
+        *((name, [sequence(2)]) for name in ("anima-small", "ltx23-small", "minimax-small")),
+    ],
+    ids=lambda value: value if isinstance(value, str) else value[0][0],
+)
+def test_a_family_whose_policy_is_hidden_equals_stock(server, hardware, hide, family, split):
+    hardware(1, 1)
+    hide()
+    check_split(server, workflow_of(family, sampler=NO_CFG, lora=0.8), *split)
+
+
+@full
+def test_beside_cfg_parallel(server):
+    check_split(server, HUMO.but(sampler=(), negative_tokens=5), sequence(2), CFG)
+
+
+@full
+def test_a_later_call_with_a_further_argument_widens_the_policy(server, hide):
+    hide()
+    masked = with_extras('{"attention_mask": {"ones": [3, 5]}}')
+    check_split(
+        server, workflow_of("hunyuan-small", negative_tokens=5, negative=masked), sequence(2)
+    )
+    assert [report["unsplit"] for report in server.last_reports()] == [0, 0]
+
+
+@full
+def test_a_later_call_that_cannot_be_split_runs_whole(server):
+    assert server.error(HUMO.but(sampler=(), negative=AUDIO), sequence(2)) < TOLERANCE
+    assert "does not cover a call, as the blocks of blocks regroup their tokens" in server.log()
+    assert [(r["exact"], r["unsplit"]) for r in server.last_reports()] == [(2, 2)] * 2
+
+
+@full
+def test_attention_alone_is_split_only_if_the_planner_expects_a_gain(server, hardware):
+    workflow = HUMO.but(positive=AUDIO)
+    hardware(1, 1, attention=1e4)
+    check_split(server, workflow, sequence(2), says="splits attention alone, by heads, since")
+    hardware(1, 1, link=1e3)
+    with pytest.raises(PromptFailed, match=r"regroup their tokens.* no faster.* Use tensor"):
+        server.sample(workflow, sequence(2))
+    with pytest.raises(PromptFailed, match=r"Only the attention of HumoWanModel.* Use Ulysses"):
+        server.sample(workflow, sequence(ring=2))
+
+
+@pytest.mark.parametrize("split", [sequence(2), pytest.param(auto(), marks=full)], ids=str)
+def test_a_split_of_the_tokens_that_fails_its_proof_falls_back(server, hardware, hide, split):
+    hardware(1, 1, attention=1e4)
+    hide(mistaken=True)
+    assert server.error(FLUX, split) < TOLERANCE
+    assert "alone, by heads, since a split of its tokens has failed its proof" in server.log()
+    assert len(server.last_reports()) == 2 and server.status()["run"]["verified"] is True
+
+
+@full
+def test_a_cache_needs_a_written_policy(server):
+    with pytest.raises(PromptFailed, match="HumoWanModel") as failure:
+        server.sample(HUMO, sequence(2), cache("teacache"))
+    assert failure.value.node_type == "DistriFeatureCache"
