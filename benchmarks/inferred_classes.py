@@ -34,7 +34,7 @@ INFERRED = {
         "cogvideo.model.CogVideoXTransformer3DModel": Inferred("CogVideoX", TOKENS, True),
         "cosmos.model.GeneralDIT": Inferred("Cosmos", TOKENS, True),
         "ernie.model.ErnieImageModel": Inferred("Ernie Image", TOKENS, True),
-        "genmo.joint_model.asymm_models_joint.AsymmDiTJoint": Inferred("Mochi", ATTENTION, False),
+        "genmo.joint_model.asymm_models_joint.AsymmDiTJoint": Inferred("Mochi", ATTENTION, True),
         "hidream.model.HiDreamImageTransformer2DModel": Inferred("HiDream", TOKENS, False),
         "hidream_o1.model.HiDreamO1Transformer": Inferred("HiDream O1", ATTENTION, False),
         "hunyuan3d.model.Hunyuan3Dv2": Inferred("Hunyuan3D 2", TOKENS, True),

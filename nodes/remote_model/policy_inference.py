@@ -20,6 +20,7 @@ from ...parallel_core.planning.advice import Advice
 from ...parallel_core.planning.model_plans import ModelPlans
 from ...parallel_core.policies import policy_for
 from ...parallel_core.policies.inferred import InferredPolicy, attach
+from ...parallel_core.proof.proof_inputs import kind_of
 from ...parallel_core.runtime.job import Job
 from .auto_plan import AutoPlanner, Step
 
@@ -47,6 +48,7 @@ class PolicyInference:
         self._policy: InferredPolicy | None = None  # It stays, even while it is not in force.
         self._is_settled = False  # It is true from a run's first step to its end.
         self._by_call: dict[Hashable, InferredPolicy] = {}
+        self._by_kind: dict[str, InferredPolicy] = {}
         self._failed: dict[str, str] = {}  # By the kind of step, how a split of tokens has failed.
 
     def is_needed(self, plan: Plan, is_auto: bool = False) -> bool:
@@ -89,7 +91,7 @@ class PolicyInference:
         if self.text is None or self._policy is None or not self._policy.stacks:
             return None  # Any attention can be split by heads, whatever the call.
         # The weights are cut by now. Whether those cuts suit this call is for its proof to tell.
-        found = replace(self._infer(inputs, self._policy), shards=self._policy.shards)
+        found = replace(self._infer(inputs), shards=self._policy.shards)
         merged = self._policy.merged(found)
         if merged is None:
             cause = found.obstacle or "its blocks take other arguments than in the first step"
@@ -104,13 +106,15 @@ class PolicyInference:
         self._failed[first_step.kind] = obstacle
         return True
 
-    def _infer(self, inputs: Inputs, known: InferredPolicy | None = None) -> InferredPolicy:
+    def _infer(self, inputs: Inputs) -> InferredPolicy:
         key = _outline(inputs)
         if key not in self._by_call:
             self._by_call = dict(list(self._by_call.items())[-_CALLS_KEPT:])
             started, denoiser = time.perf_counter(), self._denoiser()
             assert denoiser is not None
-            self._by_call[key] = infer_for(denoiser, inputs, known)
+            kind = kind_of(without_code(inputs))
+            self._by_call[key] = infer_for(denoiser, inputs, self._by_kind.get(kind))
+            self._by_kind.setdefault(kind, self._by_call[key])
             log.debug("Distri: traced %s in %.2f s", self._family, time.perf_counter() - started)
         return self._by_call[key]
 

@@ -27,7 +27,7 @@ def without_code(inputs: Inputs) -> Inputs:
 def infer_for(
     denoiser: nn.Module, inputs: Inputs, known: InferredPolicy | None = None
 ) -> InferredPolicy:
-    """`known` is an earlier result for this denoiser, if there is one."""
+    """`known` is the result for a call that differed only in its sizes, if there was one."""
     return infer_policy(network_of(denoiser), own_forward(denoiser), without_code(inputs), known)
 
 

@@ -32,11 +32,14 @@ def infer_policy(
 ) -> InferredPolicy:
     """Infer how `forward(inputs)` splits. What cannot be split is missing from the result.
 
-    The cuts of the weights are taken from `known`, an earlier result for this network, if given.
+    `known` is the result for a call that differed only in its sizes. It saves most of the time.
     """
     inference = _Inference(network, forward, inputs)
-    shards = known.shards if known else infer_shards(network, inference.base.calls)
-    found = replace(inference.tokens(), shards=shards)
+    found = inference.tokens()
+    if known:
+        names = ("shards", "eager_because", "cpu_factories", "makes_constants")
+        return replace(found, **{name: getattr(known, name) for name in names})
+    found = replace(found, shards=infer_shards(network, inference.base.calls))
     return with_replay_checked(found, network, forward, inputs)
 
 
@@ -198,7 +201,8 @@ def _order(recording: Recording) -> object:
 def _failure(recording: Recording) -> str | None:
     if recording.failure is None:
         return None
-    return f"it fails on the meta device ({str(recording.failure).splitlines()[0]})"
+    cause = str(recording.failure).partition("\n")[0] or type(recording.failure).__name__
+    return f"it fails on the meta device ({cause})"
 
 
 def _attention_flop(call: BlockCall) -> int:

@@ -452,3 +452,13 @@ def test_timed_attention_kernel_is_right():
     stock, attention = torch.nn.functional.scaled_dot_product_attention, FastestAttention()
     assert relative_error(attention(stock, *qkv), stock(*qkv.float())) < 5e-3
     assert len(attention.choices) == 1
+
+
+@pytest.mark.parametrize("split", [sequence(2), tp(2)], ids=["ulysses", "tp"])
+def test_an_inferred_policy_is_proved_and_replayed(fast, split):
+    sampler = (("cfg", 1.0), ("steps", 4))
+    workflow = workflow_of("wan-humo-small", shape=(1, 16, 3, 10, 6), sampler=sampler)
+    assert fast.error(workflow, STOCK, split, on_gpus(2)) < TOLERANCE
+    assert "The inferred one splits the tokens in blocks" in fast.log()
+    assert fast.status()["run"]["verified"] is True
+    assert min(replays(fast)) > 0

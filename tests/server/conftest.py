@@ -42,7 +42,7 @@ def hardware(server, measured):
     """`hardware(*speeds)` describes so many CPU workers, until the test ends."""
     earlier = []
 
-    def describe(*speeds, link=1e10):
+    def describe(*speeds, link=1e10, **rates):
         def find():
             kept = json.loads(measured.read_text()) if measured.exists() else {}
             usual = [key for key in kept if "gloo" not in key]  # One test chooses that transport.
@@ -52,9 +52,8 @@ def hardware(server, measured):
             server.sample(workflow_of("wan-small"), sequence(len(speeds)))
         kept, (key,) = find()
         earlier.append(measured.read_text())
-        cards = [
-            {k: v * s for k, v in SLOW.items()} | {"kernel": 1e-9, "launch": 1e-9} for s in speeds
-        ]
+        fixed = {"kernel": 1e-9, "launch": 1e-9}
+        cards = [{k: v * s for k, v in (SLOW | rates).items()} | fixed for s in speeds]
         kept[key] = {"speeds": cards, "link": {"rate": link, "latency": 1e-6}, "alone": None}
         measured.write_text(json.dumps(kept))
 

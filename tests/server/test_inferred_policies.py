@@ -4,7 +4,6 @@ import pytest
 
 from comfy_server import PromptFailed
 from parallel_core.cli.main import main
-from support.hardware import describing
 from support.tolerance import TOLERANCE
 from support.workflows import (
     CFG,
@@ -29,12 +28,6 @@ def with_extras(extras):
 
 
 AUDIO = with_extras('{"audio_embed": {"random": [1, 3, 8, 5, 1280]}}')
-
-
-@pytest.fixture
-def hardware(server):
-    with describing(server) as describe:
-        yield describe
 
 
 @pytest.fixture

@@ -55,7 +55,7 @@ _WAN = dict(dim=80, ffn_dim=88, num_heads=5, num_layers=2, text_dim=12)
 _OMNI = dict(hidden_size=96, num_refiner_layers=1, num_attention_heads=6, num_kv_heads=3)
 _OMNI |= dict(multiple_of=8, axes_dim_rope=(4, 6, 6))
 _OMNI_INPUTS = {"num_tokens": 7, "ref_latents": [_random(2, 16, 4, 4)]}
-_PIXELS = dict(num_groups=5, hidden_size=80, pixel_hidden_size=2, pixel_attn_hidden_size=40)
+_PIXELS = dict(num_groups=5, hidden_size=80, pixel_hidden_size=4, pixel_attn_hidden_size=40)
 _PIXELS |= dict(pixel_num_groups=5, patch_depth=3, pixel_depth=1, txt_embed_dim=12)
 _AUDIO = dict(io_channels=8, embed_dim=384, num_heads=6, depth=2, global_cond_dim=6)
 
