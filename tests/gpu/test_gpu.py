@@ -21,7 +21,7 @@ from support.decoding import decoded
 from support.feature_caches import FLUX, METHODS
 from support.long_messages import check_long_messages
 from support.proofs import POOLING, unproved_wan
-from support.quantised import quantised
+from support.quantised import check_convrot_minimax, quantised
 from support.server import Server
 from support.tiny_models import TINY
 from support.tolerance import TOLERANCE, relative_error
@@ -31,6 +31,7 @@ from support.workflows import (
     SHAPES,
     STOCK,
     Workflow,
+    auto,
     devices,
     offload,
     patch,
@@ -207,6 +208,16 @@ def test_audio_and_video_in_half_precision(fast, half, name):
     ours, exact = half.sample(workflow, on_gpus(2), sequence(2)), fast.stock(workflow)
     assert min(replays(half)) >= 3
     assert relative_error(ours, exact) < 2 * relative_error(half.stock(workflow), exact)
+
+
+@pytest.mark.parametrize(
+    ("count", "split"),
+    [(1, [auto()]), (2, [tp(2)]), (2, [sequence(2), offload(0)])],
+    ids=["auto", "tp", "ulysses, streamed"],
+)
+def test_minimax_in_int8_convrot_with_a_lora(half, count, split):
+    """This takes the GPU's int8 kernels, in bf16. Under Auto the refiner loads its own weights."""
+    check_convrot_minimax(half, on_gpus(count), *split, lora=0.8, bound=1.5)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
