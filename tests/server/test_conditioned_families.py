@@ -10,7 +10,7 @@ from support.conditioning import IMAGE, frames
 from support.decoding import vae_of
 from support.tolerance import TOLERANCE, relative_error
 from support.weights import fraction_held
-from support.workflows import STOCK, sequence, tp, workflow_of
+from support.workflows import CFG, STOCK, auto, cache, offload, sequence, tp, workflow_of
 
 full = pytest.mark.full
 NO_CFG = (("cfg", 1.0),)
@@ -192,3 +192,26 @@ def test_family_equals_stock_on_a_share_of_its_tokens_or_weights(server, family,
         assert received == pytest.approx(expected)
     if pictured:
         assert relative_error(server.stock(workflow), server.stock(case.workflow)) > 0.01
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=[] if name == "vace" else full) for name in CASES]
+)
+def test_auto_splits_a_run_without_cfg(server, hardware, family):
+    hardware(1, 1)
+    assert server.error(with_pictures(server, CASES[family]), STOCK, auto()) < TOLERANCE
+    run = server.status()["run"]
+    assert run["degrees"]["ulysses"] * run["degrees"]["ring"] * run["degrees"]["tp"] == 2
+    assert run["verified"] is True
+
+
+@full
+@pytest.mark.parametrize("family", ["krea2", "anima", "vace", "scail2", "s2v"])
+def test_cfg_parallel_offload_and_a_cache_together(server, family):
+    workflow = with_pictures(server, CASES[family]).but(sampler=(("steps", 6),))
+    assert server.error(workflow, CFG, offload(0)) < TOLERANCE
+    assert [report["streamed_bytes"] > 0 for report in server.last_reports()] == [True] * 2
+    alone = server.sample(workflow, cache("taylorseer"))
+    ours = server.sample(workflow, cache("taylorseer"), sequence(2), offload(0))
+    assert [report["skipped"] > 0 for report in server.last_reports()] == [True] * 2
+    assert relative_error(ours, alone) < TOLERANCE < relative_error(alone, server.stock(workflow))
