@@ -7,7 +7,7 @@ import pytest
 
 from parallel_core.plan import split
 from support.conditioning import IMAGE, frames
-from support.decoding import vae_of
+from support.decoding import vae_file
 from support.tolerance import TOLERANCE, relative_error
 from support.weights import fraction_held
 from support.workflows import CFG, STOCK, auto, cache, offload, sequence, tp, workflow_of
@@ -142,7 +142,8 @@ IN_CI = {("krea2", "ulysses 2"), ("scail2", "tp 2")}
 
 def with_pictures(server, case):
     def sample(graph, inputs):
-        return graph.add("KSampler", **case.condition(graph, vae_of(server, graph, "wan"), inputs))
+        vae = graph.add("VAELoader", vae_name=vae_file(server, "wan"))
+        return graph.add("KSampler", **case.condition(graph, vae, inputs))
 
     return case.workflow.but(custom=sample)
 
