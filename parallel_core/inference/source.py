@@ -10,7 +10,7 @@ from ..policies.inferred import Followed, InferredPolicy, InferredShard, Inferre
 _IMPORTS = {
     "..layers.attention": ("comfy_import_seam",),
     "..layers.sequence.attention_alone": ("AttentionAlone",),
-    "..layers.sequence.stack": ("Stack", "along", "boundaries", "per_frame"),
+    "..layers.sequence.stack": ("Stack", "along", "along_last", "boundaries", "per_frame"),
     "..layers.sequence.tokens": ("IMAGE", "JOINT", "SIDE", "TEXT"),
     "..layers.tensor.sharding": ("Shard",),
     ".policy": ("Policy",),
@@ -82,7 +82,8 @@ def _stack(stack: InferredStack) -> dict[str, str]:
 
 def _follow(followed: Followed) -> str:
     how, kind, axis = followed
-    return {"along": f"along({kind}, {axis})", "boundaries": f"boundaries({kind})"}.get(how, how)
+    arguments = {"along": f"({kind}, {axis})", "along_last": f"({axis})", "boundaries": f"({kind})"}
+    return how + arguments.get(how, "")
 
 
 # Each of these returns source, which is empty for a field that keeps its default.

@@ -230,6 +230,8 @@ class _Block:
             lengths = (first[axes[0]], second[axes[0]])
             if kind := self._kind_of(lengths):
                 return Followed("along", kind, axes[0])
+            if self._is_padded_in_front(lengths):
+                return Followed("along_last", axis=axes[0])
         if len(first) == 4 and axes in ([], [1]) and self._is_stretched(first[1]):
             return Followed("per_frame")
         if axes and "SIDE" not in self._kinds.values():
@@ -246,6 +248,14 @@ class _Block:
             if longer[stream].shape[1] != text:
                 axes = growing_axes(first, nested.tensors(longer[name])[0].shape)
         return Followed("along", "TEXT", axes[0]) if axes else None
+
+    def _is_padded_in_front(self, lengths: Lengths) -> bool:
+        """Whether the block pads the tokens' axis of something so long up to the image's length."""
+        lacking = self._lengths["IMAGE"][0] - lengths[0]
+        return lacking == self._lengths["IMAGE"][1] - lengths[1] and any(
+            first.name == "pad" and list(first.arguments[1]) == [0, 0, lacking, 0]
+            for first, _ in self._operators()
+        )
 
     def _is_stretched(self, rows: int) -> bool:
         """Whether the block repeats each of so many rows, until it has one for each token."""

@@ -14,7 +14,7 @@ from torch import nn
 
 from ..layers.attention import Seam, comfy_import_seam
 from ..layers.sequence.attention_alone import AttentionAlone
-from ..layers.sequence.stack import Follow, Stack, along, boundaries, per_frame
+from ..layers.sequence.stack import Follow, Stack, along, along_last, boundaries, per_frame
 from ..layers.sequence.tokens import Kind
 from ..layers.tensor.sharding import Shard
 from .policy import Policy
@@ -32,6 +32,8 @@ class Followed(NamedTuple):
     def follow(self) -> Follow:
         if self.how == "per_frame":
             return per_frame
+        if self.how == "along_last":
+            return along_last(self.axis)
         kind = Kind[self.kind]
         return along(kind, self.axis) if self.how == "along" else boundaries(kind)
 
@@ -76,7 +78,7 @@ class InferredStack:
         follow, key_masks = self.follow | other.follow, self.key_masks | other.key_masks
         whole = {*self.whole, *other.whole}
         # A position or a row for each frame may be moved in a call that has no need of it.
-        cut = {name for name, followed in follow.items() if followed.how == "along"}
+        cut = {name for name, followed in follow.items() if "along" in followed.how}
         agree = (
             self._form() == other._form()
             and follow == other.follow | self.follow

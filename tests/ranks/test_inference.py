@@ -21,6 +21,7 @@ from support.inferred import (
     inferred,
     model_and_call,
     share_of,
+    verdict_on,
 )
 from support.other_models import OTHERS
 from support.recorded_graphs import RecordedGraphs
@@ -96,6 +97,9 @@ def test_each_other_transformer_is_split_as_the_table_says(ranks, class_name, ou
         assert share.linears == 1 and share.attention < 0.9
     assert check_split(ranks, outcome.name, TP).weights < 1
     assert cuts_most_weights(outcome.name) == outcome.tensor
+    for fields in (TP, {"ulysses": 2}) if found else (TP,):
+        verdict = ranks(2, verdict_on, outcome.name, policy.to_json(), fields)[0]
+        assert verdict.outcome == "verified", verdict.text
 
 
 def cuts_most_weights(name):
@@ -269,7 +273,13 @@ def share_by_source(name, source, fields):
         "comfy qwen, everything",
         *(
             pytest.param(name, marks=full)
-            for name in (*HIDDEN[:2], "comfy hunyuan, token replacement", "comfy pixart", "Cosmos")
+            for name in (
+                *HIDDEN[:2],
+                "comfy hunyuan, token replacement",
+                "comfy pixart",
+                "Cosmos",
+                "Stable Audio",
+            )
         ),
     ],
 )

@@ -4,6 +4,7 @@ import pytest
 
 from comfy_server import PromptFailed
 from parallel_core.cli.main import main
+from support.quantised import check_convrot_minimax
 from support.tolerance import TOLERANCE
 from support.workflows import (
     CFG,
@@ -78,6 +79,13 @@ def test_a_family_whose_policy_is_hidden_equals_stock(server, hardware, hide, fa
     hardware(1, 1)
     hide()
     check_split(server, workflow_of(family, sampler=NO_CFG, lora=0.8), *split)
+
+
+@full
+def test_int8_weights_are_cut_by_an_inferred_policy(server, hide):
+    hide()
+    check_convrot_minimax(server, tp(2))
+    assert "has no written policy" in server.log() and server.status()["run"]["verified"] is True
 
 
 @full

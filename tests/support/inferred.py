@@ -19,6 +19,7 @@ from parallel_core.layers.branch_state import StepInfo
 from parallel_core.policies import BY_CLASS
 from parallel_core.policies.inferred import attach
 from support.other_models import OTHERS
+from support.proofs import prove
 from support.tiny_models import TINY
 from support.tolerance import relative_error
 from support.toy_transformers import TOYS
@@ -95,3 +96,12 @@ def share_of(name, text, fields, written=()):
     weights = _size(engine.model_plan.model) / _size(whole)
     error = relative_error(output, expected)
     return Share(error, own_linears / linears, own_attention / attention, weights)
+
+
+def verdict_on(name, text, fields, dtype=torch.float32):
+    """Run on each rank: put the split that `text` describes to the proof, as workers do."""
+    model, _, inputs = model_and_call(name)
+    attach(model, text)
+    kind = type(model)
+    with mock.patch.object(kind, "forward", getattr(kind, "_forward", kind.forward)):
+        return prove(model, inputs, dtype, **fields)

@@ -57,7 +57,6 @@ _OMNI |= dict(multiple_of=8, axes_dim_rope=(4, 6, 6))
 _OMNI_INPUTS = {"num_tokens": 7, "ref_latents": [_random(2, 16, 4, 4)]}
 _PIXELS = dict(num_groups=5, hidden_size=80, pixel_hidden_size=4, pixel_attn_hidden_size=40)
 _PIXELS |= dict(pixel_num_groups=5, patch_depth=3, pixel_depth=1, txt_embed_dim=12)
-_AUDIO = dict(io_channels=8, embed_dim=384, num_heads=6, depth=2, global_cond_dim=6)
 
 # fmt: off
 OTHERS = {
@@ -68,9 +67,14 @@ OTHERS = {
         _VIDEO, 12,
         {"condition": _random(1, 17, 3, 10, 6), "transformer_options": {"cond_or_uncond": [0]}},
     ),
-    "Stable Audio": Other(
-        "audio.dit.AudioDiffusionTransformer", _AUDIO | dict(cond_token_dim=192),
-        (2, 8, 14), 192, {"global_embed": _random(2, 6)}, (*_T, "cross_attn_cond"),
+    "Stable Audio": Other(  # This is the third release, which has the most arguments.
+        "audio.dit.AudioDiffusionTransformer",
+        dict(io_channels=8, embed_dim=384, num_heads=6, depth=2, global_cond_dim=6,
+             cond_token_dim=192, num_memory_tokens=8, local_add_cond_dim=9, norm_type="rms_norm",
+             global_cond_type="adaLN", global_cond_shared_embed=True,
+             attn_kwargs=dict(qk_norm="rms", differential=True)),
+        (2, 8, 15), 192, {"global_embed": _random(2, 6), "local_add_cond": _random(2, 9, 15)},
+        (*_T, "cross_attn_cond"),
     ),
     "ACE-Step 1.5": Other(
         "ace.ace_step15.AceStepConditionGenerationModel",

@@ -35,6 +35,17 @@ def along_unless_shared(kind: Kind, dim: int) -> Follow:
     return lambda tokens, value: value if value.shape[dim] == 1 else tokens.cut(value, kind, dim)
 
 
+def along_last(dim: int) -> Follow:
+    """Cut a tensor that covers only the image's last tokens, and that a block pads in front."""
+
+    def cut(tokens: Tokens, value: Tensor) -> Tensor:
+        lacking = tokens.lengths[IMAGE] - value.shape[dim]
+        start, stop = (max(edge - lacking, 0) for edge in (tokens.image.start, tokens.image.stop))
+        return value.narrow(dim, start, stop - start)
+
+    return cut
+
+
 def boundaries(kind: Kind) -> Follow:
     """Move `Boundaries` in the whole stream to where they fall among this rank's tokens."""
     return lambda tokens, value: _moved(value, partial(tokens.position, kind))
