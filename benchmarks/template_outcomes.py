@@ -2,6 +2,7 @@
 
 No model's file is at hand. So each denoiser is its real class with no layers, and each node's
 model patches are stand-ins, put where the node's code puts its own. The pack's checks judge those.
+Where no policy is written, `inferred_classes.py` tells what inference does with the class.
 """
 
 import asyncio
@@ -17,6 +18,7 @@ import torch
 from packaging.version import Version
 from torch import nn
 
+import inferred_classes
 import random_models
 from official_templates import Node, Template, denoiser_of, takes
 from workload import pack_module
@@ -83,11 +85,12 @@ def _judge_model(file: str, nodes: tuple[Node, ...]) -> Finding:
         sites |= dict.fromkeys(used, node["type"])
 
     policy = pack_module("parallel_core.policies").policy_for(denoiser)
-    if policy is None:
+    if policy is None and not inferred_classes.is_split(name):
         return Finding(Outcome.NO_GAIN, family)
-    if unserved := sorted(sites.keys() - policy.sites(denoiser).keys()):
+    served = policy.sites(denoiser) if policy else {}  # An inferred policy serves no model patch.
+    if unserved := sorted(sites.keys() - served.keys()):
         return Finding(Outcome.NO_GAIN, f"the node {sites[unserved[0]]}")
-    return Finding(Outcome.WRITTEN, family)
+    return Finding(Outcome.WRITTEN if policy else Outcome.INFERRED, family)
 
 
 def _without_layers(name: str) -> nn.Module | None:

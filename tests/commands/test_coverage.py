@@ -63,6 +63,10 @@ def test_each_outcome_is_told_from_the_nodes_that_would_run(tmp_path):
             [loader(FLUX), node("FreeU", "MODEL")],
             ("gains nothing", "the node FreeU"),
         ),
+        "no_written_policy": (
+            [loader("mage_flow_int8_convrot.safetensors")],
+            ("split, by an inferred policy", "mage_flow.model.MageFlowTransformer2DModel"),
+        ),
         "unheard_of": ([loader(FLUX), loader("new.sft")], ("unknown file", "new.sft")),
         "later_node": ([loader(FLUX), node("NotYetWritten")], ("set aside as too new", FLUX)),
         "later_release": ([loader(FLUX)], ("set aside as too new", FLUX)),
@@ -72,7 +76,7 @@ def test_each_outcome_is_told_from_the_nodes_that_would_run(tmp_path):
         {"id": "inner", "nodes": [loader(FLUX)]},
     ]
     entries = {name: {"name": name, "usage": 10} for name in cases}
-    entries["plain"]["usage"], entries["later_release"]["minComfyUIVersion"] = 130, "99.0"
+    entries["plain"]["usage"], entries["later_release"]["minComfyUIVersion"] = 120, "99.0"
     (tmp_path / "index.json").write_text(json.dumps([{"templates": list(entries.values())}] * 2))
     for name, (nodes, _) in cases.items():
         graph = {"nodes": nodes, "definitions": {"subgraphs": subgraphs}}
@@ -80,4 +84,13 @@ def test_each_outcome_is_told_from_the_nodes_that_would_run(tmp_path):
 
     printed = coverage("--templates", tmp_path, "--list")
     assert outcomes_by_template(printed) == {name: case[1] for name, case in cases.items()}
-    assert re.search(r"split in all +4 +50.0% +160 +80.0%", printed)
+    assert re.search(r"split in all +5 +55.6% +160 +80.0%", printed)
+
+
+@pytest.mark.full
+def test_the_docs_have_the_current_table():
+    guide = (ROOT / "docs/families.md").read_text(encoding="utf-8").partition("## Coverage")[2]
+    rows = re.findall(r"(?m)^(\S.*?) +(\d+) +[\d.]+% +\d+ +([\d.]+%)$", coverage())
+    assert len(rows) == 8
+    for outcome, count, usage in rows[:-1]:
+        assert f"| {outcome.capitalize()} | {count} | {usage} |" in guide
