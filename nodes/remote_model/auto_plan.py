@@ -39,8 +39,8 @@ from .run_proofs import capitalised
 _TRACES_KEPT = 16
 _DEFAULT_STEPS = 20  # A sampler that shows no sigmas is taken to make this many.
 
-# Given a plan, it says which of its parts have failed their proofs, and how.
-Failures = Callable[[Plan], list[str]]
+# Given a plan, it names each of its parts that has failed its proof, with how it has failed.
+Failures = Callable[[Plan], dict[str, str]]
 
 log = logging.getLogger("distri")
 
@@ -145,7 +145,7 @@ class AutoPlanner:
         machine: Machine,
         budget: Budget,
         step: Step,
-        failures: Failures = lambda _: [],
+        failures: Failures = lambda _: {},
     ) -> Advice | None:
         """Choose a plan if `auto` is given, or else review the job's. Log the outcome."""
         work = self._trace(step.inputs)
@@ -190,12 +190,12 @@ class AutoPlanner:
         machine: Machine,
         shares: Sequence[float],
     ) -> Advice:
-        failed: list[str] = []
+        failed: dict[str, str] = {}
 
         def allows(plan: Plan) -> bool:
             if self._obstacle(step, plan):
                 return False
-            failed.extend(own := failures(plan))
+            failed.update(own := failures(plan))
             return not own
 
         def options_for(workload: Workload, machine: Machine) -> list[Option]:
@@ -214,8 +214,8 @@ class AutoPlanner:
             advice = choose(workload, machine, options_for, self._loaded(shares))
         except ValueError as error:
             self._profiler.forget_free_bytes()  # The user may free some memory before the next try.
-            raise ValueError(" ".join([str(error), *_sentences(failed)])) from None
-        plan, causes = advice.option.plan, failed
+            raise ValueError(" ".join([str(error), *_sentences(_grouped(failed))])) from None
+        plan, causes = advice.option.plan, _grouped(failed)
         if plan.world_size == plan.cfg and len(machine.devices) > 1:
             causes = causes + self._why_not_split(job, step, machine)
         return replace(advice, reason=" ".join([advice.reason or "", *_sentences(causes)]))
@@ -287,6 +287,17 @@ class AutoPlanner:
                 node = refusals.node_of(step.options[OVERRIDE])
                 return f"the attention override of {node} needs all tokens of each head"
         return None
+
+
+def _grouped(failed: dict[str, str]) -> list[str]:
+    """Tell each failure once. One fault in a policy fails all splits of the tokens alike."""
+    clauses = []
+    for how in dict.fromkeys(failed.values()):
+        first, *others = (name for name in failed if failed[name] == how)
+        clauses.append(f"{first} {how}")
+        if others:
+            clauses.append(f"the same goes for {' and '.join(others)}")
+    return clauses
 
 
 def _sentences(clauses: Sequence[str]) -> list[str]:

@@ -317,11 +317,11 @@ class Run:
         """Have new workers take the job, after a proof has ended the old ones."""
         self._session.prepare(self.job, self._budget.need(self._reserved_state_bytes))
 
-    def _failed_proofs(self, step: Step, plan: Plan) -> list[str]:
+    def _failed_proofs(self, step: Step, plan: Plan) -> dict[str, str]:
         """Say which parts of `plan` Auto has had to give up for steps like this one, and why."""
         known = partial(self._model.prover.known, self.job, kind=step.kind, warn=False)
         verdicts = {claim: known(claim) for claim in Claim.of(plan)}
-        return [f"{claim} {in_words(verdict)}" for claim, verdict in verdicts.items() if verdict]
+        return {str(claim): in_words(verdict) for claim, verdict in verdicts.items() if verdict}
 
     def _choose_again(self, failure: ProofFailed) -> None:
         """Go on with attention alone, or under Auto with the best plan left, or raise `failure`."""

@@ -41,7 +41,7 @@ class Measured(TypedDict):
 
 
 class Reference(TypedDict):
-    """What the whole model computes, and how far from that it gets by rounding alone.
+    """What the whole model computes.
 
     `in_parts` is there if the batch was also run in parts, as CFG parallel cuts it.
     """
@@ -49,7 +49,6 @@ class Reference(TypedDict):
     output: list[Tensor]
     probes: Probes
     shortcuts: Shortcuts
-    rounded: Measured
     in_parts: Measured | None
 
 
@@ -70,10 +69,28 @@ def run_whole(
             with model.for_proof(whole=True):
                 return _reference(model, networks, inputs, parts, leaves_out)
         except Exception as error:  # A model's code may fail in any way on an input of our making.
-            if is_out_of_memory(error):
-                return OUT_OF_MEMORY
-            cause = str(error) if isinstance(error, _NoResult) else f"the model raised {error!r}"
+            if (cause := _cause_of(error)) == OUT_OF_MEMORY:
+                break
     return cause
+
+
+def run_rounding(
+    model: Provable,
+    inputs: Inputs,
+    probes: Probes,
+    shortcuts: Shortcuts,
+    controlnets: Sequence[nn.Module] = (),
+) -> Measured | str:
+    """Measure how far the whole model gets from itself by rounding alone, or return why not."""
+    networks = _together(model, controlnets)
+    try:
+        with model.for_proof(whole=True), Overrides() as overrides:
+            take_shortcuts(networks, shortcuts, overrides)
+            round_anew(networks, overrides)
+            with measuring(networks, probes) as distances:
+                return Measured(output=_checked(_run(model, inputs)), distances=distances)
+    except Exception as error:
+        return _cause_of(error)
 
 
 def run_split(
@@ -121,33 +138,35 @@ class _NoResult(Exception):
 def _reference(
     model: Provable, networks: nn.Module, inputs: Inputs, parts: Sequence[Inputs], leaves_out: bool
 ) -> Reference:
-    def run(arguments: Inputs) -> list[Tensor]:
-        with _fresh(arguments) as own:
-            return _on_cpu(model.forward(own))
-
-    def checked(output: list[Tensor]) -> list[Tensor]:
-        if not all(tensor.isfinite().all() for tensor in output):
-            raise _NoResult("the whole model's output is not finite")
-        if not any(tensor.any() for tensor in output):
-            raise _NoResult("the whole model's output is zero")
-        return output
-
     with Overrides() as overrides, taking_probes(networks) as probes:
         shortcuts = learn_shortcuts(networks, overrides) if leaves_out else {}
-        output = checked(run(inputs))
-    with Overrides() as overrides:
-        take_shortcuts(networks, shortcuts, overrides)
-        in_parts = None
-        if parts:
-            with measuring(networks, probes) as distances:
-                joined = nested.join_samples([run(part) for part in parts])
-            in_parts = Measured(output=joined, distances=distances)
-        round_anew(networks, overrides)
-        with measuring(networks, probes) as distances:
-            rounded = Measured(output=checked(run(inputs)), distances=distances)
-    return Reference(
-        output=output, probes=probes, shortcuts=shortcuts, rounded=rounded, in_parts=in_parts
-    )
+        output = _checked(_run(model, inputs))
+    in_parts = None
+    if parts:
+        with Overrides() as overrides, measuring(networks, probes) as distances:
+            take_shortcuts(networks, shortcuts, overrides)
+            joined = nested.join_samples([_run(model, part) for part in parts])
+        in_parts = Measured(output=joined, distances=distances)
+    return Reference(output=output, probes=probes, shortcuts=shortcuts, in_parts=in_parts)
+
+
+def _run(model: Provable, inputs: Inputs) -> list[Tensor]:
+    with _fresh(inputs) as own:
+        return _on_cpu(model.forward(own))
+
+
+def _checked(output: list[Tensor]) -> list[Tensor]:
+    if not all(tensor.isfinite().all() for tensor in output):
+        raise _NoResult("the whole model's output is not finite")
+    if not any(tensor.any() for tensor in output):
+        raise _NoResult("the whole model's output is zero")
+    return output
+
+
+def _cause_of(error: Exception) -> str:
+    if is_out_of_memory(error):
+        return OUT_OF_MEMORY
+    return str(error) if isinstance(error, _NoResult) else f"the model raised {error!r}"
 
 
 @contextmanager

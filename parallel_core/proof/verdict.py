@@ -1,8 +1,8 @@
 """Judges what the workers have measured: is the difference a fault, or is it rounding?"""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -42,6 +42,10 @@ class Difference:
     size: float
     limit: float
 
+    @property
+    def is_fault(self) -> bool:
+        return self.size > self.limit
+
     def __str__(self) -> str:
         size = f"by {self.size:.2g}" if math.isfinite(self.size) else "entirely"
         return (
@@ -59,37 +63,47 @@ def least_limit(model: nn.Module, dtype: torch.dtype, quantises_attention: bool 
     return max(_FP32_LIMIT, 2 * torch.finfo(dtype).eps)
 
 
-def judge(reference: Reference, ranks: Sequence[Measured], least: float) -> Verdict:
-    """Compare what `ranks` have measured together with the reference."""
-    output, *layers = differences(reference, ranks, least)
+def judge(
+    reference: Reference,
+    ranks: Sequence[Measured],
+    least: float,
+    measure_rounding: Callable[[], Measured | str],
+) -> Verdict:
+    """Compare what `ranks` have measured together with the reference.
+
+    Most splits stay within the `least` limit, so rounding is measured only if one does not.
+    """
+    found = [Difference(*entry, least) for entry in _sizes(reference, ranks).items()]
+    if any(difference.is_fault for difference in found):
+        rounded = measure_rounding()
+        if not isinstance(rounded, str):
+            noise = _sizes(reference, [rounded])
+            found = [replace(d, limit=max(least, _MARGIN * noise.get(d.place, 0))) for d in found]
+        elif all(difference.size <= _USELESS_LIMIT for difference in found):
+            return Verdict("unverified", f"as its rounding was measured, {rounded}")
     # The first layer that differs is nearest to the fault, but the output is what the user sees.
-    for difference in (output, *layers):
-        if difference.size > difference.limit:
-            return Verdict("failed", str(difference))
-    if output.limit > _USELESS_LIMIT:
+    if fault := next((difference for difference in found if difference.is_fault), None):
+        return Verdict("failed", str(fault))
+    outputs = found[: len(reference["output"])]
+    if any(output.limit > _USELESS_LIMIT for output in outputs):
         return Verdict("unverified", "this model rounds so coarsely that a fault would not show")
-    return Verdict("verified", str(output))
+    return Verdict("verified", str(max(outputs, key=lambda output: output.size)))
 
 
-def differences(reference: Reference, ranks: Sequence[Measured], least: float) -> list[Difference]:
-    """Return the difference of the output, and then of each layer in the order of their calls."""
-    rounded, outputs = reference["rounded"], []
-    if any(len(rank["output"]) != len(reference["output"]) for rank in ranks):
-        return [Difference("its output", math.inf, least)]
-    for index, expected in enumerate(reference["output"]):  # Video and audio are judged one by one.
-        size = max(_relative(rank["output"][index], expected) for rank in ranks)
-        limit = max(least, _MARGIN * _relative(rounded["output"][index], expected))
-        outputs.append(Difference("its output", size, limit))
-    found = [max(outputs, key=lambda difference: difference.size / difference.limit)]
+def _sizes(reference: Reference, ranks: Sequence[Measured]) -> dict[str, float]:
+    """Return the relative difference of each output, and then of each layer in order of call."""
+    sizes, outputs = {}, reference["output"]
+    for index, expected in enumerate(outputs):  # Video and audio are judged one by one.
+        place = "its output" if len(outputs) == 1 else f"part {index + 1} of its output"
+        sizes[place] = max(_relative(rank["output"][index], expected) for rank in ranks)
     for path, probes in reference["probes"].items():
         seen = [rank["distances"][path] for rank in ranks if path in rank["distances"]]
         scale = float(probes["rows"].double().square().sum(1).mean().sqrt())
-        if seen and len(probes["rows"]) >= _MIN_PROBES and scale and path in rounded["distances"]:
-            size = _upper(torch.stack(seen).amin(0)) / scale
-            limit = max(least, _MARGIN * _upper(rounded["distances"][path]) / scale)
+        if seen and len(probes["rows"]) >= _MIN_PROBES and scale:
             # A path begins with the network's number, which is 0 unless it is a ControlNet.
-            found.append(Difference(f"its layer {path.removeprefix('0.')}", size, limit))
-    return found
+            place = f"its layer {path.removeprefix('0.')}"
+            sizes[place] = _upper(torch.stack(seen).amin(0)) / scale
+    return sizes
 
 
 def _relative(actual: Tensor, expected: Tensor) -> float:

@@ -183,7 +183,7 @@ class Requests(Protocol):
     def finish(self, *, model: ModelId) -> RunReport:
         """End a run: forget its cached inputs and model patches, and say what it did."""
 
-    # Proving a split. Neither request changes what a run has in the worker.
+    # Proving a split. None of these changes what a run has in the worker.
 
     @_request()
     def prove_whole(
@@ -203,6 +203,12 @@ class Requests(Protocol):
         shortcuts: Shortcuts,
     ) -> Measured:
         """Run this rank's part of the split, and compare it with the whole model's `probes`."""
+
+    @_request()
+    def prove_rounding(
+        self, *, model: ModelId, inputs: EncodedInputs, probes: Probes, shortcuts: Shortcuts
+    ) -> Measured | str:
+        """Run the whole model with other rounding errors, or say why that cannot be done."""
 
     # Freeing memory, from the least that can go to the most.
 

@@ -4,6 +4,7 @@ import copy
 import inspect
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import torch
@@ -18,7 +19,7 @@ from parallel_core.engine.model_plan import ModelPlan, sharding_for
 from parallel_core.layers.tensor import sharding
 from parallel_core.plan import cfg_group_plan
 from parallel_core.policies import BY_CLASS, policy_for
-from parallel_core.proof.passes import run_split, run_whole
+from parallel_core.proof.passes import run_rounding, run_split, run_whole
 from parallel_core.proof.proof_inputs import proof_inputs
 from parallel_core.proof.verdict import judge, least_limit
 from support.features import with_node
@@ -51,7 +52,7 @@ def inputs_of(model, call):
 
 
 def measure(model, inputs, plan, mesh=None):
-    """Return the whole model's reference, and what each rank measures on the first small input."""
+    """Return the first small input that the model takes, its reference, and each rank's figures."""
     chunks = len(nested.tensors(inputs)[0]) if plan.cfg > 1 else 1
     own_plan = cfg_group_plan(plan)
     for small in proof_inputs(ModelPlan(model, own_plan), inputs, chunks):
@@ -61,7 +62,7 @@ def measure(model, inputs, plan, mesh=None):
             break
     assert not isinstance(reference, str), reference
     if plan.cfg > 1:
-        return reference, [reference["in_parts"]]
+        return small, reference, [reference["in_parts"]]
     mesh, cut = mesh or build_mesh(plan), copy.deepcopy(model) if plan.tp > 1 else model
     sharding_for(cut, plan, mesh.tp.rank).cut_weights()
     own = run_split(
@@ -69,7 +70,7 @@ def measure(model, inputs, plan, mesh=None):
     )
     ranks = [None] * plan.world_size
     dist.all_gather_object(ranks, own)
-    return reference, ranks
+    return small, reference, ranks
 
 
 def prove(model, inputs, dtype, mesh=None, **plan):
@@ -85,8 +86,10 @@ def prove(model, inputs, dtype, mesh=None, **plan):
 
     inputs = inputs | {name: nested.map_tensors(cast, inputs[name]) for name in names}
     with torch.inference_mode():
-        reference, ranks = measure(model, inputs, Plan(patch_mode="sync", **plan), mesh)
-    return judge(reference, ranks, least_limit(model, dtype))
+        small, reference, ranks = measure(model, inputs, Plan(patch_mode="sync", **plan), mesh)
+        kept = (reference["probes"], reference["shortcuts"])
+        rounding = partial(run_rounding, Given(model), small, *kept)
+        return judge(reference, ranks, least_limit(model, dtype), rounding)
 
 
 # Each fault is planted in Wan, and has the plan under which it changes the result.

@@ -9,11 +9,12 @@ from torch import nn
 
 from environment import ROOT
 from parallel_core.comfyui.weights_from_file import loading_on_use
-from parallel_core.proof.passes import run_whole
+from parallel_core.proof.passes import run_rounding, run_whole
 from parallel_core.proof.proof_inputs import kind_of
 from parallel_core.proof.verdict import Verdict, judge
 from parallel_core.runtime.host.verdicts import VerdictFile
 from support.proofs import Given
+from support.tolerance import relative_error
 
 
 def test_a_verdict_holds_until_comfyuis_code_or_its_kernels_change(tmp_path):
@@ -80,7 +81,31 @@ def test_one_block_of_each_kind_runs_and_the_random_state_stays():
     assert list(reference["shortcuts"]) == ["0.blocks.1", "0.blocks.4"]
     assert torch.equal(torch.get_rng_state(), state)
     not_finite = {"output": [reference["output"][0] * torch.nan], "distances": {}}
-    assert judge(reference, [not_finite], 1e-4).outcome == "failed"
+    assert judge(reference, [not_finite], 1e-4, lambda: "memory ran out").outcome == "failed"
+
+
+class _Quantising(nn.Linear):
+    """It rounds its input to a grid that depends on the whole input, as an int8 kernel does."""
+
+    def forward(self, x):
+        step = x.abs().max() / 20
+        return super().forward((x / step).round() * step)
+
+
+@torch.inference_mode()
+def test_the_limit_follows_how_coarsely_the_model_itself_rounds():
+    model, inputs = _Stack(), {"x": torch.randn(2, 40, 8) * torch.tensor([1, 0.7])[:, None, None]}
+    for block in model.blocks:
+        block.linear = _Quantising(8, 8)
+    reference = run_whole(Given(model), inputs, [{"x": x[None]} for x in inputs["x"]])
+    in_parts, kept = reference["in_parts"], (reference["probes"], reference["shortcuts"])
+    assert relative_error(in_parts["output"][0], reference["output"][0]) > 0.01
+
+    def outcome(measured):
+        return judge(reference, [measured], 1e-4, lambda: run_rounding(Given(model), inputs, *kept))
+
+    assert outcome(in_parts).outcome == "verified"
+    assert outcome(in_parts | {"output": [in_parts["output"][0].flip(0)]}).outcome == "failed"
 
 
 def test_whole_weights_are_held_for_one_layer_at_a_time():

@@ -4,7 +4,7 @@ import hashlib
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -117,14 +117,14 @@ class Prover:
             reference = self._run_whole(call, parts)
             if isinstance(reference, str):
                 return dict.fromkeys(claims, Verdict("unverified", reference))
+            rounding = cache(partial(self._run_rounding, call, reference))
             for claim in claims:
                 if claim.cuts_batch:
                     assert reference["in_parts"]
-                    verdicts[claim] = judge(reference, [reference["in_parts"]], least)
+                    measured = [reference["in_parts"]]
                 else:
-                    verdicts[claim] = judge(
-                        reference, self._run_split(claim, call, reference), least
-                    )
+                    measured = self._run_split(claim, call, reference)
+                verdicts[claim] = judge(reference, measured, least, rounding)
         except torch.cuda.OutOfMemoryError:
             verdict = Verdict("unverified", OUT_OF_MEMORY)
         except _WorkerRaised as error:
@@ -139,6 +139,16 @@ class Prover:
             model=call.job.model_id,
             inputs=_encoded(call),
             parts=list(map(_encoded, parts)),
+        )
+        return self._session.ask_for_proof(call.job, {0: message})[0]
+
+    def _run_rounding(self, call: Call, reference: Reference) -> Measured | str:
+        message = request(
+            Requests.prove_rounding,
+            model=call.job.model_id,
+            inputs=_encoded(call),
+            probes=reference["probes"],
+            shortcuts=reference["shortcuts"],
         )
         return self._session.ask_for_proof(call.job, {0: message})[0]
 

@@ -32,7 +32,7 @@ from ...offload.residency import OffloadBuffer
 from ...plan import Plan
 from ...policies.policy import is_block
 from ...proof.fewer_blocks import Shortcuts
-from ...proof.passes import Measured, Reference, run_split, run_whole
+from ...proof.passes import Measured, Reference, run_rounding, run_split, run_whole
 from ...proof.probes import Probes
 from ...selftest.calls import SelfTestResult, run_steps
 from ..input_cache import InputDecoder
@@ -259,6 +259,13 @@ class Worker(Requests):
             return run_split(
                 opened, Plan(**plan), mesh, arguments, unsplit, probes, shortcuts, networks
             )
+
+    def prove_rounding(
+        self, model: ModelId, inputs: EncodedInputs, probes: Probes, shortcuts: Shortcuts
+    ) -> Measured | str:
+        with self._proving(model) as opened:
+            arguments = self._for_proof(opened, inputs)
+            return run_rounding(opened, arguments, probes, shortcuts, opened.controlnets.networks)
 
     # Freeing memory.
 
