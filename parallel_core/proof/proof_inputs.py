@@ -42,7 +42,9 @@ def _outline(value: object) -> str:
         return "[" + ", ".join(sorted(set(map(_outline, value)))) + "]"
     if isinstance(value, Tensor):
         return f"{value.dtype} {value.ndim}"
-    return repr(value) if isinstance(value, bool | str) else type(value).__name__
+    # A strength of exactly 0 or 1 often takes a shorter path, as LTX's guides do.
+    is_switch = isinstance(value, bool | str) or (isinstance(value, float) and value in (0, 1))
+    return repr(value) if is_switch else type(value).__name__
 
 
 def proof_inputs(model_plan: ModelPlan, inputs: Inputs, chunks: int) -> Iterator[Inputs]:

@@ -123,6 +123,7 @@ def test_a_template_runs_from_the_page_and_the_button_stops_its_workers(front, s
     expect(front.panel.locator(".distri-chart > div")).to_have_count(2)
     for words in ("wan-small.safetensors", "CFG parallel", "because the workers are on the CPU"):
         expect(front.panel).to_contain_text(words)
+    expect(front.panel.locator(".distri-tag")).to_have_text(["exact", "verified"])
 
     workers = [psutil.Process(w["pid"]) for w in server.request("/distri/status")["workers"]]
     assert len(workers) == 2 and not any(map(gone, workers))

@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import math
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -82,8 +83,7 @@ def model(path, session):
     patcher.remote.planner = mock.Mock(
         **{"machine_for.return_value": None, "advise.return_value": None}
     )
-    verified = pack_module("parallel_core.proof.verdict").Verdict("verified", "as this test says")
-    patcher.remote.prover = mock.Mock(**{"known.return_value": verified})
+    patcher.remote.prover = mock.Mock(**{"known.return_value": verdict_of("verified")})
     yield patcher.with_settings(devices=("cpu", "cpu"))
     comfy.model_management.unload_all_models()
 
@@ -143,6 +143,39 @@ def test_auto_plans_once_and_before_the_prompts_are_batched(model, session):
     # One round for each step shows that even the first step's two calls were paired.
     assert session.requests == ["prepare", *["call"] * STEPS, "finish"]
     assert {call.job.plan.cfg for call in session.calls} == {2}
+
+
+def verdict_of(outcome):
+    return pack_module("parallel_core.proof.verdict").Verdict(outcome, "as this test says")
+
+
+def test_a_call_that_waits_for_its_partner_follows_a_change_of_plan(model, session):
+    planner, prover = model.remote.planner, model.remote.prover
+    planner.machine_for.return_value = EVEN
+    first_choice = advice_for(cfg=2, ulysses=2)
+    first_choice.option.machine.names = ("cpu",) * 4
+    planner.advise.side_effect = [first_choice, advice_for(tp=2)]
+    # The two prompts are of two kinds, and only the second fails under the first plan.
+    outcomes = ["verified", "failed", "verified", "verified"]
+    prover.known.side_effect = map(verdict_of, outcomes)
+    proofs = pack_module("nodes.remote_model.run_proofs")
+    with mock.patch.object(proofs, "kind_of", lambda inputs: inputs["context"].shape):
+        sample(model.with_settings(auto=True, devices=("cpu",) * 4))
+    assert [call.job.plan.tp for call in session.calls] == [2] * 2 * STEPS
+
+
+def test_without_a_proof_a_written_policy_runs_and_an_inferred_one_does_not(model, session):
+    model.remote.prover.known.return_value = verdict_of("unverified")
+    split = model.configured(ulysses=2)
+    sample(split)
+    assert len(session.calls) == 2 * STEPS
+    assert session.status.snapshot(None, {})["run"]["verified"] is False
+
+    model_plan = model.remote.model_plans.checked(split.settings.plan)
+    inferred = mock.patch.object(model_plan, "policy", replace(model_plan.policy, is_inferred=True))
+    with inferred, pytest.raises(ValueError, match=r"not verified.* may not run without a proof"):
+        sample(split)
+    assert len(session.calls) == 2 * STEPS
 
 
 def test_a_sampler_that_calls_the_model_by_itself_gets_a_plan_too(model, session):

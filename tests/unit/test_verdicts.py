@@ -44,6 +44,7 @@ def test_a_kind_of_input_is_its_arguments_and_not_their_sizes():
     references = [torch.zeros(1, 4, 2, 2)]
     others = [kind(), kind(refs=references), kind(refs=references, method="index")]
     assert len(set(others)) == 3
+    assert kind(strength=0.5) == kind(strength=0.7) != kind(strength=1.0)
 
 
 class _Stack(nn.Module):

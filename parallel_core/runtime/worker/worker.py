@@ -29,6 +29,7 @@ from ...layers.model_patches import PatchRejected
 from ...layers.model_patches_cfg import BatchPadding
 from ...nested import Inputs
 from ...offload.residency import OffloadBuffer
+from ...overrides import Overrides
 from ...plan import Plan
 from ...policies.policy import is_block
 from ...proof.fewer_blocks import Shortcuts
@@ -77,6 +78,7 @@ class Worker(Requests):
         self._engines: dict[ModelId, Engine] = {}
         # An engine serves one plan, and one reason for running eagerly.
         self._engine_keys: dict[ModelId, tuple[Plan, str | None]] = {}
+        self._attention_routing = Overrides()
         self._use_device(torch.device("cpu"))
 
     # Starting and joining.
@@ -92,7 +94,7 @@ class Worker(Requests):
             flags = comfy_setup.for_the_cpu(flags)
         comfy_setup.imitate_host(self._device, host["root"], flags, host["fast"])
         if self._device.type == "cuda":
-            comfy_setup.route_attention(FastestAttention())
+            self._attention_routing = comfy_setup.route_attention(FastestAttention())
         # Imported modules live as long as the process, so the garbage collection in `trim` can
         # skip their objects. This must come before a model is opened, or its cycles would stay.
         gc.freeze()
@@ -369,7 +371,9 @@ class Worker(Requests):
     @contextmanager
     def _proving(self, model: ModelId) -> Iterator["WorkerModel"]:
         """A new kind of input may come in mid-run, so the engine is set aside and not closed."""
-        with self._engines[model].suspended() if model in self._engines else nullcontext():
+        suspended = self._engines[model].suspended() if model in self._engines else nullcontext()
+        # Timing each attention kernel at the proof's sizes could take longer than the proof.
+        with suspended, self._attention_routing.suspended():
             yield self._models[model]
         torch.cuda.empty_cache()
 
