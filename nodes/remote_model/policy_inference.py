@@ -86,9 +86,13 @@ class PolicyInference:
         self._put_in_force((self._policy and self._policy.merged(found)) or found)
         self._is_settled = True
 
-    def cover(self, inputs: Inputs) -> str | None:
-        """Widen the policy so that it splits this call too. If it cannot, return why."""
-        if self.text is None or self._policy is None or not self._policy.stacks:
+    def cover(self, inputs: Inputs, splits_tokens: bool) -> str | None:
+        """Widen the policy so that it holds for this call too. If it cannot, return why."""
+        assert self._policy
+        alike = self._by_kind.get(kind_of(without_code(inputs))) or self._infer(inputs)
+        if alike.eager_because and not self._policy.eager_because:
+            self._put_in_force(replace(self._policy, eager_because=alike.eager_because))
+        if not (splits_tokens and self._policy.stacks):
             return None  # Any attention can be split by heads, whatever the call.
         # The weights are cut by now. Whether those cuts suit this call is for its proof to tell.
         found = replace(self._infer(inputs), shards=self._policy.shards)

@@ -296,10 +296,8 @@ class Run:
         self._proofs = RunProofs(self._model.prover, self._model.model_plans, self._session.status)
 
     def _cover(self, inputs: Inputs) -> str | None:
-        """Have the inferred policy split this call's tokens. If it cannot, return why."""
-        if token_degree(self.job.plan) == 1:
-            return None
-        obstacle = self._model.inference.cover(inputs)
+        """Have the inferred policy hold for this call. If it cannot split its tokens, say why."""
+        obstacle = self._model.inference.cover(inputs, token_degree(self.job.plan) > 1)
         if self._model.inference.text != self.job.source.inferred:
             self._cfg_parallel.drop_held_call()
             self._follow_policy()
@@ -328,8 +326,9 @@ class Run:
         if self._first_step is None:
             raise failure
         obstacle = f"a split of its tokens {in_words(failure.verdict)}"
-        splits_tokens = token_degree(failure.claim.plan) > 1
-        if not (splits_tokens and self._model.inference.fall_back(self._first_step, obstacle)):
+        # What has kept one proof from running would keep that of attention alone from it too.
+        is_wrong = token_degree(failure.claim.plan) > 1 and failure.verdict.outcome != "unverified"
+        if not (is_wrong and self._model.inference.fall_back(self._first_step, obstacle)):
             if not self._clone.auto:
                 raise failure
             # Auto plans before it sees a call, so for later runs the step keeps the verdict too.

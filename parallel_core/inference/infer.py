@@ -199,10 +199,7 @@ def _order(recording: Recording) -> object:
 
 
 def _failure(recording: Recording) -> str | None:
-    if recording.failure is None:
-        return None
-    cause = str(recording.failure).partition("\n")[0] or type(recording.failure).__name__
-    return f"it fails on the meta device ({cause})"
+    return recording.failure and f"it fails on the meta device ({recording.failure})"
 
 
 def _attention_flop(call: BlockCall) -> int:

@@ -134,7 +134,7 @@ class Recording:
 
     calls: list[BlockCall] = field(default_factory=list)
     operators: list[tuple[str, object]] = field(default_factory=list)
-    failure: Exception | None = None
+    failure: str | None = None
     remembered: str | None = None
     passed_over: bool = False
 
@@ -155,7 +155,7 @@ def record(network: nn.Module, forward: Forward, inputs: Inputs) -> Recording:
             with torch.inference_mode(), recorder:
                 recorder.note_reads(forward(inputs))
         except Exception as error:  # A model's code may fail in any way on the meta device.
-            recorder.recording.failure = error
+            recorder.recording.failure = str(error).partition("\n")[0] or type(error).__name__
     for name, value in _attributes(network).items():
         if nested.map_leaves(_described, value) != nested.map_leaves(_described, before.get(name)):
             recorder.recording.remembered = name
