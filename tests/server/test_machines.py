@@ -117,7 +117,7 @@ def test_chatty_groups_stay_inside_a_machine(site, workflow, split):
 @full
 def test_text_refiners_and_minimaxs_layout_go_across(site):
     workflow, alone = AV_WORKFLOWS["minimax, keyframes"].but(lora=0.8), devices("attic/cpu")
-    for split in ([alone, auto()], [alone], [devices("cpu, attic/cpu"), tp(2)]):
+    for split in ([alone, auto()], [alone], [devices("attic/cpu, attic/cpu"), tp(2)]):
         assert site.error(workflow, *split) < TOLERANCE
         assert "attic/cpu" in site.used()
 

@@ -4,6 +4,7 @@ import pytest
 
 import random_models
 from comfy_server import PromptFailed
+from support import conditioning
 from support.audio_video import AV_WORKFLOWS
 from support.features import with_node
 from support.tolerance import TOLERANCE, relative_error
@@ -11,9 +12,15 @@ from support.workflows import CFG, STOCK, auto, offload, tp, workflow_of
 
 full = pytest.mark.full
 MINIMAX, LTX = AV_WORKFLOWS["minimax, keyframes"], AV_WORKFLOWS["ltx 2.3, image"]
-WORKFLOWS = {"minimax": MINIMAX, "ltx": LTX}
+WORKFLOWS = {"minimax": MINIMAX, "ltx": LTX, "anima": conditioning.WORKFLOWS["anima"]}
 # These layers run in `extra_conds`, and never in the forward.
-REFINERS = ("token_refiner.", "condition_proj.", "video_embeddings_", "audio_embeddings_")
+REFINERS = ("token_refiner.", "condition_proj.", "llm_adapter.", "video_embeddings_", "audio_embeddings_",)
+    "llm_adapter.",
+    "token_refiner.",
+    "condition_proj.",
+    "video_embeddings_",
+    "audio_embeddings_",
+)
 
 
 def cases(names, in_ci):
@@ -47,7 +54,7 @@ def test_cfg_parallel_equals_stock(server, name):
 
 
 @pytest.mark.parametrize("split", cases(["one worker", "tp", "offload"], ["tp"]))
-@pytest.mark.parametrize("name", WORKFLOWS)
+@pytest.mark.parametrize("name", cases(WORKFLOWS, ["minimax", "ltx"]))
 def test_a_refiner_has_its_lora(server, name, split):
     nodes = {"one worker": [], "tp": [tp(2)], "offload": [offload(0)]}[split]
     assert server.error(with_refiner_lora(server, WORKFLOWS[name]), *nodes) < TOLERANCE
