@@ -14,7 +14,7 @@ full = pytest.mark.full
 MINIMAX, LTX = AV_WORKFLOWS["minimax, keyframes"], AV_WORKFLOWS["ltx 2.3, image"]
 WORKFLOWS = {"minimax": MINIMAX, "ltx": LTX, "anima": conditioning.WORKFLOWS["anima"]}
 # These layers run in `extra_conds`, and never in the forward.
-REFINERS = ("token_refiner.", "condition_proj.", "llm_adapter.", "video_embeddings_", "audio_embeddings_",)
+REFINERS = (
     "llm_adapter.",
     "token_refiner.",
     "condition_proj.",
