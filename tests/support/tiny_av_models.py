@@ -39,9 +39,10 @@ def _masked(by_frame, holes=(), audio=False):
 
     `holes` are tokens that the model drops, as it does between those of a dilated guide.
     """
-    mask = torch.tensor(by_frame).repeat_interleave(6).repeat(2, 1)
+    mask = torch.tensor(by_frame).repeat_interleave(6) ** torch.tensor([[1], [2]])
     mask[:, list(holes)] = -1
-    timestep = mask[:, :, None] * torch.tensor([0.5, 0.7])[:, None, None]
+    # The samples share one sigma, as in a sampler. LTX-AV's gates take the batch's largest.
+    timestep = 0.7 * mask[:, :, None]
     # The first tokens of the audio are kept too.
     audio_timestep = (torch.arange(7) > 1)[:, None] * timestep.amax(1, keepdim=True)
     timestep = (timestep, audio_timestep) if audio else timestep
