@@ -75,9 +75,10 @@ def measure(model, inputs, plan, mesh=None):
 
 def prove(model, inputs, dtype, mesh=None, **plan):
     """Return the verdict on `plan`, with the model and its inputs in `dtype`."""
-    model = model.to(dtype)
-    if hasattr(model, "patch_embedding"):  # ComfyUI keeps this layer of Wan in fp32.
-        model.patch_embedding.float()
+    for weight in model.parameters():  # Tables stay in fp32, as ComfyUI keeps them.
+        weight.data = weight.data.to(dtype)
+    for layer in model.modules():  # Some layers are given fp32, whatever the model's dtype.
+        layer.comfy_cast_weights = True
     latent_dtype = nested.tensors(inputs)[0].dtype
     names = [name for name in inputs if "time" not in name and name != "t"]
 
