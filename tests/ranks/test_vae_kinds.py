@@ -6,15 +6,13 @@ from unittest import mock
 import pytest
 import torch
 
-from environment import comfyui_dir, comfyui_has
+from environment import comfyui_dir
 from parallel_core.comm.group import Group
 from parallel_core.policies.comfy_vae import decodes_in_tiles, unknown_part
-from support.tiny_vaes import SHAPES, tiny_vae
+from support.tiny_vaes import HAS_LTX_2, SHAPES, tiny_vae
 from support.tolerance import TOLERANCE, relative_error
 
 CPU, SEED = torch.device("cpu"), 5
-LTX_SOURCE = "comfy/ldm/lightricks/vae/causal_video_autoencoder.py"
-HAS_LTX_2 = comfyui_has(LTX_SOURCE, "get_max_chunk_size")
 
 
 def latent_of(shape):

@@ -2,6 +2,7 @@
 
 import uuid
 
+import pytest
 from safetensors.torch import load_file
 
 import random_models
@@ -20,6 +21,8 @@ SHAPES = {
 
 
 def vae_file(server, kind):
+    if kind.startswith("ltx") and not tiny_vaes.HAS_LTX_2:
+        pytest.skip("this ComfyUI builds LTX's VAE only at its real size")
     path = server.models / "vae" / f"{kind}.safetensors"
     if not path.exists():
         write = tiny_vaes.write_ltx_vae if kind.startswith("ltx") else random_models.write_vae

@@ -9,7 +9,11 @@ import torch
 from safetensors.torch import save_file
 
 import random_models
+from environment import comfyui_has
 
+HAS_LTX_2 = comfyui_has(
+    "comfy/ldm/lightricks/vae/causal_video_autoencoder.py", "get_max_chunk_size"
+)
 _LTX = {
     **{"dims": 3, "latent_channels": 128, "norm_layer": "pixel_norm", "patch_size": 4},
     **{"encoder_blocks": [], "encoder_base_channels": 8, "decoder_base_channels": 8},
