@@ -1,9 +1,15 @@
 """Models that have no written policy, through the real server."""
 
-import pytest
+from dataclasses import replace
 
+import pytest
+from safetensors.torch import save_file
+
+import random_models
 from comfy_server import PromptFailed
+from environment import comfyui_has
 from parallel_core.cli.main import main
+from support.other_models import OTHERS
 from support.quantised import check_convrot_minimax
 from support.tolerance import TOLERANCE
 from support.workflows import (
@@ -81,6 +87,32 @@ def test_a_family_whose_policy_is_hidden_equals_stock(server, hardware, hide, fa
     check_split(server, workflow_of(family, sampler=NO_CFG, lora=0.8), *split)
 
 
+def stable_audio_3(server):
+    """Its innermost forward has other names than most, and its latent is `[B, C, L]`."""
+    if not comfyui_has("comfy/model_base.py", "class StableAudio3"):
+        pytest.skip("this ComfyUI has no Stable Audio 3")
+    sizes = {"io_channels": 256, "embed_dim": 384, "global_cond_dim": 768, "cond_token_dim": 768}
+    sizes |= {"local_add_cond_dim": 257, "project_cond_tokens": True}
+    other = OTHERS["Stable Audio"]
+    weights = replace(other, config=other.config | sizes).build().state_dict()
+    from comfy.ldm.audio.embedders import NumberConditioner
+
+    seconds = random_models.random_weights(NumberConditioner(768).state_dict())
+    weights = {f"model.model.{name}": weight for name, weight in weights.items()}
+    weights |= {f"conditioner.conditioners.seconds_total.{n}": w for n, w in seconds.items()}
+    name = "checkpoints/stable-audio-3.safetensors"
+    (server.models / name).parent.mkdir(parents=True, exist_ok=True)
+    save_file(weights, server.models / name)
+    # The family only gives the text its width.
+    return workflow_of("sd15-small", file=name, shape=(1, 256, 45), sampler=NO_CFG)
+
+
+@full
+@pytest.mark.parametrize("split", [sequence(3), tp(2)], ids=["ulysses", "tp"])
+def test_an_audio_model_from_a_stock_loader(server, split):
+    check_split(server, stable_audio_3(server), STOCK, split)
+
+
 @full
 def test_int8_weights_are_cut_by_an_inferred_policy(server, hide):
     hide()
@@ -100,6 +132,7 @@ def test_a_later_call_with_a_further_argument_widens_the_policy(server, hide):
     check_split(
         server, workflow_of("hunyuan-small", negative_tokens=5, negative=masked), sequence(2)
     )
+    assert server.log().count("The inferred one splits") == 2
     assert [report["unsplit"] for report in server.last_reports()] == [0, 0]
 
 

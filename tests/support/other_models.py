@@ -84,7 +84,8 @@ OTHERS = {
              sliding_window=3, fsq_dim=96, encoder_hidden_size=96, encoder_intermediate_size=88,
              encoder_num_heads=6),
         (1, 8, 30), 12,
-        {"lyric_embed": _random(1, 5, 12), "refer_audio": _random(1, 8, 30), "is_covers": False},
+        {"lyric_embed": _random(1, 5, 12), "refer_audio": _random(1, 8, 30),
+         "audio_codes": torch.arange(6).view(1, 6, 1)},
     ),
     "ACE-Step": Other(
         "ace.model.ACEStepTransformer2DModel",
