@@ -118,8 +118,9 @@ CASES = {
         workflow_of("krea2-small", **_STILL | {"shape": (1, 16, 11, 7)}),
         references, (77 + 24, 77 + 24 + 12), (2, 2), 512, 4,
     ),
+    # This has no LoRA, as a CPU takes minutes to round so many patched weights to fp8.
     "chroma": Case(
-        workflow_of("chroma-small", weight_dtype="fp8_e4m3fn", **_STILL),
+        workflow_of("chroma-small", weight_dtype="fp8_e4m3fn", **_STILL | {"lora": None}),
         from_a_picture, (35, 35), (2, 2), 3072, 24, text=77,
     ),
     "anima": Case(
@@ -200,7 +201,10 @@ def test_family_equals_stock_on_a_share_of_its_tokens_or_weights(server, family,
 )
 def test_auto_splits_a_run_without_cfg(server, hardware, family):
     hardware(1, 1)
-    assert server.error(with_pictures(server, CASES[family]), STOCK, auto()) < TOLERANCE
+    # Animate's face encoder has its real size. Beside it, small blocks are not worth a split.
+    case = CASES[family]
+    workflow = case.workflow if family == "animate" else with_pictures(server, case)
+    assert server.error(workflow, STOCK, auto()) < TOLERANCE
     run = server.status()["run"]
     assert run["degrees"]["ulysses"] * run["degrees"]["ring"] * run["degrees"]["tp"] == 2
     assert run["verified"] is True
