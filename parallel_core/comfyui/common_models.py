@@ -5,6 +5,8 @@ The calls are those of ComfyUI's official templates, and the lengths of prompts 
 """
 
 import importlib
+import inspect
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -24,6 +26,7 @@ class ComfyModel:
         title: Its name for users.
         kind: The path of its class, below `comfy.ldm`.
         config: The arguments of that class.
+        later_config: Those arguments that an older ComfyUI's class does not know.
         size: The size in pixels of the call.
         prompts: The number of prompts in a step, which is 2 with CFG.
         is_eight_bit: Whether its usual file has the blocks' matrices in fp8 or int8.
@@ -36,6 +39,7 @@ class ComfyModel:
     title: str
     kind: str
     config: Mapping[str, object]
+    later_config: Mapping[str, object] = field(default_factory=dict)
     size: str
     prompts: int
     is_eight_bit: bool
@@ -53,9 +57,11 @@ class ComfyModel:
             kind = getattr(importlib.import_module(module), name)
         except (ModuleNotFoundError, AttributeError) as error:
             raise ValueError(f"This ComfyUI has no {self.title}. Update it.") from error
+        source = inspect.getsource(sys.modules[module])
+        config = {**self.config, **{k: v for k, v in self.later_config.items() if k in source}}
         with torch.device("meta"):
             operations = comfy.ops.manual_cast
-            return kind(**self.config, dtype=dtype, device="meta", operations=operations).eval()
+            return kind(**config, dtype=dtype, device="meta", operations=operations).eval()
 
     def inputs(self, dtype: torch.dtype) -> Inputs:
         def zeros(shape: Shape) -> torch.Tensor:
@@ -107,9 +113,9 @@ COMFY_MODELS = {
             "in_channels": 64, "out_channels": 64, "context_in_dim": 4096, "hidden_size": 3072,
             "mlp_ratio": 4.0, "num_heads": 24, "depth": 19, "depth_single_blocks": 38,
             "axes_dim": [16, 56, 56], "theta": 10000, "patch_size": 2, "qkv_bias": True,
-            "in_dim": 64, "out_dim": 3072, "hidden_dim": 5120, "n_layers": 5, "txt_ids_dims": [],
-            "vec_in_dim": None,
+            "in_dim": 64, "out_dim": 3072, "hidden_dim": 5120, "n_layers": 5,
         },
+        later_config={"txt_ids_dims": [], "vec_in_dim": None},
         size="1024", prompts=2, is_eight_bit=True,
         latents=((16, 128, 128),), tensors={"context": (256, 4096), "guidance": ()},
     ),

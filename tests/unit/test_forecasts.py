@@ -27,7 +27,8 @@ BILLIONS = {
 )
 def test_a_model_has_its_real_size_and_gains_on_fast_cards(name):
     model = COMFY_MODELS[name]
-    if not (comfyui_dir() / f"comfy/ldm/{model.kind.partition('.')[0]}").exists():
+    module = model.kind.rpartition(".")[0].replace(".", "/")
+    if not (comfyui_dir() / f"comfy/ldm/{module}.py").exists():
         pytest.skip(f"this ComfyUI has no {model.title}")
     random_models.import_comfy()
     weights = model.empty(torch.bfloat16).parameters()
