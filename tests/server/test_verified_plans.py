@@ -203,7 +203,9 @@ def coarse_server(tmp_path_factory, request):
 
 @full
 @pytest.mark.parametrize("family", [name for name in SHAPES | AV_SHAPES if name not in LARGE])
-def test_no_family_raises_a_false_alarm_in_fewer_bits(coarse_server, family):
+def test_no_family_raises_a_false_alarm_in_fewer_bits(coarse_server, family, request):
+    if "minimax" in family and "fp8" in request.node.name:
+        pytest.skip("ComfyUI's own MiniMax H3 passes its norms' weights to a kernel without fp8")
     coarse_server.reset()
     workflow = workflow_of(family, sampler=(("steps", 1),))
     for split in (patch(2) if FAMILIES[family].is_unet else sequence(ring=2), tp(2)):
