@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor
 Inputs = dict[str, Any]  # These are a call's arguments by name, the latent first.
 # This entry of `Inputs` lists the arguments of each ControlNet that runs within the call.
 CONTROLNETS = "distri_controls"
+# A leaf of any other type is an object or code.
+PLAIN_TYPES = (Tensor, bool, int, float, str, type(None))
 
 Result = TypeVar("Result")
 
@@ -80,6 +83,11 @@ def join_samples(parts: Sequence[object]) -> Any:
     """Concatenate results of one structure along the batch."""
     columns = zip(*map(tensors, parts), strict=True)
     return unflatten(tree_spec(parts[0]), (torch.cat(column) for column in columns))
+
+
+def signature_of(owner: object, method: str = "forward") -> inspect.Signature:
+    """The signature of a method as the class has it, since a wrapper on the instance hides that."""
+    return inspect.signature(partial(getattr(type(owner), method), None))
 
 
 def name_arguments(signature: inspect.Signature, args: Sequence[object], kwargs: Inputs) -> Inputs:

@@ -23,7 +23,7 @@ from .context_windows import MovingWindows
 from .patch_pickling import serialize_patches
 from .run_warnings import RunWarnings
 
-_PLAIN_TYPES = (torch.Tensor, torch.dtype, bool, int, float, str, type(None))
+_PLAIN_TYPES = (*nested.PLAIN_TYPES, torch.dtype)
 # These options have done their work in the host by the time that a call is built.
 _HOST_OPTIONS = {"wrappers", "callbacks", "easycache", "prefetch_dynamic_vbars"}
 # These options are model patches, or are read by nothing but model patches.

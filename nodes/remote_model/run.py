@@ -270,8 +270,7 @@ class Run:
         return 0 if 1.5 * needed < self._session.spare_bytes() else math.inf
 
     def _call_method_of(self, job: Job, call: MethodCall) -> object:
-        policy = self._model.model_plan(job.plan).policy
-        if job.plan.tp > 1 and policy and policy.is_inferred:
+        if self._model.model_plan(job.plan).has_inferred_policy and job.plan.tp > 1:
             # Inference and the proof see only the forward, so these layers' cuts are untested.
             return self._session.call_method_unplaced(job, job.devices, call)
         return self._session.call_method(job, call)

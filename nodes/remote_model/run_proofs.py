@@ -114,7 +114,7 @@ def in_words(verdict: Verdict) -> str:
 
 def _needs_proof(claim: Claim, model_plan: ModelPlan) -> bool:
     """Nothing but its proof speaks for an inferred policy. A cut of the batch uses no policy."""
-    return bool(model_plan.policy and model_plan.policy.is_inferred) and not claim.cuts_batch
+    return model_plan.has_inferred_policy and not claim.cuts_batch
 
 
 def capitalised(text: str) -> str:

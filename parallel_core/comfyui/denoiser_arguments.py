@@ -1,8 +1,5 @@
 """Takes one prompt through ComfyUI as far as the denoiser, to see the arguments that it gets."""
 
-import inspect
-from functools import partial
-
 from comfy.model_base import BaseModel
 from torch import Tensor
 
@@ -28,6 +25,5 @@ def arguments_of(model: BaseModel, x: Tensor, sigma: Tensor, conditioning: Input
         try:
             model._apply_model(x, sigma, transformer_options={}, **conditioning)
         except _Captured as captured:
-            signature = inspect.signature(partial(getattr(type(denoiser), seam), None))
-            return nested.name_arguments(signature, *captured.args)
+            return nested.name_arguments(nested.signature_of(denoiser, seam), *captured.args)
     return {}

@@ -1,6 +1,6 @@
 """Infers a policy for one of ComfyUI's denoisers, from one of its calls."""
 
-from torch import Tensor, nn
+from torch import nn
 
 from .. import nested
 from ..inference.infer import infer_policy
@@ -9,7 +9,6 @@ from ..nested import CONTROLNETS, Inputs
 from ..policies.inferred import InferredPolicy
 from .loader import network_of, seam_of
 
-_PLAIN = (Tensor, bool, int, float, str, type(None))
 _OPTIONS = "transformer_options"
 
 
@@ -18,7 +17,7 @@ def without_code(inputs: Inputs) -> Inputs:
     options = {
         name: value
         for name, value in (inputs.get(_OPTIONS) or {}).items()
-        if all(isinstance(leaf, _PLAIN) for leaf in nested.leaves(value))
+        if all(isinstance(leaf, nested.PLAIN_TYPES) for leaf in nested.leaves(value))
     }
     own = {name: value for name, value in inputs.items() if name != CONTROLNETS}
     return own | {_OPTIONS: {"cond_or_uncond": [0]} | options}

@@ -8,12 +8,9 @@ other machines, and a CUDA graph's key has their shapes and not the object's add
 import sys
 from typing import Any
 
-from torch import Tensor
-
 from .. import nested
 
 _CLASS = "distri_class"  # This entry of the dict holds the names of the record's module and class.
-_PLAIN_TYPES = (Tensor, bool, int, float, str, type(None))
 
 
 def as_data(value: object) -> Any:
@@ -24,7 +21,7 @@ def as_data(value: object) -> Any:
         if not (_is_record_class(kind) and hasattr(leaf, "__dict__")):
             return leaf
         fields = as_data(vars(leaf))
-        if not all(isinstance(field, _PLAIN_TYPES) for field in nested.leaves(fields)):
+        if not all(isinstance(field, nested.PLAIN_TYPES) for field in nested.leaves(fields)):
             return leaf
         return {_CLASS: (kind.__module__, kind.__name__), **fields}
 

@@ -73,6 +73,10 @@ class ModelPlan:
         """Only a written policy tells what the model does with other nodes' code and options."""
         return self.policy is not None and not self.policy.is_inferred
 
+    @property
+    def has_inferred_policy(self) -> bool:
+        return self.policy is not None and self.policy.is_inferred
+
     @cached_property
     def halvings(self) -> int:
         """How often a UNet that is cut into bands halves its feature maps."""

@@ -16,6 +16,7 @@ from .. import nested
 from ..nested import Inputs
 from ..planning.meta import RealIndices, meta_inputs
 from ..policies.inferred import InferredPolicy, InferredStack
+from ..policies.policy import class_name
 from ..proof.small_inputs import small_inputs
 from .obstacle import Obstacle
 from .recording import AttentionCall, BlockCall, Forward, Recording, record
@@ -52,8 +53,7 @@ class _Inference:
 
     def tokens(self) -> InferredPolicy:
         """Find the attentions that grow with the latent, and the stacks if there are any."""
-        kind = type(self._network)
-        found = InferredPolicy(class_name=f"{kind.__module__}.{kind.__qualname__}")
+        found = InferredPolicy(class_name=class_name(self._network))
         attentions = [attention for call in self.base.calls for attention in call.trace.attentions]
         if not attentions:
             lacking = "it has no list of blocks that call ComfyUI's attention"

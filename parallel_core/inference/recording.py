@@ -4,7 +4,6 @@ A block is a member of one of the model's outermost lists of modules. For each b
 has its arguments, its operators, its attentions, and which layers feed which.
 """
 
-import inspect
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -21,7 +20,14 @@ from ..layers.attention import COMFY_KERNELS, Attention, imported_attention
 from ..layers.weight_guard import call_all_linears
 from ..nested import Inputs
 from ..overrides import Overrides
-from ..planning.meta import OnMeta, ReadsValues, is_linear, meta_linear, passing_over_reads
+from ..planning.meta import (
+    OnMeta,
+    ReadsValues,
+    is_linear,
+    meta_linear,
+    passing_over_reads,
+    storage_id,
+)
 from ..policies.policy import block_lists
 
 Forward = Callable[[Inputs], object]
@@ -30,7 +36,7 @@ Forward = Callable[[Inputs], object]
 ARGUMENT = "@"
 Sources = frozenset[str]
 
-_PLAIN = (bool, int, float, str, type(None))
+_SCALARS = (bool, int, float, str, type(None))
 _COPIES = {"cat", "clone", "index", "index_select", "to"}
 _MODULE_INTERNALS = vars(nn.Module()).keys()
 
@@ -143,7 +149,9 @@ def record(network: nn.Module, forward: Forward, inputs: Inputs) -> Recording:
     """Record `forward(inputs)`, which runs `network`. The large `inputs` must be meta tensors."""
     before = _attributes(network)
     # Only an earlier recording can have left a meta tensor in the model.
-    left = {_address(t): name for name in before for t in nested.tensors(before[name]) if t.is_meta}
+    left = {
+        storage_id(t): name for name in before for t in nested.tensors(before[name]) if t.is_meta
+    }
     recorder = _Recorder(nested.tensors(inputs)[0].dtype, left)
     with Overrides() as overrides:
         recorder.install(network, overrides)
@@ -179,7 +187,7 @@ def structure_of(block: nn.Module) -> tuple[object, ...]:
         (
             path,
             type(layer),
-            *((name, value) for name, value in vars(layer).items() if isinstance(value, _PLAIN)),
+            *((name, value) for name, value in vars(layer).items() if isinstance(value, _SCALARS)),
             *(getattr(weight, "shape", None) for weight in layer._parameters.values()),
         )
         for path, layer in block.named_modules()
@@ -194,10 +202,6 @@ def _attributes(network: nn.Module) -> dict[str, object]:
         for name, value in vars(module).items()
         if name not in _MODULE_INTERNALS
     }
-
-
-def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
 
 
 def _channel_range(view: Tensor, width: int) -> range | None:
@@ -255,7 +259,7 @@ class _Recorder(OnMeta):
     ) -> object:
         if self._trace is not None:  # One block calls another, which is then a layer of it.
             return forward(*args, **kwargs)
-        signature = inspect.signature(partial(type(block).forward, None))
+        signature = nested.signature_of(block)
         arguments = nested.name_arguments(signature, args, kwargs)
         inherited = set()
         for name, value in arguments.items():
@@ -278,13 +282,13 @@ class _Recorder(OnMeta):
         self.recording.calls.append(call)
         self._last_results = nested.tensors(output)
         self._alive += self._last_results
-        self._producers |= {_address(tensor): call for tensor in self._last_results}
+        self._producers |= {storage_id(tensor): call for tensor in self._last_results}
         return output
 
     def note_reads(self, value: object) -> None:
         """Note that something other than the next block reads the tensors in `value`."""
         for tensor in nested.tensors(value):
-            if producer := self._producers.get(_address(tensor)):
+            if producer := self._producers.get(storage_id(tensor)):
                 producer.is_read_outside = True
 
     def __torch_dispatch__(
@@ -300,7 +304,7 @@ class _Recorder(OnMeta):
         name, spec = func.overloadpacket.__name__, nested.tree_spec(args)
         given, made = nested.tensors([args, kwargs]), nested.tensors(output)
         self.recording.operators.append((name, spec))
-        for address in self._left.keys() & map(_address, given):
+        for address in self._left.keys() & map(storage_id, given):
             self.recording.remembered = self._left[address]
         if self._trace is None:
             # A cast to the dtype that a tensor has already returns that very tensor.
@@ -310,8 +314,8 @@ class _Recorder(OnMeta):
         shapes = ([tensor.shape for tensor in tensors] for tensors in (given, made))
         self._trace.operators.append(Operator(name, self._layer, func.is_view, spec, *shapes))
         self._note_channels(made)
-        addresses = set(map(_address, given))
-        if func._schema.is_mutable or not addresses.issuperset(map(_address, made)):
+        addresses = set(map(storage_id, given))
+        if func._schema.is_mutable or not addresses.issuperset(map(storage_id, made)):
             self._mark(made, self._sources_of(given))
             if name in _COPIES:
                 self._note_copy(given, made[0])
@@ -320,8 +324,8 @@ class _Recorder(OnMeta):
         return output
 
     def _note_joined(self, parts: Sequence[Tensor], joined: Tensor) -> None:
-        self._joined[_address(joined)] = tuple(part.shape[-1] for part in parts)
-        found = [self._linear_outputs.get(_address(part), ([], 0)) for part in parts]
+        self._joined[storage_id(joined)] = tuple(part.shape[-1] for part in parts)
+        found = [self._linear_outputs.get(storage_id(part), ([], 0)) for part in parts]
         if all(width == part.shape[-1] for (_, width), part in zip(found, parts, strict=True)):
             for call in (call for calls, _ in found for call in calls):
                 call.is_joined = True
@@ -367,12 +371,12 @@ class _Recorder(OnMeta):
             self._layer = outer
         if is_linear(layer) and isinstance(output, Tensor):
             x = given[0]
-            call = LinearCall(x.shape[:-1].numel(), sources, self._joined.get(_address(x), ()))
+            call = LinearCall(x.shape[:-1].numel(), sources, self._joined.get(storage_id(x), ()))
             call = trace.linears.setdefault(path, call)
             call.sources |= sources
             trace.flop += 2 * output.numel() * x.shape[-1]
             self._mark([output], frozenset([path]))
-            self._linear_outputs[_address(output)] = ([call], output.shape[-1])
+            self._linear_outputs[storage_id(output)] = ([call], output.shape[-1])
         elif hasattr(layer, "normalized_shape"):
             trace.norms[path] = (sources, given[0].shape[-1])
         return output
@@ -420,7 +424,7 @@ class _Recorder(OnMeta):
 
     def _note_channels(self, views: Sequence[Tensor]) -> None:
         for tensor in views:
-            if found := self._linear_outputs.get(_address(tensor)):
+            if found := self._linear_outputs.get(storage_id(tensor)):
                 calls, width = found
                 if channels := _channel_range(tensor, width):
                     for call in calls:
@@ -428,20 +432,20 @@ class _Recorder(OnMeta):
 
     def _note_copy(self, given: Sequence[Tensor], made: Tensor) -> None:
         """A linear's output keeps its channels when its tokens are reordered, joined or cast."""
-        found = filter(None, (self._linear_outputs.get(_address(tensor)) for tensor in given))
+        found = filter(None, (self._linear_outputs.get(storage_id(tensor)) for tensor in given))
         calls = [call for own, width in found if (width,) == made.shape[-1:] for call in own]
         if calls and made.is_contiguous():
-            self._linear_outputs[_address(made)] = (calls, made.shape[-1])
+            self._linear_outputs[storage_id(made)] = (calls, made.shape[-1])
 
     def _mark(self, tensors: Sequence[Tensor], sources: Sources) -> None:
         self._alive += tensors
-        self._sources |= dict.fromkeys(map(_address, tensors), sources)
+        self._sources |= dict.fromkeys(map(storage_id, tensors), sources)
 
     def _sources_of(self, tensors: Sequence[Tensor]) -> Sources:
-        return frozenset().union(*(self._sources.get(_address(t), ()) for t in tensors))
+        return frozenset().union(*(self._sources.get(storage_id(t), ()) for t in tensors))
 
 
 def _described(value: object) -> object:
     if isinstance(value, Tensor):
         return value.shape, value.dtype
-    return value if isinstance(value, _PLAIN) else type(value)
+    return value if isinstance(value, _SCALARS) else type(value)

@@ -49,6 +49,10 @@ class Attention:
     overridden: bool = False
     prefix_mask: bool = False
 
+    def run(self) -> Tensor:
+        """Make the call as the model would have, with no other rank."""
+        return self.kernel(self.query, self.key, self.value, self.mask)
+
 
 Attend = Callable[[Attention], Tensor]
 

@@ -61,6 +61,11 @@ class RealIndices(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
+def storage_id(tensor: Tensor) -> int:
+    """Identify the storage that a tensor shares with its views. A meta tensor has no address."""
+    return tensor.untyped_storage()._cdata
+
+
 def is_linear(layer: nn.Module) -> bool:
     return hasattr(layer, "in_features") and not hasattr(layer, "base_layer")
 
@@ -168,8 +173,8 @@ class OnMeta(TorchDispatchMode):
             size, stride, dtype = self._results[key]
             return torch.empty_strided(size, stride, dtype=dtype, device=META), True
         output = func(*args, **kwargs)
-        storages = {tensor.untyped_storage()._cdata for tensor in given}
-        is_new = any(t.untyped_storage()._cdata not in storages for t in nested.tensors(output))
+        storages = set(map(storage_id, given))
+        is_new = not storages.issuperset(map(storage_id, nested.tensors(output)))
         if is_new and isinstance(output, Tensor):
             self._results[key] = (output.shape, output.stride(), output.dtype)
         return output, is_new

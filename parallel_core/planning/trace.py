@@ -23,7 +23,15 @@ from ..nested import Inputs
 from ..overrides import Overrides
 from ..policies.policy import Policy, block_lists
 from .guessed_values import GuessedValues
-from .meta import OnMeta, RealIndices, is_linear, meta_inputs, meta_linear, passing_over_reads
+from .meta import (
+    OnMeta,
+    RealIndices,
+    is_linear,
+    meta_inputs,
+    meta_linear,
+    passing_over_reads,
+    storage_id,
+)
 from .work import By, SelfAttention, Work
 
 
@@ -97,11 +105,11 @@ class _Tracer(OnMeta):
         self._is_split_by_heads = False
 
     def mark(self, value: object, by: By) -> None:
-        for storage in (tensor.untyped_storage() for tensor in nested.tensors(value)):
-            self._marks[storage._cdata] = (storage, by)
+        for tensor in nested.tensors(value):
+            self._marks[storage_id(tensor)] = (tensor.untyped_storage(), by)
 
     def marks_of(self, value: object) -> By:
-        keys = (tensor.untyped_storage()._cdata for tensor in nested.tensors(value))
+        keys = map(storage_id, nested.tensors(value))
         return reduce(or_, (self._marks[key][1] for key in keys if key in self._marks), By.NONE)
 
     def run_layer(

@@ -9,7 +9,7 @@ from importlib import import_module
 from torch import nn
 
 from .inferred import ATTRIBUTE
-from .policy import Policy
+from .policy import Policy, class_name
 
 # Each of these modules has a tuple named `POLICIES`.
 _FAMILIES = (
@@ -44,5 +44,4 @@ BY_CLASS: dict[str, Policy] = {
 
 def policy_for(model: nn.Module) -> Policy | None:
     """Return the policy that was inferred for the model, or else one that names its exact class."""
-    name = f"{type(model).__module__}.{type(model).__qualname__}"
-    return vars(model).get(ATTRIBUTE) or BY_CLASS.get(name)
+    return vars(model).get(ATTRIBUTE) or BY_CLASS.get(class_name(model))

@@ -2,6 +2,8 @@
 
 from torch import nn
 
+from .policy import class_name
+
 # SD, SDXL, SD3, Flux and HunyuanVideo 1 all take their decoder from this module.
 _KL = "comfy.ldm.modules.diffusionmodules.model"
 _LTX = "comfy.ldm.lightricks"
@@ -46,8 +48,7 @@ SETTINGS = (
 
 def decodes_in_tiles(vae: nn.Module) -> bool:
     """Whether the VAE cuts every decode into tiles by itself, as `comfyui/vae_tiles.py` needs."""
-    is_known = f"{type(vae).__module__}.{type(vae).__name__}" == _IN_TILES
-    return is_known and hasattr(vae, "_decode_pixels")
+    return class_name(vae) == _IN_TILES and hasattr(vae, "_decode_pixels")
 
 
 def unknown_part(vae: nn.Module) -> str | None:

@@ -96,6 +96,11 @@ class Policy:
     is_inferred: bool = False
 
 
+def class_name(module: nn.Module) -> str:
+    """The full name of the module's class, as `Policy.classes` has it."""
+    return f"{type(module).__module__}.{type(module).__qualname__}"
+
+
 def of_class(model: nn.Module, name: str) -> list[Any]:
     """Return the modules whose class has this name. A policy reads that class's own attributes."""
     return [module for module in model.modules() if type(module).__name__ == name]

@@ -4,7 +4,6 @@ Blocks that are alike run the same code, so more of them would show no other fau
 pile up rounding, and under tensor parallel their whole weights would have to come from the file.
 """
 
-import inspect
 import re
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
@@ -104,7 +103,7 @@ def replaced_forward(layer: nn.Module) -> str | None:
 def _tensor_arguments(
     block: nn.Module, args: tuple[object, ...], kwargs: nested.Inputs
 ) -> dict[str, Tensor]:
-    signature = inspect.signature(partial(type(block).forward, None))
+    signature = nested.signature_of(block)
     return {
         f"{name} {index}": tensor
         for name, value in nested.name_arguments(signature, args, kwargs).items()

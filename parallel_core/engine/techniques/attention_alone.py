@@ -42,5 +42,5 @@ class AttentionByHeads(Technique):
 
     def _attend(self, attention: Attention) -> Tensor:
         if self._is_unsplit:
-            return attention.kernel(attention.query, attention.key, attention.value, attention.mask)
+            return attention.run()
         return attend_by_heads(self._group, token_ratios(self._plan), attention)

@@ -4,7 +4,6 @@ Such a layer regroups its tokens by frame, but computes each token alone. So a r
 to whole frames, and gives the layer only those frames. Nothing travels.
 """
 
-import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -50,7 +49,7 @@ class ByFrame:
         found = modules[self.path]
         layers = list(found) if isinstance(found, nn.ModuleList) else [found]
         for layer in layers:
-            names = inspect.signature(type(layer).forward).parameters
+            names = nested.signature_of(layer).parameters
             for name in (self.stream, self.length, *self.frames):
                 if name and name not in names:
                     raise LookupError(f"its {self.path} takes no {name}, which its policy names")
@@ -74,7 +73,7 @@ class FrameLayer:
     ) -> None:
         """Have `around(layer, run, arguments)` stand in for the forward, which `run` calls."""
         inner = self.module.forward
-        signature = inspect.signature(partial(type(self.module).forward, None))
+        signature = nested.signature_of(self.module)
 
         def forward(*args: object, **kwargs: object) -> Tensor:
             run = partial(nested.call_named, inner, len(args))

@@ -20,7 +20,7 @@ def attend_from_side(group: Group, attention: Attention, counts: Sequence[int]) 
     """`counts` has the number of keys on each rank."""
     query, key, value = attention.query, attention.key, attention.value
     if group.size == 1:
-        return attention.kernel(query, key, value, attention.mask)
+        return attention.run()
     if attention.overridden or attention.mask is not None:
         # Another pack's kernel returns no softmax sums, and a mask covers the keys of all ranks.
         pair = group.gather(torch.stack([key, value]), 2, counts)

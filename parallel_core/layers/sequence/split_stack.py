@@ -269,7 +269,7 @@ class SplitStacks:
 
     def _attend(self, block: Block, attention: Attention) -> Tensor:
         if self._unsplit:
-            return attention.kernel(attention.query, attention.key, attention.value, attention.mask)
+            return attention.run()
         tokens = self.tokens
         assert self._split_attention
         # In a stack that has no text, the joint sequence is the image.
@@ -289,7 +289,7 @@ class SplitStacks:
 
     def _attend_from_side(self, attention: Attention) -> Tensor:
         if self._unsplit:
-            return attention.kernel(attention.query, attention.key, attention.value, attention.mask)
+            return attention.run()
         if self._split_attention is idle_attention:
             return idle_attention(attention, self._layout(IMAGE, None))
         # This is never stale, not even under patch parallel, so all ranks keep one side stream.

@@ -1,6 +1,5 @@
 """The vocabulary for a transformer's stack of blocks: which arguments hold or follow tokens."""
 
-import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -167,7 +166,7 @@ class Stack:
             found += [(module, name) for module in members]
         for module, list_name in found:
             streams = self.blocks[list_name]
-            names = inspect.signature(type(module).forward).parameters
+            names = nested.signature_of(module).parameters
             arguments = (name.partition(".")[0] for name in streams)
             missing = [name for name in arguments if name not in names and not name.isdigit()]
             paths = {*self.side_attention, *(p for p in self.attention_paths if p[-1:] != "?")}
@@ -245,7 +244,7 @@ class Block:
     ) -> None:
         """Have `around(block, run, arguments)` stand in for the forward, which `run` calls."""
         inner = self.module.forward
-        signature = inspect.signature(partial(type(self.module).forward, None))
+        signature = nested.signature_of(self.module)
 
         def forward(*args: object, **kwargs: object) -> object:
             def run(arguments: Inputs) -> BlockOutput:

@@ -158,7 +158,7 @@ class Sharding:
         for norm in _find(module, rule.norms).values():
             self._add_norm(norm, inner // units, own, units, is_spare)
         if rule.by_head:
-            signature = inspect.signature(partial(type(module).forward, None))
+            signature = nested.signature_of(module)
             self._wrappers.append((module, partial(_with_own_heads, rule, signature, own, units)))
         if rule.narrowed:
             view = _Narrowed(inner * len(own) // units)

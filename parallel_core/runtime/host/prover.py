@@ -90,7 +90,6 @@ class Prover:
 
         An exception in a worker ends them all. `reload` starts new ones, if they are needed.
         """
-        is_inferred = bool(model_plan.policy and model_plan.policy.is_inferred)
         verdicts: dict[Claim, Verdict] = {}
         for inputs in proof_inputs(model_plan, _without_code(call), chunks):
             small = replace(call, inputs=inputs, serialized_patches=None, model_patches=())
@@ -102,7 +101,8 @@ class Prover:
             # Our own small input may be what makes a split raise. With an inferred policy that is
             # the less likely cause, and not worth new workers for each further attempt.
             outcomes = {verdict.outcome for verdict in verdicts.values()}
-            if "unverified" not in outcomes and (is_inferred or "raised" not in outcomes):
+            may_be_the_input = "raised" in outcomes and not model_plan.has_inferred_policy
+            if not ("unverified" in outcomes or may_be_the_input):
                 break
         if not self._session.devices and all(v.outcome != "raised" for v in verdicts.values()):
             reload()
