@@ -35,9 +35,9 @@ from ..policies import inferred
 from . import input_objects, loader, quantised
 from .controlnet import ControlNets, SpecsFor
 from .lora import Patches, failing_loudly, restored
+from .on_demand import loading_on_use
 from .outside_forward import run_method
 from .source import Source
-from .weights_from_file import loading_on_use
 
 _PREFIX = "diffusion_model."  # ComfyUI's key for a weight is this prefix and the weight's name.
 _META = torch.device("meta")

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from environment import ROOT
-from parallel_core.comfyui.weights_from_file import loading_on_use
+from parallel_core.comfyui.on_demand import loading_on_use
 from parallel_core.proof.passes import run_rounding, run_whole
 from parallel_core.proof.proof_inputs import kind_of
 from parallel_core.proof.verdict import Verdict, judge

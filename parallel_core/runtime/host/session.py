@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import torch
 
-from ...comfyui.outside_forward import ON_DEMAND_BYTES
+from ...comfyui.on_demand import ON_DEMAND_BYTES
 from ...env import hang_timeout
 from ...hardware.devices import is_cpu
 from ...hardware.memory import available_ram

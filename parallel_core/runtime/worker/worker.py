@@ -13,7 +13,7 @@ from torch import Tensor
 from ... import nested
 from ...comfyui import setup as comfy_setup
 from ...comfyui.lora import Patches
-from ...comfyui.outside_forward import OnDemandWeights
+from ...comfyui.on_demand import OnDemandWeights
 from ...comfyui.setup import HostDescription
 from ...comfyui.source import Source
 from ...comm.group import Group
