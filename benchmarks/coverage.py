@@ -32,8 +32,9 @@ def main(folder: Path, lists_templates: bool) -> None:
         return [t for outcome in outcomes for group in found[outcome].values() for t in group]
 
     def print_row(label: str, templates: list[Template], among: list[Template]) -> None:
-        shares = len(templates) / max(len(among), 1), usage(templates) / max(usage(among), 1)
-        print(f"{label:70}{len(templates):4}{shares[0]:8.1%}{usage(templates):8}{shares[1]:8.1%}")
+        by_count = len(templates) / max(len(among), 1)
+        by_usage = usage(templates) / max(usage(among), 1)
+        print(f"{label:70}{len(templates):4}{by_count:8.1%}{usage(templates):8}{by_usage:8.1%}")
 
     def print_outcome(outcome: Outcome, among: list[Template]) -> None:
         print_row(outcome.value, having(outcome), among)

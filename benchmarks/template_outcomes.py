@@ -97,10 +97,10 @@ def _without_layers(name: str) -> nn.Module | None:
     """Return an object of ComfyUI's class with this full name, or None if it has no such class."""
     module, _, class_name = name.rpartition(".")
     try:
-        kind = getattr(importlib.import_module(module), class_name)
+        cls = getattr(importlib.import_module(module), class_name)
     except (ModuleNotFoundError, AttributeError):
         return None
-    denoiser = kind.__new__(kind)
+    denoiser = cls.__new__(cls)
     nn.Module.__init__(denoiser)
     return denoiser
 

@@ -28,7 +28,7 @@ from ...parallel_core.planning.memory import WeightBytes
 from ...parallel_core.planning.model_plans import ModelPlans
 from ...parallel_core.planning.work import Work
 from ...parallel_core.planning.workload import Workload, build_workload
-from ...parallel_core.proof.proof_inputs import kind_of
+from ...parallel_core.proof.proof_inputs import kind_of_call
 from ...parallel_core.runtime.host.worker_group import groups_key
 from ...parallel_core.runtime.job import Job
 from . import refusals
@@ -83,7 +83,7 @@ class Step:
     @property
     def kind(self) -> str:
         """Steps of one kind make the same kinds of calls, whatever their sizes."""
-        return f"a step of {self.prompts} {self.is_guided} {kind_of(self.inputs)}"
+        return f"a step of {self.prompts} {self.is_guided} {kind_of_call(self.inputs)}"
 
     @property
     def model_patch_sites(self) -> set[str]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from ...parallel_core import nested
 from ...parallel_core.caching.frames import warn_not_by_frame
-from ...parallel_core.layers.branch_state import Positions
+from ...parallel_core.layers.branch_state import WindowFrames
 from ...parallel_core.nested import Inputs
 from ...parallel_core.plan import Plan
 from .comfy_types import Options
@@ -37,12 +37,12 @@ class MovingWindows:
             return MovingWindows(tuple(getattr(handler, "latent_retain_index_list", ())))
         return None
 
-    def frames_in(self, inputs: Inputs) -> tuple[Positions, ...]:
+    def frames_in(self, inputs: Inputs) -> tuple[WindowFrames, ...]:
         """Describe the call's video and then its audio, or return () if it is no window."""
         window = (inputs.get("transformer_options") or {}).get("context_window")
         if window is None:
             return ()
-        video = list(_positions(window))
+        video = list(_weighted_frames(window))
         # ComfyUI puts the frame before the window first, and throws its output away.
         if (anchor := getattr(window, "causal_anchor_index", None)) is not None:
             video.insert(0, (int(anchor), 0.0))
@@ -52,10 +52,10 @@ class MovingWindows:
         if len(video) != nested.tensors(inputs)[0].shape[_FRAMES_AXIS]:
             return ()  # LTX appends its guides' frames, which belong to no place in the video.
         others = getattr(window, "modality_windows", None) or {}
-        return (tuple(video), *map(_positions, others.values()))
+        return (tuple(video), *map(_weighted_frames, others.values()))
 
 
-def _positions(window: Any) -> Positions:
+def _weighted_frames(window: Any) -> WindowFrames:
     """Weigh a frame by its distance from the window's nearer end, as pyramid fusion does."""
     frames = window.index_list
     return tuple((int(f), float(min(i + 1, len(frames) - i))) for i, f in enumerate(frames))

@@ -39,8 +39,8 @@ def redirect_methods(denoiser: nn.Module, in_workers: InWorkers) -> None:
     for path, layer in denoiser.named_modules():
         if next(layer.parameters(), None) is None:
             continue
-        kind: type = type(layer)
-        for name in _methods_of(kind):
+        cls: type = type(layer)
+        for name in _methods_of(cls):
             # The denoiser's forward runs ComfyUI's wrappers in the host, on its way to the seam.
             is_forward = layer is denoiser and name in ("forward", seam_of(denoiser))
             if not is_forward and name not in vars(layer):
@@ -53,16 +53,16 @@ def mark_as_real(weight: Tensor) -> None:
 
 
 @cache
-def _methods_of(kind: Any) -> list[str]:
+def _methods_of(cls: Any) -> list[str]:
     """Name a class's forward and its own methods.
 
     Those of torch's layers and of ComfyUI's operations are left out, as they serve loading, LoRAs
     and merges, which do read the file's values.
     """
-    own = [base for base in kind.__mro__ if not base.__module__.startswith(("torch.", "comfy.ops"))]
+    own = [base for base in cls.__mro__ if not base.__module__.startswith(("torch.", "comfy.ops"))]
     names = {name for base in own for name in vars(base) if not hasattr(nn.Module, name)}
-    methods = [name for name in names if inspect.isfunction(inspect.getattr_static(kind, name))]
-    return methods if kind.forward is nn.Module.forward else [*methods, "forward"]
+    methods = [name for name in names if inspect.isfunction(inspect.getattr_static(cls, name))]
+    return methods if cls.forward is nn.Module.forward else [*methods, "forward"]
 
 
 class _Method:

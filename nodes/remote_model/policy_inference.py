@@ -20,7 +20,7 @@ from ...parallel_core.planning.advice import Advice
 from ...parallel_core.planning.model_plans import ModelPlans
 from ...parallel_core.policies import policy_for
 from ...parallel_core.policies.inferred import InferredPolicy, attach
-from ...parallel_core.proof.proof_inputs import kind_of
+from ...parallel_core.proof.proof_inputs import kind_of_call
 from ...parallel_core.runtime.job import Job
 from .auto_plan import AutoPlanner, Step
 
@@ -89,7 +89,7 @@ class PolicyInference:
     def cover(self, inputs: Inputs, splits_tokens: bool) -> str | None:
         """Widen the policy so that it holds for this call too. If it cannot, return why."""
         assert self._policy
-        alike = self._by_kind.get(kind_of(without_code(inputs))) or self._infer(inputs)
+        alike = self._by_kind.get(kind_of_call(without_code(inputs))) or self._infer(inputs)
         if alike.eager_because and not self._policy.eager_because:
             self._put_in_force(replace(self._policy, eager_because=alike.eager_because))
         if not (splits_tokens and self._policy.stacks):
@@ -116,7 +116,7 @@ class PolicyInference:
             self._by_call = dict(list(self._by_call.items())[-_CALLS_KEPT:])
             started, denoiser = time.perf_counter(), self._denoiser()
             assert denoiser is not None
-            kind = kind_of(without_code(inputs))
+            kind = kind_of_call(without_code(inputs))
             self._by_call[key] = infer_for(denoiser, inputs, self._by_kind.get(kind))
             self._by_kind.setdefault(kind, self._by_call[key])
             log.debug("Distri: traced %s in %.2f s", self._family, time.perf_counter() - started)

@@ -8,7 +8,7 @@ from ...parallel_core import nested
 from ...parallel_core.engine.model_plan import ModelPlan
 from ...parallel_core.plan import Plan
 from ...parallel_core.planning.model_plans import ModelPlans
-from ...parallel_core.proof.proof_inputs import kind_of
+from ...parallel_core.proof.proof_inputs import kind_of_call
 from ...parallel_core.proof.verdict import Verdict
 from ...parallel_core.runtime.host.prover import Claim, Prover
 from ...parallel_core.runtime.host.status import Status
@@ -42,7 +42,7 @@ class RunProofs:
         job = call.job
         if job.plan.world_size == 1:
             return
-        kind = f"{kind_of(call.inputs)} {call.unsplit}"
+        kind = f"{kind_of_call(call.inputs)} {call.unsplit}"
         if (job.plan, kind, is_cut and chunks) in self._settled:
             return
         # A forward that mixes samples may do no harm while each prompt has only one.

@@ -142,8 +142,8 @@ class Skipping:
         # already holds what a ControlNet adds between the blocks.
         bases, self._bases = self._bases, []
         if skip:
-            image, *sides = (cache.predict((block, i), base) for i, base in enumerate(bases))
-            return block.with_side_streams(block.with_image(output, count, image), sides)
+            image, *side_streams = (cache.predict((block, i), base) for i, base in enumerate(bases))
+            return block.with_side_streams(block.with_image(output, count, image), side_streams)
         for index, stream in enumerate(_cached_streams(block, output, count)):
             cache.record((block, index), stream - bases[index])
         return output

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ..inference.source import source_of
+from ..inference.printing import source_of
 from ..policies.inferred import InferredPolicy
 from .comfyui import import_comfyui
 

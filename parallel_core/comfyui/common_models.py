@@ -54,14 +54,14 @@ class ComfyModel:
 
         module, _, name = f"comfy.ldm.{self.kind}".rpartition(".")
         try:
-            kind = getattr(importlib.import_module(module), name)
+            cls = getattr(importlib.import_module(module), name)
         except (ModuleNotFoundError, AttributeError) as error:
             raise ValueError(f"This ComfyUI has no {self.title}. Update it.") from error
         source = inspect.getsource(sys.modules[module])
         config = {**self.config, **{k: v for k, v in self.later_config.items() if k in source}}
         with torch.device("meta"):
             operations = comfy.ops.manual_cast
-            return kind(**config, dtype=dtype, device="meta", operations=operations).eval()
+            return cls(**config, dtype=dtype, device="meta", operations=operations).eval()
 
     def inputs(self, dtype: torch.dtype) -> Inputs:
         def zeros(shape: Shape) -> torch.Tensor:

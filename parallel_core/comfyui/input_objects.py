@@ -17,13 +17,13 @@ def as_data(value: object) -> Any:
     """Return a copy of `value` with a dict for each record. Other objects stay as they are."""
 
     def converted(leaf: object) -> object:
-        kind = type(leaf)
-        if not (_is_record_class(kind) and hasattr(leaf, "__dict__")):
+        cls = type(leaf)
+        if not (_is_record_class(cls) and hasattr(leaf, "__dict__")):
             return leaf
         fields = as_data(vars(leaf))
         if not all(isinstance(field, nested.PLAIN_TYPES) for field in nested.leaves(fields)):
             return leaf
-        return {_CLASS: (kind.__module__, kind.__name__), **fields}
+        return {_CLASS: (cls.__module__, cls.__name__), **fields}
 
     return nested.map_leaves(converted, value)
 
@@ -41,17 +41,17 @@ def restored(value: Any) -> Any:
     if _CLASS not in fields:
         return fields
     module, name = fields.pop(_CLASS)
-    kind = getattr(sys.modules.get(module), name, None)
-    if not (isinstance(kind, type) and _is_record_class(kind)):
+    cls = getattr(sys.modules.get(module), name, None)
+    if not (isinstance(cls, type) and _is_record_class(cls)):
         raise ValueError(f"A call holds a {module}.{name}, which this worker's ComfyUI lacks.")
-    record: object = object.__new__(kind)
+    record: object = object.__new__(cls)
     vars(record).update(fields)
     return record
 
 
-def _is_record_class(kind: type) -> bool:
-    is_callable = any("__call__" in vars(base) for base in kind.__mro__)
-    return kind.__module__.startswith("comfy.ldm.") and not is_callable
+def _is_record_class(cls: type) -> bool:
+    is_callable = any("__call__" in vars(base) for base in cls.__mro__)
+    return cls.__module__.startswith("comfy.ldm.") and not is_callable
 
 
 def _has_records(value: object) -> bool:

@@ -26,8 +26,8 @@ def outline_of(model: Any) -> str:
     decoder = getattr(model, "decoder", None)
     settings = [getattr(part, name, None) for part in (model, decoder) for name in SETTINGS]
     # A quantised layer prints like any other, and only its weight's class tells.
-    kinds = {type(w).__name__ for w in decoder.parameters()} if decoder is not None else set()
-    return f"{decoder} {settings} {sorted(kinds)}"
+    classes = {type(w).__name__ for w in decoder.parameters()} if decoder is not None else set()
+    return f"{decoder} {settings} {sorted(classes)}"
 
 
 def rebuilt(weights: dict[str, Tensor], metadata: dict[str, str], dtype: torch.dtype) -> Any:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from torch import Tensor, nn
 
 from .. import nested
-from ..layers.sequence.stack import Block, BlockForward, packed
+from ..layers.sequence.stack import Block, BlockForward, with_tuples
 from ..nested import Inputs
 from ..overrides import Overrides
 from ..policies.policy import Policy
@@ -93,7 +93,7 @@ class StackReplay:
             with Overrides() as overrides:
                 overrides.set(self, "_is_in_pass", True)
                 for block in self._blocks:
-                    output = block.module(**packed(own))
+                    output = block.module(**with_tuples(own))
                     own |= zip(block.streams, nested.leaves(output), strict=True)
             return output
 

@@ -71,10 +71,10 @@ def positions_read(
 
 def _edges(operator: Operator, axis: int) -> Iterator[int]:
     """Yield the positions along `axis` at which the operator's results begin or end."""
-    rank, length = len(operator.given[0]), operator.given[0][axis]
+    ndim, length = len(operator.given[0]), operator.given[0][axis]
     if operator.name in ("slice", "narrow"):
         _, dim, start, *_ = operator.arguments
-        if dim % rank == axis:
+        if dim % ndim == axis:
             start = slice(start, None).indices(length)[0]
             yield from (start, start + operator.made[0][axis])
     elif operator.made[0][axis] != length:

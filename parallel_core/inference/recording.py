@@ -271,14 +271,14 @@ class _Recorder(OnMeta):
         call = BlockCall(list_path, key, block, arguments, len(args), inherited)
 
         described = nested.map_leaves(_described, arguments | {"transformer_options": None})
-        kind = (structure_of(block), repr(described))
-        if kind in self._traces:
+        alike = (structure_of(block), repr(described))
+        if alike in self._traces:
             with self._muted():
-                output = nested.map_tensors(torch.empty_like, self._traces[kind].output)
+                output = nested.map_tensors(torch.empty_like, self._traces[alike].output)
         else:
-            self._traces[kind] = self._trace_block(call, partial(forward, *args, **kwargs))
-            output = self._traces[kind].output
-        call.trace = self._traces[kind]
+            self._traces[alike] = self._trace_block(call, partial(forward, *args, **kwargs))
+            output = self._traces[alike].output
+        call.trace = self._traces[alike]
         self.recording.calls.append(call)
         self._last_results = nested.tensors(output)
         self._alive += self._last_results

@@ -13,7 +13,7 @@ from typing import Any
 from torch import Size, Tensor
 
 from .. import nested
-from ..layers.sequence.stack import spread
+from ..layers.sequence.stack import without_tuples
 from ..policies.inferred import Followed, InferredStack
 from .mixing import Lengths, check_no_mixing, growing_axes, positions_read
 from .obstacle import Obstacle
@@ -54,7 +54,7 @@ def _streams(call: BlockCall, other: BlockCall) -> list[str]:
     """Name the argument that each of the block's results carries on."""
     results = zip(*(nested.leaves(c.trace.output) for c in (call, other)), strict=True)
     tuples = [f"{name}.0" for name, value in call.arguments.items() if type(value) is tuple]
-    arguments, at_other_size = (spread(c.arguments, tuples) for c in (call, other))
+    arguments, at_other_size = (without_tuples(c.arguments, tuples) for c in (call, other))
     names: list[str] = []
     sources = iter(call.trace.output_sources)
     for result, other_result in results:
@@ -81,7 +81,9 @@ class _Block:
     streams: list[str]
 
     def __post_init__(self) -> None:
-        first, second = (spread(call.arguments, self.streams) for call in (self.call, self.other))
+        first, second = (
+            without_tuples(call.arguments, self.streams) for call in (self.call, self.other)
+        )
         self._arguments: dict[str, tuple[Any, Any]] = {
             name: (value, second[name]) for name, value in first.items() if value is not None
         }

@@ -150,9 +150,9 @@ def _comfy_attention(
         tensor.transpose(1, 2) if heads_first else tensor.flatten(2).unflatten(2, (-1, size))
         for tensor in (query, key, value)
     )
-    if (group := query.shape[2] // key.shape[2]) > 1:
+    if (repeats := query.shape[2] // key.shape[2]) > 1:
         # Several query heads share a key head, and a split may give them to different ranks.
-        key, value = (t.repeat_interleave(group, 2) for t in (key, value))
+        key, value = (t.repeat_interleave(repeats, 2) for t in (key, value))
         options.pop("enable_gqa", None)
     scale, name = options.get("scale"), backend.__name__
     output = attend(Attention(query, key, value, mask, scale, kernel, name, bool(other_override)))

@@ -13,7 +13,7 @@ _SPARE_LATENT_VALUES = 160_000
 # A signature lists the shapes and dtypes of a call's inputs, the latent's first.
 Signature = tuple[tuple[torch.Size, Hashable], ...]
 # For each position in a context window: the frame that is there, and its weight in the result.
-Positions = tuple[tuple[int, float], ...]
+WindowFrames = tuple[tuple[int, float], ...]
 
 
 class StepInfo(NamedTuple):
@@ -37,7 +37,7 @@ class StepInfo(NamedTuple):
     branch: Hashable
     between: float = 0.0
     steps: int | None = None
-    frames: tuple[Positions, ...] = ()
+    frames: tuple[WindowFrames, ...] = ()
     prompts: Hashable = None
 
 

@@ -17,7 +17,7 @@ from ..nested import Inputs
 from ..plan import Parts, split
 from .patch.bands import Bands
 from .sequence.split_stack import SplitStacks
-from .sequence.stack import Block, packed, spread
+from .sequence.stack import Block, with_tuples, without_tuples
 from .sequence.tokens import IMAGE, SIDE, TEXT, Kind
 
 BLOCKS = "dit"  # This is ComfyUI's site for the model patches that replace a transformer's block.
@@ -194,16 +194,18 @@ def on_all_tokens(
             return stacks.cut(whole, kind)
 
         def original_block(whole: Inputs) -> Inputs:
-            whole = spread(whole, kinds)
+            whole = without_tuples(whole, kinds)
             given = map_streams(cut, whole)
             with stacks.inside_model_patch():
-                own = spread(extra["original_block"](packed(given)), kinds)
+                own = without_tuples(extra["original_block"](with_tuples(given)), kinds)
             output = map_streams(stacks.gathered, own)
             # A block that writes into its arguments must seem to do so to the model patch too.
             in_place = (name for name in kinds if own[name] is given[name])
-            return packed(output | {name: whole[name].copy_(output[name]) for name in in_place})
+            return with_tuples(
+                output | {name: whole[name].copy_(output[name]) for name in in_place}
+            )
 
-        args = spread(args, kinds)
+        args = without_tuples(args, kinds)
         if block.first:
             stacks.enter(block, dict(zip(block.streams, map(args.get, kinds), strict=True)))
         else:
@@ -212,12 +214,12 @@ def on_all_tokens(
         image_range = [tokens.lengths[TEXT], block.stack.flat(args[names.streams[IMAGE]]).shape[1]]
         options = args.get("transformer_options", {})
         with changed_options(options, **{names.image_range: lambda _: image_range}):
-            output = model_patch(packed(args), extra | {"original_block": original_block})
-        output = map_streams(cut, spread(output, kinds))
+            output = model_patch(with_tuples(args), extra | {"original_block": original_block})
+        output = map_streams(cut, without_tuples(output, kinds))
         if block.last:
             streams = stacks.leave(block, tuple(output[name] for name in kinds))
             output |= dict(zip(kinds, streams, strict=True))
-        return packed(output)
+        return with_tuples(output)
 
     def adapt(site: str, key: Hashable, model_patch: ModelPatch) -> ModelPatch:
         names = sites.get(site, Site()).blocks

@@ -67,7 +67,7 @@ class Footprint:
         controlnets: The bytes of each ControlNet's weights.
         rows: The height of the latent if the model is a UNet, and otherwise 0.
         halvings: How often that UNet halves its feature maps.
-        is_whole: Whether every rank keeps all tokens, as when attention alone is split.
+        keeps_all_tokens: Whether every rank keeps all tokens, as when attention alone is split.
     """
 
     activations: float = 0
@@ -78,7 +78,7 @@ class Footprint:
     controlnets: tuple[int, ...] = ()
     rows: int = 0
     halvings: int = 0
-    is_whole: bool = False
+    keeps_all_tokens: bool = False
 
 
 class StateBytes(NamedTuple):
@@ -134,7 +134,7 @@ class RankMemory:
             position = layout_of(plan).position(rank)
             band, shard = bands[position.tokens], shards[position.tp]
         self.token_fraction, self._tp_fraction = band / sum(bands), shard / sum(shards)
-        if footprint.is_whole:
+        if footprint.keeps_all_tokens:
             self.token_fraction = 1.0
         # A buffer has one slot for each band, and every slot is as large as the largest band.
         self._padding = len(bands) * max(bands) / sum(bands)
@@ -202,7 +202,7 @@ def footprint_of(
             keys[width // _heads(layer, policy.shards)] += shape[0] * positions * width
         return Footprint(keys=keys, itemsize=itemsize, rows=shape[-2], halvings=model_plan.halvings)
     if not (policy and model_plan.blocks):
-        return Footprint(itemsize=itemsize, is_whole=model_plan.attention_alone is not None)
+        return Footprint(itemsize=itemsize, keeps_all_tokens=model_plan.attention_alone is not None)
 
     first = model_plan.blocks[0]
     rows = split_layers([first.module], policy.shards).rows

@@ -14,8 +14,8 @@ def _by_token(tokens: Tokens, value: Tensor) -> Tensor:
     """Cut `[B, frames, channels]`. Under a split the block takes each token for a frame."""
     if value.shape[1] == 1:
         return value
-    own, frame = tokens.image, tokens.lengths[IMAGE] // value.shape[1]
-    return value[:, torch.arange(own.start, own.stop, device=value.device) // frame]
+    own, frame_tokens = tokens.image, tokens.lengths[IMAGE] // value.shape[1]
+    return value[:, torch.arange(own.start, own.stop, device=value.device) // frame_tokens]
 
 
 POLICIES = (

@@ -24,25 +24,33 @@ Shortcuts = dict[str, object]  # The key is the path of a block that is left out
 def learn_shortcuts(model: nn.Module, overrides: Overrides) -> Shortcuts:
     """Have the next pass leave blocks out. The result is filled in as that pass goes.
 
-    The first block of a kind shows which of its arguments have the shapes of its results. This
+    Of blocks that are alike, the first shows which arguments have the shapes of its results. This
     needs no policy, so it serves any model, and it cannot share a policy's mistake.
     """
     shortcuts: Shortcuts = {}
-    by_kind: dict[Hashable, object] = {}
-    kinds = {path: _kind_of(path, block) for path, block in _blocks(model)}
-    last = {kind: path for path, kind in kinds.items()}
+    by_structure: dict[Hashable, object] = {}
+    structures = {path: _structure_of(path, block) for path, block in _blocks(model)}
+    last = {structure: path for path, structure in structures.items()}
     have_run: set[str] = set()
 
     def run(path: str, forward: Callable[..., object], *args: object, **kwargs: object) -> object:
-        arguments, kind = _tensor_arguments(model.get_submodule(path), args, kwargs), kinds[path]
-        shortcut = by_kind.get(kind)
-        if shortcut and path not in have_run and path != last[kind] and _fits(shortcut, arguments):
+        arguments, structure = (
+            _tensor_arguments(model.get_submodule(path), args, kwargs),
+            structures[path],
+        )
+        shortcut = by_structure.get(structure)
+        if (
+            shortcut
+            and path not in have_run
+            and path != last[structure]
+            and _fits(shortcut, arguments)
+        ):
             shortcuts[path] = shortcut
             return _passed_on(shortcut, arguments)
         have_run.add(path)
         shapes = {name: tensor.shape for name, tensor in arguments.items()}
         output = forward(*args, **kwargs)
-        by_kind.setdefault(kind, _shortcut_for(output, shapes))
+        by_structure.setdefault(structure, _shortcut_for(output, shapes))
         return output
 
     for path, block in _blocks(model):
@@ -73,7 +81,7 @@ def _blocks(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Modul
             yield from _blocks(child, f"{prefix}{name}.")
 
 
-def _kind_of(path: str, block: nn.Module) -> Hashable:
+def _structure_of(path: str, block: nn.Module) -> Hashable:
     """Blocks are alike if they share their list, their layers, their switches and their code."""
     layers = []
     for layer in block.modules():

@@ -20,8 +20,8 @@ from ..hardware.memory import is_out_of_memory
 from ..nested import Inputs
 from ..overrides import Overrides
 from ..plan import Plan
+from .activations import Activations, Distances, measuring, recording_activations, round_anew
 from .fewer_blocks import Shortcuts, learn_shortcuts, take_shortcuts
-from .probes import Distances, Probes, measuring, round_anew, taking_probes
 
 OUT_OF_MEMORY = "there is too little free memory for its proof"
 
@@ -47,7 +47,7 @@ class Reference(TypedDict):
     """
 
     output: list[Tensor]
-    probes: Probes
+    activations: Activations
     shortcuts: Shortcuts
     in_parts: Measured | None
 
@@ -77,7 +77,7 @@ def run_whole(
 def run_rounding(
     model: Provable,
     inputs: Inputs,
-    probes: Probes,
+    activations: Activations,
     shortcuts: Shortcuts,
     controlnets: Sequence[nn.Module] = (),
 ) -> Measured | str:
@@ -87,7 +87,7 @@ def run_rounding(
         with model.for_proof(whole=True), Overrides() as overrides:
             take_shortcuts(networks, shortcuts, overrides)
             round_anew(networks, overrides)
-            with measuring(networks, probes) as distances:
+            with measuring(networks, activations) as distances:
                 return Measured(output=_checked(_run(model, inputs)), distances=distances)
     except Exception as error:
         return _cause_of(error)
@@ -99,7 +99,7 @@ def run_split(
     mesh: Mesh,
     inputs: Inputs,
     unsplit: bool,
-    probes: Probes,
+    activations: Activations,
     shortcuts: Shortcuts,
     controlnets: Sequence[nn.Module] = (),
 ) -> Measured:
@@ -119,7 +119,7 @@ def run_split(
                 inputs = inputs | {
                     name: nested.map_tensors(bands.cut, inputs[name]) for name in given
                 }
-            with measuring(networks, probes) as distances, _fresh(inputs) as own:
+            with measuring(networks, activations) as distances, _fresh(inputs) as own:
                 output = _on_cpu(split.run(model.forward, own, ExecutionMode(unsplit=unsplit)))
         finally:
             split.remove()
@@ -138,16 +138,16 @@ class _NoResult(Exception):
 def _reference(
     model: Provable, networks: nn.Module, inputs: Inputs, parts: Sequence[Inputs], leaves_out: bool
 ) -> Reference:
-    with Overrides() as overrides, taking_probes(networks) as probes:
+    with Overrides() as overrides, recording_activations(networks) as activations:
         shortcuts = learn_shortcuts(networks, overrides) if leaves_out else {}
         output = _checked(_run(model, inputs))
     in_parts = None
     if parts:
-        with Overrides() as overrides, measuring(networks, probes) as distances:
+        with Overrides() as overrides, measuring(networks, activations) as distances:
             take_shortcuts(networks, shortcuts, overrides)
             joined = nested.join_samples([_run(model, part) for part in parts])
         in_parts = Measured(output=joined, distances=distances)
-    return Reference(output=output, probes=probes, shortcuts=shortcuts, in_parts=in_parts)
+    return Reference(output=output, activations=activations, shortcuts=shortcuts, in_parts=in_parts)
 
 
 def _run(model: Provable, inputs: Inputs) -> list[Tensor]:

@@ -26,7 +26,7 @@ _ROUND_GRID = (24, 16)  # This is for a model that takes only round sizes, or no
 _MAX_SAMPLES = 2  # So many of each prompt's samples are kept.
 
 
-def kind_of(inputs: Inputs) -> str:
+def kind_of_call(inputs: Inputs) -> str:
     """Describe all that may decide which code a call runs, and none of its sizes or values."""
     latent = nested.tensors(inputs)[0]
     options = {k: v for k, v in (inputs.get(_OPTIONS) or {}).items() if k not in _IGNORED_OPTIONS}

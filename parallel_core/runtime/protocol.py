@@ -19,9 +19,9 @@ from ..comfyui.lora import Patches
 from ..comfyui.setup import HostDescription
 from ..comm.rendezvous import Rendezvous
 from ..offload.residency import OffloadBuffer
+from ..proof.activations import Activations
 from ..proof.fewer_blocks import Shortcuts
 from ..proof.passes import Measured, Reference
-from ..proof.probes import Probes
 from ..selftest.calls import SelfTestResult
 from .payloads import (
     CallResult,
@@ -199,14 +199,19 @@ class Requests(Protocol):
         plan: Fields,
         inputs: EncodedInputs,
         unsplit: bool,
-        probes: Probes,
+        activations: Activations,
         shortcuts: Shortcuts,
     ) -> Measured:
-        """Run this rank's part of the split, and compare it with the whole model's `probes`."""
+        """Run this rank's part of the split, and compare it with the whole model's."""
 
     @_request()
     def prove_rounding(
-        self, *, model: ModelId, inputs: EncodedInputs, probes: Probes, shortcuts: Shortcuts
+        self,
+        *,
+        model: ModelId,
+        inputs: EncodedInputs,
+        activations: Activations,
+        shortcuts: Shortcuts,
     ) -> Measured | str:
         """Run the whole model with other rounding errors, or say why that cannot be done."""
 

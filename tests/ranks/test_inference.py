@@ -11,7 +11,7 @@ from inferred_classes import ATTENTION, INFERRED, TOKENS
 from parallel_core import Plan, parallelize
 from parallel_core.engine.model_plan import ModelPlan
 from parallel_core.inference.infer import infer_policy
-from parallel_core.inference.source import source_of
+from parallel_core.inference.printing import source_of
 from parallel_core.layers.branch_state import StepInfo
 from parallel_core.policies import BY_CLASS
 from parallel_core.policies.inferred import InferredPolicy, attach

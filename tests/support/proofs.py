@@ -66,7 +66,7 @@ def measure(model, inputs, plan, mesh=None):
     mesh, cut = mesh or build_mesh(plan), copy.deepcopy(model) if plan.tp > 1 else model
     sharding_for(cut, plan, mesh.tp.rank).cut_weights()
     own = run_split(
-        Given(cut), plan, mesh, small, False, reference["probes"], reference["shortcuts"]
+        Given(cut), plan, mesh, small, False, reference["activations"], reference["shortcuts"]
     )
     ranks = [None] * plan.world_size
     dist.all_gather_object(ranks, own)
@@ -88,7 +88,7 @@ def prove(model, inputs, dtype, mesh=None, **plan):
     inputs = inputs | {name: nested.map_tensors(cast, inputs[name]) for name in names}
     with torch.inference_mode():
         small, reference, ranks = measure(model, inputs, Plan(patch_mode="sync", **plan), mesh)
-        kept = (reference["probes"], reference["shortcuts"])
+        kept = (reference["activations"], reference["shortcuts"])
         rounding = partial(run_rounding, Given(model), small, *kept)
         return judge(reference, ranks, least_limit(model, dtype), rounding)
 

@@ -9,7 +9,7 @@ from torch import nn
 import random_models
 from families import FAMILIES
 from parallel_core import nested
-from parallel_core.comfyui import input_objects, outside_forward
+from parallel_core.comfyui import input_objects, on_demand, outside_forward
 from parallel_core.comfyui.source import Source
 from parallel_core.runtime.network import wire
 from workload import pack_module
@@ -85,7 +85,7 @@ def minimax(tmp_path_factory):
 
 @torch.inference_mode()
 def test_an_unplaced_model_loads_only_its_refiner_and_keeps_none_of_it(minimax, monkeypatch):
-    monkeypatch.setattr(outside_forward, "ON_DEMAND_BYTES", 1 << 20)
+    monkeypatch.setattr(on_demand, "ON_DEMAND_BYTES", 1 << 20)
     model, placed, call = (
         minimax(),
         minimax(),
@@ -98,7 +98,7 @@ def test_an_unplaced_model_loads_only_its_refiner_and_keeps_none_of_it(minimax, 
             w.shard_bytes for w in model.weights if w.current.data_ptr() != w.mapped.data_ptr()
         )
 
-    weights = outside_forward.OnDemandWeights(model, {})
+    weights = on_demand.OnDemandWeights(model, {})
     with weights.serving():
         assert torch.equal(model.call_method(*call), placed.call_method(*call))
     assert {key.split(".")[1] for key in weights.read_keys} == {"condition_proj", "token_refiner"}

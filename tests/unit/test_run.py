@@ -159,7 +159,7 @@ def test_a_call_that_waits_for_its_partner_follows_a_change_of_plan(model, sessi
     outcomes = ["verified", "failed", "verified", "verified"]
     prover.known.side_effect = map(verdict_of, outcomes)
     proofs = pack_module("nodes.remote_model.run_proofs")
-    with mock.patch.object(proofs, "kind_of", lambda inputs: inputs["context"].shape):
+    with mock.patch.object(proofs, "kind_of_call", lambda inputs: inputs["context"].shape):
         sample(model.with_settings(auto=True, devices=("cpu",) * 4))
     assert [call.job.plan.tp for call in session.calls] == [2] * 2 * STEPS
 

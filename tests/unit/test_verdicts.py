@@ -10,7 +10,7 @@ from torch import nn
 from environment import ROOT
 from parallel_core.comfyui.on_demand import loading_on_use
 from parallel_core.proof.passes import run_rounding, run_whole
-from parallel_core.proof.proof_inputs import kind_of
+from parallel_core.proof.proof_inputs import kind_of_call
 from parallel_core.proof.verdict import Verdict, judge
 from parallel_core.runtime.host.verdicts import VerdictFile
 from support.proofs import Given
@@ -38,7 +38,9 @@ def test_a_verdict_holds_until_comfyuis_code_or_its_kernels_change(tmp_path):
 def test_a_kind_of_input_is_its_arguments_and_not_their_sizes():
     def kind(height=8, sigma=1.0, **more):
         options = {"sigmas": torch.tensor([sigma]), "uuids": [object()]}
-        return kind_of({"x": torch.zeros(1, 4, height, 8), "transformer_options": options, **more})
+        return kind_of_call(
+            {"x": torch.zeros(1, 4, height, 8), "transformer_options": options, **more}
+        )
 
     assert kind() == kind(height=64, sigma=0.5, control=None)
     references = [torch.zeros(1, 4, 2, 2)]
@@ -99,7 +101,7 @@ def test_the_limit_follows_how_coarsely_the_model_itself_rounds():
     for block in model.blocks:
         block.linear = _Quantising(8, 8)
     reference = run_whole(Given(model), inputs, [{"x": x[None]} for x in inputs["x"]])
-    in_parts, kept = reference["in_parts"], (reference["probes"], reference["shortcuts"])
+    in_parts, kept = reference["in_parts"], (reference["activations"], reference["shortcuts"])
     assert relative_error(in_parts["output"][0], reference["output"][0]) > 0.01
 
     def outcome(measured):

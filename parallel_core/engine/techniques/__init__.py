@@ -4,7 +4,7 @@ A new technique is one file in this folder and one line in `ORDER`. CFG parallel
 it divides the batch above the model: in the host, or in `library/forward.py`.
 """
 
-from .attention_alone import AttentionByHeads
+from .attention_alone import SplitAttentionAlone
 from .compile import Compile
 from .feature_cache import FeatureCaching
 from .guard import GuardWeights
@@ -25,7 +25,7 @@ ORDER: tuple[type[Technique], ...] = (
     # The all-reduce adds up the partial results of a layer, which may be a band's.
     TensorParallel,
     # A plan has at most one of these three. All act on the heads that tensor parallel has left.
-    AttentionByHeads,
+    SplitAttentionAlone,
     SequenceParallel,
     PatchOnTokens,
     # A skipped call must also skip the collectives above. It decides first, as decisions go from

@@ -13,7 +13,7 @@ from ..mode import ExecutionMode
 from .technique import Forward, Installation, Technique
 
 
-class AttentionByHeads(Technique):
+class SplitAttentionAlone(Technique):
     """Gives each rank some heads of each large attention, and leaves all else whole. Exact."""
 
     def applies(self) -> bool:

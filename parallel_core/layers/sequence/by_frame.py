@@ -91,7 +91,7 @@ class FrameLayer:
         rule, own = self.rule, tokens.image
         length = arguments[rule.length] if rule.length else tokens.lengths[IMAGE]
         count = arguments[rule.frames[0]].shape[1]
-        frame, left_over = divmod(length, count)
+        frame_tokens, left_over = divmod(length, count)
         if left_over:
             raise ValueError(
                 f"{type(self.module).__name__} got {count} frames for a video of {length} tokens. "
@@ -99,15 +99,15 @@ class FrameLayer:
             )
         if own.start >= length:  # This rank holds only references, which belong to no frame.
             return self.unchanged(arguments)
-        first, stop = own.start // frame, math.ceil(min(own.stop, length) / frame)
-        before, after = own.start - first * frame, max(stop * frame - own.stop, 0)
+        first, stop = own.start // frame_tokens, math.ceil(min(own.stop, length) / frame_tokens)
+        before, after = own.start - first * frame_tokens, max(stop * frame_tokens - own.stop, 0)
         parts: Inputs = {
             name: arguments[name][:, first:stop]
             for name in rule.frames
             if arguments.get(name) is not None
         }
         if rule.length:
-            parts[rule.length] = (stop - first) * frame
+            parts[rule.length] = (stop - first) * frame_tokens
         if before or after:
             parts[rule.stream] = F.pad(arguments[rule.stream], (0, 0, before, after))
         return run(arguments | parts)[:, before : before + len(own)]

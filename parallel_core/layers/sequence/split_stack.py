@@ -50,7 +50,7 @@ class _Pass:
     """One pass through a stack. Its blocks get the same tables and masks, so each is cut once.
 
     Attributes:
-        sides: The lengths of the whole image's token axes.
+        grid: The lengths of the whole image's token axes.
         range_masks: The masks of self-attention, if the blocks get one for each range of queries.
         key_mask: The mask over all ranks' keys, if the blocks build theirs from an argument.
         arguments: By name, the last whole value of an argument, and this rank's part of it.
@@ -58,7 +58,7 @@ class _Pass:
 
     stack: Stack
     tokens: Tokens
-    sides: Sequence[int]
+    grid: Sequence[int]
     range_masks: Sequence[RangeMask] = ()
     key_mask: Tensor | None = None
     arguments: dict[str, tuple[object, object]] = field(default_factory=dict)
@@ -160,7 +160,7 @@ class SplitStacks:
         whole = layout.in_order(self._group.gather(real, 1, layout.counts), 1)
         if kind is TEXT:
             return whole
-        return current.stack.shaped(whole, own, current.sides if kind is IMAGE else ())
+        return current.stack.shaped(whole, own, current.grid if kind is IMAGE else ())
 
     def _run_block(self, block: Block, run: BlockForward, arguments: Inputs) -> BlockOutput:
         if self._unsplit:
@@ -212,11 +212,11 @@ class SplitStacks:
         if obstacle := block.stack.obstacle(block.module):  # A hook may be newer than the plan.
             raise ValueError(f"The tokens of {self._family} cannot be split: {obstacle}.")
         image_stream, text_stream = (block.stream(arguments, kind) for kind in (IMAGE, TEXT))
-        sides = [0] if image_stream is None else block.stack.sides(image_stream)
-        image, text = math.prod(sides), 0 if text_stream is None else text_stream.shape[1]
+        grid = [0] if image_stream is None else block.stack.grid(image_stream)
+        image, text = math.prod(grid), 0 if text_stream is None else text_stream.shape[1]
         check_token_count(self._family, image, self._group.size)
         tokens = Tokens(image, text, block.text_first, self._parts, self._group.rank)
-        self._pass = _Pass(block.stack, tokens, sides)
+        self._pass = _Pass(block.stack, tokens, grid)
         # A residual may stop short of the reference tokens, which a slice allows.
         own, self.image_tokens = slice(tokens.image.start, tokens.image.stop), image
 
@@ -236,12 +236,12 @@ class SplitStacks:
         if block.stack.gathers_text:
             output = self._with_whole_text(block, output)
         self._ended_pass = self._pass if block.stack.second else None
-        tokens, sides, self._pass = self.tokens, self._current().sides, None
+        tokens, grid, self._pass = self.tokens, self._current().grid, None
         for row, wholes in self._residuals:  # The last block's residual is added after the gather.
             row[:] = wholes
         own = len(tokens.image)
         image = self._group.gather(block.image_of(output, own), 1, tokens.image_counts)
-        return block.with_image(output, own, image, sides)
+        return block.with_image(output, own, image, grid)
 
     def _with_whole_text(self, block: Block, output: BlockOutput) -> BlockOutput:
         pairs = zip(nested.leaves(output), block.streams.values(), strict=True)
@@ -263,8 +263,8 @@ class SplitStacks:
             )
         kind = stack.key_masks[name]
         others = current.tokens.lengths[JOINT] - value.shape[-1]
-        sides = (0, others) if (kind is TEXT) == block.text_first else (others, 0)
-        current.key_mask = F.pad(value.reshape(len(value), 1, 1, -1), sides)
+        padding = (0, others) if (kind is TEXT) == block.text_first else (others, 0)
+        current.key_mask = F.pad(value.reshape(len(value), 1, 1, -1), padding)
         return current.tokens.cut(value, kind, value.ndim - 1)
 
     def _attend(self, block: Block, attention: Attention) -> Tensor:
@@ -280,12 +280,12 @@ class SplitStacks:
         if kind is IMAGE or not tokens.stand_ins:
             return self._split_attention(attention, layout)
         # The stand-in for the text stays out of the attention, and gets zeros.
-        real, sides = (slice(1, None), (1, 0)) if block.text_first else (slice(-1), (0, 1))
+        real, padding = (slice(1, None), (1, 0)) if block.text_first else (slice(-1), (0, 1))
         query, key, value = (t[:, real] for t in (attention.query, attention.key, attention.value))
         output = self._split_attention(
             replace(attention, query=query, key=key, value=value), layout
         )
-        return F.pad(output, (0, 0, 0, 0, *sides))
+        return F.pad(output, (0, 0, 0, 0, *padding))
 
     def _attend_from_side(self, attention: Attention) -> Tensor:
         if self._unsplit:

@@ -69,14 +69,16 @@ def per_frame(tokens: Tokens, value: Tensor) -> Tensor:
     return frame_rows(tokens.image, value, math.ceil(sum(tokens.image_counts) / value.shape[1]))
 
 
-def frame_rows(own: range, value: Tensor, frame: int) -> Tensor:
-    """From a row for each `frame` tokens, make rows for equal groups of the tokens in `own`."""
+def frame_rows(own: range, value: Tensor, frame_tokens: int) -> Tensor:
+    """From a row for each frame, make rows for equal groups of the tokens in `own`."""
     # The block repeats each row of `value` over equally many tokens. Take the largest group size
     # that divides the frame length and both ends of this rank's range, so that no group spans two
     # frames. A row for each token would also be right, but takes six times the hidden state's
     # memory.
-    group_size = math.gcd(frame, own.start, own.stop)
-    return value[:, torch.arange(own.start, own.stop, group_size, device=value.device) // frame]
+    group_size = math.gcd(frame_tokens, own.start, own.stop)
+    return value[
+        :, torch.arange(own.start, own.stop, group_size, device=value.device) // frame_tokens
+    ]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,13 +146,14 @@ class Stack:
         merged = stream.flatten(first, self.token_axes[-1])
         return merged.movedim(first, 1) if self.has_batch(stream) else merged[None]
 
-    def shaped(self, flat: Tensor, like: Tensor, sides: Sequence[int] = ()) -> Tensor:
-        """Undo `flat`, for a stream of the form of `like` whose token axes have these `sides`."""
+    def shaped(self, flat: Tensor, like: Tensor, grid: Sequence[int] = ()) -> Tensor:
+        """Undo `flat`, for a stream of the form of `like`. `grid` has its token axes' lengths."""
         first = self.token_axes[0]
         merged = flat.movedim(1, first) if self.has_batch(like) else flat[0]
-        return merged.unflatten(first, sides or (-1, *[1] * (len(self.token_axes) - 1)))
+        return merged.unflatten(first, grid or (-1, *[1] * (len(self.token_axes) - 1)))
 
-    def sides(self, stream: Tensor) -> list[int]:
+    def grid(self, stream: Tensor) -> list[int]:
+        """The lengths of a stream's token axes."""
         return [stream.shape[axis] for axis in self.token_axes]
 
     def blocks_of(self, model: nn.Module) -> list["Block"]:
@@ -185,7 +188,7 @@ class Stack:
 BlockForward = Callable[[Inputs], BlockOutput]  # It takes the block's arguments by name.
 
 
-def spread(arguments: Inputs, streams: Iterable[str]) -> Inputs:
+def without_tuples(arguments: Inputs, streams: Iterable[str]) -> Inputs:
     """Replace each tuple `x` whose items are `streams` by the arguments `x.0`, `x.1` and so on."""
     tuples = {name.partition(".")[0] for name in streams if "." in name}
     result: Inputs = {}
@@ -197,8 +200,8 @@ def spread(arguments: Inputs, streams: Iterable[str]) -> Inputs:
     return result
 
 
-def packed(arguments: Inputs) -> Inputs:
-    """The inverse of `spread`."""
+def with_tuples(arguments: Inputs) -> Inputs:
+    """The inverse of `without_tuples`."""
     result: Inputs = {}
     for path, value in arguments.items():
         name, is_item, _ = path.partition(".")
@@ -248,10 +251,10 @@ class Block:
 
         def forward(*args: object, **kwargs: object) -> object:
             def run(arguments: Inputs) -> BlockOutput:
-                return nested.call_named(inner, len(args), packed(arguments))
+                return nested.call_named(inner, len(args), with_tuples(arguments))
 
             named = nested.name_arguments(signature, args, kwargs)
-            return around(self, run, spread(named, self.streams))
+            return around(self, run, without_tuples(named, self.streams))
 
         overrides.set(self.module, "forward", forward)
 
@@ -269,20 +272,20 @@ class Block:
         return stream[:, -count:] if self.text_first else stream[:, :count]
 
     def with_image(
-        self, output: BlockOutput, count: int, image: Tensor, sides: Sequence[int] = ()
+        self, output: BlockOutput, count: int, image: Tensor, grid: Sequence[int] = ()
     ) -> BlockOutput:
         """Return `output` with `image` in place of its `count` image tokens.
 
-        `image` may have any length. If the stack has several token axes, `sides` are then theirs.
+        `image` may have any length. With several token axes, `grid` then has their lengths.
         """
         stack, stream = self.stack, self._image_stream(output)
         if JOINT in self.streams.values():
             flat = stack.flat(stream)
             parts = (flat[:, :-count], image) if self.text_first else (image, flat[:, count:])
-            image, sides = torch.cat(parts, 1), ()
-        elif not sides and image.shape[1] == count:
-            sides = stack.sides(stream)
-        image = stack.shaped(image, stream, sides)
+            image, grid = torch.cat(parts, 1), ()
+        elif not grid and image.shape[1] == count:
+            grid = stack.grid(stream)
+        image = stack.shaped(image, stream, grid)
         return nested.map_leaves(lambda part: image if part is stream else part, output)
 
     def side_streams(self, output: BlockOutput) -> list[Tensor]:

@@ -143,10 +143,13 @@ class Sharding:
                 raise _Unsplittable(f"{name}, of width {width}, is not {units} equal parts")
             segments[name] = sizes
 
-        step = _units_in_a_group(units, [(layer, segments[name]) for name, layer in rows.items()])
-        steps = split(units // step, self._ratios)[self._rank]
+        together = _units_kept_together(units, [(rows[name], segments[name]) for name in rows])
+        span = split(units // together, self._ratios)[self._rank]
         # With fewer heads than ranks, a spare rank repeats the first and adds zeros to each sum.
-        is_spare, own = not steps, range(steps.start * step, steps.stop * step) or range(step)
+        is_spare, own = (
+            not span,
+            range(span.start * together, span.stop * together) or range(together),
+        )
         for dim, name, layer in layers:
             self._shard_layer(layer, ShardSpec.of_segments(dim, segments[name], own, units))
         inner = segments[layers[0][1]][0]  # The first column's first segment has all query heads.
@@ -240,17 +243,17 @@ def split_layers(blocks: Iterable[nn.Module], rules: Sequence[Shard]) -> Layers:
     return found
 
 
-def _units_in_a_group(units: int, rows: Sequence[tuple[nn.Module, Sequence[int]]]) -> int:
+def _units_kept_together(units: int, rows: Sequence[tuple[nn.Module, Sequence[int]]]) -> int:
     """Return how many units must stay together, so that no shard ends within an `INPUT_GROUP`.
 
     `rows` are the layers that split by input, each with the sizes of its segments. If no number
     serves, it is 1, and the owner of the weights refuses the cut.
     """
-    step = 1
+    together = 1
     for layer, sizes in rows:
         group = getattr(layer, INPUT_GROUP, 1)
-        step = math.lcm(step, *(group // math.gcd(group, size // units) for size in sizes))
-    return 1 if units % step else step
+        together = math.lcm(together, *(group // math.gcd(group, size // units) for size in sizes))
+    return 1 if units % together else together
 
 
 def _classes(rule: Shard) -> Sequence[str]:

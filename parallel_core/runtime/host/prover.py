@@ -147,7 +147,7 @@ class Prover:
             Requests.prove_rounding,
             model=call.job.model_id,
             inputs=_encoded(call),
-            probes=reference["probes"],
+            activations=reference["activations"],
             shortcuts=reference["shortcuts"],
         )
         return self._session.ask_for_proof(call.job, {0: message})[0]
@@ -159,7 +159,7 @@ class Prover:
             plan=asdict(claim.plan),
             inputs=_encoded(call),
             unsplit=call.unsplit,
-            probes=reference["probes"],
+            activations=reference["activations"],
             shortcuts=reference["shortcuts"],
         )
         requests = dict.fromkeys(range(claim.plan.world_size), message)  # The first CFG group.

@@ -32,9 +32,9 @@ from ...offload.residency import OffloadBuffer
 from ...overrides import Overrides
 from ...plan import Plan
 from ...policies.policy import is_block
+from ...proof.activations import Activations
 from ...proof.fewer_blocks import Shortcuts
 from ...proof.passes import Measured, Reference, run_rounding, run_split, run_whole
-from ...proof.probes import Probes
 from ...selftest.calls import SelfTestResult, run_steps
 from ..input_cache import InputDecoder
 from ..patch_serializer import requiring_purity
@@ -69,7 +69,7 @@ class Worker(Requests):
     """
 
     def __init__(self, vote: Callable[[bool], bool], advance: Callable[..., None]) -> None:
-        """`vote` tells whether a verdict holds on every rank that is in the present call.
+        """`vote` tells whether a condition holds on every rank that is in the present call.
 
         `advance` shows the host's watchdog that a long request is getting on.
         """
@@ -252,22 +252,24 @@ class Worker(Requests):
         plan: Fields,
         inputs: EncodedInputs,
         unsplit: bool,
-        probes: Probes,
+        activations: Activations,
         shortcuts: Shortcuts,
     ) -> Measured:
         with self._proving(model) as opened:
             arguments, networks = self._for_proof(opened, inputs), opened.controlnets.networks
             mesh = self._groups.mesh
             return run_split(
-                opened, Plan(**plan), mesh, arguments, unsplit, probes, shortcuts, networks
+                opened, Plan(**plan), mesh, arguments, unsplit, activations, shortcuts, networks
             )
 
     def prove_rounding(
-        self, model: ModelId, inputs: EncodedInputs, probes: Probes, shortcuts: Shortcuts
+        self, model: ModelId, inputs: EncodedInputs, activations: Activations, shortcuts: Shortcuts
     ) -> Measured | str:
         with self._proving(model) as opened:
             arguments = self._for_proof(opened, inputs)
-            return run_rounding(opened, arguments, probes, shortcuts, opened.controlnets.networks)
+            return run_rounding(
+                opened, arguments, activations, shortcuts, opened.controlnets.networks
+            )
 
     # Freeing memory.
 

@@ -3,8 +3,8 @@
 The output alone would hide a fault in a block whose gates are small, since in 16 bits the fault
 may add less than rounding does. A layer's own result comes before the gate.
 
-A probe is one token's row of a layer's result in the whole model. Under any exact split some rank
-must compute that row too, so its distance to the nearest row of any rank is only rounding.
+So a few tokens' rows of each layer's result are kept from the whole model. Under any exact split
+some rank must compute each of them too, so its distance to the nearest row is only rounding.
 """
 
 from collections.abc import Callable, Iterator
@@ -20,45 +20,47 @@ from ..overrides import Overrides
 _ROWS, _CHANNELS = 64, 64  # So many of a result's rows and channels are kept.
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
-Distances = dict[str, Tensor]  # For each layer's path, each probe's distance to the nearest row.
+Distances = dict[str, Tensor]  # For each layer's path, each kept row's distance to the nearest.
 
 
-class LayerProbes(TypedDict):
-    """The probes of one layer. Only a result of the same `width` can hold their rows."""
+class LayerActivations(TypedDict):
+    """What is kept of one layer's result. Only a result of the same `width` can hold its rows."""
 
-    rows: Tensor  # They are `[probes, channels]`, in fp32.
+    rows: Tensor  # They are `[tokens, channels]`, in fp32.
     width: int
 
 
-Probes = dict[str, LayerProbes]  # The key is a layer's path, and the order that of their calls.
+Activations = dict[str, LayerActivations]  # The layers go by path, in the order of their calls.
 
 
 @contextmanager
-def taking_probes(model: nn.Module) -> Iterator[Probes]:
-    """Yield the probes of the pass that runs within this."""
-    probes: Probes = {}
+def recording_activations(model: nn.Module) -> Iterator[Activations]:
+    """Yield the activations of the pass that runs within this."""
+    activations: Activations = {}
 
     def take(path: str, result: Tensor) -> None:
         rows = _some_channels(result)
-        rows = rows[_some(_ROWS, len(rows)).to(rows.device)].cpu()
+        rows = rows[_random_indices(_ROWS, len(rows)).to(rows.device)].cpu()
         rows = rows[rows.isfinite().all(1)]  # Padding may hold anything.
-        if path in probes:  # A layer may be called for each chunk of tokens, or for each stream.
-            rows = torch.cat([probes[path]["rows"], rows])
-        probes[path] = LayerProbes(rows=rows, width=result.shape[-1])
+        if (
+            path in activations
+        ):  # A layer may be called for each chunk of tokens, or for each stream.
+            rows = torch.cat([activations[path]["rows"], rows])
+        activations[path] = LayerActivations(rows=rows, width=result.shape[-1])
 
     with _watching(model, take):
-        yield probes
+        yield activations
 
 
 @contextmanager
-def measuring(model: nn.Module, probes: Probes) -> Iterator[Distances]:
+def measuring(model: nn.Module, activations: Activations) -> Iterator[Distances]:
     """Yield the distances of the passes that run within this."""
     distances: Distances = {}
 
     def measure(path: str, result: Tensor) -> None:
         # Under tensor parallel a column has only some channels. The row after it has all again.
-        if path in probes and probes[path]["width"] == result.shape[-1]:
-            wanted, rows = probes[path]["rows"].to(result.device), _some_channels(result)
+        if path in activations and activations[path]["width"] == result.shape[-1]:
+            wanted, rows = activations[path]["rows"].to(result.device), _some_channels(result)
             # A distance from a matrix product would lose half of the digits.
             pairs = torch.cdist(wanted, rows, compute_mode="donot_use_mm_for_euclid_dist")
             nearest = pairs.nan_to_num(torch.inf, torch.inf).amin(1).cpu()
@@ -109,10 +111,10 @@ def _watching(model: nn.Module, see: Callable[[str, Tensor], None]) -> Iterator[
 
 
 def _some_channels(result: Tensor) -> Tensor:
-    channels = _some(_CHANNELS, result.shape[-1]).to(result.device)
+    channels = _random_indices(_CHANNELS, result.shape[-1]).to(result.device)
     return result.index_select(-1, channels).reshape(-1, len(channels)).float()
 
 
-def _some(count: int, total: int) -> Tensor:
+def _random_indices(count: int, total: int) -> Tensor:
     """Choose the same indices on every rank. A fixed stride could meet only one head or column."""
     return torch.randperm(total, generator=torch.Generator().manual_seed(0))[:count]
