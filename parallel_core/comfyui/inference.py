@@ -3,8 +3,8 @@
 from torch import nn
 
 from .. import nested
+from ..engine.techniques.technique import Forward
 from ..inference.infer import infer_policy
-from ..inference.recording import Forward
 from ..nested import CONTROLNETS, Inputs
 from ..policies.inferred import InferredPolicy
 from .loader import network_of, seam_of

@@ -9,7 +9,7 @@ import torch
 from comfy.model_base import BaseModel
 from torch import nn
 
-from ..inference.recording import record
+from ..inference.recorder import record
 from ..layers.tensor.sharding import width_of
 from ..nested import Inputs
 from ..planning.meta import RealIndices, is_linear, meta_inputs

@@ -17,7 +17,8 @@ from ..overrides import Overrides
 from .lora import Patches
 
 if TYPE_CHECKING:
-    from .worker_model import RankWeight, WorkerModel
+    from .rank_weights import RankWeight
+    from .worker_model import WorkerModel
 
 # A model that is not placed keeps about this much of its most recently read weights on the device.
 ON_DEMAND_BYTES = 1 << 28

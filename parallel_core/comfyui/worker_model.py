@@ -3,7 +3,7 @@
 Every worker maps the model's file itself, and the host sends no weight of it. On its way from the
 file to the device a weight takes these steps, one weight at a time:
 
-1. `weights_of_rank` says that this rank holds it, and which shard of it. The `ShardSpec` comes
+1. `rank_weights.py` says that this rank holds it, and which shard of it. The `ShardSpec` comes
    from the policy, through `layers/tensor/sharding.py`.
 2. If it has a LoRA, `WorkerModel.apply_loras` applies that to the whole weight, on this worker's
    device and with ComfyUI's own code. The host only sends the LoRA.
@@ -14,9 +14,8 @@ The file is never written, so a LoRA needs no backup, and unloading copies nothi
 """
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 from functools import partial
 
 import comfy.model_management
@@ -26,7 +25,6 @@ from torch import Tensor, nn
 
 from ..hardware.copies import Pins, copies_for
 from ..hardware.shared_memory import attach
-from ..layers.tensor.shard_spec import ShardSpec
 from ..nested import Inputs
 from ..offload.packing import Packing, WeightRef, bind
 from ..offload.residency import OffloadBuffer, eviction_order
@@ -37,81 +35,10 @@ from .controlnet import ControlNets, SpecsFor
 from .lora import Patches, failing_loudly, restored
 from .on_demand import loading_on_use
 from .outside_forward import run_method
+from .rank_weights import KEY_PREFIX, RankWeight, weights_of_rank
 from .source import Source
 
-_PREFIX = "diffusion_model."  # ComfyUI's key for a weight is this prefix and the weight's name.
 _META = torch.device("meta")
-
-
-@dataclass(frozen=True, eq=False)
-class RankWeight:
-    """A parameter or buffer that this rank holds, whole or as a shard.
-
-    Attributes:
-        name: Its path within the denoiser.
-        ref: The layer and the attribute under which the model finds it.
-        mapped: The whole weight, as a view of the file.
-        dtype: The dtype that it takes on a device.
-        spec: The shard that this rank keeps, or None if it keeps all.
-    """
-
-    name: str
-    ref: WeightRef
-    mapped: Tensor
-    dtype: torch.dtype
-    spec: ShardSpec | None
-
-    @property
-    def key(self) -> str:
-        """ComfyUI's name for it, as in a LoRA's patches."""
-        return _PREFIX + self.name
-
-    @property
-    def current(self) -> Tensor:
-        """The tensor that the layer has now."""
-        return getattr(*self.ref)
-
-    @property
-    def shard_bytes(self) -> int:
-        size = quantised.placed_bytes(self.mapped, self.dtype)
-        return size * self.spec.length // self.spec.whole if self.spec else size
-
-    def cut(self, whole: Tensor) -> Tensor:
-        """Return this rank's shard of `whole`, which is this weight with or without LoRAs."""
-        if self.spec is None:
-            return whole
-        if whole.shape != self.mapped.shape or whole.shape[self.spec.dim] != self.spec.whole:
-            raise ValueError(
-                f"Tensor parallel cannot split {self.name}: the file or a LoRA gives it the "
-                f"unexpected shape {tuple(whole.shape)}. Use another split."
-            )
-        return quantised.take(whole, self.spec)
-
-    def assign(self, tensor: Tensor) -> None:
-        if isinstance(self.mapped, nn.Parameter):
-            tensor = nn.Parameter(tensor, requires_grad=False)
-        setattr(*self.ref, tensor)
-
-    def unload(self) -> None:
-        """Give the layer the view of the file again, which frees whatever it had."""
-        self.assign(self.mapped)
-
-
-def weights_of_rank(
-    denoiser: nn.Module, dtypes: Mapping[str, torch.dtype], specs: Mapping[WeightRef, ShardSpec]
-) -> dict[str, RankWeight]:
-    """Decide which weights this rank holds, and which shard of each. Nothing else decides that.
-
-    A weight that is not in the result is never placed, streamed or counted.
-    """
-    weights = {}
-    for name, mapped in loader.tensors_of(denoiser).items():
-        path, _, attribute = name.rpartition(".")
-        ref = (denoiser.get_submodule(path), attribute)
-        if spec := specs.get(ref):
-            quantised.check_cut(name, mapped, spec)
-        weights[name] = RankWeight(name, ref, mapped, dtypes.get(name, mapped.dtype), spec)
-    return weights
 
 
 class WorkerModel:
@@ -254,7 +181,7 @@ class WorkerModel:
 
         `lora_keys` name the other weights, which `apply_loras` loads afterwards.
         """
-        self._with_lora = {key.removeprefix(_PREFIX) for key in lora_keys}
+        self._with_lora = {key.removeprefix(KEY_PREFIX) for key in lora_keys}
         self._is_placed, self._evicted = True, set()
         for weight in self._weights.values():
             if weight.name in self._with_lora or weight in self._unpatched:
@@ -278,7 +205,7 @@ class WorkerModel:
         patcher.patches = {key: list(map(restored, row)) for key, row in lora_patches.items()}
         patcher.backup = dict.fromkeys(lora_patches)  # It makes no backup of keys that are here.
         for key in lora_patches:
-            weight = self._weights[key.removeprefix(_PREFIX)]
+            weight = self._weights[key.removeprefix(KEY_PREFIX)]
             if self._is_streamed(weight) and not self._fills_buffer:
                 continue
             self._unpatched.discard(weight)

@@ -13,13 +13,15 @@ import torch
 from torch import Tensor, nn
 
 from .. import nested
+from ..engine.techniques.technique import Forward
 from ..nested import Inputs
 from ..planning.meta import RealIndices, meta_inputs
 from ..policies.inferred import InferredPolicy, InferredStack
 from ..policies.policy import class_name
 from ..proof.small_inputs import small_inputs
 from .obstacle import Obstacle
-from .recording import AttentionCall, BlockCall, Forward, Recording, record
+from .recorder import record
+from .recording import AttentionCall, BlockCall, Recording
 from .replay import with_replay_checked
 from .shards import infer_shards
 from .stacks import Pair, infer_stack

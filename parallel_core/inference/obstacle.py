@@ -2,4 +2,4 @@
 
 
 class Obstacle(Exception):
-    """Says what keeps some blocks from being split. The text goes on from "its blocks"."""
+    """Says what keeps some blocks from being split. The text is a predicate for "its blocks"."""

@@ -10,7 +10,8 @@ from ..policies.inferred import Followed, InferredPolicy, InferredShard, Inferre
 _IMPORTS = {
     "..layers.attention": ("comfy_import_seam",),
     "..layers.sequence.attention_alone": ("AttentionAlone",),
-    "..layers.sequence.stack": ("Stack", "along", "along_last", "boundaries", "per_frame"),
+    "..layers.sequence.follow": ("along", "along_last", "boundaries", "per_frame"),
+    "..layers.sequence.stack": ("Stack",),
     "..layers.sequence.tokens": ("IMAGE", "JOINT", "SIDE", "TEXT"),
     "..layers.tensor.sharding": ("Shard",),
     ".policy": ("Policy",),

@@ -18,10 +18,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .. import nested
+from ..engine.techniques.technique import Forward
 from ..nested import Inputs
 from ..planning.meta import META
 from ..policies.inferred import InferredPolicy
-from .recording import Forward, record
+from .recorder import record
 
 
 def with_replay_checked(

@@ -19,12 +19,14 @@ from ..layers.tensor.sharding import Sharding, width_of
 from ..overrides import Overrides
 from ..planning.meta import META, is_linear, meta_linear
 from ..policies.inferred import InferredShard
-from .recording import ARGUMENT, BlockCall, BlockTrace, record_block
+from .recorder import record_block
+from .recording import ARGUMENT, BlockCall, BlockTrace
 
 # A modulation makes at least a shift, a scale and a gate for each channel that it reads.
 _MODULATION_FACTOR = 3
 # An attribute that has one of these in its name is a width, even if it equals the number of heads.
 _WIDTH_WORDS = ("dim", "size", "channel", "feature")
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
 def infer_shards(network: nn.Module, calls: Sequence[BlockCall]) -> list[InferredShard]:
@@ -149,9 +151,6 @@ def _owners(block: nn.Module, layers: Sequence[str]) -> Iterator[list[str]]:
     yield list(parents)
     if above.keys() != parents.keys():
         yield list(above)
-
-
-_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
 def _layers_cut(

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from ..caching.signals import Signal
-from ..layers.sequence.stack import Stack, along
+from ..layers.sequence.follow import along
+from ..layers.sequence.stack import Stack
 from ..layers.sequence.tokens import IMAGE, Tokens
 from ..layers.tensor.sharding import Shard
 from .policy import Policy, count_tokens

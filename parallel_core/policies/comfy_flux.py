@@ -7,7 +7,8 @@ are from the ComfyUI-TeaCache pack.
 from typing import Any
 
 from ..caching.signals import PLAIN, Curve, Signal
-from ..layers.sequence.stack import Stack, along, boundaries, boundaries_past_text
+from ..layers.sequence.follow import along, boundaries, boundaries_past_text
+from ..layers.sequence.stack import Stack
 from ..layers.sequence.tokens import IMAGE, JOINT, TEXT
 from ..layers.tensor.sharding import Shard
 from ..nested import Inputs

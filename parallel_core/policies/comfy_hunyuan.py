@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..caching.signals import PLAIN, Curve, Signal
-from ..layers.sequence.stack import boundaries
+from ..layers.sequence.follow import boundaries
 from ..layers.sequence.tokens import JOINT, TEXT
 from ..nested import Inputs
 from .comfy_flux import POLICY, STACK

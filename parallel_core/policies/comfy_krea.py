@@ -1,7 +1,8 @@
 """ComfyUI's Krea 2."""
 
 from ..caching.signals import Signal
-from ..layers.sequence.stack import Stack, along, boundaries
+from ..layers.sequence.follow import along, boundaries
+from ..layers.sequence.stack import Stack
 from ..layers.sequence.tokens import IMAGE
 from ..layers.tensor.sharding import Shard
 from .policy import Policy, count_tokens

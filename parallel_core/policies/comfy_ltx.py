@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ..caching.signals import Signal
 from ..layers.model_patches import BLOCKS, Site
-from ..layers.sequence.stack import Stack, along, along_unless_shared, frame_rows
+from ..layers.sequence.follow import along, along_unless_shared, frame_rows
+from ..layers.sequence.stack import Stack
 from ..layers.sequence.tokens import IMAGE, SIDE, RangeMask, Tokens
 from ..layers.tensor.sharding import Shard
 from .policy import COMFY_BLOCKS, Policy, count_tokens, transformer_sites

@@ -3,7 +3,8 @@
 from typing import Any
 
 from ..caching.signals import Signal
-from ..layers.sequence.stack import Stack, along, boundaries
+from ..layers.sequence.follow import along, boundaries
+from ..layers.sequence.stack import Stack
 from ..layers.sequence.tokens import IMAGE
 from ..layers.tensor.sharding import Shard
 from .policy import Policy

@@ -1,7 +1,8 @@
 """ComfyUI's MiniMax H3, whose one stream holds text, references, audio and video."""
 
 from ..caching.signals import Signal
-from ..layers.sequence.stack import Stack, along, boundaries
+from ..layers.sequence.follow import along, boundaries
+from ..layers.sequence.stack import Stack
 from ..layers.sequence.tokens import IMAGE
 from ..layers.tensor.sharding import Shard
 from .policy import Policy

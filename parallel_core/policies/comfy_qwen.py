@@ -1,7 +1,8 @@
 """ComfyUI's Qwen-Image."""
 
 from ..caching.signals import Signal
-from ..layers.sequence.stack import Stack, along, boundaries
+from ..layers.sequence.follow import along, boundaries
+from ..layers.sequence.stack import Stack
 from ..layers.sequence.tokens import IMAGE, JOINT, TEXT
 from ..layers.tensor.sharding import Shard
 from .policy import Policy

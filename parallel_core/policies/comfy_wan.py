@@ -7,7 +7,8 @@ embedding. Their thresholds are from the ComfyUI-TeaCache pack.
 from typing import Any
 
 from ..caching.signals import PLAIN_TIME, Curve, Signal
-from ..layers.sequence.stack import Stack, along, per_frame
+from ..layers.sequence.follow import along, per_frame
+from ..layers.sequence.stack import Stack
 from ..layers.sequence.tokens import IMAGE
 from ..layers.tensor.sharding import Shard
 from ..nested import Inputs

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ..layers.sequence.by_frame import ByFrame
-from ..layers.sequence.stack import along
+from ..layers.sequence.follow import along
 from ..layers.sequence.tokens import IMAGE
 from ..layers.tensor.sharding import Shard
 from . import comfy_wan

@@ -2,7 +2,8 @@
 
 from ..caching.signals import Signal
 from ..layers.attention import dispatch_seam
-from ..layers.sequence.stack import Stack, along
+from ..layers.sequence.follow import along
+from ..layers.sequence.stack import Stack
 from ..layers.sequence.tokens import IMAGE, JOINT, TEXT
 from ..layers.tensor.sharding import Shard
 from .comfy_flux import FLUX_FIT

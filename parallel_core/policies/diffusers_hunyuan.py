@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from ..caching.signals import Signal
 from ..layers.attention import dispatch_seam
-from ..layers.sequence.stack import Stack, along, boundaries
+from ..layers.sequence.follow import along, boundaries
+from ..layers.sequence.stack import Stack
 from ..layers.sequence.tokens import IMAGE, TEXT
 from ..layers.tensor.sharding import Shard
 from .comfy_hunyuan import HUNYUAN_FIT

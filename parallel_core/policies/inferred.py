@@ -14,7 +14,8 @@ from torch import nn
 
 from ..layers.attention import Seam, comfy_import_seam
 from ..layers.sequence.attention_alone import AttentionAlone
-from ..layers.sequence.stack import Follow, Stack, along, along_last, boundaries, per_frame
+from ..layers.sequence.follow import Follow, along, along_last, boundaries, per_frame
+from ..layers.sequence.stack import Stack
 from ..layers.sequence.tokens import Kind
 from ..layers.tensor.sharding import Shard
 from .policy import Policy

@@ -13,8 +13,8 @@ from parallel_core.comm.group import TransferHandle
 from parallel_core.comm.mesh import build_mesh
 from parallel_core.layers.attention import Attention
 from parallel_core.layers.sequence import partial_attention, ulysses_ring
+from parallel_core.layers.sequence.follow import boundaries, per_frame
 from parallel_core.layers.sequence.partial_attention import aligned, attend_to_part, merge
-from parallel_core.layers.sequence.stack import boundaries, per_frame
 from parallel_core.layers.sequence.tokens import JOINT, TokenLayout, Tokens, select
 from parallel_core.layers.sequence.ulysses_ring import SequenceAttention
 from support.attention import random_mask, sdpa
