@@ -1,15 +1,69 @@
 """Describes a run's first step to the planner: one prompt's arguments, and how many there are."""
 
+from dataclasses import dataclass
+from typing import Any
+
 import comfy.samplers
 from comfy.model_base import BaseModel
 from torch import Tensor
 
 from ...parallel_core import nested
 from ...parallel_core.comfyui.denoiser_arguments import arguments_of
+from ...parallel_core.layers.attention import OVERRIDE
+from ...parallel_core.layers.model_patches import model_patches_in
 from ...parallel_core.nested import Inputs
-from .auto_plan import Step
+from ...parallel_core.proof.proof_inputs import kind_of_call
 from .call_builder import chunks_in
 from .comfy_types import CondsByPrompt, Options, StepConds
+
+_DEFAULT_STEPS = 20  # A sampler that shows no sigmas is taken to make this many.
+
+
+@dataclass(frozen=True)
+class Step:
+    """A run's first step, which shows the planner the work.
+
+    Attributes:
+        inputs: The denoiser's arguments for one prompt.
+        prompts: The number of prompts in the step.
+        options: ComfyUI's `transformer_options`.
+        is_guided: Whether the run has a ControlNet, or GLIGEN, which is code.
+    """
+
+    inputs: Inputs
+    prompts: int
+    options: dict[str, Any]
+    is_guided: bool = False
+
+    @property
+    def latent(self) -> Tensor:
+        return nested.tensors(self.inputs)[0]
+
+    @property
+    def steps(self) -> int:
+        sigmas = self.options.get("sample_sigmas")
+        return _DEFAULT_STEPS if sigmas is None else max(len(sigmas) - 1, 1)
+
+    @property
+    def kind(self) -> str:
+        """Steps of one kind make the same kinds of calls, whatever their sizes."""
+        return f"a step of {self.prompts} {self.is_guided} {kind_of_call(self.inputs)}"
+
+    @property
+    def model_patches(self) -> list[tuple[str, object]]:
+        """Each model patch, after its site."""
+        found = model_patches_in({"transformer_options": self.options})
+        return [(site, patch) for site, _, patch in found]
+
+    @property
+    def has_code(self) -> bool:
+        """Whether other nodes have put functions of their own into the model's call."""
+        return bool(self.model_patches) or OVERRIDE in self.options
+
+    @property
+    def stays_on_this_machine(self) -> bool:
+        """Code may not go to another machine, and a ControlNet's output is too large to."""
+        return self.has_code or self.is_guided
 
 
 def step_from_conds(

@@ -65,12 +65,12 @@ class _Pair:
 class CfgParallel:
     """Routes a run's calls to the CFG groups. It lives in the host, as long as the run.
 
-    `has_policy` tells whether the model has a policy. Only then can the workers find out whether
+    Only if the model `has_written_policy` can the workers find out whether
     a model patch needs the part of the batch that the other group has.
     """
 
-    def __init__(self, send: Send, warnings: RunWarnings, has_policy: bool) -> None:
-        self._send, self._warnings, self._has_policy = send, warnings, has_policy
+    def __init__(self, send: Send, warnings: RunWarnings, has_written_policy: bool) -> None:
+        self._send, self._warnings, self._has_written_policy = send, warnings, has_written_policy
         self._pair: _Pair | None = None
         # A call that is not cut goes to this group, which holds its branch's stale state and cache.
         self._cfg_rank = 0
@@ -104,12 +104,14 @@ class CfgParallel:
         return [outputs[cfg_rank][index] for index, cfg_rank in enumerate(cfg_ranks)]
 
     def cuts(self, call: Call, chunks: int) -> bool:
-        """Whether `call` would try to cut this call's batch, and not send it whole."""
-        pairs = self._pair and self._pair.state in (
-            _PairState.AWAITING_FIRST,
-            _PairState.HOLDING_FIRST,
-        )
-        if call.job.plan.cfg == 1 or pairs or (call.model_patches and not self._has_policy):
+        """Whether this call's batch would be cut between the CFG groups, and not sent whole."""
+        pairing = (_PairState.AWAITING_FIRST, _PairState.HOLDING_FIRST)
+        is_paired = self._pair and self._pair.state in pairing
+        if (
+            call.job.plan.cfg == 1
+            or is_paired
+            or (call.model_patches and not self._has_written_policy)
+        ):
             return False
         return chunks > 1 and len(nested.tensors(call.inputs)[0]) % chunks == 0
 
@@ -126,7 +128,7 @@ class CfgParallel:
             return self._pair_or_cut(call, chunks)
         # A model patch may need the whole batch. The workers tell, at the first attempt to cut.
         origins = refusals.origins(call.model_patches)
-        if self._has_policy and origins not in self._mixing_patches:
+        if self._has_written_policy and origins not in self._mixing_patches:
             try:
                 return self._pair_or_cut(call, chunks)
             except PatchRejected:

@@ -26,9 +26,11 @@ from .capture_inputs import step_from_call, step_from_conds
 from .comfy_types import CondsByPrompt, Options, StepConds
 from .host import HostServices
 from .outside_forward import redirect_methods
+from .outside_run import call_outside_run
 from .patch_pickling import register_host_layers
 from .policy_inference import PolicyInference
-from .run import LoadedClone, Run, call_outside_run
+from .reservation import LastStateBytes
+from .run import LoadedClone, Run
 
 _model_ids = itertools.count()
 
@@ -50,11 +52,11 @@ class RemoteDenoiser:
         )
         self.run: Run | None = None
         self.model_plans = model_plans_of(denoiser)
-        is_coarse = quantises_attention(host.comfy.describe()["flags"])
-        self.prover = Prover(self.model_plans.network, host.session, host.verdicts, is_coarse)
+        is_quantised = quantises_attention(host.comfy.describe()["flags"])
+        self.prover = Prover(self.model_plans.network, host.session, host.verdicts, is_quantised)
         self.planner = AutoPlanner(base_model, loaded.dtypes, host, self.model_plans)
         self.inference = PolicyInference(denoiser, self.model_plans, self.planner)
-        self.last_state_bytes: dict[tuple[Plan, tuple[int, ...]], float] = {}
+        self.last_state_bytes: LastStateBytes = {}
         self._base_model = weakref.ref(base_model)
         self._clone: LoadedClone | None = None
 

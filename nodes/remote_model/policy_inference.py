@@ -22,7 +22,8 @@ from ...parallel_core.policies import policy_for
 from ...parallel_core.policies.inferred import InferredPolicy, attach
 from ...parallel_core.proof.proof_inputs import kind_of_call
 from ...parallel_core.runtime.job import Job
-from .auto_plan import AutoPlanner, Step
+from .auto_plan import AutoPlanner
+from .capture_inputs import Step
 
 _CALLS_KEPT = 64
 

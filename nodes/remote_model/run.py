@@ -8,9 +8,9 @@ Each call of the denoiser then takes this path, and its output comes back along 
 
     Run.call -> CallBuilder.build -> CfgParallel.call -> send_calls -> Session.call
 
-Before it is sent, `RunProofs` must have a verdict for its kind. If that is a failure under Auto,
-the run goes back to PLANNING, and the call is built again for the next best plan. So it
-does if a split of the tokens by an inferred policy has failed, to split attention alone.
+Before a call is sent, `RunProofs` must have a verdict for its kind. After a failed proof the run
+goes back to PLANNING if it has another choice, and the call is built again: an inferred policy can
+still split attention alone, and Auto can take the next best plan.
 """
 
 import math
@@ -27,28 +27,26 @@ from torch import Tensor
 from ...parallel_core import nested
 from ...parallel_core.caching.decision import warn_if_short
 from ...parallel_core.engine.model_plan import ModelPlan
-from ...parallel_core.env import memory_limit
-from ...parallel_core.hardware.memory import total_bytes
 from ...parallel_core.layers.branch_state import StepInfo
 from ...parallel_core.nested import Inputs
 from ...parallel_core.overrides import Overrides
 from ...parallel_core.plan import Plan, describe, token_degree
 from ...parallel_core.planning.machine import Machine
-from ...parallel_core.planning.memory import StateBytes, check_state_fits
 from ...parallel_core.planning.model_plans import ModelPlans
-from ...parallel_core.runtime.host.prover import Claim, Prover
-from ...parallel_core.runtime.host.session import Session
+from ...parallel_core.runtime.host.prover import Prover
 from ...parallel_core.runtime.job import ControlNetSpec, Job
 from ...parallel_core.runtime.payloads import MethodCall
 from . import controlnet, hook_loras
-from .auto_plan import Auto, AutoPlanner, Step
+from .auto_plan import Auto, AutoPlanner
 from .budget import Budget
 from .call_builder import CallBuilder, chunks_in
+from .capture_inputs import Step
 from .cfg_parallel import CfgParallel, EvaluatePrompts, PlanChanged
 from .comfy_adapter import HostModels
 from .comfy_types import CondsByPrompt, Options, StepConds
 from .host import HostServices
 from .policy_inference import PolicyInference, check_gain
+from .reservation import LastStateBytes, Reservation
 from .run_proofs import ProofFailed, RunProofs, in_words
 from .run_warnings import RunWarnings
 from .sending import send_calls
@@ -78,8 +76,7 @@ class RunModel(Protocol):
     model_plans: ModelPlans
     prover: Prover
     inference: PolicyInference
-    # The bytes that the last run reserved for stale state and caches, by its plan and latent shape.
-    last_state_bytes: dict[tuple[Plan, tuple[int, ...]], float]
+    last_state_bytes: LastStateBytes
 
     def model_plan(self, plan: Plan) -> ModelPlan: ...
 
@@ -94,8 +91,9 @@ class Run:
     It is made when ComfyUI prepares sampling, and closed when ComfyUI cleans up. Nothing in it is
     ever reset, because the next run gets a new one.
 
-    `job` is what the next call takes to the workers. Three events change it: `plan`, `use_hooks`
-    and `use_clone`. `overrides` holds the run's changes to the host's models, which `close` undoes.
+    `job` is what the next call takes to the workers. It changes in `plan`, `use_hooks` and
+    `use_clone`, and with an inferred policy. `overrides` holds the run's changes to the host's
+    models, which `close` undoes.
     """
 
     def __init__(
@@ -120,19 +118,17 @@ class Run:
 
         self._machine: Machine | None = None  # `begin` measures it for `plan`.
         self._first_step: Step | None = None  # It is kept if the run may have to choose again.
-        self._infers = model.inference.is_needed(clone.job.plan, clone.auto is not None)
+        self._needs_inference = model.inference.is_needed(clone.job.plan, clone.auto is not None)
         self._is_plan_chosen = False  # True once the planner has replaced the clone's plan.
         self._warnings = RunWarnings()
         self._set_up_for_plan()
-        self._cfg_parallel = _cfg_parallel(self._session, self._model_plan, self._warnings)
+        send = partial(send_calls, self._session, self._warnings)
+        self._cfg_parallel = CfgParallel(send, self._warnings, self._model_plan.has_written_policy)
+        self._reservation = Reservation(self._session, self._latent_shape, model.last_state_bytes)
         self._proofs = RunProofs(model.prover, model.model_plans, self._session.status)
 
         self._has_checked_model = False
         self._has_checked_length = False
-        # These are the bytes for stale keys, values and cached features on each worker: how many
-        # the session was asked to reserve, and how many are free for them.
-        self._reserved_state_bytes = 0.0
-        self._free_state_bytes = 0.0
 
     @property
     def awaits_first_step(self) -> bool:
@@ -149,7 +145,7 @@ class Run:
         self._host.comfy.keep_memory_for(host_models)
         self._machine = machine = self._model.planner.machine_for(self.job, self._clone.auto)
         needs_shares = machine is not None and not machine.is_even and not self.job.plan.shares
-        if self._clone.auto or needs_shares or self._infers:
+        if self._clone.auto or needs_shares or self._needs_inference:
             self.phase = Phase.PLANNING
         else:
             self._load_workers()
@@ -162,11 +158,11 @@ class Run:
         REVIEWING its advice only goes to the log and the panel.
         """
         assert self.awaits_first_step
-        self._first_step = first_step if self._clone.auto or self._infers else None
-        if self._infers:
+        self._first_step = first_step if self._clone.auto or self._needs_inference else None
+        if self._needs_inference:
             self._model.inference.begin_run(first_step)
             self._follow_policy()
-        failures = partial(self._failed_proofs, first_step)
+        failures = partial(self._proofs.failures, self.job, first_step.kind)
         advice = None
         if self._machine:
             advice = self._model.planner.advise(
@@ -227,20 +223,23 @@ class Run:
         if not self._has_checked_model:  # Some packs alter a model only around its calls.
             self._model.check_unaltered()
             self._has_checked_model = True
-        uncovered = self._cover(inputs) if self._infers else None
+        uncovered = self._cover(inputs) if self._needs_inference else None
         call, chunks = self._builder.build(self.job, inputs), chunks_in(inputs)
         if uncovered:
             self._warnings.warn_unsplit(uncovered)
             call = replace(call, unsplit=True)
+        reload = partial(self._reservation.reload, self.job, self._budget)
         try:
-            self._proofs.require(call, chunks, self._cfg_parallel.cuts(call, chunks), self._reload)
+            self._proofs.require(call, chunks, self._cfg_parallel.cuts(call, chunks), reload)
         except ProofFailed as failure:
             self._choose_again(failure)
             return self.call(inputs)
         # Branches show only as their calls arrive, and the first two steps show them all.
         if self._model_plan.keeps_state and call.step_info.step <= 1 and not call.unsplit:
             self._warn_if_too_short(call.step_info)
-            self._reserve_for_branch(nested.tensors(inputs)[0].shape, call.step_info, chunks)
+            shape = nested.tensors(inputs)[0].shape
+            state = self._budget.record_call(shape, call.step_info, chunks)
+            self._reservation.grow(self.job, self._model_plan, self._budget, state)
         try:
             return self._cfg_parallel.call(call, chunks)
         except PlanChanged:
@@ -308,24 +307,14 @@ class Run:
         self._session.status.begin(job)
         line = f"{describe(job.plan)} on {', '.join(job.devices)}"
         self._host.comfy.show_plan(self._clone.node_ids, line)
-        self._prepare_session(self._budget.state_bytes())
-
-    def _reload(self) -> None:
-        """Have new workers take the job, after a proof has ended the old ones."""
-        self._session.prepare(self.job, self._budget.need(self._reserved_state_bytes))
-
-    def _failed_proofs(self, step: Step, plan: Plan) -> dict[str, str]:
-        """Say which parts of `plan` Auto has had to give up for steps like this one, and why."""
-        known = partial(self._model.prover.known, self.job, kind=step.kind, warn=False)
-        verdicts = {claim: known(claim) for claim in Claim.of(plan)}
-        return {str(claim): in_words(verdict) for claim, verdict in verdicts.items() if verdict}
+        self._reservation.load(job, self._model_plan, self._budget, self._budget.state_bytes())
 
     def _choose_again(self, failure: ProofFailed) -> None:
         """Go on with attention alone, or under Auto with the best plan left, or raise `failure`."""
         if self._first_step is None:
             raise failure
         obstacle = f"a split of its tokens {in_words(failure.verdict)}"
-        # What has kept one proof from running would keep that of attention alone from it too.
+        # If this proof could not be made, then that of attention alone could not be either.
         is_wrong = token_degree(failure.claim.plan) > 1 and failure.verdict.outcome != "unverified"
         if not (is_wrong and self._model.inference.fall_back(self._first_step, obstacle)):
             if not self._clone.auto:
@@ -343,45 +332,3 @@ class Run:
         if not self._has_checked_length and step_info.steps:
             warn_if_short(self.job.plan, step_info.steps)
         self._has_checked_length = True
-
-    def _reserve_for_branch(self, shape: Sequence[int], step_info: StepInfo, chunks: int) -> None:
-        """Reserve memory for this call's branch too. That may offload weights in mid-run."""
-        state = self._budget.record_call(shape, step_info, chunks)
-        if state.total > self._reserved_state_bytes:
-            self._prepare_session(state)
-        check_state_fits(self._model_plan, state, self._free_state_bytes)
-
-    def _prepare_session(self, state: StateBytes) -> None:
-        """Have the workers hold the job, with memory left for `state` if offload can free it."""
-        job = self.job
-        # What not even an empty device could hold is refused before anything loads.
-        smallest_device = min(memory_limit(), *map(total_bytes, job.devices))
-        check_state_fits(self._model_plan, state, smallest_device)
-        # Start with what the last such run came to need, or weights would move twice in every run.
-        key = (job.plan, self._latent_shape)
-        reserved = max(state.total, self._model.last_state_bytes.get(key, 0))
-        self._reserved_state_bytes, self._model.last_state_bytes = reserved, {key: reserved}
-        self._session.prepare(job, self._budget.need(reserved))
-        self._free_state_bytes = self._session.free_bytes_for_state()
-
-
-def call_outside_run(session: Session, model: RunModel, job: Job, inputs: Inputs) -> object:
-    """Serve a node that calls the model without preparing to sample. No state outlasts the call."""
-    if model.inference.is_needed(job.plan):
-        model.inference.begin_run(Step(inputs, 1, inputs.get("transformer_options") or {}))
-    else:
-        model.inference.set_aside()
-    job = model.inference.with_policy(job)
-    warnings, model_plan = RunWarnings(), model.model_plans.checked(job.plan)
-    model.inference.end_run()
-    call, chunks = CallBuilder(model_plan, warnings).build(job, inputs), chunks_in(inputs)
-    cfg_parallel = _cfg_parallel(session, model_plan, warnings)
-    proofs = RunProofs(model.prover, model.model_plans, session.status)
-    # Outside a run, each request loads the workers by itself.
-    proofs.require(call, chunks, cfg_parallel.cuts(call, chunks), reload=lambda: None)
-    return cfg_parallel.call(call, chunks)
-
-
-def _cfg_parallel(session: Session, model_plan: ModelPlan, warnings: RunWarnings) -> CfgParallel:
-    send = partial(send_calls, session, warnings)
-    return CfgParallel(send, warnings, has_policy=model_plan.has_written_policy)

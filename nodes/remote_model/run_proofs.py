@@ -1,8 +1,9 @@
-"""Sees to it that no call of a run is split in a way that has not been put to the proof."""
+"""Has the split of each kind of call in a run proved, before the first such call is sent."""
 
 import logging
 import time
 from collections.abc import Callable
+from functools import partial
 
 from ...parallel_core import nested
 from ...parallel_core.engine.model_plan import ModelPlan
@@ -12,7 +13,7 @@ from ...parallel_core.proof.proof_inputs import kind_of_call
 from ...parallel_core.proof.verdict import Verdict
 from ...parallel_core.runtime.host.prover import Claim, Prover
 from ...parallel_core.runtime.host.status import Status
-from ...parallel_core.runtime.job import Call
+from ...parallel_core.runtime.job import Call, Job
 from .cfg_parallel import cut_batch
 
 log = logging.getLogger("distri")
@@ -70,6 +71,12 @@ class RunProofs:
             for claim, verdict in verdicts.items():
                 self._act_on(verdict, claim, model_plan, call, how)
         self._settled.add((job.plan, kind, is_cut and chunks))
+
+    def failures(self, job: Job, kind_of_step: str, plan: Plan) -> dict[str, str]:
+        """Say which claims of `plan` Auto has had to give up for such steps, and why."""
+        known = partial(self._prover.known, job, kind=kind_of_step, warn=False)
+        verdicts = {claim: known(claim) for claim in Claim.of(plan)}
+        return {str(claim): in_words(verdict) for claim, verdict in verdicts.items() if verdict}
 
     def _act_on(
         self, verdict: Verdict, claim: Claim, model_plan: ModelPlan, call: Call, how: str

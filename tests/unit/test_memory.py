@@ -177,7 +177,13 @@ def test_the_planner_offloads_exactly_what_the_loader_would_lack(name, fields, c
     for lacking in (0, 1000):
         device = machines.Device("cpu", machines.Speed(*[1e9] * 7), needed - lacking)
         machine = machines.Machine((device,) * plan.world_size, machines.Link(1e9, 0))
-        advice = planner.advise(job, None, machine, budget, auto_plan.Step(inputs, 2, {}))
+        advice = planner.advise(
+            job,
+            None,
+            machine,
+            budget,
+            pack_module("nodes.remote_model.capture_inputs").Step(inputs, 2, {}),
+        )
         prediction = advice.option.prediction
         assert prediction.streamed + max(prediction.lacking) == pytest.approx(lacking, abs=1)
 
