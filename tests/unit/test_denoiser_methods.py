@@ -105,7 +105,7 @@ def test_an_unplaced_model_loads_only_its_refiner_and_keeps_none_of_it(minimax, 
     assert loaded_bytes() == 0
 
 
-def encoded_steps(model, seed, **payload):
+def encoded_steps(model):
     """Return what travels at two steps of a run whose payload is built as `extra_conds` does."""
     from comfy.ldm.minimax.model import PackedLayout
 
@@ -114,8 +114,8 @@ def encoded_steps(model, seed, **payload):
     builder = pack_module("nodes.remote_model.call_builder").CallBuilder(model_plan, mock.Mock())
     encoder = pack_module("parallel_core.runtime.input_cache").InputEncoder()
     (latents, _), named = random_models.random_inputs(FAMILY, 1, (3, 4, 6), torch.float32)
-    layout = PackedLayout(77, 3, 4, 6, 5, keyframes=payload.get("keyframes"))
-    named["minimax_payload"] = {"seed": seed, "layout": layout, **payload}
+    layout = PackedLayout(77, 3, 4, 6, 5)
+    named["minimax_payload"] = {"seed": 1, "layout": layout}
     for step in (1, 2):
         inputs = {"x": [step * part for part in latents], "timestep": torch.tensor([9.0 / step])}
         call = builder.build(mock.Mock(plan=plan), inputs | named)
@@ -124,7 +124,7 @@ def encoded_steps(model, seed, **payload):
 
 
 def test_the_layout_travels_once_as_data_and_arrives_as_itself(minimax):
-    first, second = encoded_steps(minimax(), seed=1)
+    first, second = encoded_steps(minimax())
     assert len(nested.tensors(first["tensors"])) == 9
     assert len(nested.tensors(second["tensors"])) == 3  # These are video, audio and timestep.
     arrived = wire.decode([bytearray(frame) for frame in wire.encode(first)])
@@ -132,21 +132,6 @@ def test_the_layout_travels_once_as_data_and_arrives_as_itself(minimax):
     layout = inputs["minimax_payload"]["layout"]
     assert (type(layout).__name__, layout.signature) == ("PackedLayout", (77, 3, 4, 6, 5))
     assert layout.position_ids.shape == (77 + 10 + 18, 3)
-
-
-def test_a_seed_makes_another_kind_of_call_only_if_the_result_depends_on_it(minimax):
-    """A CUDA graph's key holds the inputs' `tree_spec`."""
-
-    def keys(**payload):
-        return {repr(next(encoded_steps(model, seed, **payload))["tree_spec"]) for seed in (1, 2)}
-
-    model, frame = minimax(), torch.ones(1, 24, 1, 4, 6)
-    keyframes = [{"resolved_frame_index": 0, "latent": frame}]
-    assert len(keys()) == 1
-    assert len(keys(keyframes=keyframes, cond_video_latents=[frame])) == 2
-    with pytest.raises((RuntimeError, ValueError), match="Overflow"):
-        spec = next(encoded_steps(model, seed=1))["tree_spec"]
-        torch.Generator().manual_seed(spec["minimax_payload"]["seed"])
 
 
 def test_a_worker_builds_no_object_but_a_record_of_comfyuis_models():

@@ -203,7 +203,7 @@ def test_a_clone_loaded_in_mid_run_brings_its_loras_and_keeps_the_chosen_plan(mo
     planner.machine_for.return_value, planner.advise.return_value = EVEN, advice_for(ulysses=2)
     model = model.with_settings(auto=True)
     run = begin(model)
-    run.plan(mock.sentinel.first_step)
+    run.plan(mock.Mock(kind="a step"))
     with_lora(model).load(model.load_device)
     assert (list(run.job.lora_patches), run.job.plan.ulysses) == ([BIAS], 2)
 
