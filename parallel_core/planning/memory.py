@@ -11,10 +11,10 @@ A `Footprint` says what one prompt takes in the unsplit model. `RankMemory` divi
 """
 
 import math
+import statistics
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from statistics import mode
 from typing import NamedTuple
 
 from torch import nn
@@ -208,7 +208,9 @@ def footprint_of(
     rows = split_layers([first.module], policy.shards).rows
     # An inferred policy may have no rule for this block. Most of its linears read the stream.
     linears = filter(is_linear, first.module.modules())
-    width = width_of(rows[0], 0) if rows else mode(width_of(layer, 1) for layer in linears)
+    width = (
+        width_of(rows[0], 0) if rows else statistics.mode(width_of(layer, 1) for layer in linears)
+    )
     image_tokens = round(policy.tokens(model_plan.model, shape) * growth)
     tokens = image_tokens + text_tokens if TEXT in first.streams.values() else image_tokens
     # The heads together may be wider than the stream, as MiniMax H3's are.

@@ -1,7 +1,7 @@
 """diffusers' Flux."""
 
 from ..caching.signals import Signal
-from ..layers.attention import dispatch_seam
+from ..layers.diffusers_seams import dispatch_seam
 from ..layers.sequence.follow import along
 from ..layers.sequence.stack import Stack
 from ..layers.sequence.tokens import IMAGE, JOINT, TEXT

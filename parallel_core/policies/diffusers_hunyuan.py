@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ..caching.signals import Signal
-from ..layers.attention import dispatch_seam
+from ..layers.diffusers_seams import dispatch_seam
 from ..layers.sequence.follow import along, boundaries
 from ..layers.sequence.stack import Stack
 from ..layers.sequence.tokens import IMAGE, TEXT

@@ -1,7 +1,7 @@
 """diffusers' PixArt alpha and sigma."""
 
 from ..caching.signals import Signal
-from ..layers.attention import sdpa_seam
+from ..layers.diffusers_seams import sdpa_seam
 from ..layers.sequence.stack import Stack
 from ..layers.sequence.tokens import IMAGE
 from .diffusers_parts import ATTENTION, FEED_FORWARD, own_speedups, processors

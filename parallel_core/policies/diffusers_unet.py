@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from ..layers.attention import sdpa_seam
+from ..layers.diffusers_seams import sdpa_seam
 from ..nested import Inputs
 from .banding import Banding
 from .diffusers_parts import ATTENTION, FEED_FORWARD, PLAIN_PROCESSORS, RESIDUAL, processors

@@ -1,6 +1,6 @@
 """The two small models of `distri doctor --verify`."""
 
-from ..layers.attention import sdpa_seam
+from ..layers.diffusers_seams import sdpa_seam
 from ..layers.sequence.stack import Stack
 from ..layers.sequence.tokens import IMAGE
 from ..layers.tensor.sharding import Shard
