@@ -1,7 +1,7 @@
 """A model family is data: a policy that says which layers split how.
 
 Policies name classes and import none, so a family that has moved cannot break the others.
-docs/families.md says how to add one.
+docs/policies.md says how to add one.
 """
 
 from importlib import import_module

@@ -1,4 +1,4 @@
-"""docs/families.md shows a real policy, names files that exist, and covers every field."""
+"""docs/policies.md shows a real policy, names files that exist, and covers every field."""
 
 import re
 from dataclasses import fields
@@ -11,7 +11,7 @@ from parallel_core.layers.sequence.stack import Stack
 from parallel_core.policies.banding import Banding
 from parallel_core.policies.policy import Policy
 
-GUIDE = (ROOT / "docs/families.md").read_text(encoding="utf-8")
+GUIDE = (ROOT / "docs/policies.md").read_text(encoding="utf-8")
 
 
 def test_the_example_is_wans_whole_policy():
