@@ -2,8 +2,8 @@
 
 Each piece of state has one owner, according to how long it lasts:
 
-    the process   HostServices     host.py       the session, the profiler and other machines
-    a model       RemoteDenoiser   denoiser.py   the replaced forward, and what the planner knows
+    the process   HostServices     host.py       the session, profiler, verdicts and machines
+    a model       RemoteDenoiser   denoiser.py   the replaced forward, planner, prover and policy
     a clone       RemotePatcher    patcher.py    LoRA patches, and the Set nodes' `Settings`
     a run         Run              run.py        the job, its phase, and the memory reserved for it
 

@@ -151,7 +151,7 @@ def chunks_in(inputs: Inputs) -> int:
 
 
 def _with_records_as_data(inputs: Inputs) -> Inputs:
-    """The options stay as they are, since their objects are pickled with the model patches."""
+    """Turn each record into a dict, but for the options, whose objects go with model patches."""
     return {
         name: value if name == "transformer_options" else input_objects.as_data(value)
         for name, value in inputs.items()

@@ -2,7 +2,7 @@
 
 ComfyUI and other nodes call more of a denoiser than its forward. `extra_conds`, for example, runs
 the text refiners of MiniMax H3 and Anima, and LTX's connectors. So each method of the denoiser and
-of its layers is tried in the host, and is stopped before it computes with a weight:
+of its layers starts in the host, and is stopped before it computes with a weight:
 
 - One that needs no weight, such as a patchifier, runs to its end in the host.
 - One of the denoiser, or of a child of it, then runs in the workers.
@@ -27,7 +27,7 @@ from ...parallel_core.policies.comfy_host import STATEFUL_METHODS
 from ...parallel_core.runtime.payloads import MethodCall
 from .call_builder import objects_in
 
-# Has the workers run a method, and returns its output.
+# An `InWorkers` has the workers run a method, and returns its output.
 InWorkers = Callable[[MethodCall], object]
 
 _IS_REAL = "distri_is_real"
@@ -92,7 +92,7 @@ class _Method:
             if isinstance(mode, _StopAtWeights) and self._name == "forward":
                 _stop_at_weights(self._own_weights())  # A quantised layer may skip the dispatcher.
             return self.__wrapped__(*args, **kwargs)
-        # The try may write into its arguments before it comes to a weight.
+        # The attempt in the host may write into its arguments before it comes to a weight.
         given = nested.map_tensors(torch.clone, [list(args), kwargs])
         try:
             with _StopAtWeights():
@@ -123,7 +123,7 @@ class _Method:
 
 
 class _NeedsWeights(BaseException):
-    """Ends a try in the host. It is no `Exception`, which the model's own code might catch."""
+    """Ends an attempt in the host. Were it an `Exception`, the model's code might catch it."""
 
 
 class _StopAtWeights(TorchDispatchMode):

@@ -53,7 +53,7 @@ class PolicyInference:
         self._failed: dict[str, str] = {}  # By the kind of step, how a split of tokens has failed.
 
     def is_needed(self, plan: Plan, is_auto: bool = False) -> bool:
-        """CFG parallel and offload need no policy."""
+        """Whether such a run needs an inferred policy. CFG parallel and offload need none."""
         return not self._is_written and (is_auto or plan.world_size > plan.cfg)
 
     def with_policy(self, job: Job) -> Job:
@@ -77,7 +77,7 @@ class PolicyInference:
         self._put_in_force(None)
 
     def begin_run(self, first_step: Step) -> None:
-        """Put a policy in force for a run. It still covers earlier runs if it can.
+        """Put a policy in force for a run. If it can be, it is merged with the last run's.
 
         Workers load the model anew whenever its policy changes, so that must be rare.
         """
@@ -95,7 +95,7 @@ class PolicyInference:
             self._put_in_force(replace(self._policy, eager_because=alike.eager_because))
         if not (splits_tokens and self._policy.stacks):
             return None  # Any attention can be split by heads, whatever the call.
-        # The weights are cut by now. Whether those cuts suit this call is for its proof to tell.
+        # The weights are cut by now, so the shards stay. This call's proof will test them.
         found = replace(self._infer(inputs), shards=self._policy.shards)
         merged = self._policy.merged(found)
         if merged is None:

@@ -77,7 +77,7 @@ class _Window:
 
 
 class FrameHistories:
-    """The histories of a run's frames on one rank, and the caches that its windows take turns at.
+    """The histories of a run's frames on one rank, and one cache for each shape of window.
 
     A rank's `Decider` has one. The caches last from run to run, as CUDA graphs hold their buffers.
     """

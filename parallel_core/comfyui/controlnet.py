@@ -64,7 +64,7 @@ def _structure(network: nn.Module) -> list[object]:
         )
         for name, layer in network.named_modules()
     ]
-    # Under dynamic VRAM a linear has its weight and bias in the file's order, so none is compared.
+    # A dict has no order to compare. Under dynamic VRAM a linear's weights are in the file's order.
     return [*layers, {name: weight.shape for name, weight in network.named_parameters()}]
 
 

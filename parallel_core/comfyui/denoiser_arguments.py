@@ -14,7 +14,10 @@ class _Captured(Exception):
 
 
 def arguments_of(model: BaseModel, x: Tensor, sigma: Tensor, conditioning: Inputs) -> Inputs:
-    """No ControlNet, wrapper or model patch runs, so no other node learns of this call."""
+    """Return the denoiser's arguments by name, which are empty if ComfyUI never calls it.
+
+    No ControlNet, wrapper or model patch runs, so no other node learns of this call.
+    """
 
     def capture(*args: object, **kwargs: object) -> None:
         raise _Captured(args, kwargs)

@@ -27,7 +27,7 @@ RunPass = Callable[[Forward, Inputs], object]
 
 
 def blocks_to_replay(model: nn.Module, policy: Policy | None) -> list[Block]:
-    """Return the blocks that replay by themselves, or none if the whole forward is to."""
+    """Return the blocks that replay by themselves, or none if the whole forward replays."""
     if policy and policy.replays_stack_only:
         (stack,) = policy.stacks
         with suppress(LookupError):  # A plan that needs the blocks has been refused already.
@@ -51,7 +51,7 @@ class StackReplay:
     def __init__(self, blocks: Sequence[Block], run_pass: RunPass, is_probe: bool) -> None:
         self._blocks, self._run_pass, self._is_probe = blocks, run_pass, is_probe
         self._is_in_pass = False
-        # The forward must give these to each later block: the stack's result, and the rest as ever.
+        # Each later block must get these: the stack's result, and the first block's other inputs.
         self._expected: Inputs = {}
 
     def run(self, forward: Forward, inputs: Inputs) -> object:
@@ -89,7 +89,9 @@ class StackReplay:
         objects = {name: value for name, value in arguments.items() if _is_object(value)}
 
         def all_blocks(plain: Inputs) -> object:
-            own = plain | {name: _with(value, plain[name]) for name, value in objects.items()}
+            own = plain | {
+                name: _with_attributes(value, plain[name]) for name, value in objects.items()
+            }
             with Overrides() as overrides:
                 overrides.set(self, "_is_in_pass", True)
                 for block in self._blocks:
@@ -110,7 +112,7 @@ def _attributes(value: object) -> Inputs:
     return {name: getattr(value, name) for name in names}
 
 
-def _with(value: object, attributes: Inputs) -> object:
+def _with_attributes(value: object, attributes: Inputs) -> object:
     changed = copy.copy(value)
     for name, attribute in attributes.items():
         setattr(changed, name, attribute)

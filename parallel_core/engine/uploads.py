@@ -35,7 +35,8 @@ def without_uploads(model: nn.Module, policy: Policy | None) -> Iterator[None]:
 def _on_last_device(function: Callable[..., object]) -> Callable[..., object]:
     """Make the device of the last tensor among a function's arguments its default."""
 
-    def on_device(*args: object, **kwargs: object) -> object:  # A partial would be no method.
+    # This may be set on a class, where a `partial` would not be bound as a method.
+    def on_device(*args: object, **kwargs: object) -> object:
         with nested.tensors([args, kwargs])[-1].device:
             return function(*args, **kwargs)
 

@@ -1,6 +1,6 @@
 """Finds operators that look beyond one token, by comparing a block's operators at two sizes.
 
-This only saves a proof that would fail. What it overlooks, the proof still finds.
+This only saves a proof that would fail. Whatever it overlooks is left for the proof to find.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,10 +14,11 @@ from .recording import Operator
 
 Lengths = tuple[int, int]  # This is one axis's length at the first size and at the second.
 
-# These mix along whichever axis grows, and those along the axes that their last argument names.
+# An operator with one of these words in its name mixes along whichever axis grows.
 _MIXING = ("conv", "pool", "upsample", "group_norm", "instance_norm", "scaled_dot_product", "fft")
+# These mix along the axes that an argument names.
 _MIXING_ALONG = {"softmax", "log_softmax", "cumsum", "cumprod", "roll", "flip", "sort"}
-# These number the tokens, if they make an axis that grows out of none.
+# These number the tokens, if their result has an axis that grows and their inputs have none.
 _NUMBERING = {"arange", "linspace", "slice", "narrow"}
 
 

@@ -47,14 +47,14 @@ class LinearCall:
     """One linear in a block.
 
     Attributes:
-        rows: How many vectors it was given.
+        vectors: How many vectors it was given.
         sources: The sources of its input.
         joined: The widths of the tensors that were concatenated to make its input, if any were.
-        edges: Where the ranges of its output channels that the block takes apart begin and end.
+        edges: The channels of its output at which the block slices that.
         is_joined: Whether its output is set beside another's, so that heads may span the two.
     """
 
-    rows: int
+    vectors: int
     sources: Sources
     joined: tuple[int, ...]
     edges: set[int] = field(default_factory=set)

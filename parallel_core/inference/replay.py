@@ -1,4 +1,4 @@
-"""Finds out whether a CUDA graph may replay a model that nobody has read.
+"""Finds out whether a CUDA graph may replay a model that has no written policy.
 
 A replay freezes whatever Python decides. A graph's key covers the shapes and the plain arguments,
 and its warm-up finds reads from the GPU and uploads to it. That leaves what the model remembers or
@@ -28,7 +28,7 @@ from .recorder import record
 def with_replay_checked(
     found: InferredPolicy, network: nn.Module, forward: Forward, inputs: Inputs
 ) -> InferredPolicy:
-    """Add to `found` why it must run eagerly, or else what spares its graphs an upload."""
+    """Add to `found` why the model must run eagerly, or else the uploads that it must avoid."""
     uploads = _Uploads(sys.modules[type(network).__module__])
     with uploads:
         # Here even the smallest tensors have no values, as none on a GPU may be read.
@@ -38,7 +38,8 @@ def with_replay_checked(
         )
         first, second = next(recordings), next(recordings)
         if repr(first.operators) != repr(second.operators):
-            first, second = second, next(recordings)  # A graph's warm-up fills a memo likewise.
+            # The first call may have filled a memo. The eager call before a capture does that too.
+            first, second = second, next(recordings)
     if first.failure or first.passed_over:
         return replace(found, eager_because="it reads values from the GPU to decide what to run")
     if second.remembered:
@@ -50,7 +51,7 @@ def with_replay_checked(
 
 
 class _Uploads(TorchFunctionMode):
-    """Watches some calls for the two kinds of upload that a policy can spare a model."""
+    """Watches some calls for the two sorts of upload that `engine/uploads.py` can avoid."""
 
     def __init__(self, source: ModuleType) -> None:
         super().__init__()
@@ -73,7 +74,7 @@ class _Uploads(TorchFunctionMode):
         return output
 
     def _note_factory(self) -> None:
-        """Look for a caller that is a function beside the model's class, and ends on a tensor."""
+        """Look for a caller in the model's Python module whose last argument is a tensor."""
         for frame, _ in traceback.walk_stack(inspect.currentframe()):
             function = getattr(self._source, frame.f_code.co_name, None)
             if getattr(function, "__code__", None) is frame.f_code:

@@ -50,6 +50,7 @@ def _groups(trace: BlockTrace) -> Iterator[tuple[list[str], list[str]]]:
     """Yield the columns and the rows of each attention or MLP."""
     returned = frozenset().union(*trace.output_sources)
     columns = {p for p, call in trace.linears.items() if p not in returned and not call.is_joined}
+    # A linear that feeds anything but a row is no column, which may rule out further rows in turn.
     while True:
         rows, remaining = {}, set(columns)
         for path, call in trace.linears.items():
@@ -63,6 +64,7 @@ def _groups(trace: BlockTrace) -> Iterator[tuple[list[str], list[str]]]:
         if remaining == columns:
             break
         columns = remaining
+    # Rows that share a column, directly or through other rows, belong to one attention or MLP.
     while rows:
         members = set(next(iter(rows.values())))
         for _ in rows:
@@ -93,7 +95,7 @@ def _candidates(call: BlockCall, columns: list[str], rows: list[str]) -> Iterato
     ]
     rule = replace(rule, norms=spanning)
     if attention is None:
-        if not _is_per_sample(trace, rows[0]):  # Such a pair is too small to be worth a sum.
+        if not _is_per_sample(trace, rows[0]):  # Otherwise it is not worth an all-reduce.
             yield rule
         return
     widths = {width for own in sizes.values() for width in (*own, sum(own))} - {head_size}
@@ -133,7 +135,7 @@ def _width(block: nn.Module, path: str, dim: int) -> int:
 
 
 def _column_segments(call: BlockCall, path: str) -> list[int]:
-    """A fused layer's segments show in the ranges of its output that the block takes apart."""
+    """A fused layer's segments show in where the block slices its output."""
     edges = sorted(call.trace.linears[path].edges | {0, _width(call.module, path, 0)})
     return [stop - start for start, stop in pairwise(edges)]
 
@@ -203,8 +205,11 @@ def _copy_on_meta(module: nn.Module) -> nn.Module:
 
 
 def _is_per_sample(trace: BlockTrace, linear: str) -> bool:
-    """A sample may have two vectors, if its references have a timestep of their own."""
-    return trace.linears[linear].rows <= 2 * trace.attentions[0].query[0]
+    """Whether a linear reads vectors for each sample, and not for each token.
+
+    A sample may have two, if its references have a timestep of their own.
+    """
+    return trace.linears[linear].vectors <= 2 * trace.attentions[0].query[0]
 
 
 def _modulations(calls: Sequence[BlockCall], cut: set[nn.Module]) -> list[InferredShard]:

@@ -9,14 +9,13 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..nested import Inputs
-
-_READS = ("item", "_local_scalar_dense", "is_nonzero")
+from .meta import SCALAR_READS
 
 
 class GuessedValues(TorchDispatchMode):
     """During one trace, a number that is read is zero, and a boolean index selects everything.
 
-    So a mask seems to be even and to drop no token, which makes the blocks' work an upper bound.
+    So a mask seems to be uniform and to drop no token, which makes the blocks' work an upper bound.
     """
 
     def __torch_dispatch__(
@@ -27,7 +26,7 @@ class GuessedValues(TorchDispatchMode):
         kwargs: Inputs | None = None,
     ) -> object:
         name = func.overloadpacket.__name__
-        if name in _READS and args[0].is_meta:
+        if name in SCALAR_READS and args[0].is_meta:
             return func(torch.zeros((), dtype=args[0].dtype, device="cpu"))
         if name == "index":
             args = (args[0], [axis for index in args[1] for axis in _as_positions(index)])

@@ -16,9 +16,10 @@ from ..nested import Inputs
 
 META = torch.device("meta")
 
-# These operators return a value of a tensor, or a tensor whose shape depends on such values.
-_READS = {"item", "_local_scalar_dense", "is_nonzero", "equal", "nonzero", "bincount"}
-_MOST_INDICES = 2**20  # A larger tensor of whole numbers would take too long to compute.
+SCALAR_READS = {"item", "_local_scalar_dense", "is_nonzero"}  # These return a tensor's one value.
+# The result of the others here depends on all of a tensor's values, or its shape does.
+_READS = {*SCALAR_READS, "equal", "nonzero", "bincount"}
+_MOST_INDICES = 2**20  # A larger tensor of integers would take too long to compute.
 
 
 class ReadsValues(RuntimeError):
@@ -36,8 +37,8 @@ def meta_inputs(inputs: Inputs) -> Inputs:
 
 
 def _is_index(tensor: Tensor) -> bool:
-    is_whole = not (tensor.is_floating_point() or tensor.is_complex())
-    return is_whole and tensor.numel() <= _MOST_INDICES
+    is_integer = not (tensor.is_floating_point() or tensor.is_complex())
+    return is_integer and tensor.numel() <= _MOST_INDICES
 
 
 class RealIndices(TorchFunctionMode):

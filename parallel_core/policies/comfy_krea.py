@@ -1,4 +1,4 @@
-"""ComfyUI's Krea 2."""
+"""ComfyUI's Krea2."""
 
 from ..caching.signals import Signal
 from ..layers.sequence.follow import along, boundaries

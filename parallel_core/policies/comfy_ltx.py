@@ -47,7 +47,10 @@ def _guide_masks(guides: Any) -> list[RangeMask]:
 
 
 def _one_unmasked_range(tokens: Tokens, guides: Any) -> object:
-    """Unlike None, this has the block still ask for a kernel that can be trusted with a mask."""
+    """Have the block attend once, with no mask. The split then applies `_guide_masks` itself.
+
+    None would do that too, but the block could then choose a kernel that mishandles masks.
+    """
     own = copy.copy(guides)
     own.guide_start, own.tracked_count, own.tracked_mask = 0, len(tokens.image), None
     return own

@@ -1,4 +1,4 @@
-"""ComfyUI's variants of Wan that have a class of their own. They have Wan's blocks and its fits."""
+"""ComfyUI's variants of Wan that have a class of their own. They share Wan's blocks and signal."""
 
 from dataclasses import replace
 

@@ -78,7 +78,7 @@ class InferredStack:
         """Return a stack that serves the calls of both, if there is one."""
         follow, key_masks = self.follow | other.follow, self.key_masks | other.key_masks
         whole = {*self.whole, *other.whole}
-        # A position or a row for each frame may be moved in a call that has no need of it.
+        # Only what is cut along the tokens conflicts with `whole`. The other `Follow`s suit both.
         cut = {name for name, followed in follow.items() if "along" in followed.how}
         agree = (
             self._form() == other._form()

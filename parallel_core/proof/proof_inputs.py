@@ -1,4 +1,4 @@
-"""The inputs on which a split is proved, and the kind of input for which the verdict then holds."""
+"""The inputs on which a split is proved, and the kind of call for which the verdict then holds."""
 
 import math
 from collections.abc import Iterator
@@ -48,7 +48,7 @@ def _outline(value: object) -> str:
 
 
 def proof_inputs(model_plan: ModelPlan, inputs: Inputs, chunks: int) -> Iterator[Inputs]:
-    """Yield inputs like these, each for the case that the model rejects the one before.
+    """Yield inputs like these, in the order in which to try them until the model takes one.
 
     The last has the real size. The batch holds `chunks` prompts, and keeps all of them.
     """

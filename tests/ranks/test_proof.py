@@ -43,8 +43,8 @@ def test_a_fault_behind_small_gates_shows_in_its_layer(ranks):
 def _every_split(name, dtype):
     meshes = {axis: build_mesh(Plan(**{axis: 2})) for axis in ("patch", "tp")}
     model, call = TINY[name]()
-    for name in (name for stack in policy_for(model).stacks for name in stack.blocks):
-        while 0 < len(blocks := model.get_submodule(name)) < 4:  # The proof must leave some out.
+    for path in (path for stack in policy_for(model).stacks for path in stack.blocks):
+        while 0 < len(blocks := model.get_submodule(path)) < 4:  # The proof must leave some out.
             blocks.insert(0, copy.deepcopy(blocks[0]))
     inputs = inputs_of(model, call)
     splits = ["tp", "patch", *["ulysses", "ring"] * bool(policy_for(model).stacks)]

@@ -13,7 +13,7 @@ def held(server):
 
 
 @pytest.mark.parametrize("lora", [pytest.param(None, marks=full), 0.8])
-def test_tensor_parallel_cuts_on_the_rotation_groups_at_any_shares(server, lora):
+def test_tensor_parallel_cuts_on_the_rotation_groups(server, lora):
     """Of three groups of heads, 1.5 to a rank would be even."""
     check_convrot_minimax(server, lora=lora)
     (whole,) = held(server)

@@ -135,6 +135,7 @@ def test_the_layout_travels_once_as_data_and_arrives_as_itself(minimax):
 
 
 def test_a_worker_builds_no_object_but_a_record_of_comfyuis_models():
+    random_models.build("flux-small")  # A class that is not imported would be refused anyway.
     for names in [("pathlib", "Path"), ("comfy.ldm.flux.model", "Flux")]:
         with pytest.raises(ValueError, match=f"holds a {names[0]}"):
             input_objects.restored({"distri_class": names})

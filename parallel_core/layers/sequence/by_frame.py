@@ -29,7 +29,7 @@ class ByFrame:
         frames: The arguments that are `[B, frames, ...]`.
         stream: The argument that holds the tokens.
         length: The argument that says how many of the first tokens make the frames, if not all.
-        returns_residual: Whether a layer returns what the model adds to the tokens, and not them.
+        returns_residual: Whether a layer returns only what the model then adds to the tokens.
         streamed: The list of parts, within the layer, that offload streams in place of all of it.
     """
 

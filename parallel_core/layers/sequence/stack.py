@@ -227,6 +227,7 @@ class Block:
         return nested.map_leaves(lambda part: image if part is stream else part, output)
 
     def side_streams(self, output: BlockOutput) -> list[Tensor]:
+        """Return the streams in the block's output that every rank holds whole."""
         pairs = zip(nested.leaves(output), self.streams.values(), strict=True)
         return [stream for stream, kind in pairs if kind is SIDE]
 

@@ -1,4 +1,4 @@
-"""A file of results that are slow to make. Whatever is wrong with it, a run goes on."""
+"""A file of results that are slow to make. If it cannot be read or written, a run goes on."""
 
 import json
 import logging

@@ -30,7 +30,10 @@ class UnplacedModel:
         return is_same_model and pool is self._pool
 
     def call_method(self, job: Job, call: MethodCall) -> object:
-        """Only a call shows whose LoRAs it needs, so the first is repeated if it lacked any."""
+        """Run the method with the LoRAs of the weights that it reads.
+
+        Only a call shows which weights those are, so it is repeated if any of them lacked its LoRA.
+        """
         if not self._is_open:
             whole = Job(self._model_id, job.source, None, {}, Plan(), (self._pool.devices[0],))
             self._pool.ask(open_requests(whole, self._check_cancel), self._check_cancel)

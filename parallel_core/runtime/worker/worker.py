@@ -372,7 +372,7 @@ class Worker(Requests):
 
     @contextmanager
     def _proving(self, model: ModelId) -> Iterator["WorkerModel"]:
-        """A new kind of input may come in mid-run, so the engine is set aside and not closed."""
+        """A new kind of call may come in mid-run, so the engine is set aside and not closed."""
         suspended = self._engines[model].suspended() if model in self._engines else nullcontext()
         # Timing each attention kernel at the proof's sizes could take longer than the proof.
         with suspended, self._attention_routing.suspended():
@@ -380,7 +380,7 @@ class Worker(Requests):
         torch.cuda.empty_cache()
 
     def _for_proof(self, opened: "WorkerModel", encoded: EncodedInputs) -> Inputs:
-        # A proof runs no code of a node, so another machine may be asked for one.
+        # Model patches are never unpickled here, so this request is safe from another machine.
         inputs, _ = InputDecoder(self._device).decode(encoded | {"patches": None}, run=0)
         return opened.controlnets.with_features(inputs)
 
