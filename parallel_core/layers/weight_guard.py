@@ -74,7 +74,7 @@ class WeightGuard:
 def call_all_linears(model: nn.Module, overrides: Overrides) -> None:
     """Until `overrides` is undone, no fused kernel takes a weight of `model` from its layer.
 
-    A trace on the meta device needs that, since it counts and replaces the layers' forwards.
+    A trace and a proof need that, since they replace the layers' forwards.
     """
     for python_module, unfused in _unfused(model, set(model.modules())).items():
         overrides.set(python_module, _FUSED, unfused)

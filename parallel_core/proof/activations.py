@@ -15,6 +15,7 @@ from typing import TypedDict
 import torch
 from torch import Tensor, nn
 
+from ..layers.weight_guard import call_all_linears
 from ..overrides import Overrides
 
 _ROWS, _CHANNELS = 64, 64  # So many of a result's rows and channels are kept.
@@ -77,16 +78,24 @@ def round_anew(model: nn.Module, overrides: Overrides) -> None:
     of the weights, so it also shows how coarsely a kernel quantises its input to fp8 or int8.
     """
 
-    def run(forward: Callable[..., Tensor], x: Tensor, *args: object, **kwargs: object) -> Tensor:
+    def run(
+        layer: nn.Module, forward: Callable[..., Tensor], x: Tensor, *args: object, **kwargs: object
+    ) -> Tensor:
         if type(x) is not Tensor or not x.is_floating_point():
             return forward(x, *args, **kwargs)
         generator = torch.Generator(x.device).manual_seed(0)  # The model's own draws must not move.
-        change = x * torch.empty_like(x).uniform_(-0.25, 0.25, generator=generator)
+        size = x.abs() / 4
+        if getattr(layer, "quant_format", None) == "int8_tensorwise":
+            # A token's largest channel sets the step for all. Beside a trained model's outliers the
+            # others round to zero, and would again unless they change by a whole step.
+            size = size + x.abs().amax(-1, keepdim=True) / 127
+        change = size * torch.empty_like(x).uniform_(-1, 1, generator=generator)
         above = forward(x + change, *args, **kwargs)
         return above.lerp(forward(x - change, *args, **kwargs), 0.5)
 
+    call_all_linears(model, overrides)
     for _, layer in _layers(model):
-        overrides.set(layer, "forward", partial(run, layer.forward))
+        overrides.set(layer, "forward", partial(run, layer, layer.forward))
 
 
 def _layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:

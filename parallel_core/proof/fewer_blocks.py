@@ -5,6 +5,7 @@ pile up rounding, and under tensor parallel their whole weights would have to co
 """
 
 import re
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import Any
@@ -29,7 +30,7 @@ def learn_shortcuts(model: nn.Module, overrides: Overrides) -> Shortcuts:
     """
     shortcuts: Shortcuts = {}
     by_structure: dict[Hashable, object] = {}
-    structures = {path: _structure_of(path, block) for path, block in _blocks(model)}
+    structures = _structures(model)
     last = {structure: path for path, structure in structures.items()}
     have_run: set[str] = set()
 
@@ -79,6 +80,28 @@ def _blocks(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Modul
             yield prefix + name, child
         else:
             yield from _blocks(child, f"{prefix}{name}.")
+
+
+def _structures(model: nn.Module) -> dict[str, Hashable]:
+    """Describe each block by its path, so that blocks which are alike have equal descriptions.
+
+    A number that blocks share may be a window's size. One that no other has is the block's index.
+    """
+    blocks = dict(_blocks(model))
+    numbers = {
+        path: {
+            (_unnumbered(path), name, setting)
+            for name, layer in block.named_modules()
+            for setting in vars(layer).items()
+            if type(setting[1]) in (int, float)
+        }
+        for path, block in blocks.items()
+    }
+    counts = Counter(number for own in numbers.values() for number in own)
+    return {
+        path: (_structure_of(path, block), frozenset(n for n in numbers[path] if counts[n] > 1))
+        for path, block in blocks.items()
+    }
 
 
 def _structure_of(path: str, block: nn.Module) -> Hashable:

@@ -33,6 +33,10 @@ class Verdict:
     outcome: Outcome
     text: str
 
+    @property
+    def is_failure(self) -> bool:
+        return self.outcome in ("failed", "raised")
+
 
 @dataclass(frozen=True)
 class Difference:

@@ -87,6 +87,15 @@ def test_one_block_of_each_kind_runs_and_the_random_state_stays():
     assert judge(reference, [not_finite], 1e-4, lambda: "memory ran out").outcome == "failed"
 
 
+@torch.inference_mode()
+def test_a_block_with_another_window_runs_and_one_with_another_index_does_not():
+    model = _Stack()
+    for index, block in enumerate(model.blocks):
+        block.index, block.window = index, 3 if index == 2 else 0
+    reference = run_whole(Given(model), {"x": torch.randn(1, 9, 8)})
+    assert list(reference["shortcuts"]) == ["0.blocks.1", "0.blocks.3", "0.blocks.4"]
+
+
 class _Quantising(nn.Linear):
     """It rounds its input to a grid that depends on the whole input, as an int8 kernel does."""
 
@@ -109,6 +118,49 @@ def test_the_limit_follows_how_coarsely_the_model_itself_rounds():
 
     assert outcome(in_parts).outcome == "verified"
     assert outcome(in_parts | {"output": [in_parts["output"][0].flip(0)]}).outcome == "failed"
+
+
+class _Int8(nn.Linear):
+    """It rounds each token by its largest channel. Tensor parallel does so in each of `shards`."""
+
+    quant_format, shards = "int8_tensorwise", 1
+
+    def forward(self, x):
+        parts = x.unflatten(-1, (self.shards, -1))
+        step = parts.abs().amax(-1, keepdim=True) / 127
+        return super().forward(((parts / step).round() * step).flatten(-2))
+
+
+def linear_input_act(linear, x):
+    """Like ComfyUI's function of this name, it goes round the forward of an int8 layer."""
+    return linear(x) if linear.weight is None else type(linear).forward(linear, x)
+
+
+class _Fused(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = _Int8(256, 64, bias=False)
+
+    def forward(self, x):
+        return linear_input_act(self.linear, x)
+
+
+@torch.inference_mode()
+def test_a_trained_models_outlier_raises_no_false_alarm_in_int8():
+    model, inputs = _Fused(), {"x": torch.randn(1, 40, 256)}
+    inputs["x"][..., 3] = 1000
+    model.linear.weight[:, 3] /= 4
+    reference = run_whole(Given(model), inputs)
+    rounded = run_rounding(Given(model), inputs, reference["activations"], reference["shortcuts"])
+    model.linear.shards = 2
+    split = model(**inputs)
+    assert relative_error(split, reference["output"][0]) > 0.03
+
+    def outcome(output):
+        return judge(reference, [{"output": [output], "distances": {}}], 1e-4, lambda: rounded)
+
+    assert outcome(split).outcome == "verified"
+    assert outcome(split.flip(2)).outcome == "failed"
 
 
 def test_whole_weights_are_held_for_one_layer_at_a_time():
