@@ -18,6 +18,11 @@ def wants_eager() -> bool:
     return os.environ.get("DISTRI_EAGER") == "1"
 
 
+def ignores_failed_proofs() -> bool:
+    """Whether a written policy's split, chosen with the Set nodes, runs despite a failed proof."""
+    return os.environ.get("DISTRI_IGNORE_PROOF") == "1"
+
+
 def memory_limit() -> float:
     """The most bytes that the user lets each worker hold on its device."""
     return _positive_number("DISTRI_MEMORY_GB", math.inf, example="11.5") * 1e9

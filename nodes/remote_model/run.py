@@ -125,7 +125,7 @@ class Run:
         send = partial(send_calls, self._session, self._warnings)
         self._cfg_parallel = CfgParallel(send, self._warnings, self._model_plan.has_written_policy)
         self._reservation = Reservation(self._session, self._latent_shape, model.last_state_bytes)
-        self._proofs = RunProofs(model.prover, model.model_plans, self._session.status)
+        self._proofs = self._new_proofs()
 
         self._has_checked_model = False
         self._has_checked_length = False
@@ -291,7 +291,11 @@ class Run:
         """Take up the inferred policy that is now in force. No earlier verdict speaks for it."""
         self._set_job(self._job_without_hooks)
         self._set_up_for_plan()
-        self._proofs = RunProofs(self._model.prover, self._model.model_plans, self._session.status)
+        self._proofs = self._new_proofs()
+
+    def _new_proofs(self) -> RunProofs:
+        model, is_auto = self._model, self._clone.auto is not None
+        return RunProofs(model.prover, model.model_plans, self._session.status, is_auto)
 
     def _cover(self, inputs: Inputs) -> str | None:
         """Have the inferred policy hold for this call. If it cannot split its tokens, say why."""

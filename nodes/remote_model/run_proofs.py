@@ -7,6 +7,7 @@ from functools import partial
 
 from ...parallel_core import nested
 from ...parallel_core.engine.model_plan import ModelPlan
+from ...parallel_core.env import ignores_failed_proofs
 from ...parallel_core.plan import Plan
 from ...parallel_core.planning.model_plans import ModelPlans
 from ...parallel_core.proof.proof_inputs import kind_of_call
@@ -30,7 +31,10 @@ class ProofFailed(ValueError):
 class RunProofs:
     """Finds the verdict for each kind of call once, and reports it. It lasts as long as a run."""
 
-    def __init__(self, prover: Prover, model_plans: ModelPlans, status: Status) -> None:
+    def __init__(
+        self, prover: Prover, model_plans: ModelPlans, status: Status, is_auto: bool = False
+    ) -> None:
+        self._is_auto = is_auto
         self._prover, self._model_plans, self._status = prover, model_plans, status
         self._settled: set[tuple[Plan, str, int]] = set()
 
@@ -54,7 +58,7 @@ class RunProofs:
             if (is_cut if claim.cuts_batch else claim.plan.tp > 1 or not call.unsplit)
         }
         model_plan = self._model_plans.checked(job.plan)
-        known = {claim: self._prover.known(job, claim, kinds[claim]) for claim in kinds}
+        known = {claim: self._known(job, claim, kinds[claim], model_plan) for claim in kinds}
         for claim, verdict in known.items():
             if verdict:
                 self._act_on(verdict, claim, model_plan, call, "by an earlier proof")
@@ -70,6 +74,8 @@ class RunProofs:
                     self._prover.keep(job, claim, kinds[claim], verdict)
             for claim, verdict in verdicts.items():
                 self._act_on(verdict, claim, model_plan, call, how)
+            if any(verdict.outcome == "raised" for verdict in verdicts.values()):
+                reload()  # The user has the split run all the same, and it has ended the workers.
         self._settled.add((job.plan, kind, is_cut and chunks))
 
     def failures(self, job: Job, kind_of_step: str, plan: Plan) -> dict[str, str]:
@@ -77,6 +83,19 @@ class RunProofs:
         known = partial(self._prover.known, job, kind=kind_of_step, warn=False)
         verdicts = {claim: known(claim) for claim in Claim.of(plan)}
         return {str(claim): in_words(verdict) for claim, verdict in verdicts.items() if verdict}
+
+    def _known(self, job: Job, claim: Claim, kind: str, model_plan: ModelPlan) -> Verdict | None:
+        """Return an earlier verdict, unless it would refuse the user's own plan.
+
+        That failure may have been due to another file, LoRA or prompt, and a new proof is quick.
+        """
+        verdict = self._prover.known(job, claim, kind)
+        goes_on = self._is_auto or (ignores_failed_proofs() and self._may_ignore(claim, model_plan))
+        return None if verdict and verdict.is_failure and not goes_on else verdict
+
+    def _may_ignore(self, claim: Claim, model_plan: ModelPlan) -> bool:
+        """Whether the user may overrule a failure. Auto has other plans to take."""
+        return not (self._is_auto or _needs_proof(claim, model_plan))
 
     def _act_on(
         self, verdict: Verdict, claim: Claim, model_plan: ModelPlan, call: Call, how: str
@@ -92,11 +111,17 @@ class RunProofs:
         if verdict.outcome == "unverified" and not _needs_proof(claim, model_plan):
             log.warning("Distri: %s It runs without a proof.", text)
             return
+        remedy = self._remedy(claim, call)
+        if self._may_ignore(claim, model_plan):
+            if ignores_failed_proofs():
+                log.warning("Distri: %s It runs, as DISTRI_IGNORE_PROOF is set.", text)
+                return
+            remedy += " To judge the picture yourself, start ComfyUI with DISTRI_IGNORE_PROOF=1."
         if verdict.outcome == "failed":
             text += " It would give a wrong picture, so it is refused."
         elif verdict.outcome == "unverified":
             text += " Its policy was inferred, so it may not run without a proof."
-        raise ProofFailed(f"{text} {self._remedy(claim, call)}", claim, verdict)
+        raise ProofFailed(f"{text} {remedy}", claim, verdict)
 
     def _remedy(self, failed: Claim, call: Call) -> str:
         """Name the other splits of the image that the model takes. They serve at any CFG."""

@@ -9,6 +9,7 @@ import random_models
 from comfy_server import PromptFailed
 from environment import comfyui_has
 from parallel_core.cli.main import main
+from support.features import with_node
 from support.other_models import OTHERS
 from support.quantised import check_convrot_minimax
 from support.tolerance import TOLERANCE
@@ -162,6 +163,23 @@ def test_a_split_of_the_tokens_that_fails_its_proof_falls_back(server, hardware,
     assert server.error(FLUX, split) < TOLERANCE
     assert "alone, by heads, since a split of its tokens has failed its proof" in server.log()
     assert len(server.last_reports()) == 2 and server.status()["run"]["verified"] is True
+
+
+@full
+def test_a_split_of_the_tokens_that_ends_a_worker_falls_back(server, hardware):
+    hardware(1, 1, attention=1e4)
+    change = """
+import os
+norm = network.blocks[0].norm2
+def forward(x):
+    return type(norm).forward(norm, x) if x.shape[1] == 45 else os._exit(1)
+norm.forward = forward
+"""
+    workflow = HUMO.but(model=with_node("ChangeInWorkers", code=change))
+    (server.base / "user/distri/verdicts.json").unlink(missing_ok=True)
+    server.sample(workflow, sequence(2))
+    assert "alone, by heads, since a split of its tokens has failed its proof" in server.log()
+    assert "a worker died or hung" in server.log() and server.status()["run"]["verified"] is True
 
 
 @full

@@ -99,6 +99,39 @@ def test_a_faulty_split_is_refused_and_auto_takes_the_next_best(server, hardware
     assert server.log().count("Auto chose Ulysses 2") == 1
 
 
+def test_a_failed_proof_binds_neither_other_weights_nor_the_user(server):
+    # The fault comes with a LoRA, and the verdict is kept for the model's structure.
+    faulty = unproved_wan(server, 576, POOLING)
+    with pytest.raises(PromptFailed, match=r"failed its proof.* DISTRI_IGNORE_PROOF=1"):
+        server.sample(faulty, sequence(2))
+    server.set_variable("DISTRI_IGNORE_PROOF", "1")
+    server.sample(faulty, sequence(2))
+    assert verified(server) is False and "It runs, as DISTRI_IGNORE_PROOF is set" in server.log()
+
+    server.reset()
+    assert server.error(unproved_wan(server, 576), sequence(2)) < TOLERANCE
+    assert verified(server) is True and proofs(server) == 1
+
+
+@full
+def test_an_input_that_breaks_a_worker_gives_way_to_the_next(server):
+    # After a failed assertion in a kernel, as for an index beyond a table, all calls of CUDA fail.
+    change = """
+import torch
+layer = network.patch_embedding
+def fail():
+    raise RuntimeError("CUDA error: device-side assert triggered")
+def forward(x):
+    if x.shape[-2] < 40:
+        torch.cuda.empty_cache = fail
+        fail()
+    return type(layer).forward(layer, x)
+layer.forward = forward
+"""
+    server.sample(unproved_wan(server, 640, change), sequence(2))
+    assert verified(server) is True
+
+
 def hunyuan3d(server, batch):
     if not comfyui_has("comfy/ldm/hunyuan3dv2_1/hunyuandit.py", "swap_cfg_halves"):
         pytest.skip("this ComfyUI's Hunyuan3D 2.1 takes no batch of one")

@@ -95,7 +95,7 @@ class Prover:
             small = replace(call, inputs=inputs, serialized_patches=None, model_patches=())
             if not self._session.devices:
                 reload()
-            verdicts = self._attempt(claims, small, cut)
+            verdicts = self._attempt(claims, small, cut, model_plan.has_inferred_policy)
             if Verdict("unverified", OUT_OF_MEMORY) in verdicts.values():
                 break  # The other inputs are larger.
             # Our own small input may be what makes a split raise. With an inferred policy that is
@@ -108,7 +108,9 @@ class Prover:
             reload()
         return verdicts
 
-    def _attempt(self, claims: Sequence[Claim], call: Call, cut: Cut) -> dict[Claim, Verdict]:
+    def _attempt(
+        self, claims: Sequence[Claim], call: Call, cut: Cut, is_inferred: bool
+    ) -> dict[Claim, Verdict]:
         dtype = nested.tensors(call.inputs)[0].dtype
         least = least_limit(self._network, dtype, self._quantises_attention)
         parts = cut(call) if any(claim.cuts_batch for claim in claims) else []
@@ -123,12 +125,17 @@ class Prover:
                     assert reference["in_parts"]
                     measured = [reference["in_parts"]]
                 else:
-                    measured = self._run_split(claim, call, reference)
+                    measured = self._run_split(claim, call, reference, is_inferred)
                 verdicts[claim] = judge(reference, measured, least, rounding)
         except torch.cuda.OutOfMemoryError:
             verdict = Verdict("unverified", OUT_OF_MEMORY)
         except _WorkerRaised as error:
             verdict = Verdict("raised", f"it raised {error}".rstrip("."))
+        except WorkerError as error:
+            if error.summary is None:
+                raise
+            # On a GPU, an input that the whole model rejects can leave CUDA unusable in its worker.
+            verdict = Verdict("unverified", f"the model raised {error.summary}".rstrip("."))
         else:
             return verdicts
         return dict.fromkeys(claims, verdict) | verdicts
@@ -152,7 +159,9 @@ class Prover:
         )
         return self._session.ask_for_proof(call.job, {0: message})[0]
 
-    def _run_split(self, claim: Claim, call: Call, reference: Reference) -> list[Measured]:
+    def _run_split(
+        self, claim: Claim, call: Call, reference: Reference, is_inferred: bool
+    ) -> list[Measured]:
         message = request(
             Requests.prove_split,
             model=call.job.model_id,
@@ -166,9 +175,12 @@ class Prover:
         try:
             return list(self._session.ask_for_proof(call.job, requests).values())
         except WorkerError as error:
-            if error.summary is None:  # A death, a hang or a stop says nothing about the split.
-                raise
-            raise _WorkerRaised(error.summary) from error
+            if error.summary is not None:
+                raise _WorkerRaised(error.summary) from error
+            # Under a wrongly inferred policy the ranks' collectives differ, so they die or hang.
+            if is_inferred and not self._session.was_stopped:
+                raise _WorkerRaised("an error in which a worker died or hung") from error
+            raise
 
     def _facts(self, job: Job, claim: Claim, kind: str) -> list[object]:
         # Another file of the same structure runs the same code, and so shares the verdict.
