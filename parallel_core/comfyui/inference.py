@@ -8,6 +8,7 @@ from ..inference.infer import infer_policy
 from ..nested import CONTROLNETS, Inputs
 from ..policies.inferred import InferredPolicy
 from .loader import network_of, seam_of
+from .trace import deferring_cancel
 
 _OPTIONS = "transformer_options"
 
@@ -27,7 +28,9 @@ def infer_for(
     denoiser: nn.Module, inputs: Inputs, known: InferredPolicy | None = None
 ) -> InferredPolicy:
     """`known` is the result for a call that differed only in its sizes, if there was one."""
-    return infer_policy(network_of(denoiser), own_forward(denoiser), without_code(inputs), known)
+    network, forward = network_of(denoiser), own_forward(denoiser)
+    with deferring_cancel():
+        return infer_policy(network, forward, without_code(inputs), known)
 
 
 def own_forward(denoiser: nn.Module) -> Forward:

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Mapping
 
 import comfy.ldm.modules.attention
+import comfy.ops
 import torch
 from torch import nn
 
@@ -38,6 +39,16 @@ def _check_quantised_shards(network: nn.Module, plan: Plan) -> None:
             quantised.check_cut(name, getattr(layer, name), spec)
 
 
+def deferring_cancel() -> Overrides:
+    """Keep ComfyUI's layers from raising the user's cancel within a trace.
+
+    In an older ComfyUI that is an `Exception`, which would be kept as the model's own failure.
+    """
+    overrides = Overrides()
+    overrides.set(comfy.ops, "run_every_op", lambda: None)
+    return overrides
+
+
 def work_of(denoiser: nn.Module, model_plan: ModelPlan, inputs: Inputs) -> Work | None:
     """Trace a call. Return None if the model reads its data to decide what to compute."""
     network, own_forward = network_of(denoiser), getattr(type(denoiser), seam_of(denoiser))
@@ -45,7 +56,7 @@ def work_of(denoiser: nn.Module, model_plan: ModelPlan, inputs: Inputs) -> Work 
     attention = comfy.ldm.modules.attention.attention_pytorch
     options = {OVERRIDE: lambda _, *args, **kwargs: attention(*args, **kwargs)}
     inputs = inputs | {"transformer_options": options | {"cond_or_uncond": [0]}}
-    with Overrides() as overrides:
+    with deferring_cancel() as overrides:
         call_all_linears(network, overrides)
         # Some layers pass no options on, so the names that they call are replaced too.
         for module in {sys.modules[type(layer).__module__] for layer in network.modules()}:

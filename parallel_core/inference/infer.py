@@ -4,6 +4,7 @@ Size costs nothing on the meta device. Staying near the real one shows the code 
 even in a model that goes over to windows or chunks above some length.
 """
 
+import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -29,6 +30,8 @@ from .stacks import Pair, infer_stack
 _LARGEST_PATCH = 32  # A side changes by a multiple of the model's patch size, up to this one.
 _LEAST_SPLIT = 0.25  # Stacks with less of the work than this are not what a user means by a split.
 
+log = logging.getLogger("distri")
+
 
 def infer_policy(
     network: nn.Module, forward: Forward, inputs: Inputs, known: InferredPolicy | None = None
@@ -37,6 +40,17 @@ def infer_policy(
 
     `known` is the result for a call that differed only in its sizes. It saves most of the time.
     """
+    try:
+        return _inferred(network, forward, inputs, known)
+    except Exception as error:  # Auto must still run an unknown model, whatever its code is like.
+        log.debug("Distri: the inference of a policy has raised", exc_info=True)
+        cause = f"tracing it raised {error!r}"
+        return InferredPolicy(class_name=class_name(network), obstacle=cause, eager_because=cause)
+
+
+def _inferred(
+    network: nn.Module, forward: Forward, inputs: Inputs, known: InferredPolicy | None
+) -> InferredPolicy:
     inference = _Inference(network, forward, inputs)
     found = inference.tokens()
     if known:

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -140,8 +141,11 @@ class _Recorder(OnMeta):
             if is_linear(layer) and getattr(layer.forward, "func", None) is None:
                 overrides.set(layer, "forward", partial(meta_linear, layer))
         for name, module in list(sys.modules.items()):
-            for kernel in getattr(module, "__dict__", {}).keys() & COMFY_KERNELS:
-                overrides.set(module, kernel, partial(self._run_kernel, name, vars(module)[kernel]))
+            # Another pack's lazy module would import itself, and may fail, if it were asked.
+            is_module = issubclass(type(module), ModuleType)
+            names = object.__getattribute__(module, "__dict__") if is_module else {}
+            for kernel in names.keys() & COMFY_KERNELS:
+                overrides.set(module, kernel, partial(self._run_kernel, name, names[kernel]))
 
     def run_block(
         self,

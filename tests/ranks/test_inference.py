@@ -1,7 +1,9 @@
 """Inferred policies on real ranks, against the whole model. Written policies are hidden."""
 
 import re
+import sys
 from types import ModuleType
+from unittest import mock
 
 import pytest
 import torch
@@ -172,6 +174,43 @@ def test_a_refusal_says_what_inference_has_found_in_its_way():
         ModelPlan(model, Plan(ulysses=2))
     with pytest.raises(ValueError, match="infers none, since no linears"):
         ModelPlan(model, Plan(tp=2))
+
+
+def test_another_packs_lazy_module_cannot_end_an_inference(monkeypatch):
+    class Lazy(ModuleType):
+        """As under `importlib.util.LazyLoader`, any attribute imports it, and that fails."""
+
+        def __getattribute__(self, name):
+            raise ImportError("No module named 'an_optional_dependency'")
+
+    expected, call = inferred("plain"), model_and_call("plain")
+    with monkeypatch.context() as patching:
+        patching.setitem(sys.modules, "lazy", Lazy("lazy"))
+        found = infer_policy(*call)
+    assert found == expected
+
+
+@pytest.mark.older
+def test_a_cancel_is_neither_lost_in_a_trace_nor_taken_for_the_models_failure():
+    model, _, inputs = model_and_call("AuraFlow")
+    from comfy import model_management
+
+    from parallel_core.comfyui.inference import infer_for
+    from parallel_core.comfyui.trace import work_of
+
+    with mock.patch.object(model_management, "interrupt_processing", True):
+        assert infer_for(model, inputs).stacks
+        assert work_of(model, ModelPlan(model, Plan()), inputs)
+        assert model_management.processing_interrupted()
+
+
+def test_a_model_on_which_inference_raises_can_still_run_whole():
+    model, forward, inputs = model_and_call("plain")
+    with mock.patch("parallel_core.inference.infer.infer_shards", side_effect=KeyError("layer")):
+        attach(model, infer_policy(model, forward, inputs).to_json())
+    assert "tracing it raised KeyError" in ModelPlan(model, Plan(cfg=2)).policy.eager_because
+    with pytest.raises(ValueError, match="infers none, since tracing it raised KeyError"):
+        ModelPlan(model, Plan(ulysses=2))
 
 
 @pytest.mark.parametrize(
