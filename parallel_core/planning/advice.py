@@ -47,6 +47,8 @@ def choose(
         raise ValueError(_shortfall(workload, machine, options, options_for))
     best = prefer_loaded(workload, ideal, options, loaded)
     single = fastest([option for option in options if option.plan.world_size == 1])
+    # A guider's other model may rule one worker out, though the job would fit its device.
+    single = single or on_one_device(workload, machine)
     speedup = single.prediction.seconds / best.prediction.seconds if single else None
     sentences = [f"A step should take {_seconds(best)}{_against(best, single)}."]
     if best.prediction.seconds > MARGIN * ideal.prediction.seconds:

@@ -246,6 +246,14 @@ def test_a_loaded_plan_stays_until_a_change_gains_more_than_it_costs():
     assert choose(replace(job, steps=1000), hardware, options_for, last).option.plan.world_size == 1
 
 
+def test_a_job_that_must_share_another_models_workers_is_not_said_to_fit_no_card():
+    def only_splits(*both):
+        return all_options(*both, lambda plan: plan.world_size == 2)
+
+    chosen = choose(workload("flux", SMALL), machine(2), only_splits)
+    assert "times as fast as one worker" in chosen.reason and chosen.speedup
+
+
 def test_a_figure_for_gloo_is_kept_but_not_taken_for_shared_memorys(tmp_path, monkeypatch):
     """The keys are those that the first release wrote, in which CPU workers had only gloo."""
     speed = Speed(*[1e9] * 7)
