@@ -15,12 +15,13 @@ _STATIC_SCHEDULES = ("standard_static", "batched")
 _FRAMES_AXIS = 2
 
 
-@dataclass(frozen=True)
+@dataclass
 class MovingWindows:
     """A run's context windows, where they move from step to step. It lives in the host."""
 
     # At each of these positions ComfyUI puts the video's frame of that number, in every window.
     retained: tuple[int, ...]
+    _has_warned: bool = False
 
     @staticmethod
     def of(model_options: Options, plan: Plan) -> "MovingWindows | None":
@@ -49,8 +50,13 @@ class MovingWindows:
         for index in self.retained:
             if video[index][0] != index:
                 video[index] = (index, 0.0)
+        # LTX appends the guides that fall into the window. Negative numbers tell them from frames.
+        video += [(-1 - int(guide), 1.0) for guide in getattr(window, "guide_frames_indices", ())]
         if len(video) != nested.tensors(inputs)[0].shape[_FRAMES_AXIS]:
-            return ()  # LTX appends its guides' frames, which belong to no place in the video.
+            if not self._has_warned:
+                warn_not_by_frame("a call has other frames than its window")
+            self._has_warned = True
+            return ()
         others = getattr(window, "modality_windows", None) or {}
         return (tuple(video), *map(_weighted_frames, others.values()))
 

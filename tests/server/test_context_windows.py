@@ -2,6 +2,7 @@
 
 import pytest
 
+from support.audio_video import guided
 from support.feature_caches import small_steps, steps
 from support.tolerance import TOLERANCE, relative_error
 from support.workflows import CFG, cache, sequence, tp, workflow_of
@@ -100,3 +101,14 @@ def test_a_neutral_cache_equals_stock(server):
 def test_per_block_says_that_it_cannot_follow_the_windows(server):
     server.sample(WAN["looped_uniform"], cache("taylorseer", per_block=True))
     assert "since per_block is on. Use a static schedule" in server.log()
+
+
+@full
+def test_a_window_with_one_of_ltxs_guides_skips_too(server):
+    plain = windowed("ltx23-small", "looped_uniform", (128, 5, 1))
+    found = []
+    for workflow in (plain, plain.but(custom=guided(1.0))):
+        error, _ = sample(server, workflow, METHODS["taylorseer"], sequence(2))
+        found.append((error, server.last_reports()[0]["skipped"]))
+    (plain_error, plain_calls), (error, calls) = found
+    assert calls == plain_calls > 0 and TOLERANCE < error < 1.2 * plain_error
