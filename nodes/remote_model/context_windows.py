@@ -39,7 +39,7 @@ class MovingWindows:
         return None
 
     def frames_in(self, inputs: Inputs) -> tuple[WindowFrames, ...]:
-        """Describe the call's video and then its audio, or return () if it is no window."""
+        """Return the frames of the call's video and then of its audio, or () if it is no window."""
         window = (inputs.get("transformer_options") or {}).get("context_window")
         if window is None:
             return ()

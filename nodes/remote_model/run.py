@@ -288,7 +288,7 @@ class Run:
         self._builder = CallBuilder(self._model_plan, self._warnings)
 
     def _follow_policy(self) -> None:
-        """Take up the inferred policy that is now in force. No earlier verdict speaks for it."""
+        """Take up the inferred policy that is now in force. It needs proofs of its own."""
         self._set_job(self._job_without_hooks)
         self._set_up_for_plan()
         self._proofs = self._new_proofs()

@@ -75,7 +75,7 @@ class RunProofs:
             for claim, verdict in verdicts.items():
                 self._act_on(verdict, claim, model_plan, call, how)
             if any(verdict.outcome == "raised" for verdict in verdicts.values()):
-                reload()  # The user has the split run all the same, and it has ended the workers.
+                reload()  # DISTRI_IGNORE_PROOF lets it run, but its error has ended the workers.
         self._settled.add((job.plan, kind, is_cut and chunks))
 
     def failures(self, job: Job, kind_of_step: str, plan: Plan) -> dict[str, str]:
@@ -145,7 +145,7 @@ def in_words(verdict: Verdict) -> str:
 
 
 def _needs_proof(claim: Claim, model_plan: ModelPlan) -> bool:
-    """Nothing but its proof speaks for an inferred policy. A cut of the batch uses no policy."""
+    """An inferred policy may not run unproved. A cut of the batch uses no policy, so it may."""
     return model_plan.has_inferred_policy and not claim.cuts_batch
 
 

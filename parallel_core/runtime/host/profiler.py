@@ -19,7 +19,7 @@ from .measurements import MeasurementFile
 from .pool import WorkerError
 from .session import Session
 
-_PROBE_BYTES = 1.5e9
+_MEASURING_BYTES = 1.5e9
 _ALIKE = 1.15  # Cards of one name that differ by less than this factor are taken as equal.
 
 log = logging.getLogger("distri")
@@ -66,7 +66,7 @@ class HardwareProfiler:
         """Measure now. If the workers cannot be joined, the result has speeds and no link."""
         log.info("Distri: measuring %s, once", ", ".join(devices))
         measuring = partial(
-            self._session.auxiliary, devices, "measuring", needs=[_PROBE_BYTES] * len(devices)
+            self._session.auxiliary, devices, "measuring", needs=[_MEASURING_BYTES] * len(devices)
         )
         try:
             with measuring() as workers:

@@ -68,11 +68,11 @@ class Prover:
         self._family, self._quantises_attention = type(network).__name__, quantises_attention
 
     def known(self, job: Job, claim: Claim, kind: str, warn: bool = True) -> Verdict | None:
-        """Return the verdict of an earlier proof for that `kind` of input, if there was one."""
+        """Return the verdict of an earlier proof for that `kind` of call, if there was one."""
         return self._verdicts.get(self._facts(job, claim, kind), warn)
 
     def keep(self, job: Job, claim: Claim, kind: str, verdict: Verdict) -> None:
-        """Only a comparison outlasts the process. What has kept a proof from one may pass."""
+        """Only a comparison's result goes to the file. Any other cause may not recur."""
         subject = f"{claim} on {self._family}"
         is_lasting = verdict.outcome in ("verified", "failed")
         self._verdicts.put(self._facts(job, claim, kind), subject, verdict, is_lasting)

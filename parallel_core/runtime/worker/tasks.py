@@ -16,7 +16,7 @@ from torch import Tensor
 from ...comm.group import Group
 from ...hardware.gpus import free_on_card
 from ...hardware.memory import return_freed_ram, returning_large_blocks
-from ...planning.probe import measure_link, measure_speed
+from ...planning.measure import measure_link, measure_speed
 from ..payloads import GpuMemory, Measurement
 
 if TYPE_CHECKING:
