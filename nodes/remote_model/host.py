@@ -48,7 +48,9 @@ def start_host() -> HostServices:
         session = Session(comfy)
         folder = Path(folder_paths.get_user_directory(), "distri")
         profiler = HardwareProfiler(comfy, session, folder / "measured.json")
-        verdicts = VerdictFile(folder / "verdicts.json", comfy.describe())
+        verdicts = VerdictFile(
+            folder / "verdicts.json", comfy.describe(), Path(__file__).parents[1]
+        )
         _host = HostServices(comfy, session, profiler, _listen(comfy, session), verdicts)
     return _host
 

@@ -52,7 +52,7 @@ def check_order(ulysses, size=3, unit=None):
     group, events = build_mesh(Plan(ring=size)).tokens, []
 
     def logged(event, function):
-        return lambda *args: (events.append(event), function(*args))[1]
+        return lambda *args, **named: (events.append(event), function(*args, **named))[1]
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ulysses_ring, "QUERIES_OF_ONE_STAGE", unit or (1 if ulysses > 1 else 10**6))

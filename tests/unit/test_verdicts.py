@@ -17,14 +17,15 @@ from support.proofs import Given
 from support.tolerance import relative_error
 
 
-def test_a_verdict_holds_until_comfyuis_code_or_its_kernels_change(tmp_path):
-    source = tmp_path / "comfy" / "ldm" / "model.py"
+@pytest.mark.parametrize("file", ["comfy/ldm/model.py", "nodes/remote_model/run.py"])
+def test_a_verdict_holds_until_the_code_or_the_kernels_change(tmp_path, file):
+    source = tmp_path / file
     source.parent.mkdir(parents=True)
     source.write_text("x = 1")
 
     def restarted(**flags):
         host = {"root": str(tmp_path), "flags": flags, "fast": []}
-        return VerdictFile(tmp_path / "verdicts.json", host)
+        return VerdictFile(tmp_path / "verdicts.json", host, tmp_path / "nodes")
 
     verdict = Verdict("failed", "by a lot")
     restarted().put(["a model"], "a plan", verdict, is_lasting=True)

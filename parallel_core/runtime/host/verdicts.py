@@ -25,9 +25,10 @@ class VerdictFile:
     workers that still run the old code.
     """
 
-    def __init__(self, path: Path, host: HostDescription) -> None:
+    def __init__(self, path: Path, host: HostDescription, nodes: Path) -> None:
+        """`nodes` is the folder of the pack's code outside this core, which builds the calls."""
         self._file = JsonFile(path, "the verdicts of proofs", "the splits are proved again")
-        folders = (Path(host["root"], "comfy"), Path(__file__).parents[2])
+        folders = (Path(host["root"], "comfy"), Path(__file__).parents[2], nodes)
         flags = sorted(host["flags"].items())  # These choose the kernels.
         self._code = (*map(source_digest, folders), torch.__version__, flags, host["fast"])
 
