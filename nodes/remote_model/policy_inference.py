@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from ...parallel_core import nested
 from ...parallel_core.comfyui.inference import infer_for, without_code
 from ...parallel_core.engine.model_plan import ModelPlan
+from ...parallel_core.inference.merging import merge_policies
 from ...parallel_core.nested import Inputs
 from ...parallel_core.plan import Plan, token_degree
 from ...parallel_core.planning.advice import Advice
@@ -84,7 +85,7 @@ class PolicyInference:
         found = self._infer(first_step.inputs | {"transformer_options": _options_of(first_step)})
         if obstacle := self._failed.get(first_step.kind):
             found = found.without_stacks(obstacle)
-        self._put_in_force((self._policy and self._policy.merged(found)) or found)
+        self._put_in_force((self._policy and merge_policies(self._policy, found)) or found)
         self._is_settled = True
 
     def cover(self, inputs: Inputs, splits_tokens: bool) -> str | None:
@@ -97,7 +98,7 @@ class PolicyInference:
             return None  # Any attention can be split by heads, whatever the call.
         # The weights are cut by now, so the shards stay. This call's proof will test them.
         found = replace(self._infer(inputs), shards=self._policy.shards)
-        merged = self._policy.merged(found)
+        merged = merge_policies(self._policy, found)
         if merged is None:
             cause = found.obstacle or "its blocks take other arguments than in the first step"
             return f"the policy inferred for {self._family} does not cover a call, as {cause}"

@@ -15,6 +15,7 @@ from torch import Size, Tensor
 from .. import nested
 from ..layers.sequence.stack import without_tuples
 from ..policies.inferred import Followed, InferredStack
+from .merging import merge_stacks
 from .mixing import Lengths, check_no_mixing, growing_axes, positions_read
 from .obstacle import Obstacle
 from .recording import ARGUMENT, AttentionCall, BlockCall, Operator
@@ -36,7 +37,7 @@ def infer_stack(
     streams = _streams(*pairs[0])
     stack, *others = (_Block(*pair, streams).describe(with_longer_text) for pair in distinct)
     for other in others:
-        if (merged := stack.merged(other)) is None:
+        if (merged := merge_stacks(stack, other)) is None:
             raise Obstacle("do not all treat their arguments alike")
         stack = merged
     # A block hands this rank's tokens on only if nothing but the next block gets to see them.

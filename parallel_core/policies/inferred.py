@@ -74,33 +74,6 @@ class InferredStack:
     def gathering_after(self, indices: Sequence[int]) -> "InferredStack":
         return replace(self, gathers_after=sorted({*self.gathers_after, *indices}))
 
-    def merged(self, other: "InferredStack") -> "InferredStack | None":
-        """Return a stack that serves the calls of both, if there is one."""
-        follow, key_masks = self.follow | other.follow, self.key_masks | other.key_masks
-        whole = {*self.whole, *other.whole}
-        # Only what is cut along the tokens conflicts with `whole`. The other `Follow`s suit both.
-        cut = {name for name, followed in follow.items() if "along" in followed.how}
-        agree = (
-            self._form() == other._form()
-            and follow == other.follow | self.follow
-            and key_masks == other.key_masks | self.key_masks
-            and not whole & (cut | key_masks.keys())
-        )
-        if not agree:
-            return None
-        return replace(
-            self.gathering_after(other.gathers_after),
-            follow=follow,
-            whole=[name for name in _union(self.whole, other.whole) if name not in follow],
-            key_masks=key_masks,
-            attention=_union(self.attention, other.attention),
-            has_image_attention=self.has_image_attention or other.has_image_attention,
-        )
-
-    def _form(self) -> object:
-        streams = list(self.streams.items())
-        return self.path, streams, self.token_axes, self.side_attention, self.text_first
-
 
 @dataclass(frozen=True, kw_only=True)
 class InferredShard:
@@ -206,26 +179,6 @@ class InferredPolicy:
         """Return the policy that splits attention alone."""
         return replace(self, stacks=[], obstacle=obstacle)
 
-    def merged(self, other: "InferredPolicy") -> "InferredPolicy | None":
-        """Return a policy that also splits the calls of `other` as it does, if there is one."""
-        if [stack.path for stack in self.stacks] != [stack.path for stack in other.stacks]:
-            return None
-        if self.shards != other.shards:
-            return None
-        stacks = [a.merged(b) for a, b in zip(self.stacks, other.stacks, strict=True)]
-        if None in stacks:
-            return None
-        return replace(
-            self,
-            kernel_modules=_union(self.kernel_modules, other.kernel_modules),
-            stacks=list(filter(None, stacks)),
-            attention={
-                path: _union(self.attention.get(path, ()), other.attention.get(path, ()))
-                for path in self.attention | other.attention
-            },
-            eager_because=self.eager_because or other.eager_because,
-        )
-
     def to_json(self) -> str:
         return json.dumps(asdict(self))
 
@@ -246,10 +199,6 @@ def attach(network: nn.Module, text: str | None) -> None:
 
 def _optional(names: Sequence[str]) -> tuple[str, ...]:
     return tuple(name and f"{name}?" for name in names)
-
-
-def _union(first: Sequence[str], second: Sequence[str]) -> list[str]:
-    return list(dict.fromkeys([*first, *second]))
 
 
 def _given(sizes: int | list[int], _: nn.Module) -> int | list[int]:

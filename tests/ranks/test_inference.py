@@ -13,6 +13,7 @@ from inferred_classes import ATTENTION, INFERRED, TOKENS
 from parallel_core import Plan, parallelize
 from parallel_core.engine.model_plan import ModelPlan
 from parallel_core.inference.infer import infer_policy
+from parallel_core.inference.merging import merge_policies
 from parallel_core.inference.printing import source_of
 from parallel_core.layers.branch_state import StepInfo
 from parallel_core.policies import BY_CLASS
@@ -239,10 +240,10 @@ def test_an_argument_that_was_absent_is_refused_until_it_is_inferred(ranks):
     first = inferred("plain")
     assert "an argument, hint, that its policy" in ranks(2, call_with_a_hint, first.to_json())[0]
     model, forward, inputs = model_and_call("plain")
-    merged = first.merged(infer_policy(model, forward, inputs | {"hint": inputs["x"]}))
+    merged = merge_policies(first, infer_policy(model, forward, inputs | {"hint": inputs["x"]}))
     assert max(ranks(2, call_with_a_hint, merged.to_json())) < TOLERANCE
-    assert first.merged(first) == first
-    assert first.merged(inferred("pools")) is None
+    assert merge_policies(first, first) == first
+    assert merge_policies(first, inferred("pools")) is None
 
 
 def test_a_policy_is_the_same_at_every_size_and_after_json():
