@@ -11,6 +11,7 @@ DEGREES = ("cfg", "tp", "patch", "ulysses", "ring")  # These fields multiply to 
 PATCH_MODES = ("displaced", "sync", "distrifusion")
 CACHE_METHODS = ("teacache", "taylorseer", "first_block", "none")
 MAX_THRESHOLD, MAX_INTERVAL, MAX_ORDER = 10, 100, 4
+MAX_MICRO_BATCHES = 16
 
 Parts = int | Sequence[float]  # This is a number of equal parts, or else their ratios.
 
@@ -41,6 +42,8 @@ class Plan:
         eight_bit: Sends what attention needs of other ranks' tokens in 8 bits, under patch or
             sequence parallel. For slow links. Approximate.
         compile: Runs each block through `torch.compile`. Exact, but for rounding.
+        micro_batches: Parts that each rank cuts its tokens into, under sequence or tensor parallel.
+            One part computes while another's transfer is under way. For slow links. Exact.
     """
 
     tp: int = 1
@@ -58,6 +61,7 @@ class Plan:
     shares: Sequence[float] = ()
     eight_bit: bool = False
     compile: bool = False
+    micro_batches: int = 1
 
     def __post_init__(self) -> None:
         for name in (*DEGREES, "warmup_steps"):
@@ -72,6 +76,7 @@ class Plan:
             )
         if self.patch > 1 and self.ulysses * self.ring > 1:
             raise ValueError("Patch and sequence parallel both split tokens. Use one of the two.")
+        check_whole("micro_batches", self.micro_batches, 1, MAX_MICRO_BATCHES)
         self._check_cache()
         for name in ("cache_per_block", "eight_bit", "compile"):
             if type(value := getattr(self, name)) is not bool:
@@ -130,6 +135,11 @@ def is_exact(plan: Plan) -> bool:
 
 def sends_eight_bits(plan: Plan) -> bool:
     return plan.eight_bit and token_degree(plan) > 1
+
+
+def micro_batches_of(plan: Plan) -> int:
+    """The number in effect. Only sequence and tensor parallel have transfers for them to hide."""
+    return plan.micro_batches if plan.ulysses * plan.ring * plan.tp > 1 else 1
 
 
 def layout_of(plan: Plan) -> RankLayout:
@@ -205,6 +215,8 @@ def describe(plan: Plan) -> str:
         words.append(f"Ulysses {plan.ulysses}")
     if plan.ring > 1:
         words.append(f"ring {plan.ring}")
+    if micro_batches_of(plan) > 1:
+        words.append(f"{plan.micro_batches} micro-batches")
     if plan.cache != "none":
         words.append(plan.cache)
     if sends_eight_bits(plan):
