@@ -1,5 +1,6 @@
 """What is split over how many ranks, and the one rule by which anything is split."""
 
+import difflib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from .layout import Axis, RankLayout
 DEGREES = ("cfg", "tp", "patch", "ulysses", "ring")  # These fields multiply to the world size.
 PATCH_MODES = ("displaced", "sync", "distrifusion")
 CACHE_METHODS = ("teacache", "taylorseer", "first_block", "none")
+COMPRESSIONS = ("none", "8bit", "4bit", "residual")
 MAX_THRESHOLD, MAX_INTERVAL, MAX_ORDER = 10, 100, 4
 MAX_MICRO_BATCHES = 16
 
@@ -39,11 +41,13 @@ class Plan:
         cache_per_block: Has `taylorseer` predict each attention and MLP, and not the whole stack.
         shares: For unequal devices, a positive number for each rank. Tokens, bands and heads are
             shared out in that proportion. The halves of a batch stay equal.
-        eight_bit: Sends what attention needs of other ranks' tokens in 8 bits, under patch or
-            sequence parallel. For slow links. Approximate.
+        eight_bit: The same as `compression="8bit"`.
         compile: Runs each block through `torch.compile`. Exact, but for rounding.
         micro_batches: Parts that each rank cuts its tokens into, under sequence or tensor parallel.
             One part computes while another's transfer is under way. For slow links. Exact.
+        compression: How what attention needs of other ranks travels, under patch or sequence
+            parallel: `none`, `8bit`, `4bit`, or `residual`, which is the change since the last step
+            in 2 bits. For slow links. Approximate.
     """
 
     tp: int = 1
@@ -62,6 +66,7 @@ class Plan:
     eight_bit: bool = False
     compile: bool = False
     micro_batches: int = 1
+    compression: str = "none"
 
     def __post_init__(self) -> None:
         for name in (*DEGREES, "warmup_steps"):
@@ -78,9 +83,10 @@ class Plan:
             raise ValueError("Patch and sequence parallel both split tokens. Use one of the two.")
         check_whole("micro_batches", self.micro_batches, 1, MAX_MICRO_BATCHES)
         self._check_cache()
-        for name in ("cache_per_block", "eight_bit", "compile"):
+        for name in ("cache_per_block", "compile"):
             if type(value := getattr(self, name)) is not bool:
                 raise ValueError(f"{name.removeprefix('cache_')} is {value!r}. Use true or false.")
+        check_compression(self.compression, self.eight_bit)
         object.__setattr__(self, "shares", check_shares(self.shares))
         if self.shares and len(self.shares) != self.world_size:
             given = "is 1 share" if len(self.shares) == 1 else f"are {len(self.shares)} shares"
@@ -116,6 +122,26 @@ def check_whole(name: str, value: int, least: int, most: int) -> int:
     return value
 
 
+def check_compression(compression: str, eight_bit: bool = False) -> str:
+    """Return the name of the codec that the two options ask for together."""
+    if compression not in COMPRESSIONS:
+        guess = difflib.get_close_matches(str(compression).lower(), COMPRESSIONS, 1, cutoff=0.4)
+        # A guess must not change the number of bits that was asked for.
+        is_alike = guess and set(filter(str.isdigit, str(compression))) <= set(guess[0])
+        hint = f" (did you mean {guess[0]!r}?)" if is_alike else ""
+        raise ValueError(
+            f"compression is {compression!r}{hint}. Use one of: {', '.join(COMPRESSIONS)}."
+        )
+    if type(eight_bit) is not bool:
+        raise ValueError(f"eight_bit is {eight_bit!r}. Use true or false.")
+    if eight_bit and compression not in ("none", "8bit"):
+        raise ValueError(
+            f"eight_bit is on, which means compression 8bit, and compression is {compression!r}. "
+            f"Turn eight_bit off to use {compression}."
+        )
+    return "8bit" if eight_bit else compression
+
+
 def check_shares(shares: Sequence[float]) -> tuple[float, ...]:
     if not isinstance(shares, list | tuple):
         raise ValueError(f"shares is {shares!r}. Use a number for each rank, such as (2, 1).")
@@ -130,11 +156,18 @@ def check_shares(shares: Sequence[float]) -> tuple[float, ...]:
 
 def is_exact(plan: Plan) -> bool:
     is_stale = plan.patch > 1 and plan.patch_mode != "sync"
-    return plan.cache == "none" and not is_stale and not sends_eight_bits(plan)
+    return plan.cache == "none" and not is_stale and compression_of(plan) == "none"
 
 
-def sends_eight_bits(plan: Plan) -> bool:
-    return plan.eight_bit and token_degree(plan) > 1
+def compression_of(plan: Plan) -> str:
+    """The codec in effect. Only patch and sequence parallel send anything through one."""
+    asked = "8bit" if plan.eight_bit else plan.compression
+    return asked if token_degree(plan) > 1 else "none"
+
+
+def with_compression(plan: Plan, compression: str) -> Plan:
+    """Return the plan with this codec, whichever of the two fields has named its present one."""
+    return replace(plan, compression=compression, eight_bit=False)
 
 
 def micro_batches_of(plan: Plan) -> int:
@@ -219,8 +252,8 @@ def describe(plan: Plan) -> str:
         words.append(f"{plan.micro_batches} micro-batches")
     if plan.cache != "none":
         words.append(plan.cache)
-    if sends_eight_bits(plan):
-        words.append("8-bit transport (approximate)")
+    if compression_of(plan) != "none":
+        words.append(f"{compression_of(plan)} compression (approximate)")
     if plan.compile:
         words.append("compiled blocks")
     text = " with ".join(words) or "no split"

@@ -16,7 +16,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ..plan import Plan, sends_eight_bits
+from ..plan import Plan, compression_of
 from .group import Group
 
 
@@ -143,4 +143,4 @@ IDENTITY = IdentityCodec()
 
 def codec_for(plan: Plan) -> Codec:
     """Return the codec by which this plan's attention travels."""
-    return EightBitCodec() if sends_eight_bits(plan) else IDENTITY
+    return IDENTITY if compression_of(plan) == "none" else EightBitCodec()

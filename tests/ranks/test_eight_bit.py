@@ -80,7 +80,7 @@ def test_it_moves_fewer_bytes_and_stays_close(ranks, name, fields):
 
 def test_it_is_labelled_approximate_wherever_it_acts():
     plan = Plan(ring=2, eight_bit=True)
-    assert not is_exact(plan) and "8-bit transport (approximate)" in describe(plan)
+    assert not is_exact(plan) and "8bit compression (approximate)" in describe(plan)
     assert is_exact(Plan(tp=2, eight_bit=True))
     with pytest.raises(ValueError, match=r"eight_bit is 'yes'\. Use true or false"):
         Plan(eight_bit="yes")
