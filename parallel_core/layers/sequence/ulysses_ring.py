@@ -44,6 +44,12 @@ def split_heads(heads: int, ulysses: int, ratios: Sequence[float]) -> list[range
     return split(heads, [sum(ratios[column::width]) for column in range(width)])
 
 
+def count_stages(queries: int, heads: int, on_cpu: bool) -> int:
+    """Return the stages in which so many heads go, each with so many queries in all its batch."""
+    work = queries * heads * (_CPU_FACTOR if on_cpu else 1)
+    return max(min(math.isqrt(work // QUERIES_OF_ONE_STAGE), heads), 1)
+
+
 class SequenceAttention:
     """Computes the attention of this rank's queries to all ranks' keys, by Ulysses, ring or both.
 
@@ -73,9 +79,7 @@ class SequenceAttention:
             ring = partial(_ring, group.rank, all_to_all, rows, attention.scale, layout)
             attend = partial(_ring_to_the_end, ring)
         # All ranks count the first row's queries, since all must make equally many transfers.
-        queries = batch * fewest * layout.count(rows[0])
-        queries *= _CPU_FACTOR if attention.query.is_cpu else 1
-        stages = max(min(math.isqrt(queries // QUERIES_OF_ONE_STAGE), fewest), 1)
+        stages = count_stages(batch * layout.count(rows[0]), fewest, attention.query.is_cpu)
         if attention.overridden:
             stages = 1  # Another pack's kernel may count its calls to know the layer.
         if width > 1:
