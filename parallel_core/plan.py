@@ -8,7 +8,8 @@ from itertools import accumulate, pairwise
 
 from .layout import Axis, RankLayout
 
-DEGREES = ("cfg", "tp", "patch", "ulysses", "ring")  # These fields multiply to the world size.
+# These fields multiply to the world size.
+DEGREES = ("cfg", "tp", "patch", "ulysses", "ring", "batch")
 PATCH_MODES = ("displaced", "sync", "distrifusion")
 CACHE_METHODS = ("teacache", "taylorseer", "first_block", "none")
 COMPRESSIONS = ("none", "8bit", "4bit", "residual")
@@ -39,8 +40,8 @@ class Plan:
         cache_interval: `taylorseer` computes one step in so many.
         cache_order: The degree of the polynomial that `taylorseer` predicts by.
         cache_per_block: Has `taylorseer` predict each attention and MLP, and not the whole stack.
-        shares: For unequal devices, a positive number for each rank. Tokens, bands and heads are
-            shared out in that proportion. The halves of a batch stay equal.
+        shares: For unequal devices, a positive number for each rank. Pictures, tokens, bands and
+            heads are shared out in that proportion. The halves of CFG parallel stay equal.
         eight_bit: The same as `compression="8bit"`.
         compile: Runs each block through `torch.compile`. Exact, but for rounding.
         micro_batches: Parts that each rank cuts its tokens into, under sequence or tensor parallel.
@@ -48,6 +49,8 @@ class Plan:
         compression: How what attention needs of other ranks travels, under patch or sequence
             parallel: `none`, `8bit`, `4bit`, or `residual`, which is the change since the last step
             in 2 bits. For slow links. Approximate.
+        batch: Parts that the pictures of a batch are shared out in, each with all its prompts.
+            Exact, and the parts need nothing of each other.
     """
 
     tp: int = 1
@@ -67,6 +70,7 @@ class Plan:
     compile: bool = False
     micro_batches: int = 1
     compression: str = "none"
+    batch: int = 1
 
     def __post_init__(self) -> None:
         for name in (*DEGREES, "warmup_steps"):
@@ -176,20 +180,50 @@ def micro_batches_of(plan: Plan) -> int:
 
 
 def layout_of(plan: Plan) -> RankLayout:
-    return RankLayout(cfg=plan.cfg, tokens=token_degree(plan), tp=plan.tp)
+    return RankLayout(batch=plan.batch, cfg=plan.cfg, tokens=token_degree(plan), tp=plan.tp)
 
 
-def cfg_group_plan(plan: Plan) -> Plan:
-    """Return the plan of one CFG group.
+def splits_image(plan: Plan) -> bool:
+    """Whether ranks work on the same samples together, which takes a policy and a link."""
+    return layout_of(plan).replica_size > 1
 
-    Both groups run the same plan, so each rank takes the smaller of its own share and that of its
-    counterpart in the other group.
+
+def replica_plan(plan: Plan) -> Plan:
+    """Return the plan of one replica.
+
+    All replicas run the same plan, so each rank takes the smallest share that it or one of its
+    counterparts in the other replicas has.
     """
     if not plan.shares:
-        return replace(plan, cfg=1)
-    counterparts = layout_of(plan).groups("cfg")
+        return replace(plan, batch=1, cfg=1)
+    counterparts = layout_of(plan).groups("batch", "cfg")
     shares = [min(plan.shares[rank] for rank in ranks) for ranks in counterparts]
-    return replace(plan, cfg=1, shares=shares)
+    return replace(plan, batch=1, cfg=1, shares=shares)
+
+
+def batch_ratios(plan: Plan) -> tuple[float, ...]:
+    """The proportions in which batch parallel divides the pictures.
+
+    A part goes at the speed of its slowest rank, measured by the work that `replica_plan` gives it.
+    """
+    if not plan.shares:
+        return (1,) * plan.batch
+    work = replica_plan(plan).shares
+    return tuple(
+        min(plan.shares[rank] / work[rank % len(work)] for rank in ranks)
+        for ranks in layout_of(plan).groups("cfg", "tokens", "tp")
+    )
+
+
+def shares_in_effect(plan: Plan) -> tuple[float, ...]:
+    """The proportions of the work of the ranks, without the repetition that CFG parallel adds."""
+    work = replica_plan(plan).shares
+    return tuple(ratio * share for ratio in batch_ratios(plan) for share in work)
+
+
+def split_pictures(plan: Plan, pictures: int) -> list[range]:
+    """The pictures at each index of the layout's `batch` axis. With too few, the last have none."""
+    return split(pictures, batch_ratios(plan))
 
 
 def token_ratios(plan: Plan) -> tuple[float, ...]:
@@ -203,11 +237,9 @@ def tp_ratios(plan: Plan) -> tuple[float, ...]:
 
 
 def _sums_of_shares(plan: Plan, over: Axis) -> tuple[float, ...]:
-    group_plan = cfg_group_plan(plan)
-    shares = group_plan.shares or [1] * group_plan.world_size
-    return tuple(
-        sum(shares[rank] for rank in ranks) for ranks in layout_of(group_plan).groups(over)
-    )
+    own = replica_plan(plan)
+    shares = own.shares or [1] * own.world_size
+    return tuple(sum(shares[rank] for rank in ranks) for ranks in layout_of(own).groups(over))
 
 
 def token_degree(plan: Plan) -> int:
@@ -238,6 +270,8 @@ def split(units: int, parts: Parts) -> list[range]:
 def describe(plan: Plan) -> str:
     """The plan in a few words, for messages."""
     words = []
+    if plan.batch > 1:
+        words.append(f"batch parallel {plan.batch}")
     if plan.cfg > 1:
         words.append("CFG parallel")
     if plan.tp > 1:
@@ -257,6 +291,6 @@ def describe(plan: Plan) -> str:
     if plan.compile:
         words.append("compiled blocks")
     text = " with ".join(words) or "no split"
-    if len(set(shares := cfg_group_plan(plan).shares)) > 1:
+    if len(set(shares := shares_in_effect(plan))) > 1:
         text += " in shares of " + ":".join(f"{100 * s / sum(shares):.0f}" for s in shares)
     return text

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from ...parallel_core.layers.attention import OVERRIDE
 from ...parallel_core.nested import Inputs
-from ...parallel_core.plan import Plan, token_degree
+from ...parallel_core.plan import Plan, splits_image, token_degree
 from ...parallel_core.planning.model_plans import ModelPlans
 from ...parallel_core.planning.work import Work
 from . import refusals
@@ -16,7 +16,7 @@ def obstacle_to(
     plan: Plan, step: Step, model_plans: ModelPlans, trace: Callable[[Inputs], Work | None]
 ) -> str | None:
     """Say why the run would be refused under `plan` or fall back to unsplit calls, if so."""
-    if plan.world_size == plan.cfg:
+    if not splits_image(plan):
         return None
     model_plan = model_plans.checked(Plan())
     if model_plan.policy is None:

@@ -16,7 +16,7 @@ from ...parallel_core.env import wants_eager
 from ...parallel_core.hardware.devices import is_cpu, machine_of
 from ...parallel_core.hardware.selection import describe_visible, name_of, visible_gpus
 from ...parallel_core.nested import Inputs
-from ...parallel_core.plan import Plan, describe
+from ...parallel_core.plan import Plan, describe, splits_image
 from ...parallel_core.planning.advice import Advice, choose, review
 from ...parallel_core.planning.choice import Option, all_options
 from ...parallel_core.planning.machine import Machine
@@ -73,7 +73,7 @@ class AutoPlanner:
 
     def machine_for(self, job: Job, auto: Auto | None) -> Machine | None:
         """Measure the devices. Return None where there is nothing to choose or to warn of."""
-        if not auto and job.plan.world_size == job.plan.cfg:
+        if not auto and not splits_image(job.plan):
             # Such a plan needs no link between machines, and measuring would open one.
             has_remote = any(map(machine_of, job.devices))
             if has_remote or len(set(map(name_of, job.devices))) == 1:
@@ -102,7 +102,7 @@ class AutoPlanner:
     ) -> Advice | None:
         """Choose a plan if `auto` is given, or else review the job's. Log the outcome."""
         work = self._trace(step.inputs)
-        needs_link = job.plan.world_size > job.plan.cfg
+        needs_link = splits_image(job.plan)
         if auto is None and (work is None or (needs_link and machine.link is None)):
             return None  # Any prediction would be a guess.
         workload = self._workload(job, budget, step, work)
@@ -162,7 +162,7 @@ class AutoPlanner:
             self._profiler.forget_free_bytes()  # The user may free some memory before the next try.
             raise ValueError(with_clauses(str(error), failures_as_clauses(failed))) from None
         plan, causes = advice.option.plan, failures_as_clauses(failed)
-        if plan.world_size == plan.cfg and len(machine.devices) > 1:
+        if not splits_image(plan) and len(machine.devices) > 1:
             causes = causes + self._why_not_split(job, step, machine)
         return replace(advice, reason=with_clauses(advice.reason or "", causes))
 

@@ -16,7 +16,7 @@ from ...parallel_core.comfyui.inference import infer_for, without_code
 from ...parallel_core.engine.model_plan import ModelPlan
 from ...parallel_core.inference.merging import merge_policies
 from ...parallel_core.nested import Inputs
-from ...parallel_core.plan import Plan, token_degree
+from ...parallel_core.plan import Plan, splits_image, token_degree
 from ...parallel_core.planning.advice import Advice
 from ...parallel_core.planning.model_plans import ModelPlans
 from ...parallel_core.policies import policy_for
@@ -55,7 +55,7 @@ class PolicyInference:
 
     def is_needed(self, plan: Plan, is_auto: bool = False) -> bool:
         """Whether such a run needs an inferred policy. CFG parallel and offload need none."""
-        return not self._is_written and (is_auto or plan.world_size > plan.cfg)
+        return not self._is_written and (is_auto or splits_image(plan))
 
     def with_policy(self, job: Job) -> Job:
         """Return the job with which the workers get the policy that is in force."""

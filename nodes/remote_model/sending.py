@@ -12,7 +12,7 @@ from .run_warnings import RunWarnings
 def send_calls(
     session: Session, warnings: RunWarnings, calls: dict[int, Call]
 ) -> dict[int, object]:
-    """Run one call on each CFG group named in `calls`, and return the outputs by `cfg_rank`.
+    """Run one call on each replica named in `calls`, and return the outputs by replica.
 
     A call whose model patch resizes a feature map is sent again, unsplit. A patch that mixes the
     samples of a cut batch raises `PatchRejected`, for `CfgParallel`, which has the whole batch.
@@ -21,24 +21,24 @@ def send_calls(
     if len({call.job.lora_patches_id for call in calls.values()}) > 1:
         # Hook LoRAs give these calls different weights, and the workers hold one set at a time.
         return {
-            cfg_rank: send_calls(session, warnings, {cfg_rank: call})[cfg_rank]
-            for cfg_rank, call in calls.items()
+            replica: send_calls(session, warnings, {replica: call})[replica]
+            for replica, call in calls.items()
         }
     outputs: dict[int, object] = dict(session.call(calls))
     reasons = {
-        cfg_rank: str(output)
-        for cfg_rank, output in outputs.items()
+        replica: str(output)
+        for replica, output in outputs.items()
         if isinstance(output, PatchRejected)
     }
     if PatchRejected.MIXES_SAMPLES in reasons.values():
         raise PatchRejected(PatchRejected.MIXES_SAMPLES)
     unsplit_calls = {}
-    for cfg_rank, reason in reasons.items():
-        call = calls[cfg_rank]
+    for replica, reason in reasons.items():
+        call = calls[replica]
         if reason != PatchRejected.CHANGES_SIZE:
             refusals.refuse_model_patches(call.model_patches, reason)
         warnings.warn_unsplit(f"{refusals.nodes_of(call.model_patches)} {reason}")
-        unsplit_calls[cfg_rank] = replace(call, unsplit=True)
+        unsplit_calls[replica] = replace(call, unsplit=True)
     if unsplit_calls:
         outputs |= send_calls(session, warnings, unsplit_calls)
     return outputs

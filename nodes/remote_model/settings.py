@@ -8,7 +8,7 @@ import torch
 
 from ...parallel_core.hardware.devices import RemoteDevice
 from ...parallel_core.hardware.selection import choose_devices, devices_on_offer, visible_gpus
-from ...parallel_core.plan import Plan, cfg_group_plan
+from ...parallel_core.plan import Plan, shares_in_effect
 from .auto_plan import Auto
 
 log = logging.getLogger("distri")
@@ -49,9 +49,9 @@ class Settings:
             log.warning("Distri: the plan takes only the first %d listed devices", len(devices))
             shares = shares[: len(devices)]
         plan = replace(self.plan, shares=shares)
-        if len(set(shares)) > 1 and len(set(cfg_group_plan(plan).shares)) == 1:
+        if len(set(shares)) > 1 and len(set(shares_in_effect(plan))) == 1:
             log.warning(
                 "Distri: the shares have no effect, since both halves of CFG parallel get the same "
-                "work. For unequal cards use sequence, patch or tensor parallel."
+                "work. For unequal cards use batch, sequence, patch or tensor parallel."
             )
         return plan, devices, None

@@ -24,7 +24,7 @@ _SHORT_RUN = 8
 # A probe runs the model as far as the signal. It returns `[2, B]`: this rank's sums of the signal's
 # absolute change, and of its earlier absolute value.
 Probe = Callable[[FeatureCache], Tensor]
-# `Agree` takes one CFG group's vote to skip, and returns whether all the groups voted so.
+# `Agree` takes one replica's vote to skip, and returns whether all the groups voted so.
 Agree = Callable[[bool], bool]
 
 log = logging.getLogger("distri")
@@ -37,7 +37,7 @@ class Decider:
     """
 
     def __init__(self, plan: Plan, cpu_group: Group, frames: FrameHistories | None = None) -> None:
-        """`cpu_group` holds the ranks of this CFG group, and takes CPU tensors.
+        """`cpu_group` holds the ranks of this replica, and takes CPU tensors.
 
         `frames` serves the calls that are context windows which move.
         """
@@ -61,7 +61,7 @@ class Decider:
             )
             may_skip &= cache.skipped < MOST_SKIPS_IN_A_ROW
         is_last = step_info.steps is not None and step_info.step >= step_info.steps - 1
-        # Every call votes, whatever it knows by itself, or the other CFG group would hang.
+        # Every call votes, whatever it knows by itself, or the other replica would hang.
         skip = agree(may_skip and bool(cache.computed) and not is_last)
         position = step_info.step + step_info.between
         if skip:

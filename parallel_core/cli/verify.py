@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..env import wants_eager
-from ..plan import Plan, cfg_group_plan, describe, is_exact, layout_of, split
+from ..plan import Plan, describe, is_exact, layout_of, replica_plan, split
 from ..runtime.host.pool import WorkerError
 from ..runtime.host.worker_group import LINK_TEST_SECONDS, WorkerGroup
 from ..runtime.protocol import Requests, request
@@ -87,16 +87,16 @@ def judge(
 def _run(
     worker_group: WorkerGroup, name: str, plan: Plan, devices: Sequence[str], dtype: torch.dtype
 ) -> SelfTestResult:
-    """Run one split. The outputs of the CFG groups are joined here, as the host does in a run."""
+    """Run one split. The outputs of the replicas are joined here, as the host does in a run."""
     if worker_group.pool:
         worker_group.pool.collect()  # An early start may still be unanswered.
     pool = worker_group.ensure_groups(plan, tuple(devices[: plan.world_size]))
-    layout, fields, tests = layout_of(plan), asdict(cfg_group_plan(plan)), {}
-    for cfg_rank, samples in enumerate(split(BATCH, layout.cfg)):
+    layout, fields, tests = layout_of(plan), asdict(replica_plan(plan)), {}
+    for replica, samples in enumerate(split(BATCH, layout.replicas)):
         test = request(Requests.self_test, name=name, plan=fields, dtype=dtype, samples=samples)
-        tests.update(dict.fromkeys(layout.cfg_group(cfg_rank), test))
+        tests.update(dict.fromkeys(layout.replica_ranks(replica), test))
     results = pool.ask(tests, timeout=LINK_TEST_SECONDS)
-    parts = [results[layout.cfg_group(cfg_rank)[0]] for cfg_rank in range(layout.cfg)]
+    parts = [results[layout.replica_ranks(replica)[0]] for replica in range(layout.replicas)]
     reports = (result["report"] for result in results.values())
     return SelfTestResult(
         eager=torch.cat([part["eager"] for part in parts], 1),

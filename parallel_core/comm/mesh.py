@@ -24,12 +24,13 @@ class Mesh:
     """
 
     world: Group = field(default_factory=Group)
+    batch: Group = field(default_factory=Group)
     cfg: Group = field(default_factory=Group)
     tokens: Group = field(default_factory=Group)  # Patch and sequence parallel both use this one.
     # This has the ranks of `tokens`. On one communicator a halo would queue behind stale keys.
     background: Group = field(default_factory=Group)
     tp: Group = field(default_factory=Group)
-    # This is the rank's CFG group on the CPU, for votes, which must not depend on the GPU's state.
+    # This is the rank's replica on the CPU, for votes, which must not depend on the GPU's state.
     cpu_group: Group = field(default_factory=Group)
     traffic: Traffic = field(default_factory=Traffic)  # All groups add to this one.
     waits: Stopwatch = field(default_factory=Stopwatch)
@@ -67,6 +68,7 @@ def build_mesh(
 
     return Mesh(
         world=Group(dist.group.WORLD, traffic),
+        batch=group_along("batch"),
         cfg=group_along("cfg"),
         tokens=group_along("tokens"),
         background=group_along("tokens"),

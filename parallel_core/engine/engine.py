@@ -43,7 +43,7 @@ class Engine:
     """Decides how each call goes, runs or replays it, and counts what it did.
 
     A worker or a script's rank has one for each model and plan. It outlives a run, so that its
-    graphs and buffers serve the next. All ranks of a CFG group must make the same calls.
+    graphs and buffers serve the next. All ranks of a replica must make the same calls.
     """
 
     def __init__(

@@ -21,7 +21,7 @@ from .techniques.technique import Forward, Installation, PendingCall
 
 
 class SplitModel:
-    """One rank's part of a model, within its CFG group. It lives as long as its `Engine`.
+    """One rank's part of a model, within its replica. It lives as long as its `Engine`.
 
     Making one wraps the model's layers in place, and `remove` undoes that. The owner of the
     weights cuts them, as `sharding_for` says. ControlNets are split like the model.

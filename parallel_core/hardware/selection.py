@@ -21,7 +21,7 @@ class _Wanted(NamedTuple):
 
     workers: int
     node_size: int  # So many consecutive ranks must share a machine.
-    cfg_group_size: int  # So many share one if they can.
+    replica_size: int  # So many share one if they can.
     need: str  # This begins the sentence of an error.
 
 
@@ -124,7 +124,7 @@ def choose_devices(
 ) -> tuple[str, ...]:
     """Choose a device for each rank. `listed` is empty for `auto`. `joined` are remote devices."""
     need = f"The plan ({describe(plan)}) takes {plan.world_size} workers"
-    wanted = _Wanted(plan.world_size, intra_node_size(plan), layout_of(plan).cfg_group_size, need)
+    wanted = _Wanted(plan.world_size, intra_node_size(plan), layout_of(plan).replica_size, need)
     return _choose(listed, wanted, host, gpus, joined)
 
 
@@ -148,7 +148,7 @@ def _choose(
     gpus: list[str],
     joined: Sequence[RemoteDevice],
 ) -> tuple[str, ...]:
-    count, node_size, cfg_group_size, need = wanted
+    count, node_size, replica_size, need = wanted
     if count > MAX_WORKERS:
         raise ValueError(f"{need}, and the limit is {MAX_WORKERS}. Degrees multiply: lower one.")
     if listed == ("cpu",):
@@ -177,7 +177,7 @@ def _choose(
         return (*["cpu"] * (count - len(there)), *there)
     main_first = sorted(range(len(gpus)), key=lambda index: index != (host.index or 0))
     offered = [*(f"cuda:{index}" for index in main_first), *others]
-    for size in (cfg_group_size, node_size):
+    for size in (replica_size, node_size):
         if len(found := _in_whole_groups(offered, size)) >= count:
             return tuple(found[:count])
     elsewhere = (

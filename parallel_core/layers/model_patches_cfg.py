@@ -1,6 +1,6 @@
 """ComfyUI's model patches under CFG parallel, where a rank has only some of the samples.
 
-A model patch gets a batch of the whole size, in which the other CFG group's samples are NaN. If no
+A model patch gets a batch of the whole size, in which the other replica's samples are NaN. If no
 NaN reaches this group's result, the model patch did not use those samples, and the result is exact.
 A comparison can swallow NaN, so at a run's first step it also runs beside finite samples.
 """

@@ -142,7 +142,7 @@ class SplitForward:
             return self._split_batch(inputs)
 
     def _split_batch(self, inputs: Inputs) -> object:
-        """CFG parallel. With no host to join the CFG groups' results, an all-gather does."""
+        """CFG parallel. With no host to join the replicas' results, an all-gather does."""
         cfg, batch = self._mesh.cfg, len(nested.tensors(inputs)[0])
         run = partial(self._run, cfg.all_true)
         if cfg.size == 1:
@@ -162,7 +162,7 @@ class SplitForward:
         return self._second.run(inputs, on_both_groups, partial(self._run, bool))
 
     def _run(self, agree: Agree, inputs: Inputs) -> object:
-        """Run one call in this rank's CFG group. The caller owns the result."""
+        """Run one call in this rank's replica. The caller owns the result."""
         if self._offload and self._offload.streamer:
             self._offload.streamer.refresh()  # Fusing a LoRA writes to the weights, with no sign.
         model_plan = self._engine.model_plan

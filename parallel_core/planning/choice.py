@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ..hardware.devices import intra_node_size, machine_of, need_other_workers, spans_machines
-from ..plan import Plan, describe, tp_ratios
+from ..plan import Plan, describe, splits_image, tp_ratios
 from .cost import Prediction, RankCost, predict
 from .machine import Machine
 from .workload import Workload
@@ -60,7 +60,7 @@ def all_options(
         # Advice may suppose more devices than the user has. Those get the last share.
         chosen_shares = [shares[min(i, len(shares) - 1)] for i in indices] if shares else []
         for plan in _plans(base, len(indices), workload.prompts, approximate):
-            is_linked = chosen.link_for(plan) or plan.world_size == plan.cfg
+            is_linked = chosen.link_for(plan) or not splits_image(plan)
             crosses_the_network = spans_machines(chosen.names, intra_node_size(plan))
             if is_linked and not crosses_the_network and allows(plan):
                 options.append(assess(workload, replace(plan, shares=chosen_shares), chosen))
@@ -152,7 +152,7 @@ def _relative_speeds(workload: Workload, machine: Machine) -> list[float]:
 
 def _with_unequal_shares(workload: Workload, plan: Plan, machine: Machine) -> Iterator[Plan]:
     """Yield `plan` with shares by speed, and then with less for devices that lack memory."""
-    if plan.world_size == plan.cfg:
+    if not splits_image(plan):
         return
     shares = _relative_speeds(workload, machine)
     if len(set(shares)) > 1:

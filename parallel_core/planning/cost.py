@@ -9,7 +9,7 @@ from ..comm.codecs import codec_for
 from ..comm.group import Traffic
 from ..hardware.devices import machine_of
 from ..layers.sequence.ulysses_ring import split_heads
-from ..plan import Plan, layout_of, split, tp_ratios
+from ..plan import Plan, layout_of, split, splits_image, tp_ratios
 from .machine import Device, Link, Machine
 from .memory import RankMemory, band_ratios
 from .work import By, SelfAttention
@@ -57,7 +57,7 @@ def predict(workload: Workload, plan: Plan, machine: Machine) -> Prediction:
     compute = max(r.attention_seconds() for r in ranks) + max(r.other_seconds() for r in ranks)
     compute = max(compute, *(rank.floor_seconds(eager=streamed > 0) for rank in ranks))
     seconds = compute
-    if plan.world_size > plan.cfg:
+    if splits_image(plan):
         link = machine.link_for(plan)
         assert link
         seconds = max(over_link(compute, rank.traffic, link) for rank in ranks)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ..hardware.devices import spans_machines
-from ..plan import Plan
+from ..plan import Plan, layout_of
 
 
 @dataclass(frozen=True)
@@ -59,8 +59,8 @@ class Machine:
         return Machine(tuple(devices), self.link, inner=self.inner)
 
     def link_for(self, plan: Plan) -> Link | None:
-        """Return the slowest link within a CFG group. The groups send each other nothing."""
-        spans = spans_machines(self.names, plan.world_size // plan.cfg)
+        """Return the slowest link within a replica. The groups send each other nothing."""
+        spans = spans_machines(self.names, layout_of(plan).replica_size)
         return self.link if spans else self.inner or self.link
 
     @property

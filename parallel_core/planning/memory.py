@@ -7,6 +7,7 @@ A `Footprint` says what one prompt takes in the unsplit model. `RankMemory` divi
   under which the residual stream stays whole.
 - Stale keys and values shrink by tensor parallel and by a codec. They do not with a rank's tokens,
   because each rank keeps those of every band.
+- Under batch parallel, all but the weights shrinks with a rank's pictures.
 - ControlNets' weights shrink by tensor parallel, and are never offloaded.
 """
 
@@ -14,7 +15,8 @@ import math
 import statistics
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
 from torch import nn
@@ -27,7 +29,7 @@ from ..layers.sequence.stack import Block
 from ..layers.sequence.tokens import TEXT
 from ..layers.tensor.sharding import Shard, split_layers, width_of
 from ..offload.residency import WeightSizes
-from ..plan import Plan, layout_of, token_ratios, tp_ratios
+from ..plan import Plan, layout_of, split_pictures, token_ratios, tp_ratios
 from .meta import is_linear
 from .work import Work
 
@@ -68,6 +70,7 @@ class Footprint:
         rows: The height of the latent if the model is a UNet, and otherwise 0.
         halvings: How often that UNet halves its feature maps.
         keeps_all_tokens: Whether every rank keeps all tokens, as when attention alone is split.
+        pictures: The number of pictures that all these sizes are for.
     """
 
     activations: float = 0
@@ -79,6 +82,7 @@ class Footprint:
     rows: int = 0
     halvings: int = 0
     keeps_all_tokens: bool = False
+    pictures: int = 1
 
 
 class StateBytes(NamedTuple):
@@ -94,25 +98,39 @@ class StateBytes(NamedTuple):
 
 @dataclass(frozen=True)
 class MemoryNeed:
-    """The bytes that a run takes beside the weights, on the rank that has the most tokens.
+    """The bytes that a run takes beside the weights, on the rank that has the most work.
 
     Blocks are offloaded until `min_bytes` are free. The host's other models are unloaded until
-    `preferred_bytes` are. Both include `fixed_bytes`, which do not shrink with a rank's tokens.
+    `preferred_bytes` are. Both include `fixed_bytes`, which do not shrink with a rank's tokens or
+    with its part of the run's `pictures`.
     """
 
     min_bytes: float = 0
     preferred_bytes: float = 0
     fixed_bytes: float = 0
+    pictures: int = 1
 
     def for_rank(self, plan: Plan, rank: int) -> "MemoryNeed":
-        """Scale the need down to the tokens of `rank`."""
+        """Scale the need down to the tokens and pictures of `rank`."""
         ratios = token_ratios(plan)
         fraction = ratios[layout_of(plan).position(rank).tokens] / max(ratios)
+        fraction *= picture_fraction(plan, self.pictures, rank)
+        fraction /= picture_fraction(plan, self.pictures)
 
         def scaled(size: float) -> float:
             return size - max(size - self.fixed_bytes, 0) * (1 - fraction)
 
-        return MemoryNeed(scaled(self.min_bytes), scaled(self.preferred_bytes), self.fixed_bytes)
+        return replace(
+            self, min_bytes=scaled(self.min_bytes), preferred_bytes=scaled(self.preferred_bytes)
+        )
+
+
+def picture_fraction(plan: Plan, pictures: int, rank: int | None = None) -> float:
+    """Return the part of so many pictures that `rank` has, or else the largest that any has."""
+    counts = [len(own) for own in split_pictures(plan, pictures)]
+    return (
+        max(counts) if rank is None else counts[layout_of(plan).position(rank).batch]
+    ) / pictures
 
 
 def band_ratios(plan: Plan, rows: int, halvings: int) -> tuple[float, ...]:
@@ -136,6 +154,7 @@ class RankMemory:
         self.token_fraction, self._tp_fraction = band / sum(bands), shard / sum(shards)
         if footprint.keeps_all_tokens:
             self.token_fraction = 1.0
+        self.picture_fraction = picture_fraction(plan, footprint.pictures, rank)
         # A buffer has one slot for each band, and every slot is as large as the largest band.
         self._padding = len(bands) * max(bands) / sum(bands)
 
@@ -147,12 +166,13 @@ class RankMemory:
     def state(self, prompts: int = 1) -> StateBytes:
         """Return what this rank keeps between steps, if it computes so many prompts."""
         cached = self._footprint.cached * self.token_fraction
-        return StateBytes(prompts * self._stale_bytes(), prompts * cached)
+        own = prompts * self.picture_fraction
+        return StateBytes(own * self._stale_bytes(), own * cached)
 
     def need(self, prompts: int, state_bytes: float) -> MemoryNeed:
         """Return all that this rank needs beside the model's weights."""
         footprint = self._footprint
-        one_prompt = footprint.activations * self.token_fraction
+        one_prompt = footprint.activations * self.token_fraction * self.picture_fraction
         lasting = state_bytes + sum(footprint.controlnets) * self._tp_fraction
         return MemoryNeed(
             # If memory is short, ComfyUI runs the prompts one after another.
@@ -160,6 +180,7 @@ class RankMemory:
             # A CUDA graph shares no memory with eager calls, so activations count twice.
             preferred_bytes=2 * prompts * one_prompt + lasting,
             fixed_bytes=footprint.min_activations + lasting,
+            pictures=footprint.pictures,
         )
 
     def _stale_bytes(self) -> float:
@@ -195,14 +216,15 @@ def footprint_of(
     `growth` is the factor by which reference images lengthen the image's tokens.
     """
     policy, keys = model_plan.policy, Counter[int]()
+    footprint = partial(Footprint, itemsize=itemsize, pictures=shape[0])
     if policy and model_plan.banding:
         for layer, level in model_plan.banding.attention_levels(model_plan.model).items():
             positions = math.prod(math.ceil(side / 2**level) for side in shape[2:])
             width = width_of(split_layers([layer], policy.shards).rows[0], 1)
             keys[width // _heads(layer, policy.shards)] += shape[0] * positions * width
-        return Footprint(keys=keys, itemsize=itemsize, rows=shape[-2], halvings=model_plan.halvings)
+        return footprint(keys=keys, rows=shape[-2], halvings=model_plan.halvings)
     if not (policy and model_plan.blocks):
-        return Footprint(itemsize=itemsize, keeps_all_tokens=model_plan.attention_alone is not None)
+        return footprint(keeps_all_tokens=model_plan.attention_alone is not None)
 
     first = model_plan.blocks[0]
     rows = split_layers([first.module], policy.shards).rows
@@ -221,7 +243,7 @@ def footprint_of(
         all_layers = tokens + _image_attention_layers(block, policy.shards) * image_tokens
         keys[head_size] += shape[0] * all_layers * inner
     cached = _cached_features(model_plan) * shape[0] * image_tokens * width * itemsize
-    return Footprint(keys=keys, itemsize=itemsize, cached=cached)
+    return footprint(keys=keys, cached=cached)
 
 
 def _heads(block: nn.Module, rules: Sequence[Shard]) -> int:

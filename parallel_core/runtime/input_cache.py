@@ -23,17 +23,17 @@ Residuals = dict[str, list[Tensor | None]]  # ComfyUI's `control`: by stack, one
 
 
 class InputEncoder:
-    """The host's copy of what each CFG group's workers have cached. It lasts for one run."""
+    """The host's copy of what each replica's workers have cached. It lasts for one run."""
 
     def __init__(self) -> None:
         self._entries: dict[Hashable, int] = {}  # Each branch has one entry.
-        self._sent: dict[tuple[int, int], list[Tensor]] = {}  # The key is (cfg_rank, entry).
-        self._patch_tensors: defaultdict[int, set[int]] = defaultdict(set)  # The key is cfg_rank.
+        self._sent: dict[tuple[int, int], list[Tensor]] = {}  # The key is (replica, entry).
+        self._patch_tensors: defaultdict[int, set[int]] = defaultdict(set)  # The key is replica.
 
     def encode(
-        self, cfg_rank: int, call: Call, image_tokens: int | None = None
+        self, replica: int, call: Call, image_tokens: int | None = None
     ) -> Iterator[tuple[range, EncodedInputs]]:
-        """Yield the ranks of one CFG group with their inputs, which differ only in residuals.
+        """Yield the ranks of one replica with their inputs, which differ only in residuals.
 
         `image_tokens` is the number that a transformer makes of these inputs, once that is known.
         """
@@ -45,38 +45,38 @@ class InputEncoder:
         encoded = EncodedInputs(
             tree_spec=nested.tree_spec(inputs),
             entry=entry,
-            tensors=self._changed_tensors(cfg_rank, entry, nested.tensors(inputs)),
+            tensors=self._changed_tensors(replica, entry, nested.tensors(inputs)),
             residuals=residuals,
-            patches=self._encode_patches(cfg_rank, patches) if patches else None,
+            patches=self._encode_patches(replica, patches) if patches else None,
         )
         if residuals is None or call.unsplit or not (call.bands or image_tokens):
-            yield layout.cfg_group(cfg_rank), encoded
+            yield layout.replica_ranks(replica), encoded
             return
         for token_rank in range(layout.tokens):
             if call.bands:
                 own = nested.map_tensors(call.bands(token_rank).cut, residuals)
             else:
                 own = _own_tokens(residuals, call, image_tokens or 0, token_rank)
-            yield layout.tp_group(cfg_rank, token_rank), encoded | {"residuals": own}
+            yield layout.tp_group(replica, token_rank), encoded | {"residuals": own}
 
     def _changed_tensors(
-        self, cfg_rank: int, entry: int, tensors: list[Tensor]
+        self, replica: int, entry: int, tensors: list[Tensor]
     ) -> list[Tensor | None]:
         """Return `tensors` with None for each that the workers have, and remember the others."""
-        known = self._sent.get((cfg_rank, entry), [])
+        known = self._sent.get((replica, entry), [])
         changed = [
             None if index < len(known) and same_values(known[index], tensor) else tensor
             for index, tensor in enumerate(tensors)
         ]
-        self._sent[cfg_rank, entry] = [
+        self._sent[replica, entry] = [
             known[index] if tensor is None else tensor.clone()
             for index, tensor in enumerate(changed)
         ]
         return changed
 
-    def _encode_patches(self, cfg_rank: int, patches: SerializedPatches) -> EncodedPatches:
-        kept = self._patch_tensors[cfg_rank] & patches.alive
-        self._patch_tensors[cfg_rank] = kept | patches.tensors.keys()
+    def _encode_patches(self, replica: int, patches: SerializedPatches) -> EncodedPatches:
+        kept = self._patch_tensors[replica] & patches.alive
+        self._patch_tensors[replica] = kept | patches.tensors.keys()
         new = {number: (tensor, not tensor.is_cpu) for number, tensor in patches.tensors.items()}
         return EncodedPatches(pickles=patches.pickles, tensors=new | dict.fromkeys(kept))
 

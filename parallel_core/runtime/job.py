@@ -13,7 +13,7 @@ from ..comfyui.source import Source
 from ..layers.branch_state import StepInfo
 from ..layers.patch.bands import Bands
 from ..nested import Inputs
-from ..plan import Plan, cfg_group_plan, tp_ratios
+from ..plan import Plan, replica_plan, tp_ratios
 from .patch_serializer import SerializedPatches
 from .payloads import CfgSlice, Fields, ModelId
 
@@ -49,12 +49,12 @@ class Job:
     @property
     def group_plan(self) -> Plan:
         """The plan that a worker sees. The host does CFG parallel, so this one has none."""
-        return cfg_group_plan(self.plan)
+        return replica_plan(self.plan)
 
 
 @dataclass(frozen=True)
 class Call:
-    """One CFG group's part of a denoiser call."""
+    """One replica's part of a denoiser call."""
 
     job: Job
     inputs: Inputs

@@ -39,7 +39,7 @@ class EncodedInputs(TypedDict):
 
 
 class CfgSlice(TypedDict):
-    """Where a CFG group's samples lie in the whole batch, for model patches that see a batch."""
+    """Where a replica's samples lie in the whole batch, for model patches that see a batch."""
 
     samples: range
     batch_size: int
@@ -50,7 +50,7 @@ class CfgSlice(TypedDict):
 class CallResult(TypedDict):
     """One rank's answer to a call."""
 
-    output: object  # Only a CFG group's first rank sends it, since all have the same.
+    output: object  # Only a replica's first rank sends it, since all have the same.
     rejection: str | None  # If a model patch stopped the call, this is `PatchRejected`'s reason.
     seconds: float
     waited: float  # The part of those seconds that the rank's CPU waited for other ranks.

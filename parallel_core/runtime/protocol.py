@@ -86,7 +86,7 @@ class Requests(Protocol):
         cpu_backend: str,
         threads: int,
     ) -> None:
-        """Form a plan's process groups with the rest of this CFG group, and test the links."""
+        """Form a plan's process groups with the rest of this replica, and test the links."""
 
     @_request()
     def leave(self) -> None:
@@ -160,7 +160,7 @@ class Requests(Protocol):
     ) -> CallResult:
         """Run this rank's part of one denoiser call.
 
-        With `shares_batch`, the other CFG group has the rest of the same batch, and the two vote
+        With `shares_batch`, the other replica has the rest of the same batch, and the two vote
         through the host on skipping the call. An `eager_because` forbids CUDA graphs.
         """
 
@@ -170,7 +170,7 @@ class Requests(Protocol):
     ) -> object:
         """Run a method of the denoiser on all tokens, with the ranks that hold its other shards.
 
-        The whole CFG group gets this request, and its first rank returns the output.
+        The whole replica gets this request, and its first rank returns the output.
         """
 
     @_request(may_refuse=True)

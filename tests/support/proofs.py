@@ -17,7 +17,7 @@ from parallel_core import Plan, nested
 from parallel_core.comm.mesh import build_mesh
 from parallel_core.engine.model_plan import ModelPlan, sharding_for
 from parallel_core.layers.tensor import sharding
-from parallel_core.plan import cfg_group_plan
+from parallel_core.plan import replica_plan
 from parallel_core.policies import BY_CLASS, policy_for
 from parallel_core.proof.passes import run_rounding, run_split, run_whole
 from parallel_core.proof.proof_inputs import proof_inputs
@@ -54,7 +54,7 @@ def inputs_of(model, call):
 def measure(model, inputs, plan, mesh=None):
     """Return the first small input that the model takes, its reference, and each rank's figures."""
     chunks = len(nested.tensors(inputs)[0]) if plan.cfg > 1 else 1
-    own_plan = cfg_group_plan(plan)
+    own_plan = replica_plan(plan)
     for small in proof_inputs(ModelPlan(model, own_plan), inputs, chunks):
         parts = [nested.take_samples(small, chunks, range(n, n + 1)) for n in range(chunks)]
         reference = run_whole(Given(model), small, parts if plan.cfg > 1 else ())

@@ -58,12 +58,12 @@ def test_the_doctor_does_not_say_that_a_failed_transport_passed(monkeypatch, cap
     assert lines == ["NCCL: FAILED", "NCCL without peer access: passed"]
 
 
-def test_the_rank_layout_is_a_grid_of_cfg_tokens_and_tp():
-    layout, grid = RankLayout(cfg=2, tokens=3, tp=5), torch.arange(30).view(2, 3, 5)
-    assert [grid[layout.position(rank)] for rank in range(layout.world_size)] == [*range(30)]
-    assert list(layout.cfg_group(1)) == grid[1].flatten().tolist()
-    assert list(layout.tp_group(1, 2)) == grid[1, 2].tolist()
-    for dim, axis in enumerate(["cfg", "tokens", "tp"]):
-        assert layout.groups(axis) == grid.movedim(dim, -1).flatten(0, 1).tolist()
-    assert [layout.shard_index(rank) for rank in range(30)] == [*range(5)] * 6
-    assert layout.groups("tokens", "tp") == grid.flatten(1).tolist()
+def test_the_rank_layout_is_a_grid_of_batch_cfg_tokens_and_tp():
+    layout, grid = RankLayout(batch=4, cfg=2, tokens=3, tp=5), torch.arange(120).view(4, 2, 3, 5)
+    assert [grid[layout.position(rank)] for rank in range(layout.world_size)] == [*range(120)]
+    assert list(layout.replica_ranks(layout.replica_at(2, 1))) == grid[2, 1].flatten().tolist()
+    assert list(layout.tp_group(1, 2)) == grid[0, 1, 2].tolist()
+    for dim, axis in enumerate(["batch", "cfg", "tokens", "tp"]):
+        assert layout.groups(axis) == grid.movedim(dim, -1).flatten(0, 2).tolist()
+    assert [layout.shard_index(rank) for rank in range(120)] == [*range(5)] * 24
+    assert layout.groups("tokens", "tp") == grid.view(8, 15).tolist()

@@ -253,7 +253,7 @@ class Pool:
             self._replies.put((rank, kind, value))
 
     def _count_votes(self) -> None:
-        """CFG groups share no process group, so the host counts what they decide together."""
+        """Replicas share no process group, so the host counts what they decide together."""
         if self._votes.keys() == self._busy_ranks():
             verdict = all(self._votes.values())
             while self._votes:

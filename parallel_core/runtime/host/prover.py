@@ -14,7 +14,7 @@ from ... import nested
 from ...engine.model_plan import ModelPlan
 from ...hardware.devices import is_cpu
 from ...nested import CONTROLNETS, Inputs
-from ...plan import DEGREES, Plan, cfg_group_plan, describe
+from ...plan import DEGREES, Plan, describe, replica_plan
 from ...proof.fewer_blocks import replaced_forward
 from ...proof.passes import OUT_OF_MEMORY, Measured, Reference
 from ...proof.proof_inputs import proof_inputs
@@ -34,7 +34,7 @@ Cut = Callable[[Call], Sequence[Call]]  # It cuts a call's batch into the parts 
 class Claim:
     """What one proof tests: that a part of a plan computes what the whole model does.
 
-    `plan` either cuts the batch, or is the split within one CFG group. The two are judged
+    `plan` either cuts the batch, or is the split within one replica. The two are judged
     separately, so that after a failure Auto knows which other plans would fail too.
     """
 
@@ -43,7 +43,7 @@ class Claim:
     @staticmethod
     def of(plan: Plan) -> list["Claim"]:
         """The claims of `plan`, less all that is approximate on purpose or is no split."""
-        own = cfg_group_plan(plan)
+        own = replica_plan(plan)
         degrees: dict[str, Any] = {name: getattr(own, name) for name in DEGREES}
         split = Plan(patch_mode="sync", shares=own.shares, **degrees)
         return [Claim(part) for part in (Plan(cfg=plan.cfg), split) if part.world_size > 1]
@@ -171,7 +171,7 @@ class Prover:
             activations=reference["activations"],
             shortcuts=reference["shortcuts"],
         )
-        requests = dict.fromkeys(range(claim.plan.world_size), message)  # The first CFG group.
+        requests = dict.fromkeys(range(claim.plan.world_size), message)  # The first replica.
         try:
             return list(self._session.ask_for_proof(call.job, requests).values())
         except WorkerError as error:

@@ -152,7 +152,7 @@ class Session:
             self._run, self.rounds = _RunInWorkers(job), 0
 
     def call(self, parts: Mapping[int, Call]) -> dict[int, object]:
-        """Run a call of one job on each of these CFG groups, all at once.
+        """Run a call of one job on each of these replicas, all at once.
 
         Returns each group's output, or the `PatchRejected` that stopped it.
         """
@@ -164,12 +164,12 @@ class Session:
             self._note_seconds(results)
             self.status.note_call(first.step_info.step, [*results.values()], pool.transport.backend)
             outputs: dict[int, object] = {}
-            for cfg_rank, call in parts.items():
-                own = [results[rank] for rank in layout_of(call.job.plan).cfg_group(cfg_rank)]
+            for replica, call in parts.items():
+                own = [results[rank] for rank in layout_of(call.job.plan).replica_ranks(replica)]
                 if (tokens := own[0]["stats"]["image_tokens"]) and (key := residual_key(call)):
                     self._image_tokens[key] = tokens
                 reasons = [result["rejection"] for result in own if result["rejection"]]
-                outputs[cfg_rank] = PatchRejected(reasons[-1]) if reasons else own[0]["output"]
+                outputs[replica] = PatchRejected(reasons[-1]) if reasons else own[0]["output"]
             return outputs
 
     def ask_for_proof(
@@ -181,7 +181,7 @@ class Session:
             return pool.ask(requests, self._host.check_cancel)
 
     def call_method(self, job: Job, call: MethodCall) -> object:
-        """Run a method of the denoiser on the job's first CFG group. This begins no run."""
+        """Run a method of the denoiser on the job's first replica. This begins no run."""
         with self._using_workers():
             pool = self._keep_loaded(job)
             asked = request(
@@ -191,7 +191,7 @@ class Session:
                 call=call,
                 eager_because=self._failures.eager_because(job),
             )
-            ranks = layout_of(job.plan).cfg_group(0)
+            ranks = layout_of(job.plan).replica_ranks(0)
             return pool.ask(dict.fromkeys(ranks, asked), self._host.check_cancel)[0]
 
     def call_method_unplaced(self, job: Job, devices: Sequence[str], call: MethodCall) -> object:
@@ -379,9 +379,9 @@ class Session:
         shares_batch = any(other.step_info == first.step_info for other in others)
         plan, eager_because = asdict(first.job.group_plan), self._failures.eager_because(first.job)
         requests = {}
-        for cfg_rank, call in parts.items():
+        for replica, call in parts.items():
             image_tokens = self._image_tokens.get(residual_key(call))
-            for ranks, inputs in run.inputs.encode(cfg_rank, call, image_tokens):
+            for ranks, inputs in run.inputs.encode(replica, call, image_tokens):
                 message = request(
                     Requests.call,
                     model=call.job.model_id,

@@ -10,7 +10,7 @@ from ...comm.transport import SHARED_MEMORY, Transport, transports_for
 from ...hardware.devices import RemoteDevice, machine_of, need_other_workers
 from ...hardware.gpus import worker_view
 from ...layout import RankLayout
-from ...plan import Plan, cfg_group_plan, layout_of
+from ...plan import Plan, layout_of, replica_plan
 from ..process import threads_for
 from ..protocol import Requests, request
 from .interface import Host
@@ -77,7 +77,7 @@ class WorkerGroup:
         if self.pool and self.has_groups_for(plan, devices):
             return self.pool
         pool = self._connect(devices, partial(self._join, plan, devices))
-        self.has_joined |= layout_of(plan).cfg_group_size > 1
+        self.has_joined |= layout_of(plan).replica_size > 1
         self._groups = groups_key(plan, devices)
         return pool
 
@@ -158,16 +158,16 @@ class WorkerGroup:
         return len(ranks)
 
     def _join(self, plan: Plan, devices: tuple[str, ...], pool: Pool) -> None:
-        """Each CFG group is a world of its own, so that none can wait for an idle one."""
+        """Each replica is a world of its own, so that none can wait for an idle one."""
         layout, joins = layout_of(plan), {}
-        for cfg_rank in range(layout.cfg):
-            ranks = layout.cfg_group(cfg_rank)
+        for replica in range(layout.replicas):
+            ranks = layout.replica_ranks(replica)
             members = [devices[rank] for rank in ranks]
             rendezvous = pool.new_rendezvous(members) if len(members) > 1 else None
             for rank_in_group, rank in enumerate(ranks):
                 joins[rank] = request(
                     Requests.join,
-                    plan=asdict(cfg_group_plan(plan)),
+                    plan=asdict(replica_plan(plan)),
                     rank=rank_in_group,
                     rendezvous=rendezvous,
                     backend=pool.transport.backend,
