@@ -21,7 +21,7 @@ from parallel_core.comm.mesh import build_mesh
 from parallel_core.engine.model_plan import sharding_for
 from parallel_core.overrides import Overrides
 from report import parse_plan, parse_size
-from throttle import set_rate
+from throttle_gloo import set_rate
 from workload import Call, Case, as_one_rank, seconds
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
 
 import environment
-from throttle import run_privately
+from throttle_gloo import run_privately
 
 _PLANS = ["ring=2", "ulysses=2", "patch=2", "patch=2,patch_mode=sync"]
 

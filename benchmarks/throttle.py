@@ -1,44 +1,75 @@
-"""A loopback interface that only this program uses, and whose rate it can set. Linux only."""
+"""Slows the shared-memory transport down to the rate of a narrow PCIe slot, for benchmarks.
 
+A rank's outgoing chunks pass its link one after another, whichever of its groups they belong to.
+The sender only notes when each would arrive, and its readers do not find it before then. So the
+bytes travel in the background and take no CPU time. What several ranks read passes the link once.
+
+    with throttled():  # Workers and `torchrun` ranks that start in here are throttled.
+        set_rate(50e6)  # Any of these processes may call this, at any time between two transfers.
+"""
+
+import mmap
 import os
-import shutil
-import subprocess
-from collections.abc import Sequence
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
 
-_PATH = os.pathsep.join([os.environ.get("PATH", ""), "/usr/sbin", "/sbin"])
-# The bucket lets a burst pass at no cost, so it is small, and packets must be smaller still.
-_BUCKET = "tbf burst 32kb limit 64mb rate"
-_SETUP = (
-    f"ip link set lo up mtu 16000 && tc qdisc add dev lo root {_BUCKET} 1gbit"
-    # Each connection may queue little, so they take turns as on a bus. Otherwise a halo would wait
-    # behind megabytes of another group's. The setting is the namespace's own.
-    " && echo 16000 > /proc/sys/net/ipv4/tcp_limit_output_bytes"
-)
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_RATE_FILE = "DISTRI_THROTTLE_FILE"
+_START_UP = Path(__file__).resolve().parent / "throttled"  # It has a `sitecustomize`.
 
 
-def run_privately(command: Sequence[str]) -> int:
-    """Run `command` in a new network namespace, which ends with it."""
-    unshare = ["unshare", "--net"]
-    if os.name == "posix" and os.getuid() > 0:
-        unshare.append("--map-root-user")
-    variables = os.environ | {"PATH": _PATH, "GLOO_SOCKET_IFNAME": "lo"}
-    if not shutil.which("unshare", path=_PATH) or subprocess.call(
-        [*unshare, "sh", "-c", _SETUP], env=variables
-    ):
-        raise SystemExit(
-            "Cannot throttle a private network. That takes Linux with the tbf queue (modprobe "
-            "sch_tbf), the packages util-linux and iproute2, and either root or unprivileged user "
-            "namespaces. In a container, also add the capabilities SYS_ADMIN and NET_ADMIN."
-        )
-    script = f'{_SETUP} && tc qdisc del dev lo root && exec "$@"'
-    variables["DISTRI_OUTER_NETWORK"] = os.readlink("/proc/self/ns/net")
-    return subprocess.call([*unshare, "sh", "-c", script, "sh", *command], env=variables)
+@contextmanager
+def throttled() -> Iterator[None]:
+    """Throttle the processes that start within this. Their link is free until `set_rate`."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        (file := Path(folder, "rate")).write_bytes(bytes(8))
+        paths = os.pathsep.join(filter(None, [str(_START_UP), os.environ.get("PYTHONPATH")]))
+        with patch.dict(os.environ, {_RATE_FILE: str(file), "PYTHONPATH": paths}):
+            yield
 
 
 def set_rate(rate: float | None) -> None:
-    """Give each of two ranks `rate` bytes/s. Both directions share one queue, of twice that."""
-    here = os.readlink("/proc/self/ns/net")
-    if os.environ.get("DISTRI_OUTER_NETWORK", here) == here:
-        raise SystemExit("This is the machine's own network. Start the script without torchrun.")
-    queue = f"{_BUCKET} {2 * 8 * rate:.0f}bit" if rate else "pfifo limit 10000"
-    subprocess.run(f"tc qdisc replace dev lo root {queue}".split(), check=True)
+    """Let each rank send `rate` bytes/s from now on. None frees the link."""
+    _shared_rate(os.environ[_RATE_FILE])[0] = round(rate or 0)
+
+
+def install(shm_buffer: Any) -> None:
+    """Replace the `SendBuffer` of this module, `comm/shm_buffer.py`, before anything imports it."""
+    rate, table_bytes = _shared_rate(os.environ[_RATE_FILE]), shm_buffer._table_bytes
+    busy_until = 0  # The process has one link for all of its buffers.
+
+    class ThrottledBuffer(shm_buffer.SendBuffer):
+        """Its table has one more row, with the time at which the chunk in each slot arrives."""
+
+        def __init__(self, memory: "Tensor", ranks: int) -> None:
+            super().__init__(memory, ranks)
+            self._arrivals = memory[table_bytes(ranks) :].numpy().data.cast("q")
+
+        def publish(self, slot: int, length: int, numbers: dict[int, int]) -> None:
+            nonlocal busy_until
+            busy_until = max(busy_until, time.perf_counter_ns())
+            busy_until += length * 10**9 // rate[0] if rate[0] else 0
+            self._arrivals[slot] = busy_until
+            super().publish(slot, length, numbers)
+
+        def find(self, reader: int, number: int) -> tuple[int, int] | None:
+            found = super().find(reader, number)
+            return found if found and self._arrivals[found[0]] <= time.perf_counter_ns() else None
+
+    shm_buffer._table_bytes = lambda ranks: table_bytes(ranks) + mmap.PAGESIZE
+    shm_buffer.SendBuffer = ThrottledBuffer
+
+
+@cache
+def _shared_rate(path: str) -> memoryview:
+    """Map the one number that all throttled processes share. Zero stands for a free link."""
+    with open(path, "r+b") as file:
+        return memoryview(mmap.mmap(file.fileno(), 0)).cast("q")

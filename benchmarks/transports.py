@@ -12,6 +12,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
 
 import environment
+from throttle import set_rate, throttled
 
 _CALLS = {"all-to-all": 10, "small all-reduce": 300}  # One timing makes so many calls.
 _SMALL_VALUES = 64
@@ -53,12 +54,28 @@ def time_collectives(device: str, megabytes: float, repeats: int) -> dict[str, d
     return medians
 
 
-def main(megabytes: float, repeats: int) -> None:
+def measure_throttled(device: str, rate: float) -> float:
+    """Run on each rank, and return the rate that the planner's profiler finds at `rate`."""
+    import torch
+
+    from parallel_core.comm.group import Group
+    from parallel_core.planning.measure import measure_link
+
+    set_rate(rate)
+    return measure_link(torch.device(device), Group.of(None)).rate
+
+
+def main(megabytes: float, repeats: int, throttle_rate: float | None) -> None:
     sys.path.append(str(environment.ROOT))
     import transports  # It is this file, under a name by which the ranks can import it.
     from parallel_core.cli.launcher import run_on_ranks
 
     os.environ.update(DISTRI_TRANSPORT="shm", PYTHONPATH=str(Path(__file__).resolve().parent))
+    if throttle_rate:
+        with throttled():
+            rate = run_on_ranks(transports.measure_throttled, ["cpu"] * 2, rate=throttle_rate * 1e6)
+        print(f"  measured    {rate / 1e6:.1f} MB/s, throttled to {throttle_rate:g}")
+        return
     found = run_on_ranks(
         transports.time_collectives, ["cpu", "cpu"], megabytes=megabytes, repeats=repeats
     )
@@ -75,8 +92,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=float, default=28, help="from each rank to the other")
     parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--throttle", type=float, metavar="MB/S", help="only check the throttle")
     arguments = parser.parse_args()
     if arguments.megabytes < 0.001 or arguments.repeats < 1:
         parser.error("use at least 0.001 megabytes, and one repeat or more")
     environment.enter()
-    main(arguments.megabytes, arguments.repeats)
+    main(arguments.megabytes, arguments.repeats, arguments.throttle)
