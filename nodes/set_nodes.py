@@ -230,6 +230,21 @@ class DistriSetCFGParallel(_SetNode):
         return (_remote(model).configured(cfg=2 if enabled else 1),)
 
 
+class DistriSetBatchParallel(_SetNode):
+    DESCRIPTION = (
+        "Shares the pictures of a batch among the workers. Exact, with no traffic between them, so "
+        "it is the best split on any link if batch_size is a multiple of the degree. Every worker "
+        "holds all the weights."
+    )
+    REQUIRED: ClassVar = {
+        "degree": degree_input("Parts that the batch is shared out in, each with its own worker.")
+    }
+    DEGREE_WIDGETS: ClassVar = {"batch": "degree"}
+
+    def apply(self, model: ModelPatcher, degree: int) -> tuple[RemotePatcher]:
+        return (_remote(model).configured(batch=check_degree(degree)),)
+
+
 class DistriDevices(_SetNode):
     DESCRIPTION = "Chooses the workers' devices and shares. Without it, ComfyUI's GPU is first."
     REQUIRED: ClassVar = {
@@ -321,6 +336,7 @@ SET_NODES: dict[type[_SetNode], str] = {
     DistriSetPatchParallel: "Set Patch Parallel",
     DistriSetSequenceParallel: "Set Sequence Parallel",
     DistriSetCFGParallel: "Set CFG Parallel",
+    DistriSetBatchParallel: "Set Batch Parallel",
     DistriFeatureCache: "Set Feature Cache",
     DistriOffload: "Set Offload",
     DistriDevices: "Set Devices",

@@ -47,7 +47,7 @@ class Budget:
         self._model_plan, self._plan = model_plan, job.plan
         self._controlnets = tuple(controlnet.nbytes for controlnet in job.controlnets)
         self._min_activations = 0 if is_cpu(job.devices[0]) else MIN_ACTIVATIONS_ON_A_GPU
-        self._prompts = math.ceil(max(len(conds), 1) / job.plan.cfg)  # A CFG group has these.
+        self._prompts = math.ceil(max(len(conds), 1) / job.plan.cfg)  # A replica has these.
 
         entries = [cond for row in conds.values() for cond in row]
         self._text_tokens = _longest_text(entries)
@@ -77,7 +77,8 @@ class Budget:
 
     def activations(self, shape: Shape, **conds: object) -> float:
         """Return the largest part that any rank has of ComfyUI's estimate for this batch."""
-        return self._estimate(self._model, shape, **conds) * self._memory.token_fraction
+        fraction = self._memory.token_fraction * self._memory.picture_fraction
+        return self._estimate(self._model, shape, **conds) * fraction
 
     @property
     def host_controlnet_bytes(self) -> float:
@@ -92,21 +93,27 @@ class Budget:
         """
         return self._memory.state(self._prompts if self._model_plan.banding else 1)
 
-    def record_call(self, shape: Shape, step_info: StepInfo, chunks: int) -> StateBytes:
+    def record_call(
+        self, shape: Shape, step_info: StepInfo, chunks: int, shares_pictures: bool = False
+    ) -> StateBytes:
         """Record this call, and return what a rank keeps for all branches seen so far.
 
         The number of branches is known only as calls arrive. `chunks` is the number of prompts
-        in the call's batch.
+        in the call's batch, and `shares_pictures` tells whether batch parallel cuts it.
         """
         branch = (step_info.branch, tuple(shape))
         # A sampler such as Heun calls twice at one sigma, and each call has a state of its own.
         self._calls[branch, step_info.time] += 1
-        self._states[branch, self._calls[branch, step_info.time]] = self._memory_for(shape).state()
+        # A batch that is not cut counts as a single picture, all of which is on one rank.
+        pictures = shape[0] // chunks if shares_pictures else 1
+        footprint = replace(self.footprint(self._model_plan, shape), pictures=pictures)
+        state = RankMemory(footprint, self._plan).state()
+        self._states[branch, self._calls[branch, step_info.time]] = state
         branches = {branch for branch, _ in self._calls}
-        cfg_groups = self._plan.cfg if chunks > 1 or len(branches) > 1 else 1
+        halves = self._plan.cfg if chunks > 1 or len(branches) > 1 else 1
         return StateBytes(
-            stale=sum(state.stale for state in self._states.values()) / cfg_groups,
-            cached=sum(state.cached for state in self._states.values()) / cfg_groups,
+            stale=sum(state.stale for state in self._states.values()) / halves,
+            cached=sum(state.cached for state in self._states.values()) / halves,
         )
 
     def need(self, state_bytes: float) -> MemoryNeed:

@@ -6,7 +6,7 @@
 
 Each call of the denoiser then takes this path, and its output comes back along it:
 
-    Run.call -> CallBuilder.build -> CfgParallel.call -> send_calls -> Session.call
+    Run.call -> CallBuilder.build -> BatchRouter.call -> send_calls -> Session.call
 
 Before a call is sent, `RunProofs` must have a verdict for its kind. After a failed proof the run
 goes back to PLANNING if it has another choice, and the call is built again: an inferred policy can
@@ -33,18 +33,20 @@ from ...parallel_core.overrides import Overrides
 from ...parallel_core.plan import Plan, describe, token_degree
 from ...parallel_core.planning.machine import Machine
 from ...parallel_core.planning.model_plans import ModelPlans
+from ...parallel_core.runtime.host.batch_cut import pictures_in
 from ...parallel_core.runtime.host.prover import Prover
-from ...parallel_core.runtime.job import ControlNetSpec, Job
+from ...parallel_core.runtime.job import Call, ControlNetSpec, Job
 from ...parallel_core.runtime.payloads import MethodCall
 from . import controlnet, hook_loras
 from .auto_plan import Auto, AutoPlanner
+from .batch_router import BatchRouter, EvaluatePrompts, PlanChanged
 from .budget import Budget
 from .call_builder import CallBuilder, chunks_in
 from .capture_inputs import Step
-from .cfg_parallel import CfgParallel, EvaluatePrompts, PlanChanged
 from .comfy_adapter import HostModels
 from .comfy_types import CondsByPrompt, Options, StepConds
 from .host import HostServices
+from .other_splits import advice_for_few_pictures
 from .policy_inference import PolicyInference, check_gain
 from .reservation import LastStateBytes, Reservation
 from .run_proofs import ProofFailed, RunProofs, in_words
@@ -120,15 +122,16 @@ class Run:
         self._first_step: Step | None = None  # It is kept if the run may have to choose again.
         self._needs_inference = model.inference.is_needed(clone.job.plan, clone.auto is not None)
         self._is_plan_chosen = False  # True once the planner has replaced the clone's plan.
-        self._warnings = RunWarnings()
+        self._warnings = RunWarnings(self._session.status)
         self._set_up_for_plan()
         send = partial(send_calls, self._session, self._warnings)
-        self._cfg_parallel = CfgParallel(send, self._warnings, self._model_plan.has_written_policy)
+        self._router = BatchRouter(send, self._warnings, self._model_plan.has_written_policy)
         self._reservation = Reservation(self._session, self._latent_shape, model.last_state_bytes)
         self._proofs = self._new_proofs()
 
         self._has_checked_model = False
         self._has_checked_length = False
+        self._has_checked_pictures = False
 
     @property
     def awaits_first_step(self) -> bool:
@@ -177,7 +180,7 @@ class Run:
                 self._is_plan_chosen = True
                 self._set_up_for_plan()
             self._load_workers()
-        self._session.status.begin(self.job, advice)
+        self._session.status.begin(self.job, advice, pictures=self._latent_shape[0])
         self.phase = Phase.RUNNING
 
     def close(self) -> None:
@@ -215,7 +218,7 @@ class Run:
         with controlnet.deferring(conds, model_options, self.job):
             if self.job.plan.cfg == 1:
                 return evaluate_prompts(conds)
-            return self._cfg_parallel.evaluate(evaluate_prompts, conds, x, sigma)
+            return self._router.evaluate(evaluate_prompts, conds, x, sigma)
 
     def call(self, inputs: Inputs) -> object:
         """Have the workers run one forward of the denoiser."""
@@ -229,19 +232,21 @@ class Run:
             self._warnings.warn_unsplit(uncovered)
             call = replace(call, unsplit=True)
         reload = partial(self._reservation.reload, self.job, self._budget)
+        cuts = self._router.cuts(call, chunks)
         try:
-            self._proofs.require(call, chunks, self._cfg_parallel.cuts(call, chunks), reload)
+            self._proofs.require(call, chunks, cuts, reload)
         except ProofFailed as failure:
             self._choose_again(failure)
             return self.call(inputs)
+        self._warn_if_few_pictures(call, chunks)
         # Branches show only as their calls arrive, and the first two steps show them all.
         if self._model_plan.keeps_state and call.step_info.step <= 1 and not call.unsplit:
             self._warn_if_too_short(call.step_info)
             shape = nested.tensors(inputs)[0].shape
-            state = self._budget.record_call(shape, call.step_info, chunks)
+            state = self._budget.record_call(shape, call.step_info, chunks, "batch" in cuts)
             self._reservation.grow(self.job, self._model_plan, self._budget, state)
         try:
-            return self._cfg_parallel.call(call, chunks)
+            return self._router.call(call, chunks)
         except PlanChanged:
             return self.call(inputs)
 
@@ -301,14 +306,14 @@ class Run:
         """Have the inferred policy hold for this call. If it cannot split its tokens, say why."""
         obstacle = self._model.inference.cover(inputs, token_degree(self.job.plan) > 1)
         if self._model.inference.text != self.job.source.inferred:
-            self._cfg_parallel.drop_held_call()
+            self._router.drop_held_call()
             self._follow_policy()
             self._load_workers()
         return obstacle
 
     def _load_workers(self) -> None:
         job = self.job
-        self._session.status.begin(job)
+        self._session.status.begin(job, pictures=self._latent_shape[0])
         line = f"{describe(job.plan)} on {', '.join(job.devices)}"
         self._host.comfy.show_plan(self._clone.node_ids, line)
         self._reservation.load(job, self._model_plan, self._budget, self._budget.state_bytes())
@@ -325,11 +330,20 @@ class Run:
                 raise failure
             # Auto plans before it sees a call, so for later runs the step keeps the verdict too.
             self._model.prover.keep(self.job, failure.claim, self._first_step.kind, failure.verdict)
-        self._cfg_parallel.drop_held_call()
+        self._router.drop_held_call()
         self._set_job(replace(self._clone.job, controlnets=self.job.controlnets))
         self._set_up_for_plan()
         self.phase = Phase.PLANNING
         self.plan(self._first_step)
+
+    def _warn_if_few_pictures(self, call: Call, chunks: int) -> None:
+        """Warn once if batch parallel leaves cards idle. Only a call shows whether there is CFG."""
+        # A node that tiles the latent may put more samples into a call than the run has pictures.
+        pictures = max(self._latent_shape[0], pictures_in(call, chunks))
+        if not self._has_checked_pictures and pictures < self.job.plan.batch:
+            model_plans = self._model.model_plans
+            self._warnings.warn_idle(advice_for_few_pictures(model_plans, call, pictures, chunks))
+        self._has_checked_pictures = True
 
     def _warn_if_too_short(self, step_info: StepInfo) -> None:
         """Warn once if the run is too short for its cache. Only a call shows the run's length."""

@@ -10,12 +10,13 @@ from ...parallel_core.engine.model_plan import ModelPlan
 from ...parallel_core.env import ignores_failed_proofs
 from ...parallel_core.plan import Plan
 from ...parallel_core.planning.model_plans import ModelPlans
-from ...parallel_core.proof.proof_inputs import kind_of_call
+from ...parallel_core.proof.proof_inputs import kind_of_call, kind_of_cut
 from ...parallel_core.proof.verdict import Verdict
 from ...parallel_core.runtime.host.prover import Claim, Prover
 from ...parallel_core.runtime.host.status import Status
 from ...parallel_core.runtime.job import Call, Job
-from .cfg_parallel import cut_batch
+from .batch_router import Axes
+from .other_splits import split_of_tokens
 
 log = logging.getLogger("distri")
 
@@ -36,26 +37,25 @@ class RunProofs:
     ) -> None:
         self._is_auto = is_auto
         self._prover, self._model_plans, self._status = prover, model_plans, status
-        self._settled: set[tuple[Plan, str, int]] = set()
+        self._settled: set[tuple[Plan, str, Axes, str]] = set()
 
-    def require(self, call: Call, chunks: int, is_cut: bool, reload: Callable[[], None]) -> None:
+    def require(self, call: Call, chunks: int, cuts: Axes, reload: Callable[[], None]) -> None:
         """Raise `ProofFailed` unless the call may be split as its job's plan says.
 
-        Its batch holds `chunks` prompts, and `is_cut` tells whether CFG parallel will cut it.
+        Its batch holds `chunks` prompts, and will be cut along the axes `cuts`.
         `reload` has new workers take the job, if a proof should end the old ones.
         """
         job = call.job
         if job.plan.world_size == 1:
             return
         kind = f"{kind_of_call(call.inputs)} {call.unsplit}"
-        if (job.plan, kind, is_cut and chunks) in self._settled:
+        batch_kind = kind_of_cut(call.inputs, chunks, job.plan) if cuts else ""
+        if (job.plan, kind, cuts, batch_kind) in self._settled:
             return
-        # A forward that mixes samples may do no harm while each prompt has only one.
-        has_several = len(nested.tensors(call.inputs)[0]) > chunks
         kinds = {
-            claim: f"{kind} {chunks} {has_several}" if claim.cuts_batch else kind
+            claim: f"{kind} {batch_kind}" if claim.cuts_batch else kind
             for claim in Claim.of(job.plan)
-            if (is_cut if claim.cuts_batch else claim.plan.tp > 1 or not call.unsplit)
+            if (claim.axis in cuts if claim.cuts_batch else claim.plan.tp > 1 or not call.unsplit)
         }
         model_plan = self._model_plans.checked(job.plan)
         known = {claim: self._known(job, claim, kinds[claim], model_plan) for claim in kinds}
@@ -64,9 +64,7 @@ class RunProofs:
                 self._act_on(verdict, claim, model_plan, call, "by an earlier proof")
         if unknown := [claim for claim, verdict in known.items() if not verdict]:
             started = time.perf_counter()
-            verdicts = self._prover.prove(
-                model_plan, unknown, call, chunks, lambda c: cut_batch(c, chunks), reload
-            )
+            verdicts = self._prover.prove(model_plan, unknown, call, chunks, reload)
             how = f"by a proof of {time.perf_counter() - started:.2f} s"
             for claim, verdict in verdicts.items():
                 # A user who frees memory for an inferred plan must get another attempt.
@@ -76,7 +74,7 @@ class RunProofs:
                 self._act_on(verdict, claim, model_plan, call, how)
             if any(verdict.outcome == "raised" for verdict in verdicts.values()):
                 reload()  # DISTRI_IGNORE_PROOF lets it run, but its error has ended the workers.
-        self._settled.add((job.plan, kind, is_cut and chunks))
+        self._settled.add((job.plan, kind, cuts, batch_kind))
 
     def failures(self, job: Job, kind_of_step: str, plan: Plan) -> dict[str, str]:
         """Say which claims of `plan` Auto has had to give up for such steps, and why."""
@@ -95,7 +93,7 @@ class RunProofs:
 
     def _may_ignore(self, claim: Claim, model_plan: ModelPlan) -> bool:
         """Whether the user may overrule a failure. Auto has other plans to take."""
-        return not (self._is_auto or _needs_proof(claim, model_plan))
+        return not (self._is_auto or _rests_on_inference(claim, model_plan))
 
     def _act_on(
         self, verdict: Verdict, claim: Claim, model_plan: ModelPlan, call: Call, how: str
@@ -117,8 +115,12 @@ class RunProofs:
                 log.warning("Distri: %s It runs, as DISTRI_IGNORE_PROOF is set.", text)
                 return
             remedy += " To judge the picture yourself, start ComfyUI with DISTRI_IGNORE_PROOF=1."
+        if verdict.is_failure and claim.axis == "batch":
+            text += " This model's pictures depend on each other, as a video's frames do."
         if verdict.outcome == "failed":
             text += " It would give a wrong picture, so it is refused."
+        elif verdict.outcome == "unverified" and claim.cuts_batch:
+            text += " Some models mix the pictures of a batch, so it may not run without a proof."
         elif verdict.outcome == "unverified":
             text += " Its policy was inferred, so it may not run without a proof."
         raise ProofFailed(f"{text} {remedy}", claim, verdict)
@@ -126,14 +128,12 @@ class RunProofs:
     def _remedy(self, failed: Claim, call: Call) -> str:
         """Name the other splits of the image that the model takes. They serve at any CFG."""
         shape, plan = nested.tensors(call.inputs)[0].shape, failed.plan
-        by_tokens = "sequence parallel", Plan(ulysses=2)
-        if not self._model_plans.allows(shape, by_tokens[1]):
-            by_tokens = "patch parallel", Plan(patch=2)
+        names = []
         # All splits of the tokens rest on one part of the policy, so none replaces another.
-        candidates = [by_tokens] if failed.cuts_batch or plan.tp > 1 else []
-        if plan.world_size > plan.tp:
-            candidates.append(("tensor parallel", Plan(tp=2)))
-        names = [name for name, other in candidates if self._model_plans.allows(shape, other)]
+        if failed.cuts_batch or plan.tp > 1:
+            names += split_of_tokens(self._model_plans, shape)
+        if plan.world_size > plan.tp and self._model_plans.allows(shape, Plan(tp=2)):
+            names.append("tensor parallel")
         names.append("Distri Auto Parallel, which takes the fastest plan that passes its proof")
         return f"Use {', or '.join(names)}."
 
@@ -145,7 +145,11 @@ def in_words(verdict: Verdict) -> str:
 
 
 def _needs_proof(claim: Claim, model_plan: ModelPlan) -> bool:
-    """An inferred policy may not run unproved. A cut of the batch uses no policy, so it may."""
+    """An inferred policy may not run unproved, and nor may a cut between one prompt's samples."""
+    return _rests_on_inference(claim, model_plan) or claim.axis == "batch"
+
+
+def _rests_on_inference(claim: Claim, model_plan: ModelPlan) -> bool:
     return model_plan.has_inferred_policy and not claim.cuts_batch
 
 

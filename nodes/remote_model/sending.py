@@ -1,5 +1,6 @@
 """Hands calls to the session, and acts on the workers' rejection of a model patch."""
 
+from collections.abc import Hashable
 from dataclasses import replace
 
 from ...parallel_core.layers.model_patches import PatchRejected
@@ -14,24 +15,23 @@ def send_calls(
 ) -> dict[int, object]:
     """Run one call on each replica named in `calls`, and return the outputs by replica.
 
-    A call whose model patch resizes a feature map is sent again, unsplit. A patch that mixes the
-    samples of a cut batch raises `PatchRejected`, for `CfgParallel`, which has the whole batch.
-    Any other rejection is an error that names the node.
+    A call whose model patch resizes a feature map is sent again, unsplit. Where a patch mixes the
+    samples of a cut batch, the output is that `PatchRejected`, for `BatchRouter`, which has the
+    whole batch. Any other rejection is an error that names the node.
     """
-    if len({call.job.lora_patches_id for call in calls.values()}) > 1:
+    by_weights: dict[Hashable, dict[int, Call]] = {}
+    for replica, call in calls.items():
+        by_weights.setdefault(call.job.lora_patches_id, {})[replica] = call
+    if len(by_weights) > 1:
         # Hook LoRAs give these calls different weights, and the workers hold one set at a time.
-        return {
-            replica: send_calls(session, warnings, {replica: call})[replica]
-            for replica, call in calls.items()
-        }
+        rounds = [send_calls(session, warnings, alike) for alike in by_weights.values()]
+        return {replica: output for outputs in rounds for replica, output in outputs.items()}
     outputs: dict[int, object] = dict(session.call(calls))
     reasons = {
         replica: str(output)
         for replica, output in outputs.items()
-        if isinstance(output, PatchRejected)
+        if isinstance(output, PatchRejected) and str(output) != PatchRejected.MIXES_SAMPLES
     }
-    if PatchRejected.MIXES_SAMPLES in reasons.values():
-        raise PatchRejected(PatchRejected.MIXES_SAMPLES)
     unsplit_calls = {}
     for replica, reason in reasons.items():
         call = calls[replica]

@@ -128,9 +128,8 @@ class MemoryNeed:
 def picture_fraction(plan: Plan, pictures: int, rank: int | None = None) -> float:
     """Return the part of so many pictures that `rank` has, or else the largest that any has."""
     counts = [len(own) for own in split_pictures(plan, pictures)]
-    return (
-        max(counts) if rank is None else counts[layout_of(plan).position(rank).batch]
-    ) / pictures
+    own = max(counts) if rank is None else counts[layout_of(plan).position(rank).batch]
+    return own / pictures
 
 
 def band_ratios(plan: Plan, rows: int, halvings: int) -> tuple[float, ...]:

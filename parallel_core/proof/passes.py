@@ -43,13 +43,14 @@ class Measured(TypedDict):
 class Reference(TypedDict):
     """What the whole model computes.
 
-    `in_parts` is there if the batch was also run in parts, as CFG parallel cuts it.
+    `in_parts` is there if the batch was also run in parts, with their outputs one after another.
+    If the model has raised on a part, it is a clause that says so.
     """
 
     output: list[Tensor]
     activations: Activations
     shortcuts: Shortcuts
-    in_parts: Measured | None
+    in_parts: Measured | str | None
 
 
 def run_whole(
@@ -67,7 +68,9 @@ def run_whole(
     for leaves_out in (True, False):
         try:
             with model.for_proof(whole=True):
-                return _reference(model, networks, inputs, parts, leaves_out)
+                reference = _reference(model, networks, inputs, parts, leaves_out)
+            if not (leaves_out and isinstance(reference["in_parts"], str)):
+                return reference
         except Exception as error:  # A model's code may fail in any way on an input of our making.
             if (cause := _cause_of(error)) == OUT_OF_MEMORY:
                 break
@@ -141,13 +144,26 @@ def _reference(
     with Overrides() as overrides, recording_activations(networks) as activations:
         shortcuts = learn_shortcuts(networks, overrides) if leaves_out else {}
         output = _checked(_run(model, inputs))
-    in_parts = None
-    if parts:
+    in_parts = _in_parts(model, networks, parts, activations, shortcuts) if parts else None
+    return Reference(output=output, activations=activations, shortcuts=shortcuts, in_parts=in_parts)
+
+
+def _in_parts(
+    model: Provable,
+    networks: nn.Module,
+    parts: Sequence[Inputs],
+    activations: Activations,
+    shortcuts: Shortcuts,
+) -> Measured | str:
+    try:
         with Overrides() as overrides, measuring(networks, activations) as distances:
             take_shortcuts(networks, shortcuts, overrides)
             joined = nested.join_samples([_run(model, part) for part in parts])
-        in_parts = Measured(output=joined, distances=distances)
-    return Reference(output=output, activations=activations, shortcuts=shortcuts, in_parts=in_parts)
+    except Exception as error:  # A model whose batch holds frames may insist on all of them.
+        if is_out_of_memory(error):
+            raise
+        return f"given a part of its batch, {_cause_of(error)}"
+    return Measured(output=joined, distances=distances)
 
 
 def _run(model: Provable, inputs: Inputs) -> list[Tensor]:

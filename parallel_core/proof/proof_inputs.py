@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import nested
 from ..engine.model_plan import ModelPlan
 from ..nested import Inputs
-from ..plan import token_degree
+from ..plan import Plan, token_degree
 from .small_inputs import small_inputs
 
 _OPTIONS = "transformer_options"
@@ -23,7 +23,6 @@ _IGNORED_OPTIONS = {
 # makes a few hundred tokens. The numbers are odd, so that the ranks' shares come out uneven.
 _GRIDS = ((8, (5, 5)), (3, (9, 7)), (1, (15, 13)))
 _ROUND_GRID = (24, 16)  # This is for a model that takes only round sizes, or no small ones.
-_MAX_SAMPLES = 2  # So many of each prompt's samples are kept.
 
 
 def kind_of_call(inputs: Inputs) -> str:
@@ -32,6 +31,26 @@ def kind_of_call(inputs: Inputs) -> str:
     options = {k: v for k, v in (inputs.get(_OPTIONS) or {}).items() if k not in _IGNORED_OPTIONS}
     has_frames = latent.ndim == 5 and latent.shape[2] > 1
     return f"{len(latent) > 1} {has_frames} {_outline(inputs | {_OPTIONS: options})}"
+
+
+def kind_of_cut(inputs: Inputs, chunks: int, plan: Plan) -> str:
+    """Describe what else may decide whether `plan` can cut this batch of `chunks` prompts.
+
+    A forward that mixes samples may do no harm while each prompt has only one. And an argument is
+    cut if it is as long as the batch, which a table of the model's may be by chance.
+    """
+    batch = len(nested.tensors(inputs)[0])
+    is_cut = {
+        name: sorted({tensor.shape[:1] == (batch,) for tensor in tensors})
+        for name, value in inputs.items()
+        if name != _OPTIONS and (tensors := nested.tensors(value))
+    }
+    return f"{chunks} {min(batch // chunks, _kept_pictures(plan))} {is_cut}"
+
+
+def _kept_pictures(plan: Plan) -> int:
+    """A proof keeps enough pictures for every part of the real cut, and for uneven parts."""
+    return plan.batch + 1
 
 
 def _outline(value: object) -> str:
@@ -53,7 +72,10 @@ def proof_inputs(model_plan: ModelPlan, inputs: Inputs, chunks: int) -> Iterator
     The last has the real size. The batch holds `chunks` prompts, and keeps all of them.
     """
     latent = nested.tensors(inputs)[0]
-    fewer, tried = _with_fewer_samples(inputs, chunks), {latent.shape}
+    fewer, tried = (
+        _with_fewer_samples(inputs, chunks, _kept_pictures(model_plan.plan)),
+        {latent.shape},
+    )
     for sides in _small_sides(model_plan, latent.shape):
         small = small_inputs(fewer, sides)
         shape = nested.tensors(small)[0].shape
@@ -92,15 +114,15 @@ def _patch_size(model: torch.nn.Module) -> int:
     return stated if isinstance(stated, int) else 2
 
 
-def _with_fewer_samples(inputs: Inputs, chunks: int) -> Inputs:
+def _with_fewer_samples(inputs: Inputs, chunks: int, pictures: int) -> Inputs:
     batch = len(nested.tensors(inputs)[0])
-    if batch % chunks or batch // chunks <= _MAX_SAMPLES:
+    if batch % chunks or batch // chunks <= pictures:
         return inputs
 
     def fewer(tensor: Tensor) -> Tensor:
         if tensor.shape[:1] != (batch,):
             return tensor
-        return tensor.unflatten(0, (chunks, -1))[:, :_MAX_SAMPLES].flatten(0, 1)
+        return tensor.unflatten(0, (chunks, -1))[:, :pictures].flatten(0, 1)
 
     names = inputs.keys() - {_OPTIONS}
     return inputs | {name: nested.map_tensors(fewer, inputs[name]) for name in names}

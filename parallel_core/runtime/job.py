@@ -15,7 +15,7 @@ from ..layers.patch.bands import Bands
 from ..nested import Inputs
 from ..plan import Plan, replica_plan, tp_ratios
 from .patch_serializer import SerializedPatches
-from .payloads import CfgSlice, Fields, ModelId
+from .payloads import BatchSlice, Fields, ModelId
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,4 +67,4 @@ class Call:
     # In a transformer the residual with this index is added after the gather, so it stays whole.
     last_block: int | None = None
     unsplit: bool = False  # If set, every rank computes all bands or tokens.
-    cfg_slice: CfgSlice | None = None  # It is set only if model patches see a cut batch.
+    batch_slice: BatchSlice | None = None  # It is set only if model patches see a cut batch.

@@ -38,11 +38,10 @@ class EncodedInputs(TypedDict):
     patches: EncodedPatches | None
 
 
-class CfgSlice(TypedDict):
+class BatchSlice(TypedDict):
     """Where a replica's samples lie in the whole batch, for model patches that see a batch."""
 
-    samples: range
-    batch_size: int
+    samples: Fields  # These are the fields of a `BatchPart`.
     cond_or_uncond: list[int]  # This is ComfyUI's list for the whole batch.
     is_first_step: bool
 

@@ -24,8 +24,8 @@ from ..proof.fewer_blocks import Shortcuts
 from ..proof.passes import Measured, Reference
 from ..selftest.calls import SelfTestResult
 from .payloads import (
+    BatchSlice,
     CallResult,
-    CfgSlice,
     EncodedInputs,
     Eviction,
     Fields,
@@ -154,13 +154,13 @@ class Requests(Protocol):
         step_info: Fields,
         inputs: EncodedInputs,
         unsplit: bool,
-        cfg_slice: CfgSlice | None,
+        batch_slice: BatchSlice | None,
         shares_batch: bool,
         eager_because: str | None,
     ) -> CallResult:
         """Run this rank's part of one denoiser call.
 
-        With `shares_batch`, the other replica has the rest of the same batch, and the two vote
+        With `shares_batch`, other replicas have the rest of the same batch, and all of them vote
         through the host on skipping the call. An `eager_because` forbids CUDA graphs.
         """
 

@@ -17,6 +17,7 @@ INTERFACE = {
         "MODEL",
     ),
     "DistriSetCFGParallel": ("Set CFG Parallel", ["model", "enabled"], "MODEL"),
+    "DistriSetBatchParallel": ("Set Batch Parallel", ["model", "degree"], "MODEL"),
     "DistriFeatureCache": (
         "Set Feature Cache",
         ["model", "method", "threshold", "interval", "order"],

@@ -67,6 +67,10 @@ def patch(degree, mode="sync", warmup=4):
     return ("DistriSetPatchParallel", {"degree": degree, "mode": mode, "warmup_steps": warmup})
 
 
+def batch(degree):
+    return ("DistriSetBatchParallel", {"degree": degree})
+
+
 def tp(degree):
     return ("DistriSetTPDegree", {"degree": degree})
 

@@ -89,6 +89,8 @@ class Pool:
         self._replies: queue.SimpleQueue[tuple[int, ReplyKind, Any]] = queue.SimpleQueue()
         self._unanswered: Counter[int] = Counter()  # This counts each rank's open requests.
         self._votes: dict[int, bool] = {}
+        # Each set has the ranks that share one batch in the present call, and so vote together.
+        self.voting_groups: list[set[int]] = []
         self._watchdog = Watchdog()
         self._timeout = math.inf  # This is the shortest that was given for the open requests.
         reaper = [Path(__file__).with_name("reaper.py"), os.getpid()]
@@ -254,11 +256,13 @@ class Pool:
 
     def _count_votes(self) -> None:
         """Replicas share no process group, so the host counts what they decide together."""
-        if self._votes.keys() == self._busy_ranks():
-            verdict = all(self._votes.values())
-            while self._votes:
-                rank, _ = self._votes.popitem()
-                self._processes[rank].vote(verdict)
+        for ranks in self.voting_groups:
+            voters = ranks & self._busy_ranks()
+            if voters <= self._votes.keys():
+                verdict = all(self._votes[rank] for rank in voters)
+                for rank in voters:
+                    del self._votes[rank]
+                    self._processes[rank].vote(verdict)
 
     def _busy_ranks(self) -> set[int]:
         return {rank for rank, count in self._unanswered.items() if count > 0}

@@ -4,15 +4,17 @@ import hashlib
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from ... import nested
+from ...batch_part import join_parts
 from ...engine.model_plan import ModelPlan
 from ...hardware.devices import is_cpu
+from ...layout import Axis
 from ...nested import CONTROLNETS, Inputs
 from ...plan import DEGREES, Plan, describe, replica_plan
 from ...proof.fewer_blocks import replaced_forward
@@ -23,18 +25,17 @@ from ..input_cache import InputEncoder
 from ..job import Call, Job
 from ..payloads import EncodedInputs
 from ..protocol import Requests, request
+from .batch_cut import CallPart, cut_call
 from .pool import WorkerError
 from .session import Session
 from .verdicts import VerdictFile
-
-Cut = Callable[[Call], Sequence[Call]]  # It cuts a call's batch into the parts that run alone.
 
 
 @dataclass(frozen=True)
 class Claim:
     """What one proof tests: that a part of a plan computes what the whole model does.
 
-    `plan` either cuts the batch, or is the split within one replica. The two are judged
+    `plan` cuts the batch along one axis, or is the split within one replica. These are judged
     separately, so that after a failure Auto knows which other plans would fail too.
     """
 
@@ -46,11 +47,17 @@ class Claim:
         own = replica_plan(plan)
         degrees: dict[str, Any] = {name: getattr(own, name) for name in DEGREES}
         split = Plan(patch_mode="sync", shares=own.shares, **degrees)
-        return [Claim(part) for part in (Plan(cfg=plan.cfg), split) if part.world_size > 1]
+        parts = (Plan(batch=plan.batch), Plan(cfg=plan.cfg), split)
+        return [Claim(part) for part in parts if part.world_size > 1]
+
+    @property
+    def axis(self) -> Axis | None:
+        """The axis of the rank layout along which this claim cuts the batch, if it does."""
+        return "batch" if self.plan.batch > 1 else "cfg" if self.plan.cfg > 1 else None
 
     @property
     def cuts_batch(self) -> bool:
-        return self.plan.cfg > 1
+        return self.axis is not None
 
     def __str__(self) -> str:
         """Shares are left out, since the planner's vary. A proof's own cut is always uneven."""
@@ -83,7 +90,6 @@ class Prover:
         claims: Sequence[Claim],
         call: Call,
         chunks: int,
-        cut: Cut,
         reload: Callable[[], None],
     ) -> dict[Claim, Verdict]:
         """Test `claims` on inputs like those of `call`, whose batch holds `chunks` prompts.
@@ -95,7 +101,7 @@ class Prover:
             small = replace(call, inputs=inputs, serialized_patches=None, model_patches=())
             if not self._session.devices:
                 reload()
-            verdicts = self._attempt(claims, small, cut, model_plan.has_inferred_policy)
+            verdicts = self._attempt(claims, small, chunks, model_plan.has_inferred_policy)
             if Verdict("unverified", OUT_OF_MEMORY) in verdicts.values():
                 break  # The other inputs are larger.
             # Our own small input may be what makes a split raise. With an inferred policy that is
@@ -109,23 +115,29 @@ class Prover:
         return verdicts
 
     def _attempt(
-        self, claims: Sequence[Claim], call: Call, cut: Cut, is_inferred: bool
+        self, claims: Sequence[Claim], call: Call, chunks: int, is_inferred: bool
     ) -> dict[Claim, Verdict]:
         dtype = nested.tensors(call.inputs)[0].dtype
         least = least_limit(self._network, dtype, self._quantises_attention)
-        parts = cut(call) if any(claim.cuts_batch for claim in claims) else []
         verdicts: dict[Claim, Verdict] = {}
         try:
-            reference = self._run_whole(call, parts)
-            if isinstance(reference, str):
-                return dict.fromkeys(claims, Verdict("unverified", reference))
-            rounding = cache(partial(self._run_rounding, call, reference))
+            reference: Reference | str | None = None
             for claim in claims:
-                if claim.cuts_batch:
-                    assert reference["in_parts"]
-                    measured = [reference["in_parts"]]
-                else:
+                parts = cut_call(call, chunks, [claim.axis]) if claim.axis else []
+                # The parts of a cut run along with the reference. Other claims share the last one.
+                if parts or reference is None:
+                    reference = self._run_whole(call, parts)
+                if isinstance(reference, str):
+                    return dict.fromkeys(claims, Verdict("unverified", reference)) | verdicts
+                rounding = partial(self._run_rounding, call, reference)
+                if not parts:
                     measured = self._run_split(claim, call, reference, is_inferred)
+                elif isinstance(in_parts := reference["in_parts"], str):
+                    verdicts[claim] = Verdict("raised", in_parts)
+                    continue
+                else:
+                    assert in_parts
+                    measured = [_in_batch_order(in_parts, parts)]
                 verdicts[claim] = judge(reference, measured, least, rounding)
         except torch.cuda.OutOfMemoryError:
             verdict = Verdict("unverified", OUT_OF_MEMORY)
@@ -140,12 +152,12 @@ class Prover:
             return verdicts
         return dict.fromkeys(claims, verdict) | verdicts
 
-    def _run_whole(self, call: Call, parts: Sequence[Call]) -> Reference | str:
+    def _run_whole(self, call: Call, parts: Sequence[CallPart]) -> Reference | str:
         message = request(
             Requests.prove_whole,
             model=call.job.model_id,
             inputs=_encoded(call),
-            parts=list(map(_encoded, parts)),
+            parts=[_encoded(part.call) for part in parts],
         )
         return self._session.ask_for_proof(call.job, {0: message})[0]
 
@@ -206,6 +218,19 @@ class Prover:
 
 class _WorkerRaised(Exception):
     """The split has raised on an input that the whole model takes."""
+
+
+def _in_batch_order(measured: Measured, parts: Sequence[CallPart]) -> Measured:
+    """A part's samples are not all neighbours in the batch, if it has several prompts."""
+    samples = [part.samples for part in parts]
+
+    def reordered(output: torch.Tensor) -> torch.Tensor:
+        if len(output) != samples[0].batch_size:
+            return output
+        pieces = output.split([own.size for own in samples])
+        return join_parts(dict(zip(samples, pieces, strict=True)))
+
+    return measured | {"output": list(map(reordered, measured["output"]))}
 
 
 def _without_code(call: Call) -> Inputs:

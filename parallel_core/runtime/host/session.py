@@ -15,6 +15,7 @@ from ...comfyui.on_demand import ON_DEMAND_BYTES
 from ...env import hang_timeout
 from ...hardware.devices import is_cpu
 from ...hardware.memory import available_ram
+from ...layers.branch_state import StepInfo
 from ...layers.model_patches import PatchRejected
 from ...plan import layout_of
 from ...planning.memory import MIN_ACTIVATIONS_ON_A_GPU, MemoryNeed
@@ -154,13 +155,15 @@ class Session:
     def call(self, parts: Mapping[int, Call]) -> dict[int, object]:
         """Run a call of one job on each of these replicas, all at once.
 
-        Returns each group's output, or the `PatchRejected` that stopped it.
+        Returns each replica's output, or the `PatchRejected` that stopped it.
         """
         first = next(iter(parts.values()))
         with self._using_workers():
             pool, run = self._ensure_loaded(first.job)
             self.rounds += 1
-            results = self._ask_for_call(pool, first.job, self._call_requests(run, parts))
+            pool.voting_groups = _voting_groups(parts)
+            requests = self._call_requests(run, parts, set().union(*pool.voting_groups))
+            results = self._ask_for_call(pool, first.job, requests)
             self._note_seconds(results)
             self.status.note_call(first.step_info.step, [*results.values()], pool.transport.backend)
             outputs: dict[int, object] = {}
@@ -372,11 +375,9 @@ class Session:
         return self._pool
 
     def _call_requests(
-        self, run: _RunInWorkers, parts: Mapping[int, Call]
+        self, run: _RunInWorkers, parts: Mapping[int, Call], voters: set[int]
     ) -> dict[int, Request[CallResult]]:
-        first, *others = parts.values()
-        # The halves of one batch skip a call together or not at all, as they would on one device.
-        shares_batch = any(other.step_info == first.step_info for other in others)
+        first = next(iter(parts.values()))
         plan, eager_because = asdict(first.job.group_plan), self._failures.eager_because(first.job)
         requests = {}
         for replica, call in parts.items():
@@ -389,8 +390,8 @@ class Session:
                     step_info=call.step_info._asdict(),
                     inputs=inputs,
                     unsplit=call.unsplit,
-                    cfg_slice=call.cfg_slice,
-                    shares_batch=shares_batch,
+                    batch_slice=call.batch_slice,
+                    shares_batch=ranks[0] in voters,
                     eager_because=eager_because,
                 )
                 requests.update(dict.fromkeys(ranks, message))
@@ -450,3 +451,12 @@ class Session:
                 self._wait_until_idle(end_workers_on_cancel)
             if model_id in self._placements:  # The wait may have ended the pool.
                 free(self._placements[model_id])
+
+
+def _voting_groups(parts: Mapping[int, Call]) -> list[set[int]]:
+    """The parts of one batch skip a call together or not at all, as they would on one device."""
+    layout = layout_of(next(iter(parts.values())).job.plan)
+    batches: dict[StepInfo, set[int]] = {}
+    for replica, call in parts.items():
+        batches.setdefault(call.step_info, set()).update(layout.replica_ranks(replica))
+    return [ranks for ranks in batches.values() if len(ranks) > layout.replica_size]

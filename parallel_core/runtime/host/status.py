@@ -14,7 +14,7 @@ import torch
 from ...comm.group import Traffic
 from ...hardware.memory import total_bytes
 from ...hardware.selection import name_of
-from ...plan import DEGREES, describe, is_exact, layout_of, token_ratios, tp_ratios
+from ...plan import DEGREES, describe, is_exact, layout_of, split_pictures, token_ratios, tp_ratios
 from ...planning.advice import Advice
 from ...planning.cost import waiting_seconds
 from ...planning.machine import Link
@@ -38,6 +38,7 @@ class RankShare(TypedDict):
     half: int
     tokens: list[float]  # This and `weights` are a start and an end, between 0 and 1.
     weights: list[float]
+    pictures: list[float]  # So is this. Both are equal for a rank that gets no picture.
 
 
 class RunStatus(TypedDict):
@@ -113,7 +114,7 @@ class Status:
     def note_error(self, message: str) -> None:
         self._error = ErrorStatus(message=message, time=time.time())
 
-    def begin(self, job: Job, advice: Advice | None = None) -> None:
+    def begin(self, job: Job, advice: Advice | None = None, pictures: int = 1) -> None:
         plan = job.plan
         self._steps = deque(maxlen=_STEPS_KEPT)
         self._link = advice.option.machine.link_for(plan) if advice else None
@@ -125,7 +126,7 @@ class Status:
             proof=None,
             running=True,
             degrees={name: getattr(plan, name) for name in DEGREES},
-            split=[_share_of(job, rank) for rank in range(len(job.devices))],
+            split=[_share_of(job, rank, pictures) for rank in range(len(job.devices))],
             reason=advice.reason if advice else None,
             warning=advice.warning if advice else None,
             predicted_speedup=advice.speedup if advice else None,
@@ -134,6 +135,11 @@ class Status:
             eager_because=None,
             steps=[],  # `snapshot` fills this in.
         )
+
+    def note_warning(self, text: str) -> None:
+        """Add a sentence to the run's warning, unless that has it already."""
+        if self._run and text not in (earlier := self._run["warning"] or ""):
+            self._run["warning"] = f"{earlier} {text}".lstrip()
 
     def note_proof(self, is_verified: bool, text: str) -> None:
         """A plan counts as verified only while it is so for every kind of call in the run."""
@@ -196,7 +202,7 @@ class Status:
         return "sampling" if run and run["running"] and rank < len(run["split"]) else "idle"
 
 
-def _share_of(job: Job, rank: int) -> RankShare:
+def _share_of(job: Job, rank: int, pictures: int) -> RankShare:
     def span(ratios: Sequence[float], index: int) -> list[float]:
         edges = [edge / sum(ratios) for edge in accumulate(ratios, initial=0)]
         return edges[index : index + 2]
@@ -208,6 +214,7 @@ def _share_of(job: Job, rank: int) -> RankShare:
         half=position.cfg,
         tokens=span(token_ratios(job.plan), position.tokens),
         weights=span(tp_ratios(job.plan), position.tp),
+        pictures=span([len(own) for own in split_pictures(job.plan, pictures)], position.batch),
     )
 
 

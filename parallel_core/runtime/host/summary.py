@@ -17,6 +17,9 @@ def log_run(job: Job, reports: list[RunReport]) -> None:
     if first["eager_because"]:
         path = f"eager, because {first['eager_because']}"
     idle = sum(not any(map(report.get, ("exact", "stale", "unsplit"))) for report in reports)
+    cause = "no two prompts could run side by side"
+    if job.plan.batch > 1:
+        cause = "the batch had no part for them"
     log.info(
         "Distri: %s on %s: %d exact and %d stale calls%s; %s%s",
         describe(job.plan),
@@ -25,7 +28,7 @@ def log_run(job: Job, reports: list[RunReport]) -> None:
         first["stale"],
         f", and {first['unsplit']} unsplit" if first["unsplit"] else "",
         path,
-        f"; {idle} of the workers idled, as no two prompts could run side by side" if idle else "",
+        f"; {idle} of the workers idled, as {cause}" if idle else "",
     )
     if job.plan.compile and not first["compiled"]:
         log.warning("Distri: no block ran compiled, for a patch, offload or the compiler")

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ... import nested
+from ...batch_part import BatchPart
 from ...comfyui import setup as comfy_setup
 from ...comfyui.lora import Patches
 from ...comfyui.on_demand import OnDemandWeights
@@ -23,10 +24,10 @@ from ...engine.model_plan import ModelPlan, sharding_for
 from ...engine.sdpa_autotune import FastestAttention
 from ...hardware.gpus import free_on_card
 from ...hardware.memory import return_freed_ram
+from ...layers.batch_padding import BatchPadding
 from ...layers.branch_state import StepInfo
 from ...layers.compiled import uncompiled
 from ...layers.model_patches import PatchRejected
-from ...layers.model_patches_cfg import BatchPadding
 from ...nested import Inputs
 from ...offload.residency import OffloadBuffer
 from ...overrides import Overrides
@@ -39,8 +40,8 @@ from ...selftest.calls import SelfTestResult, run_steps
 from ..input_cache import InputDecoder
 from ..patch_serializer import requiring_purity
 from ..payloads import (
+    BatchSlice,
     CallResult,
-    CfgSlice,
     EncodedInputs,
     Eviction,
     Fields,
@@ -186,7 +187,7 @@ class Worker(Requests):
         step_info: Fields,
         inputs: EncodedInputs,
         unsplit: bool,
-        cfg_slice: CfgSlice | None,
+        batch_slice: BatchSlice | None,
         shares_batch: bool,
         eager_because: str | None,
     ) -> CallResult:
@@ -199,7 +200,7 @@ class Worker(Requests):
         forward = partial(engine.call, step_info=info, agree=vote, unsplit=unsplit)
         output, rejection = None, None
         try:
-            output = self._checking_patches(forward, arguments, model_patches, cfg_slice)
+            output = self._checking_patches(forward, arguments, model_patches, batch_slice)
         except PatchRejected as error:
             rejection = str(error)
         if self._device.type == "cuda":
@@ -393,16 +394,15 @@ class Worker(Requests):
         forward: Callable[[Inputs], object],
         inputs: Inputs,
         model_patches: object,
-        cfg_slice: CfgSlice | None,
+        batch_slice: BatchSlice | None,
     ) -> object:
         """Run `forward`. Raises `PatchRejected` if a model patch would act otherwise in ComfyUI."""
         padding = None
-        if cfg_slice:
+        if batch_slice:
             padding = BatchPadding(
-                cfg_slice["samples"],
-                cfg_slice["batch_size"],
-                cfg_slice["cond_or_uncond"],
-                cfg_slice["is_first_step"],
+                BatchPart(**batch_slice["samples"]),
+                batch_slice["cond_or_uncond"],
+                batch_slice["is_first_step"],
             )
         with requiring_purity(model_patches, self._device) if model_patches else nullcontext():
             output = forward(padding.adapt(inputs) if padding else inputs)

@@ -1,7 +1,7 @@
-"""ComfyUI's model patches under CFG parallel, where a rank has only some of the samples.
+"""ComfyUI's model patches under batch or CFG parallel, where a rank has only some of the samples.
 
-A model patch gets a batch of the whole size, in which the other replica's samples are NaN. If no
-NaN reaches this group's result, the model patch did not use those samples, and the result is exact.
+A model patch gets a batch of the whole size, in which the other replicas' samples are NaN. If no
+NaN reaches this replica's result, the model patch did not use them, and the result is exact.
 A comparison can swallow NaN, so at a run's first step it also runs beside finite samples.
 """
 
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from .. import nested
+from ..batch_part import BatchPart
 from ..nested import Inputs
 from .model_patches import ModelPatch, Options, PatchRejected, adapted, changed_options
 
@@ -21,15 +22,15 @@ from .model_patches import ModelPatch, Options, PatchRejected, adapted, changed_
 class BatchPadding:
     """Pads the arguments of model patches to the whole batch, and checks that none used the rest.
 
-    A worker makes one for a single call. That call has `samples` out of a batch of `batch_size`,
-    whose prompts are ComfyUI's `cond_or_uncond`.
+    A worker makes one for a single call. That call has `samples` out of a batch whose prompts are
+    ComfyUI's `cond_or_uncond`.
     """
 
     def __init__(
-        self, samples: range, batch_size: int, cond_or_uncond: Sequence[int], is_first_step: bool
+        self, samples: BatchPart, cond_or_uncond: Sequence[int], is_first_step: bool
     ) -> None:
-        self._own, self._own_count = slice(samples.start, samples.stop), len(samples)
-        self._batch_size, self._cond_or_uncond = batch_size, cond_or_uncond
+        self._samples, self._batch_size = samples, samples.batch_size
+        self._cond_or_uncond = cond_or_uncond
         self._is_first_step = is_first_step
         # Each of these is a boolean on the device, which is true if the padding reached a result.
         self._tainted: list[Tensor] = []
@@ -63,12 +64,12 @@ class BatchPadding:
         args: tuple[object, ...],
         kwargs: dict[str, object],
     ) -> tuple[object, list[tuple[Tensor, Tensor]]]:
-        """Return this group's result, and each argument that was written into, with its values."""
+        """Return this part's result, and each argument that was written into, with its values."""
         unpadded: list[Tensor] = []
         padded: dict[int, tuple[Tensor, Tensor]] = {}
 
         def pad(value: object) -> object:
-            if isinstance(value, Tensor) and value.shape[:1] == (self._own_count,):
+            if isinstance(value, Tensor) and value.shape[:1] == (self._samples.size,):
                 if id(value) not in padded:
                     padded[id(value)] = (value, self._padded(value, filler))
                 return padded[id(value)][1]
@@ -96,12 +97,13 @@ class BatchPadding:
         filler = filler if tensor.is_floating_point() else 0
         with torch.inference_mode(False):  # An inference tensor would not count its versions.
             padded = tensor.new_full((self._batch_size, *tensor.shape[1:]), filler)
-        padded[self._own] = tensor
+        own = self._samples.view_in(padded)
+        own.copy_(tensor.unflatten(0, own.shape[:2]))
         return padded
 
     def _own_samples(self, tensor: Tensor) -> Tensor:
         if tensor.shape[:1] == (self._batch_size,):
-            tensor = tensor[self._own]
+            tensor = self._samples.take(tensor)
         elif tensor.ndim and len(tensor) != 1:
             raise PatchRejected(PatchRejected.MIXES_SAMPLES)
         self._tainted.append(tensor.isnan().any())

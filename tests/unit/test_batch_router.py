@@ -31,7 +31,7 @@ def prompt(text_width):
 
 
 class Workers:
-    """As a session, it negates each sample, and records what each CFG group got in each round."""
+    """As a session, it negates each sample, and records what each replica got in each round."""
 
     def __init__(self):
         self.rounds, self.calls = [], []
@@ -50,9 +50,11 @@ def workers():
 
 
 def router(workers, has_policy=True):
-    warnings = pack_module("nodes.remote_model.run_warnings").RunWarnings()
+    warnings = pack_module("nodes.remote_model.run_warnings").RunWarnings(
+        core("runtime.host.status").Status()
+    )
     send_calls = pack_module("nodes.remote_model.sending").send_calls
-    return pack_module("nodes.remote_model.cfg_parallel").CfgParallel(
+    return pack_module("nodes.remote_model.batch_router").BatchRouter(
         lambda calls: send_calls(workers, warnings, calls), warnings, has_policy
     )
 
@@ -143,7 +145,7 @@ def some_patch():
 
 def test_a_patch_that_mixes_samples_gets_the_whole_batch_from_then_on(workers, caplog):
     rejected = core("layers.model_patches").PatchRejected
-    workers.rejection = lambda call: call.cfg_slice and rejected(rejected.MIXES_SAMPLES)
+    workers.rejection = lambda call: call.batch_slice and rejected(rejected.MIXES_SAMPLES)
     cfg_parallel, call = router(workers), call_of([1, 2], model_patches=[some_patch])
     assert [cfg_parallel.call(call, 2).tolist() for _ in range(2)] == [[-1, -2]] * 2
     assert workers.rounds == [{0: [1], 1: [2]}, {0: [1, 2]}, {0: [1, 2]}]

@@ -1,0 +1,28 @@
+"""Names the splits that a model would take, for messages about one that has failed or idles."""
+
+from collections.abc import Sequence
+
+from ...parallel_core import nested
+from ...parallel_core.plan import Plan
+from ...parallel_core.planning.model_plans import ModelPlans
+from ...parallel_core.runtime.job import Call
+
+
+def split_of_tokens(model_plans: ModelPlans, shape: Sequence[int]) -> list[str]:
+    """Name the split of its tokens that suits this model and latent, if it takes one."""
+    candidates = {"sequence parallel": Plan(ulysses=2), "patch parallel": Plan(patch=2)}
+    return [name for name, plan in candidates.items() if model_plans.allows(shape, plan)][:1]
+
+
+def advice_for_few_pictures(model_plans: ModelPlans, call: Call, pictures: int, chunks: int) -> str:
+    """Say that batch parallel has more parts than there are `pictures`, and what would use them."""
+    plan = call.job.plan
+    idle = plan.world_size // plan.batch * (plan.batch - pictures)
+    names = ["CFG parallel"] if chunks > 1 and plan.cfg == 1 else []
+    names += split_of_tokens(model_plans, nested.tensors(call.inputs)[0].shape)
+    return (
+        f"This run has {'1 picture' if pictures == 1 else f'{pictures} pictures'} for batch "
+        f"parallel {plan.batch}, so {idle} of the {plan.world_size} cards "
+        f"{'idles' if idle == 1 else 'idle'}. Raise the latent's batch_size to {plan.batch}, or "
+        f"use {' or '.join([*names, 'Distri Auto Parallel'])}"
+    )
