@@ -119,6 +119,7 @@ class RunReport(TypedDict, total=False):
     eager_because: str | None
     traffic: dict[str, dict[str, int]]
     streamed_bytes: int
+    most_samples: int  # The largest batch of any of its calls, which is 0 if the rank has idled.
     controlnet_bytes: int  # The weights of the ControlNets that this rank holds.
     memory: MemoryUse
 

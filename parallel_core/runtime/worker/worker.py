@@ -80,6 +80,7 @@ class Worker(Requests):
         # An engine serves one plan, and one reason for running eagerly.
         self._engine_keys: dict[ModelId, tuple[Plan, str | None]] = {}
         self._attention_routing = Overrides()
+        self._most_samples = 0  # This is for the report of the present run.
         self._use_device(torch.device("cpu"))
 
     # Starting and joining.
@@ -196,6 +197,7 @@ class Worker(Requests):
         engine = self._engine_for(model, Plan(**plan), eager_because)
         arguments, model_patches = self._inputs.decode(inputs, info.run)
         arguments = self._models[model].controlnets.with_features(arguments)
+        self._most_samples = max(self._most_samples, len(nested.tensors(arguments)[0]))
         vote = self._vote if shares_batch else bool
         forward = partial(engine.call, step_info=info, agree=vote, unsplit=unsplit)
         output, rejection = None, None
@@ -235,6 +237,7 @@ class Worker(Requests):
             report["controlnet_bytes"] = opened.controlnets.nbytes
             if streamer := opened.streamer:
                 report["streamed_bytes"], streamer.copied_bytes = streamer.copied_bytes, 0
+        report["most_samples"], self._most_samples = self._most_samples, 0
         report["memory"] = self.memory(model)
         return report
 

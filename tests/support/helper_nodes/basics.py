@@ -258,11 +258,13 @@ def SmallSteps(model):
 
 @node(("MODEL",), model="MODEL")
 def RestlessNegative(model):
-    """Under the negative prompt the latent leaps at every step."""
+    """Under the negative prompt the last picture leaps at every step."""
 
     def leaping(forward, x, timestep, context, y, guidance, references, control, options, **more):
-        negative = torch.tensor(options["cond_or_uncond"]).view(-1, 1, 1, 1)
-        seed = torch.Generator().manual_seed(int(1000 * options["sigmas"]))
+        prompts = torch.tensor(options["cond_or_uncond"])
+        is_last = torch.eye(len(x) // len(prompts))[-1]
+        negative = torch.outer(prompts, is_last).view(-1, 1, 1, 1)
+        seed = torch.Generator().manual_seed(int(1000 * options["sigmas"][0]))
         x = x + negative * torch.randn(x.shape[1:], generator=seed)
         return forward(x, timestep, context, y, guidance, references, control, options, **more)
 
