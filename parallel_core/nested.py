@@ -11,6 +11,10 @@ from torch import Tensor
 Inputs = dict[str, Any]  # These are a call's arguments by name, the latent first.
 # This entry of `Inputs` lists the arguments of each ControlNet that runs within the call.
 CONTROLNETS = "distri_controls"
+# Inputs with this entry are one item of that list, and ask for that ControlNet's residuals alone.
+CONTROLNET = "distri_controlnet_alone"
+# This is ComfyUI's `control`. For each list of blocks, it has a residual for each block.
+Residuals = dict[str, list[Tensor | None]]
 # A leaf of any other type is an object or code.
 PLAIN_TYPES = (Tensor, bool, int, float, str, type(None))
 

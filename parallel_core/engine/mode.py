@@ -19,6 +19,8 @@ class ExecutionMode:
     cache: FeatureCache | None = None
     phase: Phase = Phase.COMPUTE
     unsplit: bool = False  # If true, every rank computes all bands or tokens.
+    # If a transformer's ControlNets keep state, these are their own modes, in the chain's order.
+    controlnets: tuple["ExecutionMode", ...] = ()
 
     @property
     def name(self) -> str:
@@ -31,4 +33,5 @@ class ExecutionMode:
     @property
     def retired(self) -> bool:
         """Whether a buffer of this mode has been given up, which makes its graph useless."""
-        return any(state and state.retired for state in (self.stale_mode.history, self.cache))
+        states = (self.stale_mode.history, self.cache, *self.controlnets)
+        return any(state and state.retired for state in states)

@@ -53,7 +53,7 @@ class _ConstantsOnDevice(TorchFunctionMode):
         args: Sequence[object] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> object:
-        if func is torch.tensor and args and kwargs and "dtype" in kwargs:
+        if func is torch.tensor and args and kwargs and kwargs.keys() & {"dtype", "device"}:
             values = args[0] if isinstance(args[0], list) else []
             if values and all(isinstance(value, int | float) for value in values):
                 return torch.stack([torch.full((), value, **kwargs) for value in values])

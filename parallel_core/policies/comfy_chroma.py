@@ -15,5 +15,6 @@ POLICIES = (
             Shard(of="MLPEmbedder", columns=("in_layer",), rows=("out_layer",)),
         ),
         signal=Signal("double_blocks.0.img_attn.qkv"),
+        references=(),  # It is given Flux's, and ignores them.
     ),
 )

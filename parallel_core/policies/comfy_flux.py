@@ -77,6 +77,7 @@ POLICY = Policy(
     stacks=(STACK,),
     signal=Signal("double_blocks.0.img_attn.qkv", _curve),
     residuals=("control",),
+    references=("ref_latents",),
 )
 
 POLICIES = (POLICY,)

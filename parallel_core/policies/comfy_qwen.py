@@ -35,5 +35,6 @@ POLICIES = (
         ),
         signal=Signal("transformer_blocks.0.attn"),
         residuals=("control",),
+        references=("ref_latents",),
     ),
 )

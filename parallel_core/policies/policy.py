@@ -59,6 +59,8 @@ class Policy:
         signal: For a transformer, what TeaCache watches. No feature cache runs without it.
         tokens: Given a latent's shape too, the number of image tokens that the latent makes.
         residuals: The model's arguments that hold a ControlNet's output.
+        references: The model's arguments that hold latents whose tokens follow the image's. The
+            ranks' parts of a ControlNet's residuals depend on their number.
         obstacles: Given a call too, names the features that `parallelize` must refuse to split.
         sites: The places where the workers can serve ComfyUI's model patches under a split.
         reads_schedule: Whether the forward reads the sigmas in `transformer_options`. If not, they
@@ -86,6 +88,7 @@ class Policy:
         shape, model.patch_size
     )
     residuals: tuple[str, ...] = ()
+    references: tuple[str, ...] = ()
     obstacles: Obstacles = comfy_model_patches
     sites: Callable[[nn.Module], Mapping[str, Site]] = transformer_sites
     reads_schedule: Callable[[nn.Module], bool] = lambda _: False

@@ -11,15 +11,13 @@ import torch
 from torch import Tensor
 
 from .. import nested
-from ..nested import Inputs
+from ..nested import Inputs, Residuals
 from ..plan import layout_of, split, token_ratios
 from .job import Call
 from .patch_serializer import PatchDeserializer, SerializedPatches, same_values
 from .payloads import EncodedInputs, EncodedPatches
 
 _MAX_ENTRIES = 8  # Branches beyond this many share entries, and send more.
-
-Residuals = dict[str, list[Tensor | None]]  # ComfyUI's `control`: by stack, one for each block.
 
 
 class InputEncoder:

@@ -46,6 +46,10 @@ class Stack:
         gathers_after: The indices of the blocks, other than the last, whose result the model needs
             whole. The tokens are gathered after each, and cut again.
         gathers_text: Whether the model needs the whole text too, wherever the image is gathered.
+        keeps_tokens: Whether nothing is gathered, as in a ControlNet, whose forward goes on token
+            by token. Its result then has only the rank's tokens.
+        shares_input: Given the model, whether all blocks read the stack's input, and none reads
+            another's result. The tokens are then cut at each.
         obstacle: Given a block, names what keeps it from splitting, or returns None.
         second: A stack whose blocks run between these, on streams of their own with the same
             tokens. Each returns a residual, which the model adds to the image, and then its stream.
@@ -65,6 +69,8 @@ class Stack:
     text_first: Callable[[Any], bool] = lambda model: True
     gathers_after: tuple[int, ...] = ()
     gathers_text: bool = False
+    keeps_tokens: bool = False
+    shares_input: Callable[[Any], bool] = lambda model: False
     obstacle: Callable[[Any], str | None] = lambda block: None
     second: "Stack | None" = None
     by_frame: tuple[ByFrame, ...] = ()
@@ -117,6 +123,8 @@ class Stack:
             if obstacle := self.obstacle(module):
                 raise LookupError(obstacle)
         text_first, ends = self.text_first(model), {-1, *self.gathers_after, len(found) - 1}
+        if self.shares_input(model):
+            ends.update(range(len(found)))
         return [
             Block(module, self, list_name, text_first, first=index - 1 in ends, last=index in ends)
             for index, (module, list_name) in enumerate(found)
