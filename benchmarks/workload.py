@@ -49,10 +49,15 @@ class Case:
 
     family: Family
     size: tuple[int, ...]  # This is the latent's shape, without batch and channels.
+    pictures: int = 1
+
+    @property
+    def prompts(self) -> int:
+        return 2 if self.family.guided else 1
 
     @property
     def batch(self) -> int:
-        return 2 if self.family.guided else 1
+        return self.prompts * self.pictures
 
     def inputs(self, denoiser: nn.Module, dtype: torch.dtype, device: torch.device) -> Inputs:
         args, named = random_inputs(self.family, self.batch, self.size, dtype, device)
@@ -71,7 +76,7 @@ class Case:
         model_plans, latent = ModelPlans(network), nested.tensors(inputs)[0]
         work = work_of(network, model_plans.with_tokens_split(), inputs)
         assert work
-        workload = build_workload(model_plans, work, latent, self.batch)
+        workload = build_workload(model_plans, work, latent, self.prompts)
         return workload, partial(model_plans.allows, latent.shape)
 
 
@@ -95,7 +100,7 @@ def sampler_calls(patcher: "ModelPatcher", case: Case) -> Call:
     inputs = case.inputs(model.diffusion_model, compute_dtype(model), device)
     (_, x), (_, timestep), *others = inputs.items()
     sigmas = torch.linspace(14, 0, _STEPS + 1, device=device)
-    chunks = [1, 0][-case.batch :]
+    chunks = [1, 0][-case.prompts :]
     branch = {"cond_or_uncond": chunks, "uuids": [uuid.uuid4() for _ in chunks]}
     steps = iter(range(_STEPS))
 
@@ -143,7 +148,7 @@ def through_workers(
     patcher.remote.planner.machine_for(job, None)  # Measuring is not a part of loading.
     session.worker_group.ensure_groups(job.plan, job.devices)
     with loading(session.pids):
-        latent_shape = (1, case.family.channels, *case.size)
+        latent_shape = (case.pictures, case.family.channels, *case.size)
         patcher.remote.open_run(latent_shape, {"positive": []}).begin()
     try:
         yield sampler_calls(patcher, case)
