@@ -6,7 +6,7 @@ from comfy.model_patcher import ModelPatcher
 from nodes import KSampler  # This is ComfyUI's own nodes.py.
 
 from .remote_model.comfy_types import Latent
-from .set_nodes import MODEL_INPUT, NODE_ID, PATCH_INPUTS, DistriSetPatchParallel
+from .set_nodes import COMPRESSION_INPUT, MODEL_INPUT, NODE_ID, PATCH_INPUTS, DistriSetPatchParallel
 
 # These are listed so that an input that ComfyUI adds to KSampler cannot shift ours in a saved
 # workflow.
@@ -26,11 +26,20 @@ class DistriPatchParallelSampler:
     def INPUT_TYPES(cls) -> dict[str, object]:
         stock = KSampler.INPUT_TYPES()["required"]
         sampling = {name: stock[name] for name in _KSAMPLER_INPUTS}
-        return {"required": MODEL_INPUT | sampling | PATCH_INPUTS, **NODE_ID}
+        required = MODEL_INPUT | sampling | PATCH_INPUTS
+        return {"required": required, "optional": dict(COMPRESSION_INPUT), **NODE_ID}
 
     def sample(
-        self, model: ModelPatcher, degree: int, mode: str, warmup_steps: int, **sampling: Any
+        self,
+        model: ModelPatcher,
+        degree: int,
+        mode: str,
+        warmup_steps: int,
+        compression: str = "none",
+        **sampling: Any,
     ) -> tuple[Latent]:
         patch = {"degree": degree, "mode": mode, "warmup_steps": warmup_steps}
-        (model,) = DistriSetPatchParallel().run(sampling.pop("node_id", None), model=model, **patch)
+        (model,) = DistriSetPatchParallel().run(
+            sampling.pop("node_id", None), model=model, compression=compression, **patch
+        )
         return KSampler().sample(model, **sampling)

@@ -15,11 +15,14 @@ from ..parallel_core.hardware.selection import (
 )
 from ..parallel_core.plan import (
     CACHE_METHODS,
+    COMPRESSIONS,
     MAX_INTERVAL,
     MAX_ORDER,
     MAX_THRESHOLD,
     PATCH_MODES,
+    check_compression,
     check_whole,
+    compression_of,
 )
 from .prestart import Prompt, start_workers
 from .remote_model.adopt import as_remote
@@ -73,20 +76,38 @@ PATCH_INPUTS: dict[str, InputSpec] = {
 }
 
 
-_EIGHT_BIT = {
-    "eight_bit": _switch(
-        False,
-        "Approximate: attention's data travels between the workers in 8 bits, which halves it. "
-        "For slow links.",
+COMPRESSION_INPUT: dict[str, InputSpec] = {
+    "compression": (
+        list(COMPRESSIONS),
+        {
+            "default": "none",
+            "tooltip": "Approximate, for slow links: attention's data travels between the workers "
+            "in fewer bits. 8bit halves it, and 4bit leaves a quarter. residual sends its change "
+            "since the last step, in a seventh, and takes much memory.",
+        },
     )
+}
+_CODEC_INPUTS = {
+    "eight_bit": _switch(False, "Approximate: the same as compression 8bit."),
+    **COMPRESSION_INPUT,
 }
 
 
-def _eight_bit(degree: int, eight_bit: bool) -> dict[str, bool]:
-    """The plan's field for 8 bits. A node at degree 1 sets none, so another node's choice holds."""
-    if eight_bit and degree == 1:
-        log.warning("Distri: at degree 1 nothing travels, so eight_bit has no effect")
-    return {"eight_bit": eight_bit} if degree > 1 else {}
+def _compressed(
+    model: RemotePatcher, degree: int, compression: str, eight_bit: bool
+) -> RemotePatcher:
+    """Set the codec of a node that has just set a split of the tokens to `degree`."""
+    compression = check_compression(compression, eight_bit)
+    if degree > 1:
+        return model.configured(compression=compression)
+    if compression != "none":
+        log.warning(
+            "Distri: at degree 1 nothing travels, so %s has no effect. It acts only on patch or "
+            "sequence parallel over two or more workers, and not on CFG, batch or tensor parallel.",
+            "eight_bit" if eight_bit else f"compression {compression}",
+        )
+    # Another node's codec holds as long as its split does. Auto would otherwise inherit it.
+    return model.configured(compression=compression_of(model.settings.plan))
 
 
 def check_degree(degree: int, name: str = "degree") -> int:
@@ -176,7 +197,7 @@ class DistriSetTPDegree(_SetNode):
 class DistriSetPatchParallel(_SetNode):
     DESCRIPTION = "Cuts the image into horizontal bands, one for each worker (DistriFusion)."
     REQUIRED = PATCH_INPUTS
-    OPTIONAL = _EIGHT_BIT
+    OPTIONAL = _CODEC_INPUTS
     DEGREE_WIDGETS: ClassVar = {"patch": "degree"}
 
     def apply(
@@ -186,9 +207,10 @@ class DistriSetPatchParallel(_SetNode):
         mode: str,
         warmup_steps: int,
         eight_bit: bool = False,
+        compression: str = "none",
     ) -> tuple[RemotePatcher]:
         fields = {"patch": check_degree(degree), "patch_mode": mode, "warmup_steps": warmup_steps}
-        return (_remote(model).configured(**fields, **_eight_bit(degree, eight_bit)),)
+        return (_compressed(_remote(model).configured(**fields), degree, compression, eight_bit),)
 
 
 class DistriSetSequenceParallel(_SetNode):
@@ -207,16 +229,21 @@ class DistriSetSequenceParallel(_SetNode):
             default=1,
         ),
     }
-    OPTIONAL = _EIGHT_BIT
+    OPTIONAL = _CODEC_INPUTS
     DEGREE_WIDGETS: ClassVar = {"ulysses": "ulysses_degree", "ring": "ring_degree"}
 
     def apply(
-        self, model: ModelPatcher, ulysses_degree: int, ring_degree: int, eight_bit: bool = False
+        self,
+        model: ModelPatcher,
+        ulysses_degree: int,
+        ring_degree: int,
+        eight_bit: bool = False,
+        compression: str = "none",
     ) -> tuple[RemotePatcher]:
         ulysses = check_degree(ulysses_degree, "ulysses_degree")
         ring = check_degree(ring_degree, "ring_degree")
-        encoding = _eight_bit(ulysses * ring, eight_bit)
-        return (_remote(model).configured(ulysses=ulysses, ring=ring, **encoding),)
+        model = _remote(model).configured(ulysses=ulysses, ring=ring)
+        return (_compressed(model, ulysses * ring, compression, eight_bit),)
 
 
 class DistriSetCFGParallel(_SetNode):

@@ -111,10 +111,8 @@ class Budget:
         self._states[branch, self._calls[branch, step_info.time]] = state
         branches = {branch for branch, _ in self._calls}
         halves = self._plan.cfg if chunks > 1 or len(branches) > 1 else 1
-        return StateBytes(
-            stale=sum(state.stale for state in self._states.values()) / halves,
-            cached=sum(state.cached for state in self._states.values()) / halves,
-        )
+        kinds = zip(*self._states.values(), strict=True)
+        return StateBytes(*(sum(sizes) / halves for sizes in kinds))
 
     def need(self, state_bytes: float) -> MemoryNeed:
         """Return the run's whole need, given the state that has been counted so far."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from ..caching.predictor import FeatureCache
 from ..caching.skipping import Phase
+from ..layers.bases import BaseMode
 from ..layers.patch.stale import StaleMode
 
 
@@ -16,6 +17,7 @@ class ExecutionMode:
     """
 
     stale_mode: StaleMode = field(default_factory=StaleMode)
+    base_mode: BaseMode = field(default_factory=BaseMode)
     cache: FeatureCache | None = None
     phase: Phase = Phase.COMPUTE
     unsplit: bool = False  # If true, every rank computes all bands or tokens.
@@ -33,5 +35,5 @@ class ExecutionMode:
     @property
     def retired(self) -> bool:
         """Whether a buffer of this mode has been given up, which makes its graph useless."""
-        states = (self.stale_mode.history, self.cache, *self.controlnets)
+        states = (self.stale_mode.history, self.base_mode.bases, self.cache, *self.controlnets)
         return any(state and state.retired for state in states)

@@ -14,7 +14,7 @@ from ..layers.sequence.between_blocks import BetweenBlocks
 from ..layers.sequence.stack import Block
 from ..layers.tensor.sharding import Sharding, split_layers
 from ..nested import Inputs
-from ..plan import Plan, token_ratios, tp_ratios
+from ..plan import Plan, compression_of, token_ratios, tp_ratios
 from ..policies import policy_for
 from ..policies.banding import Banding
 from ..policies.policy import is_block
@@ -97,8 +97,12 @@ class ModelPlan:
         return self.plan.patch > 1 and self.plan.patch_mode != "sync"
 
     @property
+    def keeps_bases(self) -> bool:
+        return compression_of(self.plan) == "residual"
+
+    @property
     def keeps_state(self) -> bool:
-        return self.keeps_history or self.plan.cache != "none"
+        return self.keeps_history or self.keeps_bases or self.plan.cache != "none"
 
     def obstacles(self, inputs: Inputs) -> list[str]:
         """Name each part of this call whose effect the plan would change."""

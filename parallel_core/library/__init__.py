@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import nn
 
 from ..caching.decision import warn_of_unused
+from ..comm.codecs import warn_of_unused_compression
 from ..comm.group import Group
 from ..engine.model_plan import ModelPlan
 from ..layers.tensor.sharding import Shard, Sharding
@@ -42,6 +43,7 @@ def parallelize(model: Model, plan: Plan, *, resident_percent: int = 100) -> Mod
     if resident_percent < 100:
         offload.check(model, model_plan)
     warn_of_unused(plan)
+    warn_of_unused_compression(plan)
     may_capture = graphs.has_graphs()
     if plan.world_size > 1:
         join_world(model, plan)

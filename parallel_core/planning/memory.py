@@ -7,6 +7,7 @@ A `Footprint` says what one prompt takes in the unsplit model. `RankMemory` divi
   under which the residual stream stays whole.
 - Stale keys and values shrink by tensor parallel and by a codec. They do not with a rank's tokens,
   because each rank keeps those of every band.
+- The bases of compression `residual` are all that a rank sends and receives, at full precision.
 - Under batch parallel, all but the weights shrinks with a rank's pictures.
 - ControlNets' weights shrink by tensor parallel, and are never offloaded.
 """
@@ -29,7 +30,7 @@ from ..layers.sequence.stack import Block
 from ..layers.sequence.tokens import TEXT
 from ..layers.tensor.sharding import Shard, split_layers, width_of
 from ..offload.residency import WeightSizes
-from ..plan import Plan, layout_of, split_pictures, token_ratios, tp_ratios
+from ..plan import Plan, compression_of, layout_of, split_pictures, token_ratios, tp_ratios
 from .meta import is_linear
 from .work import Work
 
@@ -90,10 +91,11 @@ class StateBytes(NamedTuple):
 
     stale: float = 0  # Patch parallel's keys and values take this much.
     cached: float = 0  # The feature cache takes this much.
+    bases: float = 0  # Compression `residual` takes this much.
 
     @property
     def total(self) -> float:
-        return self.stale + self.cached
+        return sum(self)
 
 
 @dataclass(frozen=True)
@@ -147,6 +149,9 @@ class RankMemory:
         self._footprint, self._plan = footprint, plan
         bands, shards = band_ratios(plan, footprint.rows, footprint.halvings), tp_ratios(plan)
         band, shard = max(bands), max(shards)
+        self._token_rank = (
+            bands.index(band) if rank is None else layout_of(plan).position(rank).tokens
+        )
         if rank is not None:
             position = layout_of(plan).position(rank)
             band, shard = bands[position.tokens], shards[position.tp]
@@ -166,7 +171,7 @@ class RankMemory:
         """Return what this rank keeps between steps, if it computes so many prompts."""
         cached = self._footprint.cached * self.token_fraction
         own = prompts * self.picture_fraction
-        return StateBytes(own * self._stale_bytes(), own * cached)
+        return StateBytes(own * self._stale_bytes(), own * cached, own * self._base_bytes())
 
     def need(self, prompts: int, state_bytes: float) -> MemoryNeed:
         """Return all that this rank needs beside the model's weights."""
@@ -191,8 +196,34 @@ class RankMemory:
             codec_for(plan).wire_bytes(values, footprint.itemsize, head_size)
             for head_size, values in footprint.keys.items()
         )
-        networks = 1 + CONTROLNET_FRACTION * len(footprint.controlnets)
-        return 2 * keys * networks * self._tp_fraction * self._padding
+        return 2 * keys * self._networks * self._tp_fraction * self._padding
+
+    def _base_bytes(self) -> float:
+        footprint, plan = self._footprint, self._plan
+        if compression_of(plan) != "residual":
+            return 0
+        keys = sum(footprint.keys.values()) * footprint.itemsize
+        # When attention alone is split, only its outputs travel.
+        tensors = 1 if footprint.keeps_all_tokens else _tensors_moved(plan, self._token_rank)
+        return tensors * keys * self._networks * self._tp_fraction
+
+    @property
+    def _networks(self) -> float:
+        """The attention layers of the model and its ControlNets, as a multiple of the model's."""
+        return 1 + CONTROLNET_FRACTION * len(self._footprint.controlnets)
+
+
+def _tensors_moved(plan: Plan, token_rank: int) -> float:
+    """Return what a rank encodes and decodes for an attention, as a multiple of all its keys."""
+    ratios, width = token_ratios(plan), plan.ulysses
+    row, column = divmod(token_rank, width)
+    own, in_row = ratios[token_rank], sum(ratios[row * width : (row + 1) * width])
+    heads = sum(ratios[column::width]) / sum(ratios)
+    # Ulysses moves queries, keys, values and outputs: those of its own tokens for the others'
+    # heads, and those of the others' tokens for its own heads.
+    by_ulysses = 4 * (own * (1 - heads) + (in_row - own) * heads) / sum(ratios)
+    # Ring and patch parallel move the keys and values of all tokens, for this rank's heads.
+    return by_ulysses + (2 * heads if len(ratios) > width else 0)
 
 
 def estimate_activations(work: Work) -> float:
@@ -222,16 +253,19 @@ def footprint_of(
             width = width_of(split_layers([layer], policy.shards).rows[0], 1)
             keys[width // _heads(layer, policy.shards)] += shape[0] * positions * width
         return footprint(keys=keys, rows=shape[-2], halvings=model_plan.halvings)
+    if policy and (alone := model_plan.attention_alone):
+        tokens = round(policy.tokens(model_plan.model, shape) * growth)
+        for layer in alone.layers_of(model_plan.model):
+            if width := _stream_width(layer):  # The size of its heads is not known.
+                keys[width] += shape[0] * tokens * width
+        return footprint(keys=keys, keeps_all_tokens=True)
     if not (policy and model_plan.blocks):
-        return footprint(keeps_all_tokens=model_plan.attention_alone is not None)
+        return footprint()
 
     first = model_plan.blocks[0]
     rows = split_layers([first.module], policy.shards).rows
-    # An inferred policy may have no rule for this block. Most of its linears read the stream.
-    linears = filter(is_linear, first.module.modules())
-    width = (
-        width_of(rows[0], 0) if rows else statistics.mode(width_of(layer, 1) for layer in linears)
-    )
+    # An inferred policy may have no rule for this block.
+    width = width_of(rows[0], 0) if rows else _stream_width(first.module)
     image_tokens = round(policy.tokens(model_plan.model, shape) * growth)
     tokens = image_tokens + text_tokens if TEXT in first.streams.values() else image_tokens
     # The heads together may be wider than the stream, as MiniMax H3's are.
@@ -243,6 +277,11 @@ def footprint_of(
         keys[head_size] += shape[0] * all_layers * inner
     cached = _cached_features(model_plan) * shape[0] * image_tokens * width * itemsize
     return footprint(keys=keys, cached=cached)
+
+
+def _stream_width(module: nn.Module) -> int:
+    """Return the width that most of a module's linears read, or 0 if it has none."""
+    return statistics.mode([width_of(m, 1) for m in module.modules() if is_linear(m)] or [0])
 
 
 def _heads(block: nn.Module, rules: Sequence[Shard]) -> int:
@@ -282,14 +321,20 @@ def _cached_features(model_plan: ModelPlan) -> int:
 
 
 def check_state_fits(model_plan: ModelPlan, state: StateBytes, free_bytes: float) -> None:
-    """Refuse a transformer's run whose state is larger than `free_bytes`, and say what helps.
+    """Refuse a run whose state is larger than `free_bytes`, and say what helps.
 
-    A UNet is let through. Its state is about as large as its activations, which nothing refuses.
+    A UNet's stale state is let through. It is about as large as its activations, which nothing
+    refuses.
     """
     plan, free_bytes = model_plan.plan, max(free_bytes, 0)
-    if model_plan.banding or state.total <= free_bytes:
+    if model_plan.banding:
+        state = StateBytes(bases=state.bases)
+    if state.total <= free_bytes:
         return
-    if state.stale > state.cached:
+    if state.total - state.bases <= free_bytes or state.bases == max(state):
+        subject = "Compression residual keeps a base for every attention layer"
+        remedy = "Use compression 4bit, which keeps none"
+    elif state.stale > state.cached:
         subject = f"Patch mode {plan.patch_mode} keeps every layer's keys and values"
         remedy = "Use sequence parallel, which is exact and keeps nothing"
     elif model_plan.predicts_layers:

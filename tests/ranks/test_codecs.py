@@ -10,7 +10,8 @@ import torch.nn.functional as F
 
 from parallel_core import Plan, parallelize
 from parallel_core.comm import codecs
-from parallel_core.comm.codecs import IDENTITY, Codec, EightBitCodec
+from parallel_core.comm.codecs import IDENTITY
+from parallel_core.comm.codecs.codec import StatelessCodec
 from parallel_core.comm.mesh import build_mesh
 from parallel_core.layers.attention import Attention
 from parallel_core.layers.patch.ops import band_attention
@@ -19,11 +20,12 @@ from parallel_core.layers.sequence.tokens import JOINT, TokenLayout, Tokens, sel
 from parallel_core.layers.sequence.ulysses_ring import SequenceAttention
 from support import tiny_models
 from support.attention import sdpa
+from support.tolerance import relative_error
 
 HEAD_SIZE = 8
 
 
-class Mirrored(Codec):
+class Mirrored(StatelessCodec):
     """Sends each head backwards in float64, behind a NaN.
 
     It loses nothing, so results must be the same to the bit. But its dtype, size and order all
@@ -33,29 +35,15 @@ class Mirrored(Codec):
     def __init__(self):
         self.decoded = 0
 
-    def encode(self, heads):
-        return F.pad(heads.flip(-1).double(), (1, 0), value=torch.nan)
+    def row_bytes(self, width, itemsize):
+        return 8 * (width + 1)
 
-    def decode(self, encoded, head_size, dtype):
+    def encode(self, values, out):
+        out.view(torch.float64).copy_(F.pad(values.flip(-1), (1, 0), value=torch.nan))
+
+    def decode(self, encoded, out):
         self.decoded += 1
-        return encoded[..., -head_size:].flip(-1).to(dtype)
-
-    def wire_bytes(self, values, itemsize, head_size=None):
-        return 8 * (values + (values // head_size if head_size else 0))
-
-
-@pytest.mark.parametrize(
-    "codec", [IDENTITY, EightBitCodec(), Mirrored()], ids=["identity", "8-bit", "mirrored"]
-)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_wire_bytes_is_the_size_of_what_is_encoded(codec, dtype):
-    heads = torch.randn(2, 5, 3, 7).to(dtype)
-    assert codec.wire_bytes(heads.numel(), dtype.itemsize, 7) == codec.encode(heads).nbytes
-
-
-def test_the_identity_copies_nothing():
-    heads = torch.randn(2, 3)
-    assert IDENTITY.decode(IDENTITY.encode(heads), 3, heads.dtype) is heads
+        out.copy_(encoded.view(torch.float64)[:, 1:].flip(-1))
 
 
 def attend_by_sequence(ulysses, mesh, codec, calls):
@@ -117,3 +105,31 @@ def check_model(fields):
 @pytest.mark.parametrize("technique", ["ulysses", "ring", "patch"])
 def test_a_model_uses_whichever_codec_is_chosen_for_its_plan(ranks, technique):
     ranks(3, check_model, {technique: 3})
+
+
+def check_messages(name):
+    """Rank r sends rank p some values that say who sent them to whom. No count fills a group."""
+    group = build_mesh(Plan(ring=3)).tokens
+    codec, rank, ranks = codecs.codec_for(Plan(ring=3, compression=name)), group.rank, range(3)
+
+    def values(sender, receiver):
+        generator = torch.Generator().manual_seed(3 * sender + receiver)
+        return torch.randn(7 * (5 + 13 * sender + receiver), generator=generator)
+
+    def check(received, expected):
+        for sender, piece in enumerate(received.split([len(piece) for piece in expected])):
+            error = relative_error(piece, expected[sender])
+            assert error == 0 if sender == rank or name == "none" else 0 < error < 0.15
+
+    each, same = ([values(sender, to) for sender in ranks] for to in (rank, 0))
+    sent = [values(rank, receiver) for receiver in ranks]
+    to, due, due_same = (dict(enumerate(map(len, row))) for row in (sent, each, same))
+    first = codec.all_to_all(group, 7, torch.cat(sent), to, due)
+    second = codec.all_to_all(group, 7, sent[0], dict.fromkeys(ranks, to[0]), due_same)
+    check(second.wait(), same)
+    check(first.wait(), each)
+
+
+@pytest.mark.parametrize("name", ["none", "8bit", "4bit"])
+def test_a_ranks_own_part_loses_nothing_and_one_part_can_go_to_all(ranks, name):
+    ranks(3, check_messages, name)

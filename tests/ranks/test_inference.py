@@ -159,7 +159,7 @@ def test_attention_alone_with_more_ranks_than_heads_and_beside_tensor_parallel(r
     assert check_split(ranks, "pools", {"ulysses": 2, "tp": 2}).weights < 0.5
 
 
-@pytest.mark.parametrize("fields", [RING, {"patch": 2}, ULYSSES | {"eight_bit": True}], ids=str)
+@pytest.mark.parametrize("fields", [RING, {"patch": 2}], ids=str)
 def test_attention_alone_is_no_ring_and_no_patch_parallel(fields):
     model = model_and_call("pools")[0]
     attach(model, inferred("pools").to_json())

@@ -28,8 +28,9 @@ INTERFACE = {
     "DistriPatchParallelSampler": ("Patch-Parallel Sampler", KSAMPLER.split() + PATCH, "LATENT"),
 }
 OPTIONAL = {
-    "DistriSetPatchParallel": ["eight_bit"],
-    "DistriSetSequenceParallel": ["eight_bit"],
+    "DistriSetPatchParallel": ["eight_bit", "compression"],
+    "DistriPatchParallelSampler": ["compression"],
+    "DistriSetSequenceParallel": ["eight_bit", "compression"],
     "DistriFeatureCache": ["per_block"],
     "DistriDevices": ["shares"],
     "DistriVAEDecode": ["devices"],

@@ -14,6 +14,7 @@ from ... import nested
 from ...caching.skipping import Phase
 from ...comm.codecs import codec_for
 from ...layers import model_patches
+from ...layers.bases import with_staleness
 from ...layers.branch_state import Signature, StepInfo
 from ...layers.patch.bands import band_rows
 from ...layers.patch.ops import BandCall, band_attention
@@ -42,7 +43,8 @@ class _PatchParallel(Technique):
             return mode
         skipped = mode.phase is Phase.SKIP
         stale_mode = self._histories.stale_mode(call.step_info, call.signature, skipped)
-        return replace(mode, stale_mode=stale_mode)
+        base_mode = with_staleness(mode.base_mode, stale_mode.stale)
+        return replace(mode, stale_mode=stale_mode, base_mode=base_mode)
 
     def awaits_buffers(self, step_info: StepInfo, signature: Signature) -> bool:
         if step_info.steps is not None and step_info.steps <= self._plan.warmup_steps:

@@ -11,10 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...comm.group import Route, as_bytes, join_slots
+from ...comm.group import Route, as_bytes
 from ..attention import Attention
 from ..sequence.tokens import TokenLayout
 from .bands import Bands
+from .keys import gather_keys
 from .stale import Exchange
 
 
@@ -172,20 +173,7 @@ def with_all_keys(
     exchange: Exchange, attention: Attention, tokens: Sequence[int], mask: Tensor | None
 ) -> Tensor:
     """Attend to the keys and values of every band, where band r has `tokens[r]` of them."""
-    codec, head_size = exchange.codec, attention.key.shape[-1]
-    key, value = codec.encode(attention.key), codec.encode(attention.value)
-    batch, own, *heads = key.shape
-    with exchange.message(Route.ALL, (2, batch, max(tokens), *heads), key.dtype, True) as pair:
-        pair.sent[0, 0, :, :own].copy_(key)
-        pair.sent[0, 1, :, :own].copy_(value)
-    keys, values = (join_slots(slots, 1, tokens) for slots in pair.received.unbind(1))
-    keys = codec.decode(keys, head_size, attention.key.dtype)
-    values = codec.decode(values, head_size, attention.value.dtype)
-    if not codec.is_lossless:
-        # This band's own keys and values have not travelled, so they need not lose anything.
-        start = sum(tokens[: exchange.rank])
-        keys[:, start : start + own] = attention.key
-        values[:, start : start + own] = attention.value
+    keys, values = gather_keys(exchange, attention.key, attention.value, tokens)
     return attention.kernel(attention.query, keys, values, mask)
 
 

@@ -192,6 +192,18 @@ class Exchange:
         elif history:
             self._first_messages[index] = fresh
 
+    def record_zeros(self, route: Route, nbytes: int) -> None:
+        """In a fresh call, give the history a message of zeros, which no rank has sent."""
+        if self._history is None:
+            return
+        index, self._count = self._count, self._count + 1
+        if self._history.messages:
+            message = self._history.messages[index][0]
+        else:
+            message = self._group.comm_buffer(route, nbytes, self._device)
+            self._first_messages[index] = message
+        message.received.zero_()
+
     def all_to_all(self, sent: torch.Tensor, sizes: Sequence[int]) -> Sequence[torch.Tensor]:
         """Give rank r the next `sizes[r]` values, and get as many from it. This never lags."""
         self._send_filled_bucket()

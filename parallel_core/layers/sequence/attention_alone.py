@@ -1,4 +1,4 @@
-"""Splits attention by heads, in a model whose tokens cannot be split. Exact.
+"""Splits attention by heads, in a model whose tokens cannot be split. Exact without a codec.
 
 Every rank runs all else whole, so it has the queries, keys and values already. Only the outputs
 travel, in one all-gather. That pays where attention is most of the work, as in a long video.
@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from ...comm.group import Group
+from ...comm.codecs import IDENTITY, Codec
+from ...comm.group import Group, Route
 from ...plan import Parts, split
 from ..attention import Attention, Seam
 
@@ -36,7 +37,9 @@ class AttentionAlone:
         return [layer for layer in found if layer not in inner]
 
 
-def attend_by_heads(group: Group, parts: Parts, attention: Attention) -> Tensor:
+def attend_by_heads(
+    group: Group, parts: Parts, attention: Attention, codec: Codec = IDENTITY
+) -> Tensor:
     """Attend with this rank's heads, and return the output of all."""
     spans = split(attention.query.shape[2], parts)
     own = slice(spans[group.rank].start, spans[group.rank].stop)
@@ -46,4 +49,26 @@ def attend_by_heads(group: Group, parts: Parts, attention: Attention) -> Tensor:
         mask = mask[:, own]
     # With fewer heads than ranks, some ranks have none.
     output = attention.kernel(query, key, value, mask) if spans[group.rank] else query
-    return group.gather(output.to(query.dtype), 2, [len(span) for span in spans])
+    output, counts = output.to(query.dtype), [len(span) for span in spans]
+    if codec.is_lossless:
+        return group.gather(output, 2, counts)
+    return _gather_encoded(group, codec, output, counts)
+
+
+def _gather_encoded(group: Group, codec: Codec, output: Tensor, counts: list[int]) -> Tensor:
+    """Join the outputs `[B, tokens, heads, size]`, where rank r has `counts[r]` heads.
+
+    This rank's own heads are decoded too. All ranks compute the rest of the model from the result,
+    and must end with the same prediction.
+    """
+    batch, tokens, _, size = output.shape
+    joined = output.new_empty(sum(counts), batch, tokens, size)
+    pieces = {rank: piece.view(-1) for rank, piece in enumerate(joined.split(counts)) if len(piece)}
+    parts = {rank: codec.part(len(piece), size, piece) for rank, piece in pieces.items()}
+    slots = group.comm_buffer(Route.ALL, max(part.nbytes for part in parts.values()), output.device)
+    if own := parts.get(group.rank):
+        own.encode(output.movedim(2, 0).contiguous().view(-1), slots.sent[0, : own.nbytes])
+    group.transfer(slots)
+    for rank, part in parts.items():
+        part.decode(slots.received[rank, : part.nbytes], pieces[rank])
+    return joined.movedim(0, 2).contiguous()

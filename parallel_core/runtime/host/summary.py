@@ -2,7 +2,7 @@
 
 import logging
 
-from ...plan import describe
+from ...plan import compression_of, describe
 from ..job import Job
 from ..payloads import RunReport
 
@@ -21,10 +21,11 @@ def log_run(job: Job, reports: list[RunReport]) -> None:
     if job.plan.batch > 1:
         cause = "the batch had no part for them"
     log.info(
-        "Distri: %s on %s: %d exact and %d stale calls%s; %s%s",
+        "Distri: %s on %s: %d %s and %d stale calls%s; %s%s",
         describe(job.plan),
         ", ".join(job.devices),
         first["exact"],
+        "exact" if compression_of(job.plan) == "none" else "compressed",
         first["stale"],
         f", and {first['unsplit']} unsplit" if first["unsplit"] else "",
         path,
