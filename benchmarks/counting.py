@@ -42,7 +42,7 @@ def count(case: Case, plan: Plan) -> None:
             unsplit = peak_bytes(call)
         sharding_for(network, plan, rank=0).cut_weights()
         blocks = _watch_blocks(network, mesh) if plan.tp > 1 else {}
-        with as_one_rank(model, plan, mesh, inputs) as (call, engine):
+        with as_one_rank(model, plan, mesh, inputs, case.pictures) as (call, engine):
             peak = peak_bytes(call)  # The first step is exact.
             call()  # The second is stale, if the plan allows that.
             print(describe_traffic(steady_traffic(engine.report())), "(16-bit)")

@@ -60,9 +60,13 @@ def main(user: argparse.Namespace) -> None:
     plans = [parse_plan(text) for text in user.plan]
     if name not in FAMILIES and (user.count_only or not Path(name).is_file()):
         raise ValueError(f"--model {name}: use a file, or one of {', '.join(FAMILIES)}")
-    if user.repeats < 1 or min(user.link) <= 0:
-        raise ValueError("--repeats and --link must be above zero")
-    case = Case(FAMILIES[name], parse_size(size, FAMILIES[name])) if name in FAMILIES else None
+    if min(user.repeats, user.pictures) < 1 or min(user.link) <= 0:
+        raise ValueError("--repeats, --pictures and --link must be above zero")
+
+    def case_of(family: Family) -> Case:
+        return Case(family, parse_size(size, family), user.pictures)
+
+    case = case_of(FAMILIES[name]) if name in FAMILIES else None
 
     def for_each_plan(run: Callable[[Plan], None]) -> None:
         for plan in plans:
@@ -78,7 +82,8 @@ def main(user: argparse.Namespace) -> None:
     import own_split
     from timing import Timing
 
-    print(f"{name} at {size}, one denoiser call; torch {torch.__version__}")
+    pictures = f", {user.pictures} pictures" if user.pictures > 1 else ""
+    print(f"{name} at {size}{pictures}, one denoiser call; torch {torch.__version__}")
     CACHE.mkdir(exist_ok=True)
     scratch = tempfile.TemporaryDirectory(dir=CACHE, ignore_cleanup_errors=True)
     with torch.inference_mode(), scratch as folder:
@@ -91,8 +96,7 @@ def main(user: argparse.Namespace) -> None:
         else:
             source = Source("checkpoints", str(Path(name).resolve()))
             stock = comfy.sd.load_checkpoint_guess_config(source.path, False, False)[0]
-            family = family_of_checkpoint(stock)
-            case = Case(family, parse_size(size, family))
+            case = case_of(family_of_checkpoint(stock))
         timing = Timing(stock, source, case, user)
 
         def measure(plan: Plan) -> None:

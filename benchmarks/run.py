@@ -25,6 +25,7 @@ def parse_arguments() -> argparse.Namespace:
         "scripts/families.py (default: sdxl on a GPU, else sdxl-small)")  # fmt: skip
     add("--size", help="pixels, as 1024, 1216x832 or, with frames, 848x480x61 "
         "(default: 1024 on a GPU, else 512)")  # fmt: skip
+    add("--pictures", type=int, default=1, metavar="N", help="in the batch, as for --plan batch=2")
     add("--plan", nargs="+", default=["patch=2", "cfg=2"],
         help="such as tp=2 or patch=2,cfg=2,patch_mode=sync; patch=1 is one worker. "
         "With cache=METHOD it times a skipped step against a computed one")  # fmt: skip

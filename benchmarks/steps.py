@@ -43,7 +43,7 @@ def step_seconds(
         ends.append(time.perf_counter())
 
     channels = patcher.get_model_object("latent_format").latent_channels
-    noise = torch.randn(1, channels, *case.size)
+    noise = torch.randn(case.pictures, channels, *case.size)
     comfy.sample.sample(
         patcher, noise, warm + repeats, 5.0, "euler", "simple", prompt(), prompt(),
         torch.zeros_like(noise), callback=on_step, disable_pbar=True, seed=0,

@@ -103,7 +103,7 @@ class Timing:
         model = WorkerModel(self._source, device, lambda net: sharding_for(net, plan, 0).specs)
         mesh, peak = busiest_rank(model.network, plan, self._case.size[-2]), ""
         model.place()
-        with as_one_rank(model, plan, mesh, inputs) as (call, engine):
+        with as_one_rank(model, plan, mesh, inputs, self._case.pictures) as (call, engine):
 
             def as_in_a_worker() -> None:
                 with route_attention(self._attention):

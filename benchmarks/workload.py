@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import inspect
+import math
 import sys
 import time
 import uuid
@@ -28,7 +29,7 @@ from parallel_core.engine.model_plan import ModelPlan
 from parallel_core.layers.branch_state import StepInfo
 from parallel_core.layers.patch.bands import band_rows
 from parallel_core.nested import Inputs
-from parallel_core.plan import split, token_degree, token_ratios
+from parallel_core.plan import replica_plan, split_pictures, token_degree, token_ratios
 from parallel_core.planning.choice import Allows
 from parallel_core.planning.guessed_values import GuessedValues
 from parallel_core.planning.model_plans import ModelPlans
@@ -197,13 +198,15 @@ def busiest_rank(network: nn.Module, plan: Plan, height: int) -> Mesh:
 
 @contextmanager
 def as_one_rank(
-    model: Any, plan: Plan, mesh: Mesh, inputs: Inputs
+    model: Any, plan: Plan, mesh: Mesh, inputs: Inputs, pictures: int = 1
 ) -> Iterator[tuple[Call, Engine]]:
     """Run the workers' own engine in this process. Yield a function for each next call, and it."""
     latent = nested.tensors(inputs)[0]
     batch, device = len(latent), latent.device
-    engine = Engine(model, replace(plan, cfg=1), mesh, device)
-    share = nested.take_samples(inputs, batch, split(batch, plan.cfg)[0])
+    engine = Engine(model, replica_plan(plan), mesh, device)
+    # The count is all that matters for the time, so any of the batch's samples will do.
+    samples = max(map(len, split_pictures(plan, pictures))) * math.ceil(batch / pictures / plan.cfg)
+    share = nested.take_samples(inputs, batch, range(samples))
     steps = iter(range(_STEPS))
 
     def call() -> object:

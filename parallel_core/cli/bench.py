@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "With ComfyUI, whatever its benchmark takes")  # fmt: skip
     add("--size", help="pixels, as 1024, 1216x832 or, with frames, 848x480x61")
     add("--plan", nargs="+", help="such as cfg=2 or tp=2,ulysses=2 (default: some for your cards)")
+    add("--pictures", type=options.positive, default=1, metavar="N", help="in the batch")
     add("--repeats", type=options.positive, default=5)
     add("--cpu", action="store_true", help="even if there is a GPU")
     one_of = parser.add_mutually_exclusive_group().add_argument
@@ -38,7 +39,8 @@ def run(arguments: argparse.Namespace) -> int:
     name = arguments.model or ("sdxl-small" if on_cpu else "sdxl")
     is_unet = name.startswith(("sd15", "sdxl")) or Path(name).is_file()
     guided = not name.startswith(("flux", "hunyuan"))
-    plans = arguments.plan or default_plans(2 if on_cpu else len(offered), is_unet, guided)
+    devices = 2 if on_cpu else len(offered)
+    plans = arguments.plan or default_plans(devices, is_unet, guided, arguments.pictures)
     for text in plans:
         options.parse_plan(text)  # A bad plan is refused before anything starts.
     if arguments.comfyui or ((_CHECKOUT / _SCRIPT).is_file() and not arguments.library):
@@ -46,12 +48,14 @@ def run(arguments: argparse.Namespace) -> int:
     return _in_the_library(arguments, name, plans, offered)
 
 
-def default_plans(devices: int, is_unet: bool, guided: bool) -> list[str]:
+def default_plans(devices: int, is_unet: bool, guided: bool, pictures: int = 1) -> list[str]:
     """List each kind of split on two devices, and then the usual one on four, eight and all."""
     by_tokens = "patch" if is_unet else "ulysses"
     plans = [f"{by_tokens}=2", "tp=2"]
     if guided:
         plans.insert(0, "cfg=2")
+    if pictures > 1:
+        plans.insert(0, f"batch={min(max(devices, 2), pictures)}")
     for count in sorted(n for n in {4, 8, devices} if 2 < n <= devices):
         if guided and count % 2 == 0:
             plans.append(f"cfg=2,{by_tokens}={count // 2}")
@@ -78,6 +82,8 @@ def _in_comfyui(arguments: argparse.Namespace, name: str, plans: list[str], on_c
     flags = ["--model", name, "--repeats", str(arguments.repeats), "--plan", *plans]
     if on_cpu:
         flags.append("--cpu")
+    if arguments.pictures > 1:
+        flags += ["--pictures", str(arguments.pictures)]
     if arguments.size:
         flags += ["--size", arguments.size]
     return subprocess.call([sys.executable, str(script), *flags], env=variables)
@@ -120,6 +126,7 @@ def _in_the_library(
             dtype=dtype,
             plan=vars(plan),
             repeats=arguments.repeats,
+            pictures=arguments.pictures,
         )
         times = f"{split * 1e3:.1f} ms against {whole * 1e3:.1f} ms unsplit"
         print(f"  measured    {times}: {whole / split:.2f} times")

@@ -27,6 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--steps", type=positive)
     add("--size", help="pixels, as 1024 or 1216x832")
     add("--frames", type=positive)
+    add("--pictures", type=positive, default=1, metavar="N",
+        help="so many pictures or videos at once, in files that are numbered")  # fmt: skip
     add("--fps", type=positive, help="of a video (default: 15)")
     add("--seed", type=int, help="default: a random one, which is printed")
     add("--image", type=Path, help="to start from, for image to image or image to video")
@@ -54,11 +56,12 @@ def run(arguments: argparse.Namespace) -> int:
     found = pipeline.find(arguments.model, takes_image=arguments.image is not None)
     call = found.arguments_for(arguments)
     path = arguments.output or Path("distri.webp" if found.is_video else "distri.png")
-    output.check(path, found.is_video)
+    for file in output.numbered(path, arguments.pictures):
+        output.check(file, found.is_video)
     if loras and not hasattr(found.kind, "load_lora_weights"):
         raise ValueError(f"{found.kind.__name__} takes no LoRA. Leave --lora out.")
     denoiser = found.empty_denoiser()
-    plan = plan or _default_plan(denoiser, len(offered))
+    plan = plan or _default_plan(denoiser, len(offered), arguments.pictures)
     ModelPlan(denoiser, plan)  # This raises if the model cannot run the plan.
     devices = options.devices_for(plan, offered)
     # All ranks compute in one dtype, which is bfloat16 only if every device is good at that.
@@ -81,7 +84,8 @@ def run(arguments: argparse.Namespace) -> int:
         path=str(path),
         fps=arguments.fps or 15,
     )
-    print(f"Wrote {path}, made in {seconds:.1f} s")
+    written = ", ".join(map(str, output.numbered(path, arguments.pictures)))
+    print(f"Wrote {written}, made in {seconds:.1f} s")
     return 0
 
 
@@ -98,9 +102,11 @@ def _parse_lora(text: str) -> tuple[str, float]:
     return str(Path(name).absolute()), value
 
 
-def _default_plan(denoiser: "ModelMixin", devices: int) -> Plan:
+def _default_plan(denoiser: "ModelMixin", devices: int, pictures: int = 1) -> Plan:
     """Return an exact plan that uses as many of the devices as the model allows."""
     model_plan = ModelPlan(denoiser, Plan())
+    if pictures % devices == 0 and model_plan.policy:  # A model without one may mix its samples.
+        return Plan(batch=devices)
     if model_plan.policy and model_plan.policy.stacks:
         return Plan(ulysses=devices)
     if model_plan.policy and model_plan.policy.banding:

@@ -26,6 +26,13 @@ def check(path: Path, is_video: bool) -> None:
         raise ValueError(f"--output {path}: name a file in a folder that you can write to.")
 
 
+def numbered(path: Path, count: int) -> list[Path]:
+    """The files for so many pictures. A single one keeps the name as it is."""
+    if count == 1:
+        return [path]
+    return [path.with_stem(f"{path.stem}-{number}") for number in range(1, count + 1)]
+
+
 def write(path: Path, frames: Sequence["Image"], fps: int) -> None:
     if path.suffix.lower() == ".mp4":
         _write_mp4(path, frames, fps)

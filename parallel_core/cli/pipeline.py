@@ -23,8 +23,9 @@ from . import output
 from .options import parse_pixels, parse_value
 
 _DENOISERS = ("transformer", "unet")
-# The command sets these arguments of a pipeline itself, and makes one picture at a time.
+# The command sets these arguments of a pipeline itself.
 _OURS = ("generator", "output_type", "return_dict", "image")
+# A pipeline takes the number of pictures under one of these names.
 _COUNTS = ("batch_size", "num_images_per_prompt", "num_videos_per_prompt")
 
 
@@ -75,6 +76,9 @@ class PipelineFolder:
             "num_inference_steps": ("--steps", user.steps),
             "num_frames": ("--frames", user.frames or frames),
         }
+        if user.pictures > 1:
+            count = next((key for key in _COUNTS if key in known), _COUNTS[1])
+            given[count] = ("--pictures", user.pictures)
         if user.image:
             _read_image(user.image, None)
             given["image"] = ("--image", [str(user.image), width and [width, height]])
@@ -183,8 +187,9 @@ def generate(
     result = pipe(**call)
     seconds = time.perf_counter() - started
     if is_first:
-        frames = result.frames[0] if hasattr(result, "frames") else result.images[:1]
-        output.write(Path(path), frames, fps)
+        made = result.frames if hasattr(result, "frames") else [[image] for image in result.images]
+        for file, frames in zip(output.numbered(Path(path), len(made)), made, strict=True):
+            output.write(file, frames, fps)
     return seconds
 
 

@@ -20,7 +20,14 @@ _WARM_CALLS = 3  # These choose kernels, lay out stale buffers and capture the C
 
 @torch.no_grad()
 def time_plan(
-    device: str, *, name: str, size: Size, dtype: str, plan: dict[str, Any], repeats: int
+    device: str,
+    *,
+    name: str,
+    size: Size,
+    dtype: str,
+    plan: dict[str, Any],
+    repeats: int,
+    pictures: int,
 ) -> tuple[float, float]:
     """Return the seconds of a call on rank 0 alone, and those of a call on all ranks."""
     if device == "cpu":
@@ -28,7 +35,7 @@ def time_plan(
     torch.manual_seed(0)
     model, precision, world = (COMMON | SMALL)[name], getattr(torch, dtype), Group.of(None)
     network = _filled(model.empty(precision), device)
-    inputs = model.inputs(network, model.prompts, size, precision, device)
+    inputs = model.inputs(network, model.prompts * pictures, size, precision, device)
     start, steps = inputs["timestep"].float(), itertools.count()
 
     def seconds() -> float:

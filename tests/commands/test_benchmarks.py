@@ -34,6 +34,15 @@ def test_benchmark_counts_the_traffic_of_full_sdxl():
 
 
 @pytest.mark.full
+def test_benchmark_times_a_batch_of_pictures():
+    flags = ["--model=flux-small", "--size=64", "--pictures=3", "--plan=batch=2", "--repeats=1"]
+    printed = benchmark(*flags)
+    assert "3 pictures" in printed and "batch parallel 2, ranks: 2" in printed
+    labels = [line[:14].strip() for line in printed.splitlines() if line.endswith("times")]
+    assert labels == ["measured", "rank share"]
+
+
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("model", "limits"),
     [*((name, [55, 31]) for name in ("flux", "hunyuan", "wan", "qwen")), ("sdxl", [60])],
