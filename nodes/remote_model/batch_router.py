@@ -168,30 +168,37 @@ class BatchRouter:
                 self._mixing_patches.add((refusals.origins(outgoing.call.model_patches), own_axes))
                 joined += self._cut_and_send(outgoing)
             else:
+                self._warn_of_lost_cuts(outgoing, own_axes)
                 joined.append(join_parts(results))
         return joined
 
     def _axes(self, outgoing: _Outgoing) -> Axes:
         """Choose the finest cut that the plan offers and the call's model patches may bear."""
-        call, plan = outgoing.call, outgoing.call.job.plan
-        pictures = pictures_in(call, outgoing.chunks)
-        offered: list[Axis] = []
-        if plan.batch > 1 and pictures > 1:
-            offered.append("batch")
-        if plan.cfg > 1 and pictures and outgoing.chunks > 1 and not outgoing.is_paired:
-            offered.append("cfg")
-        if not (offered and call.model_patches):
+        offered, patches = _offered_axes(outgoing), outgoing.call.model_patches
+        if not (offered and patches):
             return frozenset(offered)
         cuts = [frozenset(offered), *(frozenset([axis]) for axis in offered)]
-        origins = refusals.origins(call.model_patches)
+        origins = refusals.origins(patches)
         untried = [cut for cut in cuts if (origins, cut) not in self._mixing_patches]
-        axes: Axes = untried[0] if untried and self._has_written_policy else frozenset()
-        for samples, name in (_CUTS[axis] for axis in offered if axis not in axes):
+        return untried[0] if untried and self._has_written_policy else frozenset()
+
+    def _warn_of_lost_cuts(self, outgoing: _Outgoing, axes: Axes) -> None:
+        for samples, name in (_CUTS[axis] for axis in _offered_axes(outgoing) if axis not in axes):
             self._warnings.warn_idle(
-                f"{refusals.nodes_of(call.model_patches)} may mix the {samples} of a batch, "
-                f"so {name} parallel leaves them together"
+                f"{refusals.nodes_of(outgoing.call.model_patches)} may mix the {samples} of a "
+                f"batch, so {name} parallel leaves them together"
             )
-        return axes
+
+
+def _offered_axes(outgoing: _Outgoing) -> list[Axis]:
+    """The axes along which the plan has replicas, and the batch something to share among them."""
+    plan, pictures = outgoing.call.job.plan, pictures_in(outgoing.call, outgoing.chunks)
+    offered: list[Axis] = []
+    if plan.batch > 1 and pictures > 1:
+        offered.append("batch")
+    if plan.cfg > 1 and pictures and outgoing.chunks > 1 and not outgoing.is_paired:
+        offered.append("cfg")
+    return offered
 
 
 def _parts_by_replica(outgoing: _Outgoing, axes: Axes) -> dict[int, CallPart]:

@@ -54,7 +54,7 @@ class PolicyInference:
         self._failed: dict[str, str] = {}  # By the kind of step, how a split of tokens has failed.
 
     def is_needed(self, plan: Plan, is_auto: bool = False) -> bool:
-        """Whether such a run needs an inferred policy. CFG parallel and offload need none."""
+        """Whether such a run needs an inferred policy. A cut of the batch needs none."""
         return not self._is_written and (is_auto or splits_image(plan))
 
     def with_policy(self, job: Job) -> Job:

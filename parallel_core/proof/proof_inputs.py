@@ -45,10 +45,10 @@ def kind_of_cut(inputs: Inputs, chunks: int, plan: Plan) -> str:
         for name, value in inputs.items()
         if name != _OPTIONS and (tensors := nested.tensors(value))
     }
-    return f"{chunks} {min(batch // chunks, _kept_pictures(plan))} {is_cut}"
+    return f"{chunks} {min(batch // chunks, kept_pictures(plan))} {is_cut}"
 
 
-def _kept_pictures(plan: Plan) -> int:
+def kept_pictures(plan: Plan) -> int:
     """A proof keeps enough pictures for every part of the real cut, and for uneven parts."""
     return plan.batch + 1
 
@@ -73,7 +73,7 @@ def proof_inputs(model_plan: ModelPlan, inputs: Inputs, chunks: int) -> Iterator
     """
     latent = nested.tensors(inputs)[0]
     fewer, tried = (
-        _with_fewer_samples(inputs, chunks, _kept_pictures(model_plan.plan)),
+        _with_fewer_samples(inputs, chunks, kept_pictures(model_plan.plan)),
         {latent.shape},
     )
     for sides in _small_sides(model_plan, latent.shape):

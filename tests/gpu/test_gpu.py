@@ -18,6 +18,7 @@ from support.workflows import (
     STOCK,
     Workflow,
     auto,
+    batch,
     devices,
     offload,
     patch,
@@ -56,6 +57,14 @@ def test_replayed_splits_equal_stock(fast, count, split):
     for lora in (None, 0.8):  # new weights must not meet old graphs
         assert fast.error(WORKFLOW.but(lora=lora), on_gpus(count), *split) < TOLERANCE
         assert replays(fast) <= {5, 6}
+
+
+@pytest.mark.parametrize(("count", "split"), [(2, [batch(2)]), (4, [batch(2), patch(2)])])
+def test_each_rank_replays_its_own_pictures(fast, count, split):
+    workflow = WORKFLOW.but(shape=(3, *WORKFLOW.shape[1:]))
+    assert fast.error(workflow, on_gpus(count), *split) < TOLERANCE
+    assert replays(fast) <= {5, 6}
+    assert {report["most_samples"] for report in fast.last_reports()} == {4, 2}
 
 
 @pytest.mark.parametrize("mode", ["sync", "displaced", "distrifusion"])

@@ -85,6 +85,7 @@ def check_library_replays(name, fields):
     [
         ("sdxl", {"patch": 2, "warmup_steps": 1}),
         ("sdxl", {"cfg": 2}),
+        ("sdxl", {"batch": 2}),
         ("flux", {"ulysses": 2}),
         ("flux", {"cfg": 2, "cache": "taylorseer"}),
         ("hunyuan", {"ring": 2}),

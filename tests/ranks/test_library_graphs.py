@@ -93,6 +93,7 @@ def check_pipeline(name, plan, transport):
     [
         ("sdxl", "patch=2,warmup_steps=1", "shared memory", 5),
         ("flux", "cfg=2", "whole", 6),  # After the first step, its two calls run side by side.
+        ("sd", "batch=2", "shared memory", 5),
         pytest.param("sd", "cfg=2", "staged gloo", 5, marks=full),
         pytest.param("sd", "tp=2", "whole", 5, marks=full),
         pytest.param("pixart", "ring=2,cache=taylorseer", "staged gloo", 5, marks=full),

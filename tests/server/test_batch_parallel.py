@@ -235,7 +235,7 @@ def test_a_patch_that_relates_the_prompts_still_has_its_pictures_shared(server):
     workflow = with_pictures(UNET["nag"], 3)
     server.needs_nodes_of(workflow)
     assert server.error(workflow, batch(2), CFG) < TOLERANCE
-    assert samples(server) == [4, 0, 2, 0]
+    assert samples(server)[::2] == [4, 2]  # The other two ranks had only the first attempt.
     assert "NAGuidance may mix the prompts" in server.status()["run"]["warning"]
 
 

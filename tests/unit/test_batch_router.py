@@ -15,9 +15,9 @@ def core(name):
     return pack_module(f"parallel_core.{name}")
 
 
-def call_of(values, cfg=2, model_patches=(), **options):
+def call_of(values, cfg=2, model_patches=(), batch=1, **options):
     """A call with one sample for each of `values`."""
-    job = SimpleNamespace(plan=core("plan").Plan(cfg=cfg), lora_patches_id="none")
+    job = SimpleNamespace(plan=core("plan").Plan(cfg=cfg, batch=batch), lora_patches_id="none")
     inputs = {"x": torch.tensor(values), "transformer_options": options}
     step_info = core("layers.branch_state").StepInfo(0, 0, 1.0, None)
     return core("runtime.job").Call(job, inputs, step_info, model_patches=model_patches)
@@ -165,3 +165,74 @@ def test_only_the_part_whose_patch_resizes_is_sent_again_unsplit(workers):
     output = router(workers).call(call_of([1, 2], model_patches=[some_patch]), 2)
     assert workers.rounds == [{0: [1], 1: [2]}, {0: [1]}]
     assert output.tolist() == [-1, -2]
+
+
+@pytest.mark.parametrize(
+    ("values", "chunks", "cfg", "batch", "sent"),
+    [
+        ([1, 2, 3, 4, 5], 1, 1, 3, {0: [1, 2], 1: [3, 4], 2: [5]}),
+        ([1, 2, 3, 4, 5, 6], 2, 1, 2, {0: [1, 2, 4, 5], 1: [3, 6]}),
+        ([1, 2, 3, 4, 5, 6], 2, 2, 2, {0: [1, 2], 1: [4, 5], 2: [3], 3: [6]}),
+        ([1, 2, 3, 4, 5, 6], 3, 2, 2, {0: [1, 3], 1: [5], 2: [2, 4], 3: [6]}),
+        ([1, 2], 1, 2, 2, {0: [1], 2: [2]}),
+        ([1, 2], 1, 1, 3, {0: [1], 1: [2]}),
+        ([1, 2], 2, 1, 2, {0: [1, 2]}),
+    ],
+)
+def test_a_replica_gets_whole_pictures(workers, values, chunks, cfg, batch, sent):
+    output = router(workers).call(call_of(values, cfg, batch=batch), chunks)
+    assert workers.rounds == [sent]
+    assert output.tolist() == [-value for value in values]
+
+
+def test_a_residual_that_repeats_is_cut_once_and_a_table_not_at_all(workers):
+    call, residual = call_of([1, 2, 3, 4], cfg=1, batch=2), torch.arange(4)
+    call.inputs.update(control={"input": [residual, residual]}, table=torch.arange(3))
+    router(workers).call(call, 2)
+    first, second = workers.calls[1].inputs["control"]["input"]
+    assert first is second and first.tolist() == [1, 3]
+    assert workers.calls[1].inputs["table"].tolist() == [0, 1, 2]
+
+
+def evaluate_pair(batch_router, first, second):
+    """Play ComfyUI with two prompts that it cannot batch, which make one call each."""
+
+    def evaluate_prompts(chosen):
+        calls = zip(chosen, (first, second), strict=True)
+        return [batch_router.call(call, 1).tolist() if row else None for row, call in calls]
+
+    return batch_router.evaluate(evaluate_prompts, [prompt(3), prompt(5)], X, SIGMA)
+
+
+def test_only_the_call_of_a_pair_whose_patch_mixes_pictures_is_sent_again(workers):
+    rejected = core("layers.model_patches").PatchRejected
+    workers.rejection = lambda call: call.batch_slice and rejected(rejected.MIXES_SAMPLES)
+    first = call_of([1, 2], batch=2, model_patches=[some_patch])
+    outputs = evaluate_pair(router(workers), first, call_of([3, 4], batch=2))
+    assert workers.rounds == [{0: [1], 2: [2], 1: [3], 3: [4]}, {0: [1, 2]}]
+    assert outputs == [[-1, -2], [-3, -4]]
+
+
+def test_calls_with_other_hook_loras_take_turns_but_their_parts_do_not(workers):
+    hooked = call_of([3, 4], batch=2)
+    hooked.job.lora_patches_id = "a hook"
+    evaluate_pair(router(workers), call_of([1, 2], batch=2), hooked)
+    assert workers.rounds == [{0: [1], 2: [2]}, {1: [3], 3: [4]}]
+
+
+@pytest.mark.parametrize(
+    ("mixed", "sent"),
+    [("prompts", {0: [1, 3], 2: [2, 4]}), ("pictures", {0: [1, 2], 1: [3, 4]})],
+)
+def test_a_patch_that_mixes_along_one_axis_leaves_the_other_cut(workers, caplog, mixed, sent):
+    rejected = core("layers.model_patches").PatchRejected
+    workers.rejection = lambda call: (
+        len(call.batch_slice["samples"][mixed]) < 2 and rejected(rejected.MIXES_SAMPLES)
+    )
+    batch_router = router(workers)
+    call = call_of([1, 2, 3, 4], batch=2, model_patches=[some_patch])
+    assert batch_router.call(call, 2).tolist() == [-1, -2, -3, -4]
+    workers.rounds.clear()
+    batch_router.call(call, 2)
+    assert workers.rounds == [sent]
+    assert caplog.text.count("may mix") == 1 and f"may mix the {mixed}" in caplog.text
