@@ -176,6 +176,30 @@ def test_stale_keys_are_those_of_each_ranks_own_pictures(server):
     assert [report["stale"] for report in server.last_reports()] == [3] * 4
 
 
+@full
+def test_each_latent_of_a_list_is_shared_out(server):
+    def in_threes(graph, latent):
+        return graph.add("RebatchLatents", latents=latent, batch_size=3)
+
+    workflow = wan(5, latent=in_threes)
+    server.needs_nodes_of(workflow)
+    expected, found = (
+        server.latent(server.graph(workflow, split, reports=False)) for split in (None, [batch(2)])
+    )
+    assert [len(latent) for latent in found] == [3, 2]
+    for ours, stock in zip(found, expected, strict=True):
+        assert relative_error(ours, stock) < TOLERANCE
+    assert [rank["pictures"] for rank in server.status()["run"]["split"]] == [[0, 0.5], [0.5, 1]]
+
+
+@full
+def test_context_windows_along_the_batch_are_shared_out(server):
+    workflow = Workflow(shape=(7, 4, 9, 3), model=features.windows(dim=0))
+    server.needs_nodes_of(workflow)
+    assert server.error(workflow, batch(2)) < TOLERANCE
+    assert samples(server) == [4, 2]
+
+
 def test_with_too_few_pictures_the_run_is_right_and_says_what_to_use(server):
     assert server.error(wan(2, sampler=CFG_1), batch(3)) < TOLERANCE
     assert samples(server) == [1, 1, 0]

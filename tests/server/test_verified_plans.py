@@ -20,6 +20,7 @@ from support.workflows import (
     SHAPES,
     Workflow,
     auto,
+    batch,
     cache,
     offload,
     patch,
@@ -132,7 +133,7 @@ layer.forward = forward
     assert verified(server) is True
 
 
-def hunyuan3d(server, batch):
+def hunyuan3d(server, pictures):
     if not comfyui_has("comfy/ldm/hunyuan3dv2_1/hunyuandit.py", "swap_cfg_halves"):
         pytest.skip("this ComfyUI's Hunyuan3D 2.1 takes no batch of one")
     sizes = {"hidden_size": 64, "depth": 5, "guidance_cond_proj_dim": None}
@@ -145,7 +146,7 @@ def hunyuan3d(server, batch):
 
     file = file_of(server, "hunyuan3d", family)
     return Workflow(
-        "wan-small", file, shape=(batch, 64, 300), positive=prompt(1), negative=prompt(2)
+        "wan-small", file, shape=(pictures, 64, 300), positive=prompt(1), negative=prompt(2)
     )
 
 
@@ -161,6 +162,14 @@ def test_hunyuan3d_mixes_the_samples_of_a_latent_batch(server, hardware):
     assert run["degrees"]["cfg"] == 1 and "CFG parallel has failed its proof" in run["reason"]
     with pytest.raises(PromptFailed, match=r"CFG parallel on HunYuanDiTPlain has failed .* by \d"):
         server.sample(workflow, CFG)
+
+
+@full
+def test_hunyuan3d_takes_batch_parallel_only_where_its_swap_stays_within_a_picture(server):
+    workflow = hunyuan3d(server, 4)
+    assert server.error(workflow, batch(2)) < TOLERANCE
+    with pytest.raises(PromptFailed, match="Batch parallel 2 on HunYuanDiTPlain has failed"):
+        server.sample(workflow.but(sampler=(("cfg", 1.0),)), batch(2))
 
 
 def test_a_proof_in_mid_run_leaves_stale_state_and_counts_alone(server, verdicts):

@@ -127,6 +127,16 @@ def deep_shrink(after_skip, block):
     return SD15.but(model=with_node("PatchModelAddDownscale", **inputs))
 
 
+def windows(dim):
+    return with_node(
+        "ContextWindowsManual",
+        **{"context_length": 3, "context_overlap": 1, "context_schedule": "standard_static"},
+        **{"context_stride": 1, "closed_loop": False, "fuse_method": "pyramid", "dim": dim},
+        **{"freenoise": False, "cond_retain_index_list": "", "split_conds_to_windows": False},
+        **{"latent_retain_index_list": "", "causal_window_fix": False},
+    )
+
+
 def _merged(graph, model):
     return graph.add("ModelMergeSimple", model1=model, model2=other_model(graph), ratio=0.7)
 
@@ -142,13 +152,6 @@ def _easy_cache(graph, model):
 
 
 _NAG = with_node("NAGuidance", nag_scale=5.0, nag_alpha=0.5, nag_tau=1.5)
-_WINDOWS = with_node(
-    "ContextWindowsManual",
-    **{"context_length": 3, "context_overlap": 1, "context_schedule": "standard_static"},
-    **{"context_stride": 1, "closed_loop": False, "fuse_method": "pyramid", "dim": 2},
-    **{"freenoise": False, "cond_retain_index_list": "", "split_conds_to_windows": False},
-    **{"latent_retain_index_list": "", "causal_window_fix": False},
-)
 _MASK = {"strength": 1.0, "set_cond_area": "default"}
 _BOTH = {"positive": "positive", "negative": "negative"}
 
@@ -212,7 +215,7 @@ TRANSFORMER = {
     "after blocks, hunyuan": HUNYUAN.but(model=with_node("AfterBlocks")),
     "skipped layers, wan": skipping(WAN, "0, 2", node="SkipLayerGuidanceDiTSimple"),
     "after blocks, wan": WAN.but(model=with_node("AfterBlocks")),
-    "context windows": WAN.but(model=_WINDOWS, shape=(1, 16, 6, 6, 4)),
+    "context windows": WAN.but(model=windows(dim=2), shape=(1, 16, 6, 6, 4)),
 }
 
 
