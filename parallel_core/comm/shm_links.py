@@ -3,9 +3,9 @@
 A message goes in chunks: from the sender's device into a slot of its buffer, and from there to each
 reader's device. On a GPU both copies run on streams of their own, beside the computation.
 
-There is no thread. A rank moves what it can when it starts a transfer, and all that is under way,
-in any of its groups, whenever it waits for one. The CPU runs ahead of the GPU, so it reaches that
-wait, and feeds the copy streams, while the GPU still computes.
+There is no thread. Whenever a rank starts a transfer or waits for one, it moves all that is under
+way, in any of its groups, so transfers may be waited for in any order. The CPU runs ahead of the
+GPU, so it reaches the next wait, and feeds the copy streams, while the GPU still computes.
 """
 
 import json
@@ -13,7 +13,7 @@ import logging
 import os
 import sys
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -57,6 +57,7 @@ class Transfer:
         self.started = streams.outward.mark()
         self.last_arrival: Event = None  # This is the end of the last copy into the device.
         self.chunks_left = 0
+        self.is_awaited = False
         self._links = links
 
     def wait(self) -> bool:
@@ -123,7 +124,7 @@ class Links:
             self._expected[sender].extend(_chunks(transfer, data, (sender,)))
         _under_way.add(self)
         with torch.inference_mode():  # In this mode any tensor may be written to.
-            self._advance()
+            self._advance_all()
         return transfer
 
     def barrier(self) -> Transfer:
@@ -134,10 +135,9 @@ class Links:
     @torch.inference_mode()
     def finish(self, transfer: Transfer) -> None:
         moved_at = checked_at = time.perf_counter()  # Windows' `monotonic` is too coarse.
-        while transfer.chunks_left:
-            has_moved = False
-            for links in list(_under_way):
-                has_moved |= links._advance()
+        transfer.is_awaited = True
+        while transfer.chunks_left or self._holds_up_a_sender():
+            has_moved = self._advance_all()
             now = time.perf_counter()
             if has_moved:
                 moved_at = checked_at = now
@@ -163,6 +163,23 @@ class Links:
             if device.type == "cuda" and not all(self._pins.add(b.data) for b in self._buffers):
                 log.warning("the system pins no more memory, so transfers overlap with nothing")
         return self._streams[device]
+
+    def _holds_up_a_sender(self) -> bool:
+        """Whether this rank, if it came back for no other transfer, could leave a sender no slot.
+
+        It releases a slot only once its copy has ended, which may be after the wait. The sender
+        may need a slot for a third rank, so all its readers together must leave it one.
+        """
+        readers = len(self._buffers) - 1
+        if readers < 2:
+            return False
+        held = Counter(chunk.peers[0] for chunk in self._arriving if chunk.transfer.is_awaited)
+        return max(held.values(), default=0) * readers >= SLOTS
+
+    @staticmethod
+    def _advance_all() -> bool:
+        moved = [links._advance() for links in list(_under_way)]
+        return any(moved)
 
     def _advance(self) -> bool:
         """Do all that needs no waiting. Return whether there was anything to do."""

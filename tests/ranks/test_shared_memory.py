@@ -2,11 +2,12 @@
 
 import errno
 import os
+import random
 import shutil
 import sys
 import tempfile
 import weakref
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import ClassVar
@@ -25,13 +26,13 @@ from parallel_core.comm.graph_breaks import GraphBreaks
 from parallel_core.comm.group import Group, Route, Traffic
 from parallel_core.comm.mesh import build_mesh
 from parallel_core.comm.rendezvous import open_store
-from parallel_core.comm.shm_buffer import buffer_bytes
+from parallel_core.comm.shm_buffer import SLOTS, buffer_bytes
 from parallel_core.comm.transport import SHM_BACKEND
 from parallel_core.hardware import shared_memory
 from support.long_messages import LONGER_THAN_THE_BUFFER, check_long_messages
 
 pytestmark = pytest.mark.windows
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc, or needs gloo")
 
 CPU = torch.device("cpu")
 THIRD_RANK = """
@@ -115,6 +116,85 @@ def check_slow_copies():
 def test_flags_follow_slow_copies_and_a_ranks_own_share_is_never_copied_out(ranks):
     # A trade is two shares out and two in. A gather's piece goes out once, for both readers.
     assert ranks(3, check_slow_copies) == [(4000, 3000)] * 3
+
+
+def open_transfers(groups, count):
+    """Start transfers of several buffers each. Return their handles, and what each must bring."""
+    rank, peers, opened = dist.get_rank(), range(dist.get_world_size()), []
+    for index in range(count):
+        sizes = dict.fromkeys(peers, length := 700 * index + 1)
+        ramp = torch.arange(length) + 10**6 * index
+        sent = torch.cat([ramp + 10**5 * rank + 10**4 * peer for peer in peers])
+        expected = torch.cat([ramp + 10**5 * peer + 10**4 * rank for peer in peers])
+        opened.append((groups[index % len(groups)].all_to_all(sent, sizes, sizes), expected))
+    return opened
+
+
+@torch.inference_mode()
+def check_any_order():
+    with mock.patch.multiple(shm_links, copies_for=SlowCopies, CHUNK_BYTES=512):
+        mesh = build_mesh(Plan(ulysses=dist.get_world_size()), timeout=timedelta(seconds=60))
+        for seed in range(4):
+            opened = open_transfers([mesh.tokens, mesh.background], 7)
+            random.Random(10 * seed + dist.get_rank()).shuffle(opened)
+            assert all(handle.wait().equal(expected) for handle, expected in opened)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_each_rank_may_wait_for_long_transfers_in_its_own_order(ranks, size):
+    ranks(size, check_any_order)
+
+
+def check_progress_without_a_wait():
+    """The ranks only start transfers in another group, and meet by gloo, which moves nothing."""
+    gloo, mesh = dist.new_group(backend="gloo"), build_mesh(Plan(ulysses=2))
+    with mock.patch.object(shm_links, "CHUNK_BYTES", 512):
+        handle, expected = open_transfers([mesh.tokens], 6)[-1]
+        for _ in range(20):
+            dist.barrier(gloo)
+            open_transfers([mesh.background], 1)
+    ((_, _, received),) = handle._in_flight
+    has_arrived = received.equal(expected)
+    mesh.drain()
+    return has_arrived
+
+
+@on_linux
+def test_open_transfers_move_whenever_another_starts(ranks):
+    assert ranks(2, check_progress_without_a_wait) == [True] * 2
+
+
+class HeldCopies(SlowCopies):
+    """Copies out of a slot end only after many more rounds than it takes to find every chunk."""
+
+    def is_done(self, event):
+        event["asked"] += 1
+        return event["asked"] > 2 * SLOTS and super().is_done(event)
+
+
+def check_a_reader_that_leaves():
+    """Rank 1 takes a whole buffer from rank 0 and leaves. Rank 0 then needs a slot for rank 2."""
+    gloo, rank = dist.new_group(backend="gloo"), dist.get_rank()
+    with mock.patch.object(shm_links, "copies_for", HeldCopies) if rank == 1 else nullcontext():
+        links = dist.new_group(timeout=timedelta(seconds=20))._links
+    while links._arriving:  # Joining has left a chunk in a slot.
+        links._advance()
+    message, one = torch.ones(SLOTS * 512, dtype=torch.uint8), torch.ones(1, dtype=torch.uint8)
+    with mock.patch.object(shm_links, "CHUNK_BYTES", 512):
+        if rank == 0:
+            links.start([(message, [1])], {}).wait()
+        dist.barrier(gloo)
+        if rank == 0:
+            links.start([(one, [2])], {}).wait()
+        else:
+            links.start([], {0: message if rank == 1 else one}).wait()
+    dist.barrier(gloo)
+    links.barrier().wait()
+
+
+@on_linux
+def test_a_reader_that_has_all_its_chunks_leaves_the_sender_a_slot(ranks):
+    ranks(3, check_a_reader_that_leaves)
 
 
 def check_nothing_is_kept_for_the_replay():
