@@ -47,33 +47,36 @@ def build_mesh(
     breaks: GraphBreaks | None = None,
     timeout: timedelta | None = None,
     cpu_backend_name: str | None = None,
+    backend: str | None = None,
 ) -> Mesh:
     """Divide the default process group. Every rank of it must call this.
 
-    torch gives a subgroup its own default `timeout`, and not that of the default group.
+    torch gives a subgroup its own default `timeout`, and not that of the default group. With a
+    `backend`, all of the mesh's groups use that one, and not the default group's.
     """
     if plan.world_size == 1:
         return Mesh()
     layout, traffic, waits = layout_of(plan), Traffic(), Stopwatch()
 
-    def group_along(*axes: Axis, backend: str | None = None) -> Group:
+    def group_along(*axes: Axis, on_cpu: str | None = None) -> Group:
         members = layout.groups(*axes)
         if len(members[0]) == 1:
             return Group(None, traffic)
-        own = dist.new_subgroups_by_enumeration(members, timeout, backend)[0]
+        own = dist.new_subgroups_by_enumeration(members, timeout, on_cpu or backend)[0]
         assert isinstance(own, dist.ProcessGroup)
-        if breaks and not backend:
+        if breaks and not on_cpu:
             return breaks.group(own, traffic, waits)
         return Group(own, traffic, waits)
 
+    world = dist.new_group(timeout=timeout, backend=backend) if backend else dist.group.WORLD
     return Mesh(
-        world=Group(dist.group.WORLD, traffic),
+        world=Group(world, traffic),
         batch=group_along("batch"),
         cfg=group_along("cfg"),
         tokens=group_along("tokens"),
         background=group_along("tokens"),
         tp=group_along("tp"),
-        cpu_group=group_along("tokens", "tp", backend=cpu_backend_name or cpu_backend()),
+        cpu_group=group_along("tokens", "tp", on_cpu=cpu_backend_name or backend or cpu_backend()),
         traffic=traffic,
         waits=waits,
         breaks=breaks,

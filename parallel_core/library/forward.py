@@ -28,7 +28,7 @@ from . import foreign_hooks, offload
 from .graphs import GraphGate
 from .runs import Runs
 from .second_call import SecondCall, both_results
-from .world import device_of, first_ranks_inputs
+from .world import device_of, first_ranks_inputs, mesh_backend
 
 _OURS = "_distri_forward"
 _END_OF_RUN = "_reset_stateful_cache"  # A pipeline calls this on each of its models as it returns.
@@ -78,10 +78,10 @@ class SplitForward:
         self._model, self._plan, self._may_capture = model, plan, may_capture
         self._denoiser = _ScriptModel(model, forward, is_probed=plan.cache != "none")
         self._signature = inspect.signature(forward)
-        breaks = None
+        breaks, backend = None, mesh_backend() if plan.world_size > 1 else None
         if may_capture and plan.world_size > 1:  # The model may come to its GPU only later.
-            breaks = breaks_for(gpu_backend(), torch.device("cuda"))
-        self._mesh = mesh = build_mesh(plan, breaks)
+            breaks = breaks_for(backend or gpu_backend(), torch.device("cuda"))
+        self._mesh = mesh = build_mesh(plan, breaks, backend=backend)
         sharding_for(model, plan, mesh.tp.rank).cut_weights()
         self._offload = offload.Offload(model, resident_percent) if resident_percent < 100 else None
         self._runs, self._second = Runs(), SecondCall(model, mesh)
@@ -133,7 +133,7 @@ class SplitForward:
         device = nested.tensors(inputs)[0].device if foreign_offload else device_of(self._model)
         with _on_device(device):
             if self._mesh.world.size > 1:
-                inputs = first_ranks_inputs(inputs, self._mesh.world, device)
+                inputs = first_ranks_inputs(inputs, self._mesh, device)
             self._follow_the_model(modules, foreign_offload)
             self._check(inputs)
             self._check_memory(inputs)

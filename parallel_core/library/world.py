@@ -1,6 +1,8 @@
 """The ranks of a script: how they join, and what they take from rank 0."""
 
+import hashlib
 import os
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -10,10 +12,16 @@ from torch import Tensor, nn
 
 from .. import nested
 from ..comm.backends import cpu_backend, has_gloo, init_default_group, torch_backend
-from ..comm.group import Group
+from ..comm.group import Group, as_bytes
+from ..comm.mesh import Mesh
 from ..comm.transport import SHM_BACKEND, prepare_nccl_for_graphs, require_distributed
+from ..env import chosen_transport
+from ..hardware import shared_memory
 from ..nested import Inputs
 from ..plan import Plan, describe
+
+# This holds the default group, if `join_world` has made it on gloo only for the script's sake.
+_slower_than_shared_memory: "weakref.WeakSet[object]" = weakref.WeakSet()
 
 
 def join_world(model: nn.Module, plan: Plan) -> None:
@@ -42,6 +50,15 @@ def join_world(model: nn.Module, plan: Plan) -> None:
     # The script may use this group too, and shared memory has only some of gloo's collectives.
     is_one_machine = int(os.getenv("LOCAL_WORLD_SIZE", ranks)) == ranks
     init_default_group(SHM_BACKEND if is_one_machine and not has_gloo() else torch_backend())
+    # Only `torchrun`'s variable tells for certain that all ranks can map the same memory.
+    can_share = os.getenv("LOCAL_WORLD_SIZE") == str(ranks) and shared_memory.IS_AVAILABLE
+    if can_share and dist.get_backend() == "gloo" and chosen_transport() != "gloo":
+        _slower_than_shared_memory.add(dist.group.WORLD)
+
+
+def mesh_backend() -> str | None:
+    """The backend for a model's own groups, or None for that of the default group."""
+    return SHM_BACKEND if dist.group.WORLD in _slower_than_shared_memory else None
 
 
 def device_of(model: nn.Module) -> torch.device:
@@ -73,16 +90,26 @@ def share_generators(model: nn.Module, world: Group) -> None:
             torch.cuda.set_rng_state(state, index)
 
 
-def first_ranks_inputs(inputs: Inputs, world: Group, device: torch.device) -> Inputs:
-    """Return the inputs with rank 0's tensors and numbers in the place of this rank's."""
+def first_ranks_inputs(inputs: Inputs, mesh: Mesh, device: torch.device) -> Inputs:
+    """Return the inputs with rank 0's tensors and numbers in the place of this rank's.
+
+    The ranks of a script nearly always have the same inputs already. CPU ranks find that out by
+    digests, and then send no tensor. A GPU always sends, as a digest would have to wait for it.
+    """
+    world = mesh.world
+    # What the CPU must read travels between the CPUs, if a group can carry that.
+    cpus = mesh.cpu_group if mesh.cpu_group.size == world.size else world
 
     def outline(leaf: object) -> object:
-        if isinstance(leaf, Tensor):
-            return {"shape": leaf.shape, "dtype": str(leaf.dtype).removeprefix("torch.")}
-        return leaf if isinstance(leaf, int | float) else None
+        if not isinstance(leaf, Tensor):
+            return leaf if isinstance(leaf, int | float) else None
+        dtype = str(leaf.dtype).removeprefix("torch.")
+        return {"shape": list(leaf.shape), "dtype": dtype, "digest": _digest(leaf, device)}
 
     own = [outline(leaf) for leaf in nested.leaves(inputs)]
-    outlines = world.broadcast_json(own, device)
+    outlines = cpus.broadcast_json(own, cpus.device)
+    has_digests = all(first["digest"] for first in outlines if isinstance(first, dict))
+    is_shared = has_digests and cpus.all_true(own == outlines)
     if len(outlines) != len(own):
         raise ValueError("The ranks called the model with different arguments. Run one script.")
     remaining = iter(outlines)
@@ -91,13 +118,20 @@ def first_ranks_inputs(inputs: Inputs, world: Group, device: torch.device) -> In
         first = next(remaining)
         if not isinstance(first, dict):
             return leaf if first is None else first
-        if world.rank == 0:
+        if world.rank == 0 or is_shared:
             assert isinstance(leaf, Tensor)
             tensor = leaf.to(device).contiguous()
         else:
             dtype = getattr(torch, first["dtype"])
             tensor = torch.empty(first["shape"], dtype=dtype, device=device)
-        world.broadcast(tensor)
+        if not is_shared:
+            world.broadcast(tensor)
         return tensor
 
     return nested.map_leaves(receive, inputs)
+
+
+def _digest(tensor: Tensor, device: torch.device) -> str | None:
+    if device.type != "cpu" or not tensor.is_cpu:
+        return None
+    return hashlib.sha256(as_bytes(tensor.detach()).numpy().data).hexdigest()

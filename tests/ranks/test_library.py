@@ -9,6 +9,8 @@ import torch.distributed as dist
 from torch.utils.flop_counter import FlopCounterMode
 
 from parallel_core import Plan, parallelize
+from parallel_core.comm.mesh import build_mesh
+from parallel_core.library.world import first_ranks_inputs
 from support import unets
 from support.tolerance import TOLERANCE, relative_error
 
@@ -132,6 +134,22 @@ def check_first_ranks_inputs():
 
 def test_every_call_uses_rank_zeros_inputs_until_the_plan_is_replaced(ranks):
     ranks(3, check_first_ranks_inputs)
+
+
+def check_equal_inputs_stay():
+    mesh, cpu = build_mesh(Plan(ulysses=3)), torch.device("cpu")
+    sent, broadcast = [], mesh.world.broadcast
+    mesh.world.broadcast = lambda tensor: (sent.append(tensor.shape), broadcast(tensor))
+    first = {"x": torch.ones(5, 7), "context": torch.arange(9.0).bfloat16(), "scale": 2.0}
+    torch.testing.assert_close(first_ranks_inputs(first, mesh, cpu), first)
+    assert sent == []
+    own = first | {"x": first["x"].clone()}
+    own["x"][4, 6] += 1e-6 * (dist.get_rank() == 2)
+    assert first_ranks_inputs(own, mesh, cpu)["x"].equal(first["x"])
+
+
+def test_cpu_ranks_send_their_inputs_only_if_one_has_others(ranks):
+    ranks(3, check_equal_inputs_stay)
 
 
 def trajectory(model, prompt, steps=5):

@@ -203,15 +203,24 @@ split.blocks[0].up.register_forward_pre_hook(lambda _, args: tokens.append(args[
 torch.testing.assert_close(split(x), seeded("transformer")(x), atol=1e-4, rtol=0)
 assert tokens[-1] == (11, 10)[dist.get_rank()], tokens
 # The ranks share one pipe, so each prints its text in a single write.
-print(f"equal over {dist.get_backend()}")
+own = split.forward._mesh.tokens._process_group
+print(f"equal over {dist.get_backend(own)}, beside {dist.get_backend()}")
 """
 
 
 @pytest.mark.full
-def test_a_script_under_torchrun_needs_no_gloo(tmp_path):
+@pytest.mark.parametrize(
+    ("setting", "own", "default"),
+    [
+        ({"GLOO_DEVICE_TRANSPORT": "none"}, SHM_BACKEND, SHM_BACKEND),
+        ({}, SHM_BACKEND, "gloo"),
+        ({"DISTRI_TRANSPORT": "gloo"}, "gloo", "gloo"),
+    ],
+)
+def test_a_script_under_torchrun_takes_shared_memory(tmp_path, setting, own, default):
     (tmp_path / "script.py").write_text(SCRIPT)
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = [sys.executable, *torchrun, "--nproc-per-node=2", tmp_path / "script.py"]
-    variables = os.environ | {"GLOO_DEVICE_TRANSPORT": "none", "PYTHONPATH": str(ROOT)}
+    variables = os.environ | setting | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
     run = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=600)
-    assert run.stdout.count(f"equal over {SHM_BACKEND}") == 2, run.stderr
+    assert run.stdout.count(f"equal over {own}, beside {default}") == 2, run.stderr
