@@ -1,6 +1,7 @@
 """Turns the denoiser's arguments into a `Call`: what travels, and how far it can be split."""
 
 import itertools
+from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial
 
@@ -17,6 +18,7 @@ from ...parallel_core.nested import Inputs
 from ...parallel_core.plan import token_degree
 from ...parallel_core.runtime.job import Call, Job
 from ...parallel_core.runtime.patch_serializer import PatchSerializer
+from ...parallel_core.runtime.snapshots import Snapshots
 from . import refusals
 from .comfy_types import Options
 from .context_windows import MovingWindows
@@ -36,13 +38,15 @@ _run_ids = itertools.count()
 class CallBuilder:
     """Builds the calls of one run under one plan, in the host.
 
-    Its serializer remembers which tensors of the model patches have travelled in this run.
+    Its serializer remembers which tensors of the model patches have travelled in this run. The
+    other tensors of a call are in RAM, so nothing that handles it later waits for the GPU.
     """
 
     def __init__(self, model_plan: ModelPlan, warnings: RunWarnings) -> None:
         self._model_plan, self._warnings = model_plan, warnings
         self._run_id = next(_run_ids)
         self._serializer = PatchSerializer()
+        self._snapshots = Snapshots()
         self._windows: MovingWindows | None = None
         self._has_seen_options = False
 
@@ -68,20 +72,32 @@ class CallBuilder:
         if at_unknown_sites and job.plan.tp > 1:
             reason = "would see only some heads under tensor parallel"
             refusals.refuse_model_patches(at_unknown_sites, reason)
-        step_info = step_info_of(inputs.get("transformer_options") or {}, self._run_id)
-        if self._windows:
-            step_info = step_info._replace(frames=self._windows.frames_in(inputs))
         for name, value in [*data.items(), *inputs.items()]:
             if name not in ("uuids", "transformer_options") and (objects := objects_in(value)):
                 refusals.refuse(f"the model option {name} ({refusals.nodes_of(objects)})")
 
-        travelling = inputs | {"transformer_options": data}
-        call = Call(job, travelling, step_info, serialized, model_patches)
+        travelling, step_info = self._in_ram(inputs, data)
+        if self._windows:
+            step_info = step_info._replace(frames=self._windows.frames_in(inputs))
+        call = Call(job, travelling, step_info, serialized, model_patches, is_snapshot=True)
         if token_degree(job.plan) == 1:
             return call
         if at_unknown_sites:
             return self._unsplit(call, f"{refusals.nodes_of(at_unknown_sites)} needs all tokens")
         return self._with_token_split(call)
+
+    def _in_ram(self, inputs: Inputs, data: Options) -> tuple[Inputs, StepInfo]:
+        """Read the arguments, with `data` as their options, and the schedule from the GPU."""
+        options = inputs.get("transformer_options") or {}
+        schedule = {name: options[name] for name in ("sigmas", "sample_sigmas") if name in options}
+        residuals = {"control": inputs["control"]} if "control" in inputs else {}
+        kept, passing = self._snapshots.take(
+            _branch_of(options),
+            inputs | dict.fromkeys(residuals) | {"transformer_options": data},
+            {"schedule": schedule, "residuals": residuals},
+        )
+        step_info = step_info_of(options | passing["schedule"], self._run_id)
+        return kept | passing["residuals"], step_info
 
     def _separate_options(self, job: Job, inputs: Inputs) -> tuple[Options, dict[str, Options]]:
         """Sort `transformer_options` into plain data, and code that must be pickled.
@@ -136,12 +152,19 @@ def step_info_of(options: Options, run_id: int) -> StepInfo:
     step = max(sum(start >= sigma * (1 - 1e-5) for start in schedule) - 1, 0)
     gap = schedule[step] - schedule[min(step + 1, len(schedule) - 1)]
     between = max(schedule[step] - sigma, 0) / gap if gap > 0 else 0.0
-    chunks = zip(options.get("uuids", ()), options.get("cond_or_uncond", ()), strict=False)
+    branch, prompts = _branch_of(options), _prompts_of(options)
+    return StepInfo(run_id, step, sigma, branch, between, len(schedule) - 1, prompts=prompts)
+
+
+def _branch_of(options: Options) -> Hashable:
     # A context window may move between steps, so its frames are a part of the branch.
     frames = getattr(options.get("context_window"), "index_list", ())
-    prompts = tuple((str(uuid), index) for uuid, index in chunks)
-    branch = (*prompts, tuple(map(int, frames)))
-    return StepInfo(run_id, step, sigma, branch, between, len(schedule) - 1, prompts=prompts)
+    return (*_prompts_of(options), tuple(map(int, frames)))
+
+
+def _prompts_of(options: Options) -> tuple[tuple[str, int], ...]:
+    chunks = zip(options.get("uuids", ()), options.get("cond_or_uncond", ()), strict=False)
+    return tuple((str(uuid), index) for uuid, index in chunks)
 
 
 def chunks_in(inputs: Inputs) -> int:

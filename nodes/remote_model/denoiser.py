@@ -14,6 +14,7 @@ from ...parallel_core.comfyui.loader import Loaded, seam_of
 from ...parallel_core.comfyui.setup import quantises_attention
 from ...parallel_core.comfyui.source import Source
 from ...parallel_core.comfyui.trace import model_plans_of
+from ...parallel_core.comm.downloads import upload
 from ...parallel_core.engine.model_plan import ModelPlan
 from ...parallel_core.plan import Plan
 from ...parallel_core.runtime.host.prover import Prover
@@ -162,7 +163,7 @@ class RemoteDenoiser:
         else:
             output = call_outside_run(self.host.session, self, self.clone.job, inputs)
         device = nested.tensors(inputs)[0].device
-        return nested.map_tensors(lambda tensor: tensor.to(device), output)
+        return nested.map_tensors(lambda tensor: upload(tensor, device), output)
 
     def _call_method(self, call: MethodCall) -> object:
         """Have the workers run a method that uses weights outside the forward."""

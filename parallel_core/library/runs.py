@@ -6,6 +6,7 @@ from collections.abc import Collection
 import torch
 
 from .. import nested
+from ..comm.downloads import download
 from ..comm.group import as_bytes
 from ..layers.branch_state import StepInfo
 from ..nested import Inputs
@@ -23,12 +24,13 @@ class Runs:
         """Place a call by two rules: timesteps fall within a run, and a branch keeps its prompt."""
         timestep = next(name for name in TIMESTEPS if name in inputs)
         # LTX-AV has a pair, the video's timesteps and the audio's.
-        times = nested.leaves(inputs[timestep])
-        time, earlier = max(float(torch.as_tensor(part).max()) for part in times), self.last
+        times = [torch.as_tensor(part).max() for part in nested.leaves(inputs[timestep])]
         varying = {next(iter(inputs)), timestep, *residuals}
         conditioning = {name: value for name, value in inputs.items() if name not in varying}
         # The bytes are summed on the device, as fetching a prompt costs more than a skipped step.
-        branch = tuple(int(as_bytes(tensor).sum()) for tensor in nested.tensors(conditioning))
+        sums = [as_bytes(tensor).sum() for tensor in nested.tensors(conditioning)]
+        values, earlier = download([*times, *sums]), self.last
+        time, branch = max(map(float, values[: len(times)])), tuple(map(int, values[len(times) :]))
         if time > earlier.time:
             self.last = StepInfo(earlier.run + 1, 0, time, branch)
         elif time == earlier.time:

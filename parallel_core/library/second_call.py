@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import nested
-from ..comm.group import Group, as_bytes
+from ..comm.downloads import differs, download
+from ..comm.group import Group
 from ..comm.mesh import Mesh
 from ..nested import Inputs
 from ..policies.diffusers_parts import diffusers_hooks
@@ -89,14 +90,11 @@ class SecondCall:
         """Take from this call what the earlier two shared, and the rest from the earlier second."""
         if self._pair is None or _outline(self._pair[0]) != _outline(inputs):
             return None
-        guess = {}
-        for name, second in self._pair[1].items():
-            first = self._pair[0][name]
-            shared = _same(first, second)
-            if not shared and not _same(first, inputs[name]):
-                return None  # This is another prompt.
-            guess[name] = inputs[name] if shared else second
-        return guess
+        first, second = self._pair
+        prompt = _changed_names(first, second)
+        if _changed_names({name: first[name] for name in prompt}, inputs):
+            return None  # This is another prompt.
+        return {name: second[name] if name in prompt else inputs[name] for name in second}
 
 
 def both_results(own: object, cfg: Group) -> list[object]:
@@ -106,9 +104,8 @@ def both_results(own: object, cfg: Group) -> list[object]:
 
 def _is_second(first: Inputs, second: Inputs) -> bool:
     shared = [next(iter(first)), *(name for name in TIMESTEPS if name in first)]
-    if list(first) != list(second) or _same(first, second):
-        return False
-    return all(_same(first[name], second[name]) for name in shared)
+    changed = _changed_names(first, second) if list(first) == list(second) else set()
+    return bool(changed) and changed.isdisjoint(shared)
 
 
 def _copy(value: Value) -> Value:
@@ -120,15 +117,32 @@ def _outline(value: object) -> list[object]:
     return [*names, *((tensor.shape, tensor.dtype) for tensor in nested.tensors(value))]
 
 
-def _same(a: object, b: object) -> bool:
+def _same(a: Inputs, b: Inputs) -> bool:
+    return list(a) == list(b) and not _changed_names(a, b)
+
+
+def _changed_names(a: Inputs, b: Inputs) -> set[str]:
+    """Name the arguments of `a` that `b` has with other values. This reads from the GPU once."""
+    alike = [name for name in a if name in b and _same_but_for_values(a[name], b[name])]
+    flags = [
+        (name, differs(*pair))
+        for name in alike
+        for pair in zip(nested.tensors(a[name]), nested.tensors(b[name]), strict=True)
+    ]
+    read = zip(flags, download([flag for _, flag in flags]), strict=True)
+    return (a.keys() - alike) | {name for (name, _), has_changed in read if has_changed}
+
+
+def _same_but_for_values(a: object, b: object) -> bool:
+    """Compare all but the tensors."""
     if type(a) is not type(b):
         return False
-    if isinstance(a, Tensor) and isinstance(b, Tensor):
-        return (a.shape, a.dtype) == (b.shape, b.dtype) and torch.equal(as_bytes(a), as_bytes(b))
+    if isinstance(a, Tensor):
+        return True
     if isinstance(a, dict) and isinstance(b, dict):
-        return list(a) == list(b) and all(_same(a[key], b[key]) for key in a)
+        return list(a) == list(b) and all(_same_but_for_values(a[key], b[key]) for key in a)
     if isinstance(a, list | tuple) and isinstance(b, list | tuple):
-        return len(a) == len(b) and all(map(_same, a, b))
+        return len(a) == len(b) and all(map(_same_but_for_values, a, b))
     # Any other object may have changed within.
     return isinstance(a, int | float | str | None) and a == b
 

@@ -1,7 +1,8 @@
 """Delta encoding of a call's arguments: only what has changed since the last step travels.
 
 A worker keeps the last tensors of each branch, and the host keeps copies to compare with. So
-conditioning crosses the pipe once in a run, and the latent at every step.
+conditioning crosses the pipe once in a run, and the latent at every step. A run's calls come from
+`snapshots.py`, which has compared them on the GPU already, and so here their addresses suffice.
 """
 
 from collections import defaultdict
@@ -11,13 +12,14 @@ import torch
 from torch import Tensor
 
 from .. import nested
+from ..comm.downloads import differs, upload
 from ..nested import Inputs, Residuals
 from ..plan import layout_of, split, token_ratios
 from .job import Call
-from .patch_serializer import PatchDeserializer, SerializedPatches, same_values
+from .messages import is_plain_tensor
+from .patch_serializer import PatchDeserializer, SerializedPatches
 from .payloads import EncodedInputs, EncodedPatches
-
-_MAX_ENTRIES = 8  # Branches beyond this many share entries, and send more.
+from .snapshots import MAX_BRANCHES
 
 
 class InputEncoder:
@@ -38,12 +40,12 @@ class InputEncoder:
         layout, residuals = layout_of(call.job.plan), call.inputs.get("control")
         # Residuals are large and new at every step, so they are neither compared nor kept.
         inputs = call.inputs if residuals is None else call.inputs | {"control": None}
-        entry = self._entries.setdefault(call.step_info.branch, len(self._entries) % _MAX_ENTRIES)
+        entry = self._entries.setdefault(call.step_info.branch, len(self._entries) % MAX_BRANCHES)
         patches = call.serialized_patches
         encoded = EncodedInputs(
             tree_spec=nested.tree_spec(inputs),
             entry=entry,
-            tensors=self._changed_tensors(replica, entry, nested.tensors(inputs)),
+            tensors=self._changed_tensors(replica, entry, nested.tensors(inputs), call.is_snapshot),
             residuals=residuals,
             patches=self._encode_patches(replica, patches) if patches else None,
         )
@@ -58,17 +60,20 @@ class InputEncoder:
             yield layout.tp_group(replica, token_rank), encoded | {"residuals": own}
 
     def _changed_tensors(
-        self, replica: int, entry: int, tensors: list[Tensor]
+        self, replica: int, entry: int, tensors: list[Tensor], is_snapshot: bool
     ) -> list[Tensor | None]:
         """Return `tensors` with None for each that the workers have, and remember the others."""
         known = self._sent.get((replica, entry), [])
         changed = [
-            None if index < len(known) and same_values(known[index], tensor) else tensor
+            None if index < len(known) and _is_same(known[index], tensor) else tensor
             for index, tensor in enumerate(tensors)
         ]
+
+        def kept(tensor: Tensor) -> Tensor:
+            return tensor if is_snapshot and is_plain_tensor(tensor) else tensor.clone()
+
         self._sent[replica, entry] = [
-            known[index] if tensor is None else tensor.clone()
-            for index, tensor in enumerate(changed)
+            known[index] if tensor is None else kept(tensor) for index, tensor in enumerate(changed)
         ]
         return changed
 
@@ -91,7 +96,7 @@ class InputDecoder:
         """Return the call's arguments, and the model patches among them, if there are any."""
         entry, patches = encoded["entry"], encoded["patches"]
         tensors = self._entries[entry] = [
-            self._entries[entry][index] if tensor is None else tensor.to(self._device)
+            self._entries[entry][index] if tensor is None else upload(tensor, self._device)
             for index, tensor in enumerate(encoded["tensors"])
         ]
         if patches:
@@ -99,7 +104,7 @@ class InputDecoder:
             tensors = [tensor.clone() for tensor in tensors]
         inputs = nested.unflatten(encoded["tree_spec"], tensors)
         if (residuals := encoded["residuals"]) is not None:
-            inputs["control"] = nested.map_distinct(lambda t: t.to(self._device), residuals)
+            inputs["control"] = nested.map_distinct(lambda t: upload(t, self._device), residuals)
         if not patches:
             return inputs, None
         self._deserializer.receive(patches["tensors"])
@@ -110,6 +115,14 @@ class InputDecoder:
         for entries in options.values():
             inputs["transformer_options"] |= entries
         return inputs, options.get("patches")
+
+
+def _is_same(kept: Tensor, tensor: Tensor) -> bool:
+    """Nothing writes into `kept`, so a view of the same memory has the same values."""
+    if not (is_plain_tensor(kept) and is_plain_tensor(tensor)):
+        return (kept.dtype, kept.device) == (tensor.dtype, tensor.device) and kept.equal(tensor)
+    first, second = ((t.data_ptr(), t.shape, t.stride(), t.dtype) for t in (kept, tensor))
+    return first == second or not differs(kept, tensor)
 
 
 def residual_key(call: Call) -> Hashable:

@@ -68,3 +68,4 @@ class Call:
     last_block: int | None = None
     unsplit: bool = False  # If set, every rank computes all bands or tokens.
     batch_slice: BatchSlice | None = None  # It is set only if model patches see a cut batch.
+    is_snapshot: bool = False  # If set, nothing will ever write into the tensors of `inputs`.

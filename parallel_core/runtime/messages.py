@@ -12,6 +12,7 @@ from typing import IO, Any, TypeGuard, cast
 
 import torch
 
+from ..comm.downloads import download
 from ..comm.group import as_bytes
 
 # A message's first frame is its structure, and each further one the bytes of a tensor.
@@ -27,23 +28,23 @@ _Reference = tuple[int, tuple[int, ...], torch.dtype]  # A frame's index, a shap
 
 
 class _Pickler(pickle.Pickler):
-    """Pickles one message, and puts the bytes of its tensors into `frames`. Both ends use it."""
+    """Pickles one message, and collects its plain `tensors`. Both ends use it."""
 
     def __init__(self, head: IO[bytes]) -> None:
         super().__init__(head, pickle.HIGHEST_PROTOCOL)
-        self.frames: Frames = []
+        self.tensors: list[torch.Tensor] = []
         # A ControlNet repeats one residual for several blocks, so a tensor is known by its address.
         # Holding the tensor keeps that address from being used again.
-        self._known: dict[Hashable, tuple[int, torch.Tensor]] = {}
+        self._known: dict[Hashable, int] = {}
 
     def persistent_id(self, value: object) -> _Reference | None:
         if not is_plain_tensor(value):
             return None
         key = (value.device, value.data_ptr(), value.shape, value.stride(), value.dtype)
         if key not in self._known:
-            self.frames.append(tensor_frame(value))
-            self._known[key] = (len(self.frames), value)
-        return (self._known[key][0], tuple(value.shape), value.dtype)
+            self.tensors.append(value)
+            self._known[key] = len(self.tensors)
+        return (self._known[key], tuple(value.shape), value.dtype)
 
 
 class _Unpickler(pickle.Unpickler):
@@ -82,7 +83,7 @@ def encode(message: object) -> Frames:
     head = io.BytesIO()
     pickler = _Pickler(head)
     pickler.dump(message)
-    return [head.getvalue(), *pickler.frames]
+    return [head.getvalue(), *map(tensor_frame, download(pickler.tensors))]
 
 
 def decode(frames: Sequence[bytearray]) -> Any:

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..comm.downloads import differs, download
 from ..layers.model_patches import PatchRejected
 from .messages import is_plain_tensor
 
@@ -26,10 +27,6 @@ from .messages import is_plain_tensor
 _Reference = Literal["device"] | tuple[int, bool]
 
 _numbers = itertools.count()
-
-
-def same_values(a: Tensor, b: Tensor) -> bool:
-    return a.dtype == b.dtype and a.device == b.device and torch.equal(a, b)
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -77,6 +74,7 @@ class PatchSerializer:
     ) -> SerializedPatches:
         """`values` are by kind. `inspect` sees every part of them, with its kind, and may raise."""
         tensors: dict[int, Tensor] = {}
+        self._forget_changed()
 
         def reference(kind: str, value: object) -> _Reference | None:
             if is_plain_tensor(value):
@@ -91,14 +89,21 @@ class PatchSerializer:
         alive = frozenset(number for number, _ in self._known.values())
         return SerializedPatches(pickles, tensors, alive)
 
+    def _forget_changed(self) -> None:
+        """Inference tensors count no versions, so all are compared by value, in one read."""
+        copies = [(t, copy) for t, (_, copy) in self._known.items() if isinstance(copy, Tensor)]
+        flags = download([differs(tensor, copy) for tensor, copy in copies])
+        for (tensor, _), has_changed in zip(copies, flags, strict=True):
+            if has_changed:
+                del self._known[tensor]
+
     def _number(self, tensor: Tensor) -> int:
         number, earlier = self._known.get(tensor, (None, None))
-        # Inference tensors count no versions, so a change is found by value. Parameters are too
-        # large for that, and are not written in place, so their address is enough.
+        # Parameters are too large to copy, and are not written in place, so their address will do.
         if isinstance(tensor, nn.Parameter):
             if earlier != tensor.data_ptr():
                 number, _ = self._known[tensor] = (next(_numbers), tensor.data_ptr())
-        elif earlier is None or not same_values(earlier, tensor):
+        elif earlier is None:
             number, _ = self._known[tensor] = (next(_numbers), tensor.clone())
         return number
 
