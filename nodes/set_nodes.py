@@ -17,6 +17,7 @@ from ..parallel_core.plan import (
     CACHE_METHODS,
     COMPRESSIONS,
     MAX_INTERVAL,
+    MAX_MICRO_BATCHES,
     MAX_ORDER,
     MAX_THRESHOLD,
     PATCH_MODES,
@@ -110,6 +111,30 @@ def _compressed(
     return model.configured(compression=compression_of(model.settings.plan))
 
 
+_MICRO_BATCHES_INPUT = {
+    "micro_batches": _integer(
+        0,
+        0,
+        MAX_MICRO_BATCHES,
+        "Exact, for slow links: a worker cuts its tokens into so many parts, and computes one "
+        "while another's data travels. 0 lets the planner choose, and 1 turns it off.",
+    )
+}
+
+
+def _with_micro_batches(model: RemotePatcher, degree: int, count: int) -> RemotePatcher:
+    """Set the micro-batches of a node that has just set a split to `degree`.
+
+    Sequence and tensor parallel have one number between them, so 0 leaves the other node's alone.
+    """
+    check_whole("micro_batches", count, 0, MAX_MICRO_BATCHES)
+    if degree == 1 and count > 1:
+        log.warning("Distri: at degree 1 nothing travels, so micro_batches has no effect")
+    if degree == 1 or (count == 0 and model.settings.micro_batches):
+        return model
+    return model.configured(micro_batches=count or 1).with_settings(micro_batches=count)
+
+
 def check_degree(degree: int, name: str = "degree") -> int:
     # ComfyUI checks the range of a widget, but not of a linked input.
     return check_whole(name, degree, 1, MAX_DEGREE)
@@ -171,7 +196,9 @@ class DistriAutoParallel(_SetNode):
     )
     REQUIRED: ClassVar = {
         "allow_approximate": _switch(
-            False, "Also consider patch parallel's approximate modes. Off gives the stock picture."
+            False,
+            "On a slow link, also consider compression, and then patch parallel's approximate "
+            "modes. Off gives the stock picture.",
         )
     }
 
@@ -188,10 +215,14 @@ class DistriSetTPDegree(_SetNode):
     REQUIRED: ClassVar = {
         "degree": degree_input("Shares that the weights are cut into, each with its own worker.")
     }
+    OPTIONAL = _MICRO_BATCHES_INPUT
     DEGREE_WIDGETS: ClassVar = {"tp": "degree"}
 
-    def apply(self, model: ModelPatcher, degree: int) -> tuple[RemotePatcher]:
-        return (_remote(model).configured(tp=check_degree(degree)),)
+    def apply(
+        self, model: ModelPatcher, degree: int, micro_batches: int = 0
+    ) -> tuple[RemotePatcher]:
+        model = _remote(model).configured(tp=check_degree(degree))
+        return (_with_micro_batches(model, degree, micro_batches),)
 
 
 class DistriSetPatchParallel(_SetNode):
@@ -229,7 +260,7 @@ class DistriSetSequenceParallel(_SetNode):
             default=1,
         ),
     }
-    OPTIONAL = _CODEC_INPUTS
+    OPTIONAL = _CODEC_INPUTS | _MICRO_BATCHES_INPUT
     DEGREE_WIDGETS: ClassVar = {"ulysses": "ulysses_degree", "ring": "ring_degree"}
 
     def apply(
@@ -239,10 +270,12 @@ class DistriSetSequenceParallel(_SetNode):
         ring_degree: int,
         eight_bit: bool = False,
         compression: str = "none",
+        micro_batches: int = 0,
     ) -> tuple[RemotePatcher]:
         ulysses = check_degree(ulysses_degree, "ulysses_degree")
         ring = check_degree(ring_degree, "ring_degree")
         model = _remote(model).configured(ulysses=ulysses, ring=ring)
+        model = _with_micro_batches(model, ulysses * ring, micro_batches)
         return (_compressed(model, ulysses * ring, compression, eight_bit),)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from ...parallel_core.layers.attention import OVERRIDE
 from ...parallel_core.nested import Inputs
-from ...parallel_core.plan import Plan, splits_image, token_degree
+from ...parallel_core.plan import Plan, micro_batches_of, splits_image, token_degree
 from ...parallel_core.planning.model_plans import ModelPlans
 from ...parallel_core.planning.work import Work
 from . import refusals
@@ -16,9 +16,15 @@ def obstacle_to(
     plan: Plan, step: Step, model_plans: ModelPlans, trace: Callable[[Inputs], Work | None]
 ) -> str | None:
     """Say why the run would be refused under `plan` or fall back to unsplit calls, if so."""
+    model_plan = model_plans.checked(Plan())
+    if plan.batch > 1 and step.model_patches and not model_plan.has_written_policy:
+        nodes = refusals.nodes_of([patch for _, patch in step.model_patches])
+        return f"the model patch of {nodes} may mix the pictures of a batch"
     if not splits_image(plan):
         return None
-    model_plan = model_plans.checked(Plan())
+    if micro_batches_of(plan) > 1 and (step.has_code or step.is_guided):
+        # No proof covers other nodes' code, and no transfer overlaps a ControlNet's residuals.
+        return "a ControlNet or a node's code is in the way of micro-batches"
     if model_plan.policy is None:
         return f"{model_plan.family} has no policy, so its image cannot be split"
     if refusal := model_plans.refusal(step.latent.shape, plan):

@@ -16,7 +16,7 @@ from ...parallel_core.env import wants_eager
 from ...parallel_core.hardware.devices import is_cpu, machine_of
 from ...parallel_core.hardware.selection import describe_visible, name_of, visible_gpus
 from ...parallel_core.nested import Inputs
-from ...parallel_core.plan import Plan, describe, splits_image
+from ...parallel_core.plan import Plan, describe, micro_batches_of, splits_image
 from ...parallel_core.planning.advice import Advice, choose, review
 from ...parallel_core.planning.choice import Option, all_options
 from ...parallel_core.planning.machine import Machine
@@ -65,6 +65,8 @@ class AutoPlanner:
         self._session, self._profiler = host.session, host.profiler
         self._traces: dict[tuple[tuple[torch.Size, torch.dtype], ...], Work | None] = {}
         self.last_choice: Option | None = None
+        # For a kind of step, this says why it gets no micro-batches unless the user sets them.
+        self._failed_micro_batches: dict[str, str] = {}
 
     def forget(self) -> None:
         """Drop all that rests on the model's policy, as it has got another inferred one."""
@@ -91,6 +93,22 @@ class AutoPlanner:
             log.warning("Distri: there is no room to measure the devices, so the shares are equal")
             return None
 
+    def is_outdated(self, machine: Machine) -> bool:
+        """Whether the workers have given up the transport over which `machine` was measured."""
+        return len(machine.devices) > 1 and machine.transport != self._profiler.transport_for(
+            machine.names
+        )
+
+    def with_last_micro_batches(self, plan: Plan) -> Plan:
+        """Give `plan` the number that it had in the last run, so that workers keep their graphs."""
+        last = self.last_choice.plan if self.last_choice else plan
+        chosen = replace(plan, micro_batches=last.micro_batches)
+        return chosen if replace(last, shares=plan.shares) == chosen else plan
+
+    def give_up_micro_batches(self, step: Step, why: str) -> None:
+        """Choose none for steps of this kind again. `why` is a clause for the reason."""
+        self._failed_micro_batches[step.kind] = why
+
     def advise(
         self,
         job: Job,
@@ -99,8 +117,12 @@ class AutoPlanner:
         budget: Budget,
         step: Step,
         failures: Failures = lambda _: {},
+        chooses_micro_batches: bool = False,
     ) -> Advice | None:
-        """Choose a plan if `auto` is given, or else review the job's. Log the outcome."""
+        """Choose a plan if `auto` is given, or else review the job's. Log the outcome.
+
+        A review `chooses_micro_batches` if the user has left their number open.
+        """
         work = self._trace(step.inputs)
         needs_link = splits_image(job.plan)
         if auto is None and (work is None or (needs_link and machine.link is None)):
@@ -110,20 +132,29 @@ class AutoPlanner:
         if auto is None and machine.is_even and not shares:
             # On even devices the run has started already, in equal shares.
             shares = (1,) * len(machine.devices)
-        decide = partial(self._choose, job, auto, step, failures) if auto else self._review
-        advice = decide(job.plan, workload, machine, shares)
+        base = replace(job.plan, micro_batches=1) if chooses_micro_batches else job.plan
+        if auto:
+            advice = self._choose(job, auto, step, failures, base, workload, machine, shares)
+        else:
+            advice = review(
+                workload,
+                replace(base, shares=shares),
+                machine,
+                self._loaded(shares),
+                allows=lambda plan: not (self._obstacle(step, plan) or failures(plan)),
+                chooses_micro_batches=chooses_micro_batches,
+            )
+        if (why := self._failed_micro_batches.get(step.kind)) and (auto or chooses_micro_batches):
+            advice = replace(advice, reason=with_clauses(advice.reason or "", [why]).lstrip())
         self.last_choice = advice.option
         if auto:
             plan, devices = advice.option.plan, ", ".join(advice.option.machine.names)
             log.info("Distri: Auto chose %s on %s. %s", describe(plan), devices, advice.reason)
-        elif advice.warning:
+        elif advice.reason:
+            log.info("Distri: %s", advice.reason)
+        if advice.warning:
             log.warning("Distri: %s", advice.warning)
         return advice
-
-    def _review(
-        self, plan: Plan, workload: Workload, machine: Machine, shares: Sequence[float]
-    ) -> Advice:
-        return review(workload, replace(plan, shares=shares), machine, self._loaded(shares))
 
     def _choose(
         self,
@@ -144,9 +175,9 @@ class AutoPlanner:
             failed.update(own := failures(plan))
             return not own
 
-        def options_for(workload: Workload, machine: Machine) -> list[Option]:
+        def options_for(workload: Workload, machine: Machine, approximate: bool) -> list[Option]:
             found = all_options(
-                workload, machine, allows, approximate=auto.approximate, base=base, shares=shares
+                workload, machine, allows, approximate=approximate, base=base, shares=shares
             )
             if step.stays_on_this_machine:
                 found = [o for o in found if not any(map(machine_of, o.machine.names))] or found
@@ -156,13 +187,15 @@ class AutoPlanner:
                 found = [o for o in found if groups_key(o.plan, o.machine.names) == key] or found
             return found
 
+        allowed = partial(options_for, approximate=auto.approximate)
+        forbidden = None if auto.approximate else partial(options_for, approximate=True)
         try:
-            advice = choose(workload, machine, options_for, self._loaded(shares))
+            advice = choose(workload, machine, allowed, self._loaded(shares), forbidden)
         except ValueError as error:
             self._profiler.forget_free_bytes()  # The user may free some memory before the next try.
             raise ValueError(with_clauses(str(error), failures_as_clauses(failed))) from None
         plan, causes = advice.option.plan, failures_as_clauses(failed)
-        if not splits_image(plan) and len(machine.devices) > 1:
+        if not splits_image(plan) and plan.batch == 1 and len(machine.devices) > 1:
             causes = causes + self._why_not_split(job, step, machine)
         return replace(advice, reason=with_clauses(advice.reason or "", causes))
 
@@ -218,4 +251,6 @@ class AutoPlanner:
         return self._traces[key]
 
     def _obstacle(self, step: Step, plan: Plan) -> str | None:
+        if micro_batches_of(plan) > 1 and step.kind in self._failed_micro_batches:
+            return self._failed_micro_batches[step.kind]
         return obstacle_to(plan, step, self._model_plans, self._trace)

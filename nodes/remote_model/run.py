@@ -10,7 +10,8 @@ Each call of the denoiser then takes this path, and its output comes back along 
 
 Before a call is sent, `RunProofs` must have a verdict for its kind. After a failed proof the run
 goes back to PLANNING if it has another choice, and the call is built again: an inferred policy can
-still split attention alone, and Auto can take the next best plan.
+still split attention alone, Auto can take the next best plan, and micro-batches that the user has
+not asked for can be dropped.
 """
 
 import math
@@ -30,7 +31,8 @@ from ...parallel_core.engine.model_plan import ModelPlan
 from ...parallel_core.layers.branch_state import StepInfo
 from ...parallel_core.nested import Inputs
 from ...parallel_core.overrides import Overrides
-from ...parallel_core.plan import Plan, describe, token_degree
+from ...parallel_core.plan import Plan, describe, micro_batches_of, token_degree
+from ...parallel_core.planning.advice import Advice
 from ...parallel_core.planning.machine import Machine
 from ...parallel_core.planning.model_plans import ModelPlans
 from ...parallel_core.runtime.host.batch_cut import pictures_in
@@ -69,6 +71,7 @@ class LoadedClone:
     job: Job
     auto: Auto | None = None  # If set, the planner replaces the job's plan and devices.
     node_ids: Sequence[str | None] = ()  # These are the Set nodes on which the page shows the plan.
+    chooses_micro_batches: bool = False  # If set, the planner replaces the plan's number.
 
 
 class RunModel(Protocol):
@@ -119,7 +122,7 @@ class Run:
         self._set_job(replace(clone.job, controlnets=controlnets))
 
         self._machine: Machine | None = None  # `begin` measures it for `plan`.
-        self._first_step: Step | None = None  # It is kept if the run may have to choose again.
+        self._first_step: Step | None = None  # It is kept, as the run may have to choose again.
         self._needs_inference = model.inference.is_needed(clone.job.plan, clone.auto is not None)
         self._is_plan_chosen = False  # True once the planner has replaced the clone's plan.
         self._warnings = RunWarnings(self._session.status)
@@ -151,6 +154,8 @@ class Run:
         if self._clone.auto or needs_shares or self._needs_inference:
             self.phase = Phase.PLANNING
         else:
+            if machine and self._clone.chooses_micro_batches:
+                self._take(self._model.planner.with_last_micro_batches(self.job.plan))
             self._load_workers()
             self.phase = Phase.REVIEWING if machine else Phase.RUNNING
 
@@ -158,28 +163,26 @@ class Run:
         """Enter RUNNING, once the planner has seen the work of a step.
 
         From PLANNING the planner's choice becomes the job, and the workers are loaded. From
-        REVIEWING its advice only goes to the log and the panel.
+        REVIEWING only the number of micro-batches may change, which moves no weight.
         """
         assert self.awaits_first_step
-        self._first_step = first_step if self._clone.auto or self._needs_inference else None
+        self._first_step = first_step
         if self._needs_inference:
             self._model.inference.begin_run(first_step)
             self._follow_policy()
-        failures = partial(self._proofs.failures, self.job, first_step.kind)
-        advice = None
-        if self._machine:
-            advice = self._model.planner.advise(
-                self.job, self._clone.auto, self._machine, self._budget, first_step, failures
-            )
+        advice = self._advice(first_step)
         if advice and not self._clone.auto:
             check_gain(self._model_plan, advice)
         if self.phase is Phase.PLANNING:
             if advice:
-                plan, devices = advice.option.plan, advice.option.machine.names
-                self._set_job(replace(self._job_without_hooks, plan=plan, devices=devices))
-                self._is_plan_chosen = True
-                self._set_up_for_plan()
+                self._take(advice.option.plan, advice.option.machine.names)
             self._load_workers()
+            if self._machine and self._model.planner.is_outdated(self._machine):
+                return self._plan_again()  # The transport has failed as the workers joined.
+        elif self._clone.chooses_micro_batches:
+            count = advice.option.plan.micro_batches if advice else 1
+            if self._take(replace(self.job.plan, micro_batches=count)):
+                self._load_workers()
         self._session.status.begin(self.job, advice, pictures=self._latent_shape[0])
         self.phase = Phase.RUNNING
 
@@ -226,6 +229,10 @@ class Run:
         if not self._has_checked_model:  # Some packs alter a model only around its calls.
             self._model.check_unaltered()
             self._has_checked_model = True
+        if self._has_optional_micro_batches:  # An area's prompt may have too few tokens for them.
+            shape = nested.tensors(inputs)[0].shape
+            if not self._model.model_plans.allows(shape, self.job.plan):
+                self._drop_micro_batches("a call has too few tokens for micro-batches")
         uncovered = self._cover(inputs) if self._needs_inference else None
         call, chunks = self._builder.build(self.job, inputs), chunks_in(inputs)
         if uncovered:
@@ -234,7 +241,7 @@ class Run:
         reload = partial(self._reservation.reload, self.job, self._budget)
         cuts = self._router.cuts(call, chunks)
         try:
-            self._proofs.require(call, chunks, cuts, reload)
+            self._proofs.require(call, chunks, cuts, reload, self._has_optional_micro_batches)
         except ProofFailed as failure:
             self._choose_again(failure)
             return self.call(inputs)
@@ -272,6 +279,39 @@ class Run:
             return 0  # No worker gets more than one prompt, so smaller batches would save nothing.
         needed = self._budget.activations(input_shape, **conds) / groups
         return 0 if 1.5 * needed < self._session.spare_bytes() else math.inf
+
+    @property
+    def _has_optional_micro_batches(self) -> bool:
+        """Whether the job has micro-batches that the user has not asked for."""
+        is_open = self._clone.auto is not None or self._clone.chooses_micro_batches
+        return is_open and micro_batches_of(self.job.plan) > 1
+
+    def _advice(self, first_step: Step) -> Advice | None:
+        planner, clone = self._model.planner, self._clone
+        if self._machine and planner.is_outdated(self._machine):
+            self._machine = planner.machine_for(self.job, clone.auto)
+        if self._machine is None:
+            return None
+        failures = partial(self._proofs.failures, self.job, first_step.kind)
+        return planner.advise(
+            self.job,
+            clone.auto,
+            self._machine,
+            self._budget,
+            first_step,
+            failures,
+            chooses_micro_batches=clone.chooses_micro_batches,
+        )
+
+    def _take(self, plan: Plan, devices: tuple[str, ...] = ()) -> bool:
+        """Give the job what the planner has chosen. Return whether that changes anything."""
+        if plan == self.job.plan and not devices:
+            return False
+        devices = devices or self.job.devices
+        self._set_job(replace(self._job_without_hooks, plan=plan, devices=devices))
+        self._is_plan_chosen = True
+        self._set_up_for_plan()
+        return True
 
     def _call_method_of(self, job: Job, call: MethodCall) -> object:
         if self._model.model_plan(job.plan).has_inferred_policy and job.plan.tp > 1:
@@ -319,8 +359,10 @@ class Run:
         self._reservation.load(job, self._model_plan, self._budget, self._budget.state_bytes())
 
     def _choose_again(self, failure: ProofFailed) -> None:
-        """Go on with attention alone, or under Auto with the best plan left, or raise `failure`."""
-        if self._first_step is None:
+        """Go on without micro-batches, with attention alone or with Auto's next plan, or raise."""
+        if self._has_optional_micro_batches and not failure.claim.cuts_batch:
+            return self._drop_micro_batches(f"{failure.claim} {in_words(failure.verdict)}")
+        if self._first_step is None or not (self._clone.auto or self._needs_inference):
             raise failure
         obstacle = f"a split of its tokens {in_words(failure.verdict)}"
         # If this proof could not be made, then that of attention alone could not be either.
@@ -330,6 +372,15 @@ class Run:
                 raise failure
             # Auto plans before it sees a call, so for later runs the step keeps the verdict too.
             self._model.prover.keep(self.job, failure.claim, self._first_step.kind, failure.verdict)
+        self._plan_again()
+
+    def _drop_micro_batches(self, why: str) -> None:
+        assert self._first_step
+        self._model.planner.give_up_micro_batches(self._first_step, why)
+        self._plan_again()
+
+    def _plan_again(self) -> None:
+        assert self._first_step
         self._router.drop_held_call()
         self._set_job(replace(self._clone.job, controlnets=self.job.controlnets))
         self._set_up_for_plan()

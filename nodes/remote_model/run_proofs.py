@@ -39,11 +39,19 @@ class RunProofs:
         self._prover, self._model_plans, self._status = prover, model_plans, status
         self._settled: set[tuple[Plan, str, Axes, str]] = set()
 
-    def require(self, call: Call, chunks: int, cuts: Axes, reload: Callable[[], None]) -> None:
+    def require(
+        self,
+        call: Call,
+        chunks: int,
+        cuts: Axes,
+        reload: Callable[[], None],
+        is_optional: bool = False,
+    ) -> None:
         """Raise `ProofFailed` unless the call may be split as its job's plan says.
 
         Its batch holds `chunks` prompts, and will be cut along the axes `cuts`.
-        `reload` has new workers take the job, if a proof should end the old ones.
+        `reload` has new workers take the job, if a proof should end the old ones. If the split
+        `is_optional`, as the planner's micro-batches are, it never runs unless it is verified.
         """
         job = call.job
         if job.plan.world_size == 1:
@@ -59,9 +67,15 @@ class RunProofs:
         }
         model_plan = self._model_plans.checked(job.plan)
         known = {claim: self._known(job, claim, kinds[claim], model_plan) for claim in kinds}
+
+        def act_on(verdict: Verdict, claim: Claim, how: str) -> None:
+            if is_optional and not claim.cuts_batch and verdict.outcome != "verified":
+                raise ProofFailed(in_words(verdict), claim, verdict)
+            self._act_on(verdict, claim, model_plan, call, how)
+
         for claim, verdict in known.items():
             if verdict:
-                self._act_on(verdict, claim, model_plan, call, "by an earlier proof")
+                act_on(verdict, claim, "by an earlier proof")
         if unknown := [claim for claim, verdict in known.items() if not verdict]:
             started = time.perf_counter()
             verdicts = self._prover.prove(model_plan, unknown, call, chunks, reload)
@@ -71,7 +85,7 @@ class RunProofs:
                 if verdict.outcome != "unverified" or not _needs_proof(claim, model_plan):
                     self._prover.keep(job, claim, kinds[claim], verdict)
             for claim, verdict in verdicts.items():
-                self._act_on(verdict, claim, model_plan, call, how)
+                act_on(verdict, claim, how)
             if any(verdict.outcome == "raised" for verdict in verdicts.values()):
                 reload()  # DISTRI_IGNORE_PROOF lets it run, but its error has ended the workers.
         self._settled.add((job.plan, kind, cuts, batch_kind))

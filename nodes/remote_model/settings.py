@@ -24,6 +24,8 @@ class Settings:
     shares: tuple[float, ...] = ()  # Empty means "auto".
     auto: bool = False  # If true, the planner chooses the split.
     allow_approximate: bool = False  # If true, the planner may choose an approximate mode.
+    # This is what the nodes' input says: 0 leaves it to the planner. None means no such node.
+    micro_batches: int | None = None
     # These are the Set nodes that the model has come through.
     node_ids: tuple[str | None, ...] = ()
 

@@ -53,11 +53,20 @@ def forecast_in_comfyui(
 
 
 def _best(workload: Workload, machine: Machine, model_plans: ModelPlans, latent: Tensor) -> Advice:
-    allows = partial(model_plans.allows, latent.shape)
-    return choose(workload, machine, partial(all_options, allows=allows))
+    exact = partial(all_options, allows=partial(model_plans.allows, latent.shape))
+    return choose(
+        workload, machine, exact, approximate_options_for=partial(exact, approximate=True)
+    )
 
 
 def in_words(advice: Advice) -> str:
     seconds = float(f"{advice.option.prediction.seconds:.3g}")
     gain = f"{advice.speedup:.2f} times" if advice.speedup else "fits no single card"
-    return f"{gain}, {seconds:g} s a step, by {advice.option}"
+    text = f"{gain}, {seconds:g} s a step, by {advice.option}"
+    if other := advice.if_approximate:
+        ratio = advice.option.prediction.seconds / other.prediction.seconds
+        faster = (
+            f"{advice.speedup * ratio:.2f} times" if advice.speedup else f"{ratio - 1:.0%} faster"
+        )
+        text += f"; the link holds it back, and {other} would be {faster}"
+    return text

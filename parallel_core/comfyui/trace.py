@@ -19,7 +19,7 @@ from ..plan import Plan
 from ..planning.memory import WeightBytes
 from ..planning.model_plans import ModelPlans
 from ..planning.trace import trace
-from ..planning.work import By, Work
+from ..planning.work import By, Load, Work
 from ..planning.workload import weight_bytes
 from . import quantised
 from .loader import network_of, seam_of
@@ -73,7 +73,7 @@ def guessed_work(network: nn.Module, inputs: Inputs) -> Work:
     """Take the model for linears on tokens of 2 by 2 latent pixels, which only CFG divides."""
     latent, work = nested.tensors(inputs)[0], Work()
     tokens = latent[:, 0].numel() / 4
-    work.loads[By.NONE].matmul = 2 * tokens * sum(w.numel() for w in network.parameters())
+    work.loads[By.NONE] = Load(matmul=2 * tokens * sum(w.numel() for w in network.parameters()))
     return work
 
 

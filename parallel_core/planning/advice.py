@@ -4,15 +4,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from ..hardware.memory import gigabytes
-from ..plan import Plan, is_exact
+from ..plan import Plan, compression_of, is_exact, micro_batches_of, token_degree, with_compression
 from .choice import (
     MARGIN,
+    Allows,
     Option,
+    all_options,
     assess,
     closest_to_fitting,
     fastest,
     on_one_device,
     prefer_loaded,
+    with_micro_batches,
 )
 from .machine import Link, Machine
 from .workload import Workload
@@ -20,26 +23,37 @@ from .workload import Workload
 # Advice about devices that the user does not have supposes this link, and at most so many.
 _PCIE = Link(12e9, 30e-6)
 _MAX_DEVICES = 8
+# Advice names a slow link, or another plan, only where that makes so much of a difference.
+_WORTH_SAYING = 1.15
 
 Options = Callable[[Workload, Machine], Sequence[Option]]
 
 
 @dataclass(frozen=True)
 class Advice:
-    """`speedup` is against one worker, and is None if the job fits no single device."""
+    """`speedup` is against one worker, and is None if the job fits no single device.
+
+    `if_approximate` is what a run that a slow link holds back could take, if it were allowed to.
+    """
 
     option: Option
     speedup: float | None
     reason: str | None = None
     warning: str | None = None
+    if_approximate: Option | None = None
 
 
 def choose(
-    workload: Workload, machine: Machine, options_for: Options, loaded: Option | None = None
+    workload: Workload,
+    machine: Machine,
+    options_for: Options,
+    loaded: Option | None = None,
+    approximate_options_for: Options | None = None,
 ) -> Advice:
     """Choose among `options_for(workload, machine)`. Raise ValueError if none fits.
 
-    `loaded` is the option whose weights the workers hold already.
+    `loaded` is the option whose weights the workers hold already. `approximate_options_for` is
+    given if the user allows only exact plans, and lists what the reason may advise.
     """
     options = options_for(workload, machine)
     ideal = fastest(options)
@@ -57,30 +71,114 @@ def choose(
         sentences.append(f"The next best, {second}, would take {_seconds(second)}{_why(second)}.")
     elif best.plan.world_size == 1 and any(option.plan.world_size > 1 for option in options):
         sentences.append("No split fits the free memory of the other devices.")
+    if_approximate = None
+    if slow_link := _slow_link(ideal, options):
+        sentences.append(slow_link)
+        if approximate_options_for:
+            if_approximate = _clearly_faster(approximate_options_for(workload, machine), ideal)
+    if if_approximate:
+        sentences.append(
+            f"An approximate plan, {if_approximate}, would take {_seconds(if_approximate)}"
+            f"{_against(if_approximate, single) if single else ''}. To allow it, turn on "
+            "allow_approximate in Distri Auto Parallel."
+        )
     if workload.prompts == 1 and len(machine.devices) > 1:
         sentences.append("This run has no CFG to split.")
     if len(machine.devices) == 1:
         sentences.append(_gain_of_a_second_device(workload, machine, best, options_for))
     elif machine.link is None:
         sentences.append("No transport joins these devices, so they cannot share an image.")
-    return Advice(best, speedup, " ".join(sentences))
+    return Advice(best, speedup, " ".join(sentences), if_approximate=if_approximate)
 
 
 def review(
-    workload: Workload, plan: Plan, machine: Machine, loaded: Option | None = None
+    workload: Workload,
+    plan: Plan,
+    machine: Machine,
+    loaded: Option | None = None,
+    *,
+    allows: Allows = lambda _: True,
+    chooses_micro_batches: bool = False,
 ) -> Advice:
-    """Find the shares of a hand-made plan on all devices, and warn if one worker is faster."""
+    """Complete a hand-made plan on all devices, and say what would be clearly faster.
+
+    The plan gets its shares, and its micro-batches if the user has left those open. `allows` tests
+    any plan that is not the user's own.
+    """
     option, single = assess(workload, plan, machine), on_one_device(workload, machine)
-    option = prefer_loaded(workload, option, [option], loaded)
+    options = with_micro_batches(workload, option, allows) if chooses_micro_batches else [option]
+    option = prefer_loaded(workload, fastest(options) or option, options, loaded)
+    sentences = [_gain_of_batch_parallel(workload, option, allows)]
+    if micro_batches_of(option.plan) > micro_batches_of(plan):
+        sentences.append(
+            f"{option.plan.micro_batches} micro-batches hide the link behind the work: a step "
+            f"should take {_seconds(option)}, against {_seconds(options[0])} without."
+        )
+    if slow_link := _slow_link(option, [option]):
+        sentences += [slow_link, _gain_of_compression(workload, option, allows)]
+    reason = " ".join(filter(None, sentences)) or None
     if single is None:
-        return Advice(option, None)
+        return Advice(option, None, reason)
     speedup, warning = single.prediction.seconds / option.prediction.seconds, None
     if speedup < 0.95:
         warning = (
             f"This plan is predicted to be slower than one worker: {_seconds(option)} for a step"
             f"{_why(option)}, against {_seconds(single)}. Distri Auto Parallel finds the fastest."
         )
-    return Advice(option, speedup, warning=warning)
+    return Advice(option, speedup, reason, warning)
+
+
+def _clearly_faster(options: Sequence[Option], than: Option) -> Option | None:
+    best = fastest(options)
+    is_faster = best and than.prediction.seconds > _WORTH_SAYING * best.prediction.seconds
+    return best if is_faster else None
+
+
+def _slow_link(best: Option, options: Sequence[Option]) -> str | None:
+    """Say so if one of the options would clearly beat `best` on a link that costs nothing."""
+
+    def compute(option: Option) -> float:
+        return option.prediction.seconds - option.prediction.waiting
+
+    ideal = min((o for o in options if o.prediction.fits), key=compute, default=best)
+    link, gain = ideal.machine.link_for(ideal.plan), best.prediction.seconds / compute(ideal)
+    if link is None or gain < _WORTH_SAYING:
+        return None
+    return (
+        f"The link between the cards, at {link.rate / 1e9:.2g} GB/s, holds this run back: without "
+        f"the waiting it would be {gain:.2f} times as fast."
+    )
+
+
+def _gain_of_batch_parallel(workload: Workload, option: Option, allows: Allows) -> str | None:
+    """Advise the best plan that shares out the pictures, if the user's plan does not."""
+    if option.plan.batch > 1 or workload.pictures == 1:
+        return None
+    base = with_compression(option.plan, "none")
+    options = all_options(workload, option.machine, lambda p: p.batch > 1 and allows(p), base=base)
+    if (better := _clearly_faster(options, option)) is None:
+        return None
+    return (
+        f"This run makes {workload.pictures} pictures at once, so {better} would take "
+        f"{_seconds(better)} for a step, against {_seconds(option)}. Use Set Batch Parallel, "
+        "which is exact and needs no link."
+    )
+
+
+def _gain_of_compression(workload: Workload, option: Option, allows: Allows) -> str | None:
+    """Advise 4bit for the user's split of the tokens. Tensor parallel's sums take no codec."""
+    plan = replace(with_compression(option.plan, "4bit"), micro_batches=1)
+    is_coarser = compression_of(option.plan) in ("none", "8bit")
+    if token_degree(plan) == 1 or not is_coarser or not allows(plan):
+        return None
+    options = with_micro_batches(workload, assess(workload, plan, option.machine), allows)
+    if (better := _clearly_faster(options, option)) is None:
+        return None
+    node = "Set Patch Parallel" if plan.patch > 1 else "Set Sequence Parallel"
+    return (
+        f"With compression set to 4bit in {node}, which is approximate, a step would take "
+        f"{_seconds(better)}, against {_seconds(option)}."
+    )
 
 
 def _seconds(option: Option) -> str:
@@ -118,7 +216,7 @@ def _with_more_devices(machine: Machine, count: int) -> Machine:
     """Suppose `count` devices in all. The new ones are like the one with the most memory."""
     largest = max(machine.devices, key=lambda device: device.free_bytes)
     added = (largest,) * (count - len(machine.devices))
-    return Machine(machine.devices + added, machine.link or _PCIE)
+    return Machine(machine.devices + added, machine.link or _PCIE, transport=machine.transport)
 
 
 def _gain_of_a_second_device(

@@ -1,16 +1,32 @@
 """Finds the fastest plan that fits, and the shares of unequal devices."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ..hardware.devices import intra_node_size, machine_of, need_other_workers, spans_machines
-from ..plan import Plan, describe, splits_image, tp_ratios
+from ..plan import (
+    COMPRESSIONS,
+    Plan,
+    compression_of,
+    describe,
+    micro_batches_of,
+    splits_image,
+    token_degree,
+    tp_ratios,
+    with_compression,
+)
 from .cost import Prediction, RankCost, predict
 from .machine import Machine
 from .workload import Workload
 
 # Predictions are rough, so more devices or a less exact plan must be this much faster.
 MARGIN = 1.05
+# Stale keys harm a picture far more than compressed ones do, so they must be this much faster.
+_STALE_MARGIN = 1.5
+# With more micro-batches than these, little is left to hide, and each reads the weights again.
+_MICRO_BATCHES = (2, 3, 4)
+_PATCH_MODES = ("sync", "displaced", "distrifusion")  # Each strays more than the one before.
 # The share of a device that is short of memory shrinks by this factor, at most so many times.
 _SHRINK_FACTOR, _MAX_SHRINKS = 0.92, 30
 # These two are estimates of what it costs to change a plan.
@@ -52,26 +68,52 @@ def all_options(
 ) -> list[Option]:
     """List every allowed plan on every useful subset of the devices, in order of preference.
 
-    Each plan takes its cache and codec from `base`. `shares` are the user's, by device.
+    That order is: exact plans, compressed ones from the finest codec on, and those with stale keys;
+    and among equals, fewer devices, no micro-batches, and less traffic. Each plan takes its cache
+    from `base`. `shares` are the user's, by device.
     """
     options = []
     for indices in _subsets(workload, machine):
         chosen = machine.only(indices)
         # Advice may suppose more devices than the user has. Those get the last share.
         chosen_shares = [shares[min(i, len(shares) - 1)] for i in indices] if shares else []
-        for plan in _plans(base, len(indices), workload.prompts, approximate):
+        for plan in _plans(base, len(indices), workload, approximate):
             is_linked = chosen.link_for(plan) or not splits_image(plan)
             crosses_the_network = spans_machines(chosen.names, intra_node_size(plan))
             if is_linked and not crosses_the_network and allows(plan):
-                options.append(assess(workload, replace(plan, shares=chosen_shares), chosen))
-    return options
+                option = assess(workload, replace(plan, shares=chosen_shares), chosen)
+                for variant in with_codecs(workload, option, allows) if approximate else [option]:
+                    options += with_micro_batches(workload, variant, allows)
+    return sorted(options, key=_preference)
+
+
+def with_codecs(workload: Workload, option: Option, allows: Allows) -> list[Option]:
+    """Return `option`, and the same with each codec if it waits for what a codec would shrink."""
+    plan = option.plan
+    if token_degree(plan) == 1 or compression_of(plan) != "none" or not _waits(option):
+        return [option]
+    plans = (with_compression(plan, name) for name in COMPRESSIONS if name != "none")
+    return [option, *(_on_the_same_devices(workload, option, p) for p in plans if allows(p))]
+
+
+def with_micro_batches(workload: Workload, option: Option, allows: Allows) -> list[Option]:
+    """Return `option`, and the same with its best number of micro-batches if that is faster."""
+    if not (_waits(option) and workload.work.blocks):
+        return [option]
+    plans = (replace(option.plan, micro_batches=count) for count in _MICRO_BATCHES)
+    others = [_on_the_same_devices(workload, option, p) for p in plans if micro_batches_of(p) > 1]
+    # `allows` comes last, since it may have to check the model against the plan.
+    for other in sorted(others, key=lambda other: other.prediction.seconds):
+        if other.prediction.seconds < option.prediction.seconds and allows(other.plan):
+            return [option, other]
+    return [option]
 
 
 def fastest(options: Sequence[Option]) -> Option | None:
     """Return the first option that fits and that no other clearly beats."""
     fitting = [option for option in options if option.prediction.fits]
-    least = min((option.prediction.seconds for option in fitting), default=0)
-    return next((o for o in fitting if o.prediction.seconds <= MARGIN * least), None)
+    least = min(map(_seconds_to_beat, fitting), default=0)
+    return next((o for o in fitting if _seconds_to_beat(o) <= MARGIN * least), None)
 
 
 def closest_to_fitting(options: Sequence[Option]) -> Option:
@@ -99,6 +141,32 @@ def on_one_device(workload: Workload, machine: Machine) -> Option | None:
     return fastest(all_options(workload, machine, lambda plan: plan.world_size == 1))
 
 
+def _on_the_same_devices(workload: Workload, option: Option, plan: Plan) -> Option:
+    return Option(plan, option.machine, predict(workload, plan, option.machine))
+
+
+def _waits(option: Option) -> bool:
+    """Whether the option would be clearly faster if it never waited for the link."""
+    prediction = option.prediction
+    return prediction.seconds > MARGIN * (prediction.seconds - prediction.waiting)
+
+
+def _is_stale(plan: Plan) -> bool:
+    return plan.patch > 1 and plan.patch_mode != "sync"
+
+
+def _seconds_to_beat(option: Option) -> float:
+    """Return the option's seconds, with a handicap if its keys are stale."""
+    return option.prediction.seconds * (_STALE_MARGIN / MARGIN if _is_stale(option.plan) else 1)
+
+
+def _preference(option: Option) -> tuple[int, ...]:
+    plan = option.plan
+    staleness = _PATCH_MODES.index(plan.patch_mode) if _is_stale(plan) else 0
+    coarseness = COMPRESSIONS.index(compression_of(plan))
+    return staleness, coarseness, plan.world_size, micro_batches_of(plan) > 1
+
+
 def _seconds_to_change(workload: Workload, old: Option, new: Option) -> float:
     before, after = old.machine.names, new.machine.names
     if before == after and tp_ratios(old.plan) == tp_ratios(new.plan):
@@ -109,20 +177,29 @@ def _seconds_to_change(workload: Workload, old: Option, new: Option) -> float:
     return seconds
 
 
-def _plans(base: Plan, ranks: int, prompts: int, approximate: bool) -> Iterator[Plan]:
-    """Yield the plans for so many ranks: exact ones first, and those with less traffic first."""
-    patch_modes = ("sync", "displaced", "distrifusion") if approximate else ("sync",)
-    cfg_degrees = (2, 1) if prompts > 1 and ranks % 2 == 0 else (1,)
-    for patch_mode in patch_modes:
-        for cfg in cfg_degrees:
-            for tp in _divisors(ranks // cfg):
-                plan = replace(base, cfg=cfg, tp=tp, patch_mode=patch_mode)
-                token_ranks = ranks // cfg // tp
-                if patch_mode == "sync":  # The other modes would only repeat these plans.
-                    for ring in _divisors(token_ranks):
-                        yield replace(plan, ulysses=token_ranks // ring, ring=ring)
-                if token_ranks > 1:
-                    yield replace(plan, patch=token_ranks)
+def _plans(base: Plan, ranks: int, workload: Workload, approximate: bool) -> Iterator[Plan]:
+    """Yield the splits over so many ranks, those with less traffic first."""
+    base = replace(base, shares=(), patch=1, ulysses=1, ring=1, micro_batches=1)
+    for batch, cfg in _replicas(ranks, workload):
+        for tp in _divisors(ranks // batch // cfg):
+            plan = replace(base, batch=batch, cfg=cfg, tp=tp, patch_mode="sync")
+            token_ranks = ranks // batch // cfg // tp
+            for ring in _divisors(token_ranks):
+                yield replace(plan, ulysses=token_ranks // ring, ring=ring)
+            if token_ranks > 1:
+                for patch_mode in _PATCH_MODES if approximate else ("sync",):
+                    yield replace(plan, patch=token_ranks, patch_mode=patch_mode)
+
+
+def _replicas(ranks: int, workload: Workload) -> list[tuple[int, int]]:
+    """Return the degrees of batch and CFG parallel, with the most replicas first."""
+    pairs = [
+        (batch, cfg)
+        for cfg in ((2, 1) if workload.prompts > 1 and ranks % 2 == 0 else (1,))
+        for batch in _divisors(ranks // cfg)
+        if batch <= workload.pictures
+    ]
+    return sorted(pairs, key=lambda pair: -math.prod(pair))
 
 
 def _divisors(number: int) -> list[int]:
@@ -152,7 +229,7 @@ def _relative_speeds(workload: Workload, machine: Machine) -> list[float]:
 
 def _with_unequal_shares(workload: Workload, plan: Plan, machine: Machine) -> Iterator[Plan]:
     """Yield `plan` with shares by speed, and then with less for devices that lack memory."""
-    if not splits_image(plan):
+    if not splits_image(plan) and plan.batch == 1:
         return
     shares = _relative_speeds(workload, machine)
     if len(set(shares)) > 1:

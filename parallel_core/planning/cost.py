@@ -1,25 +1,26 @@
 """The cost model: the time and memory of a step under a plan."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from ..comm.codecs import codec_for
 from ..comm.group import Traffic
-from ..hardware.devices import machine_of
-from ..layers.sequence.ulysses_ring import split_heads
-from ..plan import Plan, layout_of, split, splits_image, tp_ratios
+from ..hardware.devices import is_cpu, machine_of
+from ..plan import Plan, layout_of, micro_batches_of, splits_image, tp_ratios
+from . import overlap
+from .attention_cost import attention_cost, gathered_fraction
 from .machine import Device, Link, Machine
-from .memory import RankMemory, band_ratios
-from .work import By, SelfAttention
+from .memory import RankMemory, band_ratios, picture_fraction
+from .work import BlockWork, By, Load, SelfAttention, TensorSum
 from .workload import Workload
 
 _HOST_SECONDS = 0.001  # The host spends this long on each worker's request and reply.
 _OPERATORS_PER_COLLECTIVE = 6  # This many operators pack and unpack a collective's data.
+_BREAKS_PER_COLLECTIVE = 2  # Without NCCL, a graph ends where one starts and where it is awaited.
 
 
 def waiting_seconds(traffic: Traffic, link: Link) -> float:
+    """Return the time of the blocking traffic, if no compute hid any of it."""
     return traffic.blocking_bytes / link.rate + traffic.blocking_collectives * link.latency
 
 
@@ -35,12 +36,14 @@ class Prediction:
     Attributes:
         seconds: How long the step takes.
         waiting: How many of those seconds are spent waiting on links.
+        hidden: For how many more the links work, while the ranks compute.
         streamed: The bytes of weights that are uploaded, to the rank that offloads the most.
         lacking: For each rank, the bytes that do not fit even if all its blocks are offloaded.
     """
 
     seconds: float
     waiting: float
+    hidden: float
     streamed: float
     lacking: tuple[float, ...]
 
@@ -48,42 +51,58 @@ class Prediction:
     def fits(self) -> bool:
         return not any(self.lacking)
 
+    @property
+    def exposed_fraction(self) -> float:
+        """The part of the transfers' time that is spent waiting."""
+        return self.waiting / (self.waiting + self.hidden) if self.hidden else 1
+
 
 def predict(workload: Workload, plan: Plan, machine: Machine) -> Prediction:
     """Predict a step of `plan`. `machine` has one device for each rank."""
     ranks = [RankCost(workload, plan, *pair) for pair in enumerate(machine.devices)]
     streamed = max(rank.streamed for rank in ranks)
-    # Ranks synchronise before and after each attention, so the slowest in each part sets its time.
-    compute = max(r.attention_seconds() for r in ranks) + max(r.other_seconds() for r in ranks)
-    compute = max(compute, *(rank.floor_seconds(eager=streamed > 0) for rank in ranks))
-    seconds = compute
-    if splits_image(plan):
-        link = machine.link_for(plan)
-        assert link
-        seconds = max(over_link(compute, rank.traffic, link) for rank in ranks)
+    link = machine.link_for(plan) if splits_image(plan) else None
+    seconds, compute, hidden = max(
+        _replica_seconds([ranks[rank] for rank in replica], link, machine.has_nccl, streamed > 0)
+        for replica in layout_of(plan).groups("tokens", "tp")
+    )
     remote_workers = sum(bool(machine_of(name)) for name in machine.names)
     if machine.link and remote_workers:
         # The latent goes to each remote worker, and one result comes back.
-        prompts = math.ceil(workload.prompts / plan.cfg)
+        prompts = max(rank.prompts for rank in ranks)
         nbytes = (remote_workers + 1) * workload.latent_bytes * prompts
         seconds += nbytes / machine.link.rate + machine.link.latency
     lacking = tuple(rank.lacking for rank in ranks)
-    return Prediction(seconds + _HOST_SECONDS * len(ranks), seconds - compute, streamed, lacking)
+    waiting = seconds - compute
+    return Prediction(seconds + _HOST_SECONDS * len(ranks), waiting, hidden, streamed, lacking)
 
 
-class _AttentionPart(NamedTuple):
-    """What a rank has of one self-attention layer, after Ulysses has traded tokens for heads."""
+def _replica_seconds(
+    ranks: Sequence["RankCost"], link: Link | None, has_nccl: bool, eager: bool
+) -> tuple[float, float, float]:
+    """Return the seconds of a step, those of its compute, and those of its hidden transfers."""
+    # Ranks synchronise before and after each attention, so the slowest in each part sets its time.
+    compute = max(r.attention_seconds() for r in ranks) + max(r.other_seconds() for r in ranks)
+    if link and not has_nccl:
+        compute += max(rank.break_seconds(eager) for rank in ranks)
+    compute = max(compute, *(rank.floor_seconds(compute, eager) for rank in ranks))
+    if link is None:
+        return compute, compute, 0
 
-    tp_heads: float  # Tensor parallel leaves the rank this fraction of the layer's heads.
-    ulysses_heads: float  # It attends with this fraction of those.
-    queries: float  # For those heads it has this fraction of the queries.
-    ulysses_size: int  # This many ranks trade with each other.
+    def over_the_link(rank: RankCost) -> tuple[float, float, float]:
+        hidden = rank.hidden_seconds(link, has_nccl)
+        # Offloaded weights come through the same slot as the other ranks' data.
+        slot = rank.upload_seconds() + rank.traffic.blocking_bytes / link.rate
+        return max(over_link(compute, rank.traffic, link) - hidden, slot), compute, hidden
+
+    return max(map(over_the_link, ranks))
 
 
 class RankCost:
     """One rank's part of a step: its compute, what it receives, and what it must offload.
 
     Attributes:
+        prompts: The rank's batch, in units of one prompt with all the run's pictures.
         traffic: What the rank receives.
         excess: The bytes that do not fit if all weights stay on the device.
         streamed: The bytes of weights that are offloaded.
@@ -92,65 +111,131 @@ class RankCost:
 
     def __init__(self, workload: Workload, plan: Plan, rank: int, device: Device) -> None:
         self._workload, self._work, self._plan = workload, workload.work, plan
-        self._speed = device.speed
-        self._position = layout_of(plan).position(rank)
-        self._prompts = math.ceil(workload.prompts / plan.cfg)
-        self._token_ratios = band_ratios(plan, self._work.rows, self._work.halvings)
-        self._tp_ratios = tp_ratios(plan)
-        self._token_fraction = self._token_ratios[self._position.tokens] / sum(self._token_ratios)
-        self._tp_fraction = self._tp_ratios[self._position.tp] / sum(self._tp_ratios)
+        self._speed, work = device.speed, workload.work
+        self._position = position = layout_of(plan).position(rank)
+        self._micro_batches = micro_batches_of(plan)
+        prompts = math.ceil(workload.prompts / plan.cfg)
+        self.prompts = prompts * picture_fraction(plan, workload.pictures, rank)
+        self._token_ratios = ratios = band_ratios(plan, work.rows, work.halvings)
+        self._token_fraction = ratios[position.tokens] / sum(ratios)
+        self._tp_fraction = tp_ratios(plan)[position.tp] / sum(tp_ratios(plan))
+        self._attention = {
+            layer: attention_cost(
+                layer, work, plan, position, ratios, self.prompts, is_cpu(device.name)
+            )
+            for layer in work.attention
+        }
 
         self.traffic = Traffic()
-        self._copied = 0.0  # The split itself reads and writes this many bytes.
+        self._overhead = Load()  # This is the work of the split itself.
         self._count_tensor_parallel()
         self._count_joined_output()
         self._count_side_attention()
         self._count_halos_and_norms()
-        self._count_patch_attention()
-        self._count_sequence_attention()
-        self.excess, self.streamed, self.lacking = self._fit_into(device.free_bytes, rank)
+        self._count_attention()
+        self.excess, self.streamed, self.lacking = self._fit_into(device.free_bytes, rank, prompts)
 
     def attention_seconds(self) -> float:
-        flop = 0.0
-        for layer, count in self._work.attention.items():
-            part = self._part_of(layer)
-            flop += count * layer.flop * part.tp_heads * part.ulysses_heads * part.queries
-        return self._prompts * flop / self._speed.attention
+        layers = self._work.attention.items()
+        return sum(n * self._attention[layer].flop for layer, n in layers) / self._speed.attention
 
     def other_seconds(self) -> float:
         """Return the time of everything but self-attention."""
-        speed = self._speed
-        seconds = self._operators() * speed.kernel + self._copied / speed.memory
-        for by, load in self._work.loads.items():
-            channels = self._tp_fraction if By.HEADS in by else 1
-            tokens = self._token_fraction if By.TOKENS in by else 1
-            one_prompt = (
-                load.matmul / speed.matmul
-                + load.convolution / speed.convolution
-                + load.attention / speed.attention
-                + load.memory / speed.memory
-            )
-            seconds += channels * (
-                self._prompts * tokens * one_prompt + load.weights / speed.memory
-            )
-        return seconds
+        return self._seconds(self._own(self._work.loads.items()) + self._overhead)
 
-    def floor_seconds(self, eager: bool) -> float:
-        """Return the time of launches or uploads. They overlap the compute, so they bound it."""
-        uploads = self.streamed / self._speed.upload
+    def upload_seconds(self) -> float:
+        return self.streamed / self._speed.upload
+
+    def floor_seconds(self, compute: float, eager: bool) -> float:
+        """Return the time of launches or uploads. They overlap the `compute`, so they bound it."""
+        # A block's device buffer is free only once the last micro-batch has left it.
+        uploads = self.upload_seconds() + compute * (1 - 1 / self._micro_batches)
         if self._workload.uses_graphs and not eager:
             return uploads
-        return max(self._operators() * self._speed.launch, uploads)
+        operators = (self._own(self._work.loads.items()) + self._overhead).operators
+        return max(operators * self._speed.launch, uploads)
 
-    def _operators(self) -> int:
-        return self._work.operators + _OPERATORS_PER_COLLECTIVE * self.traffic.blocking_collectives
+    def break_seconds(self, eager: bool) -> float:
+        """Return the time of the further graphs that a call is cut into if there is no NCCL."""
+        if eager or not self._workload.uses_graphs:
+            return 0
+        return _BREAKS_PER_COLLECTIVE * self.traffic.blocking_collectives * self._speed.launch
 
-    def _fit_into(self, free_bytes: float, rank: int) -> tuple[float, float, float]:
+    def hidden_seconds(self, link: Link, has_nccl: bool = True) -> float:
+        """Return how much of the blocking traffic's time passes while this rank computes.
+
+        Without NCCL the CPU drives each collective, so its latency is taken to hide behind nothing.
+        """
+        if self._plan.patch > 1 or self._work.splits_attention_alone:
+            return 0  # These wait for each transfer as soon as they have started it.
+        hidden, latency = 0.0, link.latency if has_nccl else 0
+        for blocks, times in self._work.blocks.items():
+            timed = tuple((self._timed(block, link, has_nccl), count) for block, count in blocks)
+            hidden += times * overlap.hidden_seconds(timed, self._micro_batches, latency)
+        return hidden
+
+    def _timed(self, block: BlockWork, link: Link, has_nccl: bool) -> overlap.Block:
+        """Turn a block's work into this rank's seconds."""
+        timed: list[float | overlap.Attend | overlap.Sum] = []
+        for item in block:
+            if isinstance(item, SelfAttention):
+                cost = self._attention[item]
+                inputs, outputs, keys = (nbytes / link.rate for nbytes in cost.received)
+                compute, keys = cost.flop / self._speed.attention, keys / max(cost.hops, 1)
+                sizes = (cost.width, cost.hops, cost.stages)
+                attend = overlap.Attend(compute, inputs, outputs, keys, *sizes)
+                timed += [self._seconds(cost.overhead), attend]
+            elif not isinstance(item, TensorSum):
+                timed.append(self._seconds(self._own(item)))
+            elif self._plan.tp > 1 and By.SHARED not in item.by:  # Modulation jumps the queue.
+                seconds = self.prompts * self._summed_bytes(item) / link.rate
+                # Among three ranks or more, the CPU starts a sum's second half when it waits.
+                later = 0 if has_nccl or self._plan.tp == 2 else seconds / 2
+                timed.append(overlap.Sum(seconds - later, later))
+        return tuple(timed)
+
+    def _own(self, loads: Iterable[tuple[By, Load]]) -> Load:
+        """Return what this rank computes of the traced `loads`.
+
+        Each micro-batch runs the blocks, so it launches their operators and reads their weights
+        again. That reading is also what makes a small matrix product slow for its size.
+        """
+        own = Load()
+        for by, load in loads:
+            channels = self._tp_fraction if By.HEADS in by else 1
+            repeats = self._repeats(by)
+            # What the tokens do not divide is repeated whole, as cross-attention's keys are.
+            tokens = self._token_fraction if By.TOKENS in by else repeats
+            fraction = self.prompts * channels * tokens
+            own += Load(
+                matmul=fraction * load.matmul,
+                convolution=fraction * load.convolution,
+                attention=fraction * load.attention,
+                memory=fraction * load.memory,
+                weights=repeats * channels * load.weights,
+                operators=repeats * load.operators,
+            )
+        return own
+
+    def _repeats(self, by: By) -> int:
+        return 1 if By.SHARED in by else self._micro_batches
+
+    def _seconds(self, load: Load) -> float:
+        speed = self._speed
+        return (
+            load.matmul / speed.matmul
+            + load.convolution / speed.convolution
+            + load.attention / speed.attention
+            + (load.memory + load.weights) / speed.memory
+            + load.operators * speed.kernel
+        )
+
+    def _fit_into(self, free_bytes: float, rank: int, prompts: int) -> tuple[float, float, float]:
         """Return `excess`, `streamed` and `lacking`."""
         workload = self._workload
         memory = RankMemory(workload.footprint, self._plan, rank)
         weights, min_resident = memory.weights(workload.weights)
-        need = memory.need(self._prompts, memory.state(self._prompts).total)
+        need = memory.need(prompts, memory.state(prompts).total)
         excess = max(weights + need.min_bytes - free_bytes, 0)
         if workload.resident_percent is None:
             streamed = min(excess, weights - min_resident)
@@ -158,23 +243,30 @@ class RankCost:
             streamed = (weights - min_resident) * (1 - workload.resident_percent / 100)
         return excess, streamed, max(excess - streamed, 0)
 
-    # Each technique has a method that counts what it makes this rank receive for one prompt.
+    # Each technique has a method that counts what it makes this rank receive.
 
     def _count_tensor_parallel(self) -> None:
+        if self._plan.tp > 1:
+            for tensor_sum, count in self._work.sums.items():
+                parts = self._repeats(tensor_sum.by)
+                repeats = 1 if By.TOKENS in tensor_sum.by else parts
+                nbytes = self.prompts * self._summed_bytes(tensor_sum)
+                self._receive(count * repeats * nbytes, count * parts)
+
+    def _summed_bytes(self, tensor_sum: TensorSum) -> float:
         """A ring all-reduce receives nearly twice the bytes that it sums."""
-        tp, reduced = self._plan.tp, self._work.reduced_bytes
-        if tp > 1:
-            nbytes = reduced[By.NONE] + reduced[By.TOKENS] * self._token_fraction
-            self._receive(2 * nbytes * (tp - 1) / tp, self._work.tp_collectives)
+        tokens = self._token_fraction if By.TOKENS in tensor_sum.by else 1
+        return 2 * tensor_sum.nbytes * tokens * (self._plan.tp - 1) / self._plan.tp
 
     def _count_joined_output(self) -> None:
         if len(self._token_ratios) > 1:
-            self._receive(self._work.gathered_bytes * self._gathered_fraction(), 1)
+            fraction = self.prompts * gathered_fraction(self._token_ratios)
+            self._receive(self._work.gathered_bytes * fraction, 1)
 
     def _count_side_attention(self) -> None:
         """Each layer gathers the partial results of the other ranks, for this rank's heads."""
         if others := len(self._token_ratios) - 1:
-            nbytes = self._work.side_bytes * self._tp_fraction * others
+            nbytes = self.prompts * self._work.side_bytes * self._tp_fraction * others
             self._receive(nbytes, self._work.side_attentions)
 
     def _count_halos_and_norms(self) -> None:
@@ -183,69 +275,22 @@ class RankCost:
             neighbours = (band > 0) + (band < bands - 1)
             collectives = work.halos + work.norms - work.paired_halos
             is_stale = self._plan.patch_mode == "distrifusion"
-            self._receive(work.halo_bytes * neighbours, collectives, background=is_stale)
+            self._receive(self.prompts * work.halo_bytes * neighbours, collectives, is_stale)
 
-    def _count_patch_attention(self) -> None:
-        """Each layer gathers the keys and values of the other bands."""
-        if self._plan.patch == 1:
-            return
-        is_stale = self._plan.patch_mode != "sync"
-        for count, _, nbytes in self._encoded_layers():
-            self._receive(2 * nbytes * self._gathered_fraction(), count, background=is_stale)
-            self._copied += 4 * self._prompts * nbytes
-
-    def _count_sequence_attention(self) -> None:
-        ranks, tokens = self._plan.ulysses * self._plan.ring, self._token_fraction
-        if ranks == 1:
-            return
-        for count, part, nbytes in self._encoded_layers():
-            if self._work.splits_attention_alone:  # Only the other heads' output travels.
-                self._receive(nbytes * (1 - part.ulysses_heads), count)
-                continue
-            if part.ulysses_size > 1:
-                # Ulysses brings the other ranks' queries, keys and values for this rank's heads,
-                # and afterwards the output of the other heads for this rank's tokens.
-                inputs = 3 * (part.queries - tokens) * part.ulysses_heads
-                outputs = tokens * (1 - part.ulysses_heads)
-                self._receive(nbytes * (inputs + outputs), 2 * count)
-            hops = ranks // part.ulysses_size - 1
-            if hops:
-                # The ring brings the keys and values of all remaining tokens.
-                self._receive(2 * nbytes * part.ulysses_heads * (1 - part.queries), hops * count)
-            self._copied += 6 * (hops + 1) * self._prompts * nbytes * tokens
+    def _count_attention(self) -> None:
+        is_stale = self._plan.patch > 1 and self._plan.patch_mode != "sync"
+        for layer, count in self._work.attention.items():
+            cost = self._attention[layer]
+            self._receive(count * sum(cost.received), count * cost.collectives, is_stale)
+            self._overhead += Load(
+                memory=count * cost.overhead.memory, operators=count * cost.overhead.operators
+            )
 
     def _receive(self, nbytes: float, collectives: int, background: bool = False) -> None:
-        self._copied += 2 * self._prompts * nbytes
+        operators = 0 if background else _OPERATORS_PER_COLLECTIVE * collectives
+        self._overhead += Load(memory=2 * nbytes, operators=operators)
         if background:
-            self.traffic.background_bytes += int(self._prompts * nbytes)
+            self.traffic.background_bytes += int(nbytes)
         else:
-            self.traffic.blocking_bytes += int(self._prompts * nbytes)
+            self.traffic.blocking_bytes += int(nbytes)
             self.traffic.blocking_collectives += collectives
-
-    def _gathered_fraction(self) -> float:
-        """Return what an all-gather receives of a whole. Each slot has the largest part's size."""
-        ratios = self._token_ratios
-        return (len(ratios) - 1) * max(ratios) / sum(ratios)
-
-    def _encoded_layers(self) -> Iterator[tuple[int, _AttentionPart, float]]:
-        """For each kind of self-attention layer, yield its count, this rank's part, and a size.
-
-        The size is that of the encoded keys in all those layers, for the heads of this rank's
-        shard and for all tokens. Queries, values and outputs have the same size.
-        """
-        codec, itemsize = codec_for(self._plan), self._work.itemsize
-        for layer, count in self._work.attention.items():
-            part = self._part_of(layer)
-            encoded = codec.wire_bytes(layer.nbytes // itemsize, itemsize, layer.head_size)
-            yield count, part, count * encoded * part.tp_heads
-
-    def _part_of(self, layer: SelfAttention) -> _AttentionPart:
-        ratios = self._token_ratios
-        shard = split(layer.heads, self._tp_ratios)[self._position.tp]
-        heads = max(len(shard), 1) if layer.is_sharded else layer.heads
-        heads_by_column = split_heads(heads, self._plan.ulysses, ratios)
-        width = len(heads_by_column)
-        row, column = divmod(self._position.tokens, width)
-        queries = sum(ratios[row * width : (row + 1) * width]) / sum(ratios)
-        own_heads = len(heads_by_column[column])
-        return _AttentionPart(heads / layer.heads, own_heads / heads, queries, width)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from ..comm.transport import Transport
 from ..hardware.devices import spans_machines
 from ..plan import Plan, layout_of
 
@@ -43,25 +44,32 @@ class Machine:
 
     `link` is None if there is one device, or if no transport works. Where several workers share
     the first device, `alone` is the speed of one that has it to itself. Where the devices are in
-    several computers, `inner` is the link within a computer.
+    several computers, `inner` is the link within a computer. The links were measured over
+    `transport`, and a machine that is only supposed has none.
     """
 
     devices: tuple[Device, ...]
     link: Link | None = None
     alone: Speed | None = None
     inner: Link | None = None
+    transport: Transport | None = None
 
     def only(self, indices: Sequence[int]) -> "Machine":
         """Return the machine that has just these devices, in this order."""
         devices = [self.devices[index] for index in indices]
         if len(devices) == 1 and self.alone and devices[0].name == self.devices[0].name:
             devices = [replace(devices[0], speed=self.alone)]
-        return Machine(tuple(devices), self.link, inner=self.inner)
+        return replace(self, devices=tuple(devices), alone=None)
 
     def link_for(self, plan: Plan) -> Link | None:
         """Return the slowest link within a replica. The groups send each other nothing."""
         spans = spans_machines(self.names, layout_of(plan).replica_size)
         return self.link if spans else self.inner or self.link
+
+    @property
+    def has_nccl(self) -> bool:
+        """If not, the CPU drives each collective, between two CUDA graphs."""
+        return self.transport is None or self.transport.backend == "nccl"
 
     @property
     def names(self) -> tuple[str, ...]:

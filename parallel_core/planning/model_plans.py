@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from ..engine.model_plan import ModelPlan
-from ..plan import DEGREES, Plan
+from ..plan import DEGREES, Plan, micro_batches_of
 
 CheckShards = Callable[[nn.Module, Plan], None]
 
@@ -54,10 +54,14 @@ class ModelPlans:
         """Return the message with which `plan` would be refused on a latent of `shape`, if any."""
         # The two axes are checked separately, since many plans then share each check.
         by_tokens = Plan(ulysses=plan.ulysses * plan.ring, patch=plan.patch)
-        if refusal := self._refusal(by_tokens) or self._refusal(Plan(tp=plan.tp)):
+        parts = [by_tokens, Plan(tp=plan.tp)]
+        if micro_batches_of(plan) > 1:
+            parts.append(replace(by_tokens, tp=plan.tp, micro_batches=plan.micro_batches))
+        if refusal := next(filter(None, map(self._refusal, parts)), None):
             return refusal
         try:
-            self.checked(by_tokens).check_latent(shape)
+            for part in parts:
+                self.checked(part).check_latent(shape)
         except ValueError as error:
             return str(error)
         return None

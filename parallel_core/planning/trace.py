@@ -4,9 +4,11 @@ Each tensor is marked with the splits that would divide it, and an operator pass
 inputs on to its outputs. So a family needs nothing for the planner but its policy.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial, reduce
+from itertools import groupby
 from operator import or_
 from typing import Any
 
@@ -32,7 +34,7 @@ from .meta import (
     passing_over_reads,
     storage_id,
 )
-from .work import By, SelfAttention, Work
+from .work import BlockWork, By, Load, Loads, SelfAttention, TensorSum, Work
 
 
 def trace(
@@ -101,8 +103,12 @@ class _Tracer(OnMeta):
         # Marks belong to storages, so that views have them too. Each storage is kept alive here,
         # or else a new one could take its address.
         self._marks: dict[int, tuple[torch.UntypedStorage, By]] = {}
-        self._layer_mark = By.NONE
-        self._is_split_by_heads = False
+        self._role = ""  # This is the running layer's, as in `run_layer`.
+        self._is_split_by_heads = self._is_in_block = False
+        self._blocks: list[BlockWork] = []  # These have run since the model last did anything else.
+        # These hold the running block's work: up to its last possible transfer, and since then.
+        self._block: list[Loads | SelfAttention | TensorSum] = []
+        self._loads = defaultdict[By, Load](Load)
 
     def mark(self, value: object, by: By) -> None:
         for tensor in nested.tensors(value):
@@ -116,17 +122,18 @@ class _Tracer(OnMeta):
         self, role: str, forward: Callable[..., Tensor], x: Tensor, *args: object
     ) -> Tensor:
         """`role` is the layer's field in `Layers`, or empty if tensor parallel leaves it whole."""
-        self._layer_mark = By.HEADS if role else By.NONE
+        self._role = role
         output = forward(x, *args)
-        self._layer_mark = By.NONE
-        if role in ("rows", "gathered"):
-            # After the collective, every rank has all channels again.
-            by = self.marks_of(output) & By.TOKENS
-            self.mark(output, by)
-            # An all-gather moves half as much as an all-reduce.
-            self.work.reduced_bytes[by] += output.nbytes if role == "rows" else output.nbytes // 2
+        self._role = ""
         if role in ("rows", "gathered", "norms"):
-            self.work.tp_collectives += 1
+            by = self.marks_of(output) & By.TOKENS
+            if role != "norms":  # After the collective, every rank has all channels again.
+                self.mark(output, by)
+            # An all-gather moves half as much as an all-reduce, and a norm next to nothing.
+            nbytes = {"rows": output.nbytes, "gathered": output.nbytes // 2}.get(role, 0)
+            tensor_sum = TensorSum(nbytes, by | self._sharing(role))
+            self.work.sums[tensor_sum] += 1
+            self._add_to_block(tensor_sum)
         return output
 
     def run_block(self, block: Block, run: BlockForward, arguments: Inputs) -> object:
@@ -136,8 +143,15 @@ class _Tracer(OnMeta):
         )
         if block.first:
             self.work.gathered_bytes += nested.tensors(block.stream(arguments, IMAGE))[0].nbytes
-        output = run(arguments)
+        self._block.clear()
+        self._loads.clear()
+        with Overrides() as overrides:
+            overrides.set(self, "_is_in_block", True)
+            output = run(arguments)
+        self._add_to_block()
+        self._blocks.append(tuple(self._block))
         if block.last:
+            self._end_blocks()
             self.mark(output, By.NONE)
         return output
 
@@ -153,41 +167,61 @@ class _Tracer(OnMeta):
     ) -> None:
         name, given = func.overloadpacket.__name__, nested.tensors([args, kwargs])
         if is_new or func._schema.is_mutable:
-            by = self.marks_of(given) | self._layer_mark
-            self._count(name, given, nested.tensors(output), by)
+            by = self.marks_of(given) | (By.HEADS if self._role else By.NONE)
+            self._count(name, given, nested.tensors(output), by | self._sharing(self._role))
             if name == "scaled_dot_product_attention":
                 # A side stream stays whole, even after it has attended to split tokens.
                 by &= self.marks_of(given[0]) | By.HEADS
             self.mark(output, by)
 
+    def _sharing(self, role: str) -> By:
+        return By.SHARED if role == "gathered" or not self._is_in_block else By.NONE
+
+    def _end_blocks(self) -> None:
+        if self._blocks:
+            counted = ((block, len(list(equal))) for block, equal in groupby(self._blocks))
+            self.work.blocks[tuple(counted)] += 1
+        self._blocks = []
+
+    def _add_to_block(self, *transfer: SelfAttention | TensorSum) -> None:
+        self._block += [tuple(self._loads.items()), *transfer]
+        self._loads.clear()
+
     def _count(self, name: str, given: list[Tensor], made: list[Tensor], by: By) -> None:
-        work, load = self.work, self.work.loads[by]
-        work.operators += 1
+        load = Load(operators=1)
         if name in ("linear", "conv2d", "conv3d"):
-            x, weight = given[:2]
-            flop = 2 * made[0].numel() * weight[0].numel()
-            load.weights += weight.nbytes
-            if weight.shape[2:].numel() == 1:
-                load.matmul += flop
-            else:
-                load.convolution += flop
-                if By.TOKENS in by:
-                    work.halos += 1
-                    work.halo_bytes += x.nbytes // x.shape[2]
+            load += self._count_product(given[0], given[1], made[0], by)
         elif name == "scaled_dot_product_attention":
-            query, key = given[:2]  # Both are [batch, heads, tokens, head size].
-            flop = 4 * query.numel() * key.shape[2]
-            if self._is_split_by_heads or By.TOKENS in self.marks_of(key) & self.marks_of(query):
-                sizes = (query.shape[1], query.shape[-1], query.nbytes, flop)
-                layer = SelfAttention(*sizes, is_sharded=By.HEADS in by)
-                work.attention[layer] += 1
-            else:
-                load.attention += flop
-                if By.TOKENS in self.marks_of(key):
-                    work.side_attentions += 1
-                    # The partial results travel in fp32, each head's with its softmax's sum.
-                    work.side_bytes += 4 * (query.numel() + query.shape[:3].numel())
+            load += self._count_attention(given[0], given[1], by)
         elif "empty" not in name:
-            load.memory += sum(tensor.nbytes for tensor in (*given, *made))
+            load += Load(memory=sum(tensor.nbytes for tensor in (*given, *made)))
             if name == "group_norm" and By.TOKENS in by:
-                work.norms += 1
+                self.work.norms += 1
+        if By.TOKENS in by and not self._is_in_block:
+            self._end_blocks()
+        self.work.loads[by] += load
+        self._loads[by] += load
+
+    def _count_product(self, x: Tensor, weight: Tensor, output: Tensor, by: By) -> Load:
+        flop = 2 * output.numel() * weight[0].numel()
+        if weight.shape[2:].numel() == 1:
+            return Load(matmul=flop, weights=weight.nbytes)
+        if By.TOKENS in by:
+            self.work.halos += 1
+            self.work.halo_bytes += x.nbytes // x.shape[2]
+        return Load(convolution=flop, weights=weight.nbytes)
+
+    def _count_attention(self, query: Tensor, key: Tensor, by: By) -> Load:
+        """Both tensors are `[batch, heads, tokens, head size]`."""
+        work, flop = self.work, 4 * query.numel() * key.shape[2]
+        if self._is_split_by_heads or By.TOKENS in self.marks_of(key) & self.marks_of(query):
+            sizes = (query.shape[1], query.shape[-1], query.nbytes, flop)
+            layer = SelfAttention(*sizes, is_sharded=By.HEADS in by)
+            work.attention[layer] += 1
+            self._add_to_block(layer)
+            return Load()
+        if By.TOKENS in self.marks_of(key):
+            work.side_attentions += 1
+            # The partial results travel in fp32, each head's with its softmax's sum.
+            work.side_bytes += 4 * (query.numel() + query.shape[:3].numel())
+        return Load(attention=flop)

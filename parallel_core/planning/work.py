@@ -1,5 +1,6 @@
 """What a denoiser call asks of the hardware, in plain numbers."""
 
+import operator
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from enum import Flag, auto
@@ -12,9 +13,10 @@ class By(Flag):
     NONE = 0
     TOKENS = auto()  # Sequence and patch parallel divide it.
     HEADS = auto()  # Tensor parallel divides it, by heads or by channels.
+    SHARED = auto()  # Micro-batches do it once for all: modulation, and all outside the blocks.
 
 
-@dataclass
+@dataclass(frozen=True)
 class Load:
     """The work of some operators. Self-attention is counted separately, as `SelfAttention`."""
 
@@ -23,6 +25,10 @@ class Load:
     attention: float = 0  # FLOP of cross-attention
     memory: float = 0  # All other operators read and write this many bytes.
     weights: float = 0  # This many bytes of weights are read, once for a whole batch.
+    operators: int = 0  # Each launches a kernel.
+
+    def __add__(self, other: "Load") -> "Load":
+        return Load(*map(operator.add, vars(self).values(), vars(other).values()))
 
 
 class SelfAttention(NamedTuple):
@@ -35,6 +41,21 @@ class SelfAttention(NamedTuple):
     is_sharded: bool = True  # An inferred policy may leave a layer whole under tensor parallel.
 
 
+class TensorSum(NamedTuple):
+    """One collective of tensor parallel, as the bytes of an all-reduce that moves as much."""
+
+    nbytes: int
+    by: By  # A split of the tokens may divide those bytes.
+
+
+# These are the operators from one possible transfer to the next, by what divides them.
+Loads = tuple[tuple[By, Load], ...]
+# This is what a block does, in its order. It tells what a transfer can hide behind.
+BlockWork = tuple[Loads | SelfAttention | TensorSum, ...]
+# These blocks follow each other with nothing in between. Equal neighbours are listed with a count.
+Blocks = tuple[tuple[BlockWork, int], ...]
+
+
 @dataclass
 class Work:
     """One prompt's call of the unsplit model.
@@ -43,10 +64,10 @@ class Work:
         loads: The work of all operators but self-attention, by what divides it.
         attention: The self-attention layers, each with the number of times that it occurs.
         splits_attention_alone: Whether a split of the tokens divides only those layers, by heads.
-        operators: The number of kernels that the call launches.
+        blocks: A transformer's blocks, cut wherever the model computes on the tokens between two
+            of them, since no transfer overlaps that. The other fields include their work.
         itemsize: The bytes of one value of an activation.
-        tp_collectives: The number of collectives that tensor parallel would add.
-        reduced_bytes: The bytes that those would sum, by what else divides them.
+        sums: The collectives that tensor parallel would add, each with its count.
         gathered_bytes: The size of the result that the ranks would join after a split of tokens.
         side_attentions: The layers in which a side stream attends to the split tokens.
         side_bytes: The size of one rank's partial results of those layers, summed.
@@ -61,10 +82,9 @@ class Work:
     loads: defaultdict[By, Load] = field(default_factory=lambda: defaultdict(Load))
     attention: Counter[SelfAttention] = field(default_factory=Counter)
     splits_attention_alone: bool = False
-    operators: int = 0
+    blocks: Counter[Blocks] = field(default_factory=Counter)
     itemsize: int = 2
-    tp_collectives: int = 0
-    reduced_bytes: Counter[By] = field(default_factory=Counter)
+    sums: Counter[TensorSum] = field(default_factory=Counter)
     gathered_bytes: int = 0
     side_attentions: int = 0
     side_bytes: int = 0

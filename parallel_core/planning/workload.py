@@ -36,6 +36,11 @@ class Workload:
     resident_percent: int | None = None
     uses_graphs: bool = True
 
+    @property
+    def pictures(self) -> int:
+        """The size of the latent's batch. One prompt's work and memory are for all of them."""
+        return self.footprint.pictures
+
 
 def build_workload(
     model_plans: ModelPlans,

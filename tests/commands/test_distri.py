@@ -375,7 +375,7 @@ def test_verify_goes_on_without_a_transport_that_hangs_after_its_link_test(monke
     devices, report = ("cuda:0", "cuda:1"), {"replayed": 2}
 
     def run(worker_group, name, plan, *_):
-        worker_group.pool = mock.Mock(transport=worker_group._usable(devices)[0])
+        worker_group.pool = mock.Mock(transport=worker_group.usable_transports(devices)[0])
         if worker_group.pool.transport.backend == "nccl" and plan.world_size > plan.cfg:
             raise WorkerError("Distri worker 0 hangs")
         return {"eager": torch.ones(1), "with_graphs": torch.ones(1), "report": report}

@@ -71,12 +71,13 @@ def batch(degree):
     return ("DistriSetBatchParallel", {"degree": degree})
 
 
-def tp(degree):
-    return ("DistriSetTPDegree", {"degree": degree})
+def tp(degree, **optional):
+    return ("DistriSetTPDegree", {"degree": degree, **optional})
 
 
-def sequence(ulysses=1, ring=1):
-    return ("DistriSetSequenceParallel", {"ulysses_degree": ulysses, "ring_degree": ring})
+def sequence(ulysses=1, ring=1, **optional):
+    degrees = {"ulysses_degree": ulysses, "ring_degree": ring}
+    return ("DistriSetSequenceParallel", degrees | optional)
 
 
 def patch_sampler(degree, mode="sync", warmup=4):

@@ -83,6 +83,8 @@ def model(path, session):
     patcher.remote.planner = mock.Mock(
         **{"machine_for.return_value": None, "advise.return_value": None}
     )
+    patcher.remote.planner.is_outdated.return_value = False
+    patcher.remote.planner.with_last_micro_batches.side_effect = lambda plan: plan
     patcher.remote.prover = mock.Mock(**{"known.return_value": verdict_of("verified")})
     yield patcher.with_settings(devices=("cpu", "cpu"))
     comfy.model_management.unload_all_models()
@@ -113,6 +115,7 @@ def begin(model):
 def advice_for(**plan):
     machine = SimpleNamespace(names=("cpu", "cpu"), link_for=lambda _: None)
     option = SimpleNamespace(plan=pack_module("parallel_core.plan").Plan(**plan), machine=machine)
+    option.prediction = SimpleNamespace(exposed_fraction=1)
     return SimpleNamespace(option=option, reason=None, warning=None, speedup=None)
 
 
@@ -196,6 +199,30 @@ def test_a_review_leaves_the_users_plan(model, session):
     sample(model.configured(ulysses=2))
     assert planner.advise.call_count == session.requests.count("prepare") == 1
     assert {(call.job.plan.ulysses, call.job.plan.cfg) for call in session.calls} == {(2, 1)}
+
+
+@pytest.mark.parametrize("outcome", ["verified", "unverified", "failed"])
+def test_the_planners_micro_batches_run_only_if_verified(model, session, outcome, monkeypatch):
+    monkeypatch.setenv("DISTRI_IGNORE_PROOF", "1")  # That is for the user's own plans.
+    planner, prover = model.remote.planner, model.remote.prover
+    planner.machine_for.return_value = EVEN
+    planner.advise.side_effect = [advice_for(ring=2, micro_batches=2), advice_for(ring=2)]
+    prover.known.side_effect = [verdict_of(outcome), *[verdict_of("verified")] * 2]
+    sample(model.configured(ring=2).with_settings(micro_batches=0))
+    counts = [call.job.plan.micro_batches for call in session.calls]
+    assert counts == [2 if outcome == "verified" else 1] * 2 * STEPS
+    assert planner.give_up_micro_batches.called == (outcome != "verified")
+
+
+def test_auto_plans_again_if_the_transport_fails_as_the_workers_join(model, session):
+    planner = model.remote.planner
+    over_nccl, over_gloo = SimpleNamespace(is_even=True, rate=9), EVEN
+    planner.machine_for.side_effect = [over_nccl, over_gloo]
+    planner.is_outdated.side_effect = lambda m: m is over_nccl and bool(session.prepared)
+    planner.advise.side_effect = [advice_for(tp=2), advice_for(ring=2)]
+    sample(model.with_settings(auto=True))
+    assert [call.args[2] for call in planner.advise.call_args_list] == [over_nccl, over_gloo]
+    assert {call.job.plan.ring for call in session.calls} == {2}
 
 
 def test_a_clone_loaded_in_mid_run_brings_its_loras_and_keeps_the_chosen_plan(model):

@@ -1,8 +1,9 @@
 """`measured.json`, which keeps the speeds of devices and links across restarts.
 
-The file is one JSON object. A key names a machine, devices, a dtype and versions. Its value has
-`speeds`, with the fields of a `Speed` for each device, and `link`, `alone` and `inner`, each of
-which may be null. Released versions have written this format, so those names must stay.
+The file is one JSON object. A key names a machine, devices, a dtype, a transport and versions.
+Its value has `speeds`, with the fields of a `Speed` for each device, and `link`, `alone` and
+`inner`, each of which may be null. Released versions have written this format, so those names must
+stay.
 """
 
 import math
@@ -13,7 +14,7 @@ from typing import Any
 
 import torch
 
-from ...comm.transport import SHARED_MEMORY, transports_for
+from ...comm.transport import SHARED_MEMORY, Transport, transports_for
 from ...env import transport_setting
 from ...hardware.devices import is_cpu
 from ...hardware.selection import name_of
@@ -29,9 +30,11 @@ class MeasurementFile:
     def __init__(self, path: Path) -> None:
         self._file = JsonFile(path, "the measurements", "the devices are measured again")
 
-    def get(self, devices: Sequence[str], dtype: torch.dtype) -> Machine | None:
-        """Return None if these devices have not been measured, or their entry is damaged."""
-        key, entries = _key(devices, dtype), self._file.entries()
+    def get(
+        self, devices: Sequence[str], dtype: torch.dtype, transport: Transport
+    ) -> Machine | None:
+        """Return None if they have not been measured over `transport`, or the entry is damaged."""
+        key, entries = _key(devices, dtype, transport), self._file.entries()
         if key not in entries:
             return None
         machine = _parsed(entries[key], devices)
@@ -39,20 +42,23 @@ class MeasurementFile:
             self._file.warn_of_damage()
         return machine
 
-    def put(self, machine: Machine, dtype: torch.dtype, is_lasting: bool) -> None:
+    def put(
+        self, machine: Machine, dtype: torch.dtype, transport: Transport, is_lasting: bool
+    ) -> None:
         """Keep a measurement until the process ends, and in the file too if it `is_lasting`."""
-        self._file.put(_key(machine.names, dtype), _plain(machine), is_lasting)
+        self._file.put(_key(machine.names, dtype, transport), _plain(machine), is_lasting)
 
 
-def _key(devices: Sequence[str], dtype: torch.dtype) -> str:
+def _key(devices: Sequence[str], dtype: torch.dtype, transport: Transport) -> str:
     names = [f"{device} {name_of(device)}" for device in devices]
     if is_cpu(devices[0]):
         names.append(f"{torch.get_num_threads()} threads")
-    transport = transport_setting() or "any transport"
-    if len(devices) > 1 and transports_for(devices)[0] == SHARED_MEMORY:
-        # Where there is no NCCL, an older release's figure for "any transport" is gloo's.
-        transport = SHARED_MEMORY.name
-    facts = [platform.node(), *names, dtype, transport, torch.__version__, f"method {_METHOD}"]
+    # "any transport" stands for the first choice, as the first release wrote it. That release had
+    # no shared memory, so its figure for such devices is gloo's.
+    over = transport_setting() or "any transport"
+    if len(devices) > 1 and (transport == SHARED_MEMORY or transport != transports_for(devices)[0]):
+        over = transport.name
+    facts = [platform.node(), *names, dtype, over, torch.__version__, f"method {_METHOD}"]
     return ", ".join(map(str, facts))
 
 

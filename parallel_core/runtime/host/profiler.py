@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from ...comm.transport import Transport
 from ...env import memory_limit
 from ...hardware.devices import is_cpu, machine_of
 from ...hardware.selection import name_of
@@ -51,16 +52,23 @@ class HardwareProfiler:
 
     def machine(self, devices: Sequence[str], dtype: torch.dtype) -> Machine:
         """The kept speeds and the free memory. Workers start only for what is not known yet."""
-        machine = self._measurements.get(devices, dtype)
+        machine = self._measurements.get(devices, dtype, self.transport_for(devices))
         if machine is None:
+            if any(map(machine_of, self._session.devices)) and not any(map(machine_of, devices)):
+                # These workers have the network's transport, and the run will start others.
+                self._session.close()
             machine = _evened(self.measure(devices, dtype))
-            # A link that failed, or fell back to a slower transport, is tried anew after a restart.
-            is_linked = len(devices) == 1 or machine.link is not None
-            is_lasting = is_linked and not self._session.worker_group.has_fallen_back
-            self._measurements.put(machine, dtype, is_lasting)
+            # A link that failed is tried anew after a restart.
+            is_lasting = len(devices) == 1 or machine.link is not None
+            # Measuring may have given a transport up, so the figure is that of the next.
+            self._measurements.put(machine, dtype, self.transport_for(devices), is_lasting)
         free = self.free_bytes(devices)
         with_memory = (replace(device, free_bytes=free[device.name]) for device in machine.devices)
-        return replace(machine, devices=tuple(with_memory))
+        return replace(machine, devices=tuple(with_memory), transport=self.transport_for(devices))
+
+    def transport_for(self, devices: Sequence[str]) -> Transport:
+        """The transport that would join these devices now: the best that has not failed."""
+        return self._session.worker_group.usable_transports(devices)[0]
 
     def measure(self, devices: Sequence[str], dtype: torch.dtype) -> Machine:
         """Measure now. If the workers cannot be joined, the result has speeds and no link."""
@@ -86,7 +94,9 @@ class HardwareProfiler:
         if 1 < len(local) < len(devices):  # The slowest link is then the network's, and not theirs.
             inner = self.measure(local, dtype).link
         slowest = min(links, key=lambda link: link.rate, default=None)
-        return Machine(tuple(map(Device, devices, speeds)), slowest, alone, inner)
+        return Machine(
+            tuple(map(Device, devices, speeds)), slowest, alone, inner, self.transport_for(devices)
+        )
 
     def free_bytes(self, devices: Sequence[str]) -> dict[str, float]:
         """What each worker could have with all else unloaded. A CPU has only the user's limit."""

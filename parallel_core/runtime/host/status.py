@@ -92,6 +92,7 @@ class Status:
         self._run: RunStatus | None = None
         self._steps: deque[StepStatus] = deque(maxlen=_STEPS_KEPT)
         self._link: Link | None = None
+        self._exposed = 1.0  # The planner expects no compute to hide this part of the transfers.
         self._error: ErrorStatus | None = None
 
     @contextmanager
@@ -118,6 +119,7 @@ class Status:
         plan = job.plan
         self._steps = deque(maxlen=_STEPS_KEPT)
         self._link = advice.option.machine.link_for(plan) if advice else None
+        self._exposed = advice.option.prediction.exposed_fraction if advice else 1
         self._run = RunStatus(
             model=Path(job.source.path).name,
             plan=describe(plan),
@@ -156,6 +158,7 @@ class Status:
         if backend == "nccl" and self._link:
             # Under NCCL only the GPU waits, inside a graph, so the time follows from the bytes.
             waiting = max(waiting_seconds(Traffic(**own["traffic"]), self._link) for own in stats)
+            waiting *= self._exposed
             self._run["waiting_is"] = "estimated"
         if not self._steps or self._steps[-1]["step"] != step:
             self._steps.append(StepStatus(step=step, seconds=0.0, waiting=0.0, skipped=True))

@@ -55,10 +55,9 @@ class WorkerGroup:
         # A transport that fails between two machines may still work within one.
         self._failed_transports: dict[frozenset[str], set[str]] = {}
 
-    @property
-    def has_fallen_back(self) -> bool:
-        """Whether any transport has been given up."""
-        return any(self._failed_transports.values())
+    def usable_transports(self, devices: Sequence[str]) -> list[Transport]:
+        """The transports that have not been given up for these devices. Workers get the first."""
+        return [each for each in transports_for(devices) if not self.has_failed(each, devices)]
 
     def has_failed(self, transport: Transport, devices: Sequence[str]) -> bool:
         return transport.name in self._failed_transports.get(_machines(devices), ())
@@ -92,7 +91,7 @@ class WorkerGroup:
     def start_early(self, devices: tuple[str, ...]) -> None:
         """Start workers if there are none, and do not wait for them. The next `collect` does."""
         if self.pool is None and not _has_remote(devices):
-            self._add_workers(devices, self._usable(devices)[0])
+            self._add_workers(devices, self.usable_transports(devices)[0])
 
     def close(self) -> None:
         if self.pool:
@@ -104,7 +103,7 @@ class WorkerGroup:
         """Start workers and `join` them. After a failure, new workers try the next transport."""
         failures = []
         while True:
-            usable = self._usable(devices)
+            usable = self.usable_transports(devices)
             with self._status.doing("starting", len(devices)):
                 pool = self._start(devices, usable[0])
                 try:
@@ -126,9 +125,6 @@ class WorkerGroup:
                     log.warning("Distri: %s failed, so trying the next: %s", name, reason)
                     self.give_up(pool.transport, devices)
                     self.close()
-
-    def _usable(self, devices: tuple[str, ...]) -> list[Transport]:
-        return [each for each in transports_for(devices) if not self.has_failed(each, devices)]
 
     def _start(self, devices: tuple[str, ...], transport: Transport) -> Pool:
         """Return a pool whose first workers are on `devices`, and have finished starting."""
