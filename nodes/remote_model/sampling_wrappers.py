@@ -9,7 +9,6 @@ from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrapperExecutor
 from torch import Tensor
 
-from ...parallel_core.runtime.job import ControlNetSpec
 from . import controlnet
 from .comfy_types import CondsByPrompt
 from .controlnet_shared_layers import load_shared_layers
@@ -58,18 +57,17 @@ def _begin_run(
     remote = patcher.remote
     remote.drop_run()  # A run is still open if it failed before ComfyUI would clean up.
     options = kwargs.get("model_options") or (args[0] if args else None) or patcher.model_options
-    controlnets = controlnet.controlnets_of(conds.values())
-    specs: tuple[ControlNetSpec, ...] = ()
-    if controlnets:
-        specs = controlnet.specs_for_workers(controlnets, options, *patcher.devices_and_dtype())
-    in_workers = controlnets if specs else []
+    in_workers = []
+    if controlnet.controlnets_of(conds.values()):
+        denoiser = patcher.model.diffusion_model
+        in_workers = controlnet.for_workers(conds, denoiser, options, *patcher.devices_and_dtype())
 
     with controlnet.leaving_unloaded(in_workers):
         prepared = stock(patcher, latent_shape, conds, *args, **kwargs)  # This calls `load`.
     patcher.caller_expects_patched_weights = False
     try:
         with remote.host.session.status.noting_errors():
-            run = remote.open_run(latent_shape, conds, specs)
+            run = remote.open_run(latent_shape, conds, controlnet.specs_of(in_workers))
             controlnet.load_on_demand(in_workers, run.overrides)
             load_shared_layers(remote.host.comfy, patcher, conds, run.overrides)
             run.begin(host_patchers=prepared[2])

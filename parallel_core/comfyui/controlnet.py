@@ -1,94 +1,49 @@
-"""A UNet's ControlNets in a worker, which runs them within the denoiser's call.
+"""A model's ControlNets in a worker, which runs them within the denoiser's call.
 
-ComfyUI does not tell which file a ControlNet came from. So the host describes it, and sends its
-weights.
+ComfyUI does not tell which file a ControlNet came from. So the host describes it, as
+`controlnet_config.py` says, and sends its weights.
 """
 
-import sys
+import math
 from collections.abc import Callable, Mapping
-from functools import cache
+from contextlib import AbstractContextManager
+from functools import cache, partial
 from typing import Any
 
 import comfy.controlnet
-import comfy.model_detection
-import comfy.ops
 import torch
-from comfy.cldm.cldm import ControlNet
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from ..layers.tensor.shard_spec import ShardSpec
-from ..nested import CONTROLNETS, Inputs
+from ..nested import CONTROLNET, CONTROLNETS, Inputs, Residuals
 from ..offload.packing import WeightRef
 from ..overrides import Overrides
+from .controlnet_config import RECIPES, UNET, Config, build
+from .on_demand import loading_on_use
 
-Config = dict[str, Any]  # These are the arguments of ComfyUI's `ControlNet`.
-# ComfyUI lists the residuals by the part of the UNet that they are added to.
-Residuals = dict[str, list[Tensor | None]]
 # Given a network, it returns the shards that this rank keeps of its weights.
 SpecsFor = Callable[[nn.Module], Mapping[WeightRef, ShardSpec]]
 
-
-def config_of(network: ControlNet, cast: torch.dtype | None) -> Config:
-    """In the host, return what `build` needs to make the same network, or {} if it cannot."""
-    if type(network) is not ControlNet:
-        return {}
-    weights = network.state_dict()
-    config = comfy.model_detection.detect_unet_config(weights, "") or {}
-    config |= {name: getattr(network, name) for name in ("num_heads", "num_head_channels", "dtype")}
-    config["hint_channels"] = weights["input_hint_block.0.weight"].shape[1]
-    config["union_controlnet_num_control_type"] = getattr(network, "num_control_type", None)
-    config["cast"] = cast
-    try:
-        return config if _structure(build(config)) == _structure(network) else {}
-    except (TypeError, IndexError, AssertionError):
-        return {}
-
-
-def build(config: Config) -> ControlNet:
-    """Build the network on the meta device."""
-    operations = comfy.ops.pick_operations(config["dtype"], config["cast"])
-    with torch.device("meta"), Overrides() as overrides:
-        if paging := sys.modules.get("comfy.memory_management"):
-            overrides.set(paging, "aimdo_enabled", False)  # Otherwise linears have no parameters.
-        return ControlNet(**config, operations=operations).eval()
-
-
-def _structure(network: nn.Module) -> list[object]:
-    """Return all that must be equal for two networks to compute alike with equal weights."""
-    layers = [
-        (
-            name,
-            type(layer).__name__,
-            [getattr(layer, key, None) for key in ("heads", "attn_precision")],
-        )
-        for name, layer in network.named_modules()
-    ]
-    # A dict has no order to compare. Under dynamic VRAM a linear's weights are in the file's order.
-    return [*layers, {name: weight.shape for name, weight in network.named_parameters()}]
+# These entries stand beside a ControlNet's own arguments, and are not for its forward.
+_ABOUT_THE_NETWORK = ("number", "strength", "structure", CONTROLNET)
+# A proof's made-up weights repeat so many values. It is a prime, so that no two rows are alike.
+_MADE_UP_VALUES = 1_000_003
 
 
 class _WorkerControlNet:
     """One ControlNet in a worker, with this rank's shard of its weights.
 
     It lives until the host no longer asks to keep it. The layers that read only the hint run
-    unsplit and before the call, once for each hint. Within the call they pass their input on.
+    unsplit and before the call, once for each hint, and their features take the hint's place.
     """
 
     def __init__(self, config: Config, specs_for: SpecsFor, device: torch.device) -> None:
-        self.network = network = build(config)
-        self._specs, self._device = specs_for(network), device
+        self.network: Any = build(config)
+        self._specs, self._device = specs_for(self.network), device
+        self._whole_shapes = {ref: getattr(*ref).shape for ref in self._specs}
         # The features are kept by hint, and then by a union ControlNet's types.
         self._features = WeakTensorKeyDictionary()
-        self._in_call = False
-        block, merge = network.input_hint_block.forward, network.union_controlnet_merge
-        network.input_hint_block.forward = lambda h, *a: h if self._in_call else block(h, *a)
-        network.union_controlnet_merge = lambda h, *a: h[0] if self._in_call else merge(h, *a)
-        if embedding := network.control_add_embedding:
-            # This layer copies from the CPU, which no CUDA graph can, so its results are cached.
-            embed = embedding.forward
-            kept = cache(lambda types, *where: embed(list(types), *where))
-            embedding.forward = lambda types, *where: kept(tuple(types), *where)
 
     def fill(self, weights: dict[str, Tensor]) -> None:
         for name, weight in weights.items():
@@ -99,8 +54,44 @@ class _WorkerControlNet:
             shard = shard.to(self._device, getattr(*ref).dtype)
             setattr(*ref, nn.Parameter(shard, requires_grad=False))
 
-    def features(self, hint: Tensor, types: list[int]) -> Tensor:
-        """Return the hint's features, which have the latent's size."""
+    def made_up_weights(self, whole: bool) -> dict[WeightRef, Callable[[], Tensor]]:
+        """Return a loader for each weight that is cut, of seeded values, `whole` or as a shard."""
+
+        def load(ref: WeightRef, dtype: torch.dtype, seed: int) -> Tensor:
+            weight = _made_up(ref[1], self._whole_shapes[ref], seed, self._device)
+            return (weight if whole else self._specs[ref].take(weight)).to(dtype)
+
+        seeds = {layer: seed for seed, layer in enumerate(self.network.modules())}
+        # A row's bias stays as it is, since the first rank has it whole, and runs the reference.
+        cut = (ref for ref, spec in self._specs.items() if not spec.zeroed)
+        return {ref: partial(load, ref, getattr(*ref).dtype, seeds[ref[0]]) for ref in cut}
+
+    def features(self, arguments: Inputs) -> Tensor:
+        """Return what stands for the hint within the call."""
+        raise NotImplementedError
+
+    def residuals(self, arguments: Inputs) -> Residuals:
+        """Run the network, with its features as the hint."""
+        raise NotImplementedError
+
+
+class _UNetControlNet(_WorkerControlNet):
+    """A UNet's ControlNet. Its features have the latent's size, and are cut into bands."""
+
+    def __init__(self, config: Config, specs_for: SpecsFor, device: torch.device) -> None:
+        super().__init__(config, specs_for, device)
+        network, self._in_call = self.network, False
+        block, merge = network.input_hint_block.forward, network.union_controlnet_merge
+        network.input_hint_block.forward = lambda h, *a: h if self._in_call else block(h, *a)
+        network.union_controlnet_merge = lambda h, *a: h[0] if self._in_call else merge(h, *a)
+        if embedding := network.control_add_embedding:
+            # This layer copies from the CPU, which no CUDA graph can, so its results are cached.
+            embed = embedding.forward
+            kept = cache(lambda types, *where: embed(list(types), *where))
+            embedding.forward = lambda types, *where: kept(tuple(types), *where)
+
+    def features(self, arguments: Inputs) -> Tensor:
+        hint, types = arguments["hint"], arguments.get("control_type", [])
         network, known = self.network, self._features.setdefault(hint, {})
         if network.control_add_embedding:
             network.control_add_embedding(types, hint.dtype, hint.device)  # This fills its cache.
@@ -111,16 +102,56 @@ class _WorkerControlNet:
                 known[tuple(types)] = network.input_hint_block(hint, None, None)
         return known[tuple(types)]
 
-    def run(
-        self, earlier: Residuals | None, number: int, strength: float, **arguments: object
-    ) -> Residuals:
-        """Return this network's residuals, added to the `earlier` ones as ComfyUI does it."""
-        merger = comfy.controlnet.ControlBase()
-        merger.strength, self._in_call = strength, True
-        try:
-            return merger.control_merge(self.network(**arguments), earlier, None)
-        finally:
-            self._in_call = False
+    def residuals(self, arguments: Inputs) -> Residuals:
+        with Overrides() as overrides:
+            overrides.set(self, "_in_call", True)
+            return self.network(**arguments)
+
+
+class _HintEncoded(Exception):
+    """Ends a forward at the layer that encodes the hint. Its argument is that layer's result."""
+
+
+class _TransformerControlNet(_WorkerControlNet):
+    """A transformer's ControlNet. Most take a latent as their hint, which needs no encoding."""
+
+    def __init__(
+        self, config: Config, specs_for: SpecsFor, device: torch.device, denoiser: nn.Module
+    ) -> None:
+        super().__init__(config, specs_for, device)
+        self._recipe, self._denoiser = RECIPES[config["class"]], denoiser
+        self._encoded: Tensor | None = None  # These are the features of the call in progress.
+        self._hint_layer = self._recipe.hint_layer(self.network)
+        if self._hint_layer:
+            layer = self.network.get_submodule(self._hint_layer)
+            layer.forward = partial(self._encode, layer.forward)
+
+    def features(self, arguments: Inputs) -> Tensor:
+        # The denoiser's LoRAs may have changed. This copies in place, so graphs stay valid.
+        for own, source in self._recipe.copied_layers(self.network).items():
+            weights = self._denoiser.get_submodule(source).state_dict()
+            self.network.get_submodule(own).load_state_dict(weights, strict=False)
+        hint = arguments["hint"]
+        if not self._hint_layer:
+            return hint
+        if hint not in self._features:
+            self._encoded = None
+            try:
+                self.network(**arguments)
+            except _HintEncoded as encoded:
+                self._features[hint] = encoded.args[0]
+        return self._features[hint]
+
+    def residuals(self, arguments: Inputs) -> Residuals:
+        self._encoded = arguments["hint"] if self._hint_layer else None
+        if name := self._recipe.denoiser_argument:
+            arguments = arguments | {name: self._denoiser}
+        return self.network(**arguments)
+
+    def _encode(self, forward: Callable[[Tensor], Tensor], pixels: Tensor) -> Tensor:
+        if self._encoded is None:
+            raise _HintEncoded(forward(pixels))
+        return self._encoded
 
 
 class ControlNets:
@@ -129,41 +160,82 @@ class ControlNets:
     It lives as long as its `WorkerModel`. The host says before each run which ones to `keep`.
     """
 
-    def __init__(self, device: torch.device, specs_for: SpecsFor) -> None:
-        self._device, self._specs_for = device, specs_for
+    def __init__(self, denoiser: nn.Module, device: torch.device, specs_for: SpecsFor) -> None:
+        self._denoiser, self._device, self._specs_for = denoiser, device, specs_for
         self._open: dict[int, _WorkerControlNet] = {}
 
     @property
-    def networks(self) -> list[nn.Module]:
-        return [controlnet.network for controlnet in self._open.values()]
+    def networks(self) -> dict[int, nn.Module]:
+        return {number: controlnet.network for number, controlnet in self._open.items()}
 
     @property
     def nbytes(self) -> int:
-        return sum(w.nbytes for net in self.networks for w in net.parameters() if not w.is_meta)
+        weights = (weight for network in self.networks.values() for weight in network.parameters())
+        return sum(weight.nbytes for weight in weights if not weight.is_meta)
 
     def keep(self, configs: Mapping[int, Config]) -> None:
         """Hold these ControlNets and no others. New ones have no weights until `fill`."""
         self._open = {
-            number: self._open.get(number)
-            or _WorkerControlNet(config, self._specs_for, self._device)
+            number: self._open.get(number) or self._new(config)
             for number, config in configs.items()
         }
 
     def fill(self, number: int, weights: dict[str, Tensor]) -> None:
         self._open[number].fill(weights)
 
+    def for_proof(self, whole: bool) -> AbstractContextManager[None]:
+        """Within this, each weight that is cut has made-up values, `whole` or as its shard.
+
+        A worker has no file from which to take the whole weights. Any values serve to compare a
+        split with the whole network, as long as both sides have the same.
+        """
+        each = (controlnet.made_up_weights(whole) for controlnet in self._open.values())
+        return loading_on_use({ref: load for loaders in each for ref, load in loaders.items()})
+
     def with_features(self, inputs: Inputs) -> Inputs:
         """Replace each hint in `inputs` by its features. This comes before the split call."""
-        entries = []
-        for entry in inputs.get(CONTROLNETS, ()):
-            types = entry.get("control_type", [])
-            features = self._open[entry["number"]].features(entry["hint"], types)
-            entries.append(entry | {"hint": features})
+        entries = [
+            entry | {"hint": self._open[entry["number"]].features(_own_arguments(entry))}
+            for entry in inputs.get(CONTROLNETS, ())
+        ]
         return inputs | {CONTROLNETS: entries} if entries else inputs
 
-    def with_residuals(self, inputs: Inputs) -> Inputs:
-        """Run the ControlNets, and return the denoiser's own arguments with their residuals."""
+    def forward(self, denoise: Callable[..., object], inputs: Inputs) -> object:
+        """Run the ControlNets that `inputs` list, and then `denoise`; or one ControlNet alone."""
+        if CONTROLNET in inputs:
+            return self._run(inputs, None)
         inputs = dict(inputs)
         for entry in inputs.pop(CONTROLNETS, ()):
-            inputs["control"] = self._open[entry["number"]].run(inputs["control"], **entry)
-        return inputs
+            inputs["control"] = self._run(entry, inputs["control"])
+        return denoise(**inputs)
+
+    def _run(self, entry: Inputs, earlier: Residuals | None) -> Residuals:
+        """Return one network's residuals, added to the `earlier` ones as ComfyUI does it."""
+        merger = comfy.controlnet.ControlBase()
+        merger.strength = entry["strength"]
+        residuals = self._open[entry["number"]].residuals(_own_arguments(entry))
+        return merger.control_merge(residuals, earlier, None)
+
+    def _new(self, config: Config) -> _WorkerControlNet:
+        if config["class"] == UNET:
+            return _UNetControlNet(config, self._specs_for, self._device)
+        return _TransformerControlNet(config, self._specs_for, self._device, self._denoiser)
+
+
+def _own_arguments(entry: Inputs) -> Inputs:
+    return {name: value for name, value in entry.items() if name not in _ABOUT_THE_NETWORK}
+
+
+@cache
+def _random_values() -> Tensor:
+    """They are drawn on the CPU, since unlike GPUs draw unlike values from one seed."""
+    return torch.randn(_MADE_UP_VALUES, generator=torch.Generator().manual_seed(0))
+
+
+def _made_up(name: str, shape: torch.Size, seed: int, device: torch.device) -> Tensor:
+    """Return a weight that keeps its input's scale, or a small bias."""
+    values = _random_values().roll(seed * 1009).to(device)
+    values = values.repeat(math.ceil(shape.numel() / len(values)))[: shape.numel()].view(shape)
+    if len(shape) > 1:
+        return values.mul_(shape[1:].numel() ** -0.5)
+    return values / 10 + (name != "bias")

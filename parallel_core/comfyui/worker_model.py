@@ -71,7 +71,7 @@ class WorkerModel:
         inferred.attach(self.network, source.inferred)
         self._weights = weights_of_rank(self._denoiser, loaded.dtypes, specs_for(self.network))
         self.shard_bytes = sum(weight.shard_bytes for weight in self._weights.values())
-        self.controlnets = ControlNets(device, specs_for)
+        self.controlnets = ControlNets(self._denoiser, device, specs_for)
 
         self._is_placed = False
         self._unpatched: set[RankWeight] = set()  # These are on the device, without a LoRA.
@@ -102,7 +102,7 @@ class WorkerModel:
     def forward(self, inputs: Inputs) -> object:
         """Run the ControlNets that `inputs` name, and then the denoiser."""
         seam = getattr(self._denoiser, loader.seam_of(self._denoiser))
-        return seam(**self.controlnets.with_residuals(input_objects.restored(inputs)))
+        return self.controlnets.forward(seam, input_objects.restored(inputs))
 
     def call_method(self, path: str, args: list[object], kwargs: Inputs) -> object:
         """Run one of the denoiser's methods that the host calls outside the forward."""
@@ -125,6 +125,7 @@ class WorkerModel:
         with (
             self.streamer.unrecorded() if self.streamer else nullcontext(),
             loading_on_use(loaders),
+            self.controlnets.for_proof(whole),
         ):
             yield
 

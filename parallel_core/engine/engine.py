@@ -1,7 +1,7 @@
 """One rank's denoiser calls: split by the plan, and replayed as CUDA graphs where they can be."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import asdict
 from functools import partial
@@ -53,7 +53,7 @@ class Engine:
         mesh: Mesh,
         device: torch.device,
         capture: Capture | None = None,
-        controlnets: Sequence[nn.Module] = (),
+        controlnets: Mapping[int, nn.Module] | None = None,
     ) -> None:
         """`capture` replaces CUDA's graphs, for tests of the replay logic."""
         self.plan = plan

@@ -1,19 +1,23 @@
 """Applies a plan's techniques to one rank's model, in the order that `techniques.ORDER` fixes."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 
 from torch import Size, nn
 
 from .. import nested
 from ..caching.decision import Agree
+from ..caching.skipping import Phase
 from ..comm.mesh import Mesh
 from ..layers import model_patches
 from ..layers.branch_state import Signature, StepInfo
 from ..nested import CONTROLNETS, Inputs
 from ..overrides import Overrides
 from ..plan import Plan
+from ..policies import policy_for
+from .controlnets import SplitControlNets
 from .mode import ExecutionMode
 from .model_plan import ModelPlan
 from .techniques.guard import GuardWeights
@@ -32,18 +36,26 @@ class SplitModel:
         model: nn.Module,
         plan: Plan,
         mesh: Mesh,
-        controlnets: Sequence[nn.Module] = (),
-        replace_blocks: Callable[[Overrides], None] = lambda _: None,
+        controlnets: Mapping[int, nn.Module] | None = None,
+        replace_blocks: Callable[[nn.Module, Overrides], None] = lambda *_: None,
     ) -> None:
-        """What `replace_blocks` puts in a block's place gets only this rank's tokens."""
-        networks = {network: ModelPlan(network, plan) for network in (model, *controlnets)}
+        """What `replace_blocks` puts in a network's blocks' place gets only this rank's tokens."""
+        networks, splits = {model: ModelPlan(model, plan)}, {}
+        for number, network in (controlnets or {}).items():
+            if (policy := policy_for(network)) and policy.stacks:
+                own_plan = replace(plan, cache="none")
+                splits[number] = SplitModel(network, own_plan, mesh, None, replace_blocks)
+            else:
+                networks[network] = ModelPlan(network, plan)
         self.model_plan = networks[model]
+        self._controlnets = SplitControlNets(self.model_plan, mesh.tokens, splits)
         self._overrides = Overrides()
         self._techniques = self.model_plan.techniques()  # The innermost comes first.
         installation = Installation(mesh, self._overrides, model, networks)
         for technique in self._techniques:
             technique.install(installation)
-        replace_blocks(self._overrides)
+        for network in networks:
+            replace_blocks(network, self._overrides)
         for technique in reversed(self._techniques):
             technique.finish_install(installation)
 
@@ -55,15 +67,21 @@ class SplitModel:
         agree: Agree = bool,
     ) -> ExecutionMode:
         """Decide how a call runs. A CUDA graph may replace `run`, so nothing is decided there."""
-        mode = ExecutionMode()
-        if self._may_keep_state(inputs):
-            call = PendingCall(step_info, self.signature(inputs), inputs, probe, agree)
-            for technique in reversed(self._techniques):
-                mode = technique.decide(call, mode)
+        if not self._may_keep_state(inputs):
+            return ExecutionMode()
+        call = PendingCall(step_info, self.signature(inputs), inputs, probe, agree)
+        return self._controlnets.decide(call, self.mode_for(call))
+
+    def mode_for(self, call: PendingCall, phase: Phase = Phase.COMPUTE) -> ExecutionMode:
+        """Have each technique decide. A ControlNet's `phase` is given by its denoiser's cache."""
+        mode = ExecutionMode(phase=phase)
+        for technique in reversed(self._techniques):
+            mode = technique.decide(call, mode)
         return mode
 
     def run(self, forward: Forward, inputs: Inputs, mode: ExecutionMode) -> object:
         """Run one pass. Every rank passes the whole inputs, and gets the whole result."""
+        inputs = self._controlnets.with_residuals(forward, inputs, mode)
         for technique in self._techniques:
             forward = partial(technique.run, forward, mode=mode)
         return forward(inputs)
@@ -77,14 +95,22 @@ class SplitModel:
         """Drop all that is kept from one call to the next."""
         for technique in self._techniques:
             technique.forget()
+        for controlnet in self._controlnets.splits.values():
+            controlnet.forget()
 
     def remove(self) -> None:
         """Give the model back as it was, except that cut weights stay cut."""
         self._overrides.undo()
+        for controlnet in self._controlnets.splits.values():
+            controlnet.remove()
 
-    def suspended(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
         """Within this the model is as `remove` leaves it. All that is kept between calls stays."""
-        return self._overrides.suspended()
+        with self._overrides.suspended(), ExitStack() as stack:
+            for controlnet in self._controlnets.splits.values():
+                stack.enter_context(controlnet.suspended())
+            yield
 
     def signature(self, inputs: Inputs) -> Signature:
         """The properties of a call that fix the sizes of all that is kept for its branch."""

@@ -3,9 +3,8 @@
 No pass changes a weight or keeps any state, and each starts from the same random seed.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
 from typing import Protocol, TypedDict
 
 import torch
@@ -57,7 +56,7 @@ def run_whole(
     model: Provable,
     inputs: Inputs,
     parts: Sequence[Inputs] = (),
-    controlnets: Sequence[nn.Module] = (),
+    controlnets: Mapping[int, nn.Module] | None = None,
 ) -> Reference | str:
     """Run the whole model on one rank alone. If it gives nothing to compare with, return why.
 
@@ -82,7 +81,7 @@ def run_rounding(
     inputs: Inputs,
     activations: Activations,
     shortcuts: Shortcuts,
-    controlnets: Sequence[nn.Module] = (),
+    controlnets: Mapping[int, nn.Module] | None = None,
 ) -> Measured | str:
     """Measure how far the whole model gets from itself by rounding alone, or return why not."""
     networks = _together(model, controlnets)
@@ -104,15 +103,20 @@ def run_split(
     unsplit: bool,
     activations: Activations,
     shortcuts: Shortcuts,
-    controlnets: Sequence[nn.Module] = (),
+    controlnets: Mapping[int, nn.Module] | None = None,
 ) -> Measured:
     """Run this rank's part of the split, with the blocks that `run_whole` has run.
 
     If the call is `unsplit`, only its weights are split.
     """
     networks = _together(model, controlnets)
+
+    def leave_out(network: nn.Module, overrides: Overrides) -> None:
+        prefix = next(f"{name}." for name, each in networks.named_children() if each is network)
+        own = {path: shortcut for path, shortcut in shortcuts.items() if path.startswith(prefix)}
+        take_shortcuts(networks, own, overrides)
+
     with model.for_proof(whole=False):
-        leave_out = partial(take_shortcuts, networks, shortcuts)
         split = SplitModel(model.network, plan, mesh, controlnets, leave_out)
         try:
             # In a run it is the host that cuts a UNet's residuals.
@@ -129,9 +133,9 @@ def run_split(
     return Measured(output=output, distances=distances)
 
 
-def _together(model: Provable, controlnets: Sequence[nn.Module]) -> nn.Module:
+def _together(model: Provable, controlnets: Mapping[int, nn.Module] | None) -> nn.Module:
     """Give all networks' layers one set of paths. A `ModuleList` would make each seem a block."""
-    return nn.Sequential(model.network, *controlnets)
+    return nn.Sequential(model.network, *(controlnets or {}).values())
 
 
 class _NoResult(Exception):

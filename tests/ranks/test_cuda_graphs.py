@@ -124,17 +124,18 @@ def test_replay_equals_eager_and_graphs_outlive_their_run(ranks, fields):
 @torch.inference_mode()
 def check_controlnet_replay(plan):
     unet, outputs = unets.build("comfy"), []
-    from parallel_core.comfyui.controlnet import ControlNets, build
+    from parallel_core.comfyui.controlnet import ControlNets
+    from parallel_core.comfyui.controlnet_config import UNET, build
 
     config = FAMILIES["sd15-small"].config | unets.SMALL_COMFY
-    config |= {"hint_channels": 3, "dtype": torch.float32, "cast": None}
+    config |= {"hint_channels": 3, "dtype": torch.float32, "cast": None, "class": UNET}
     weights = random_models.random_weights(build(config).state_dict(), dtype=torch.float32)
     for capture in (RecordedGraphs(), None):
-        controls = ControlNets(torch.device("cpu"), lambda _: {})
+        controls = ControlNets(unet, torch.device("cpu"), lambda _: {})
         controls.keep({7: config})
         controls.fill(7, weights)
         model = SimpleNamespace(
-            network=unet, forward=lambda i, c=controls: unet._forward(**c.with_residuals(i))
+            network=unet, forward=lambda i, c=controls: c.forward(unet._forward, i)
         )
         engine = Engine(
             model, plan, build_mesh(plan), torch.device("cpu"), capture, controls.networks

@@ -124,12 +124,15 @@ def test_an_idle_controlnet_stays_while_there_is_room(server, limit):
 def test_a_controlnet_that_comfyui_pages_is_rebuilt_alike(monkeypatch):
     random_models.import_comfy()
     paging = pytest.importorskip("comfy.memory_management")
-    from parallel_core.comfyui.controlnet import ControlNet, build, config_of
+    from comfy.cldm.cldm import ControlNet
+
+    from parallel_core.comfyui.controlnet_config import UNET, build, config_of
 
     config = FAMILIES["sdxl-small"].config | {
         "hint_channels": 3,
         "dtype": torch.float16,
         "cast": None,
+        "class": UNET,
     }
     weights = dict(sorted(build(config).state_dict().items()))  # A file has them in this order.
     monkeypatch.setattr(paging, "aimdo_enabled", True)

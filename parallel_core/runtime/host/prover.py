@@ -15,7 +15,7 @@ from ...batch_part import join_parts
 from ...engine.model_plan import ModelPlan
 from ...hardware.devices import is_cpu
 from ...layout import Axis
-from ...nested import CONTROLNETS, Inputs
+from ...nested import Inputs
 from ...plan import DEGREES, Plan, describe, replica_plan
 from ...proof.fewer_blocks import replaced_forward
 from ...proof.passes import OUT_OF_MEMORY, Measured, Reference
@@ -237,10 +237,7 @@ def _without_code(call: Call) -> Inputs:
     """Leave out the model patches, which may keep state, and are checked in each call anyway."""
     options = call.inputs["transformer_options"]
     kept = {name: value for name, value in options.items() if not name.startswith("patches")}
-    inputs = call.inputs | {"transformer_options": kept}
-    if call.job.plan.tp > 1:  # The workers have no file from which to take a whole ControlNet.
-        inputs.pop(CONTROLNETS, None)
-    return inputs
+    return call.inputs | {"transformer_options": kept}
 
 
 def _encoded(call: Call) -> EncodedInputs:
