@@ -15,7 +15,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
 import environment
 from two_ranks import launch
 
-_PLANS = ["ulysses=2", "ring=2", "ring=2,micro_batches=2", "tp=2", "tp=2,micro_batches=2"]
+_PLANS = [
+    *("ulysses=2", "ring=2", "ring=2,micro_batches=2", "ring=2,micro_batches=2,compression=4bit"),
+    *("tp=2", "tp=2,micro_batches=2"),
+]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

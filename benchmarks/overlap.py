@@ -1,4 +1,4 @@
-"""One of the two ranks of slow_link.py. It runs the workers' own engine, over real gloo groups."""
+"""One of the two ranks of slow_link.py. It runs the workers' own engine, over real groups."""
 
 import argparse
 import json
@@ -21,8 +21,8 @@ from parallel_core.comm.mesh import build_mesh
 from parallel_core.engine.model_plan import sharding_for
 from parallel_core.overrides import Overrides
 from report import parse_plan, parse_size
-from throttle_gloo import set_rate
-from workload import Call, Case, as_one_rank, seconds
+from two_ranks import join, timed
+from workload import Call, Case, as_one_rank
 
 
 class _Event(TypedDict):
@@ -30,14 +30,6 @@ class _Event(TypedDict):
 
     ts: float
     dur: float
-
-
-def timed(call: Call, rate: float | None) -> float:
-    """Return the slower rank's seconds. Both ranks get that answer, and so choose one rate."""
-    if dist.get_rank() == 0:
-        set_rate(rate)
-    dist.barrier()
-    return -Group.of(None).all_reduce_min(-seconds(call))
 
 
 def transfers_of(call: Call) -> Call:
@@ -52,7 +44,7 @@ def transfers_of(call: Call) -> Call:
         return noted
 
     with Overrides() as overrides:
-        for name in ("_transfer", "_all_to_all", "_sum"):
+        for name in ("_transfer", "_all_to_all", "_sum", "_start_sum"):
             overrides.set(Group, name, noting(getattr(Group, name)))
         call()
     return lambda: [work.wait() for start in seen if (work := start())]
@@ -141,11 +133,11 @@ def run_rank(user: argparse.Namespace) -> None:
     kinds: dict[tuple[int, int, int, str], list[str]] = {}
     for text in user.plan:
         plan = parse_plan(text)
-        if plan.world_size != 2 or plan.cfg > 1 or user.repeats < 1:
+        if plan.world_size != 2 or plan.cfg * plan.batch > 1 or user.repeats < 1:
             raise SystemExit(f"--plan {text}: use two ranks that talk, and one repeat or more.")
         kinds.setdefault((plan.tp, plan.patch, plan.ring, plan.patch_mode), []).append(text)
     random_models.import_comfy(use_pytorch_cross_attention=True)
-    dist.init_process_group("gloo")
+    join(user.transport)
     for texts in kinds.values():
         with ExitStack() as stack:
             compare(texts, user, stack)

@@ -3,8 +3,11 @@
 import argparse
 import copy
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from itertools import product
 from statistics import median
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -16,6 +19,7 @@ from parallel_core import Plan, parallelize
 from parallel_core.cli.options import parse_plan
 from parallel_core.comm.group import Group
 from parallel_core.library.forward import SplitForward
+from parallel_core.nested import Inputs
 from parallel_core.overrides import Overrides
 from parallel_core.plan import is_exact
 from two_ranks import join, timed
@@ -26,12 +30,19 @@ _UNSPLIT, _THEIRS = "one thread", "diffusers' Ulysses"
 _THEIRS_ON_GLOO = f"{_THEIRS} over gloo"
 
 
+class Turn(NamedTuple):
+    """A contender on a link, whose transfers take that part of a rank's compute."""
+
+    name: str
+    link: float
+
+
 def build_flux() -> nn.Module:
     torch.manual_seed(0)
     return FluxTransformer2DModel(num_layers=2, num_single_layers=4, num_attention_heads=4).eval()
 
 
-def random_inputs(batch: int) -> dict[str, Tensor]:
+def random_inputs(batch: int) -> Inputs:
     return {
         "hidden_states": torch.randn(batch, _IMAGE_TOKENS, 64),
         "encoder_hidden_states": torch.randn(batch, _TEXT_TOKENS, 4096),
@@ -69,11 +80,11 @@ def send_through(group: "dist.ProcessGroup | None", overrides: Overrides) -> Non
     overrides.set(funcol, "all_gather_tensor", all_gather)
 
 
-def predict(model: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
+def predict(model: nn.Module, inputs: Inputs) -> Tensor:
     return model(**inputs, return_dict=False)[0]
 
 
-def received_bytes(model: nn.Module, inputs: dict[str, Tensor]) -> int:
+def received_bytes(model: nn.Module, inputs: Inputs) -> int:
     """Count what the layers of a split model receive in one call, on the rank that gets most."""
     forward = SplitForward.of(model)
     assert forward
@@ -83,15 +94,52 @@ def received_bytes(model: nn.Module, inputs: dict[str, Tensor]) -> int:
     return -int(Group.of(None).all_reduce_min(-moved.blocking_bytes - moved.background_bytes))
 
 
-def uncompressed_bytes(whole: nn.Module, plan: Plan, inputs: dict[str, Tensor]) -> int:
+def uncompressed_bytes(whole: nn.Module, tp: int, inputs: Inputs) -> int:
     """Count the bytes that set a plan's slow link: those of plain tensor parallel, or ring's."""
-    plain = Plan(tp=2) if plan.tp > 1 else Plan(ring=2)
+    plain = Plan(tp=2) if tp > 1 else Plan(ring=2)
     return received_bytes(parallelize(copy.deepcopy(whole), plain), inputs)
 
 
 def report(text: str) -> None:
     if dist.get_rank() == 0:
         print(text, flush=True)
+
+
+def check(name: str, plan: Plan, model: nn.Module, inputs: Inputs, expected: Tensor) -> None:
+    """Make a contender's first calls, which may prove or compile, and hold it to the result."""
+    error = float((predict(model, inputs) - expected).norm() / expected.norm())
+    if is_exact(plan) and not error < _TOLERANCE:
+        raise SystemExit(f"{name} differs from the unsplit result by {error:.1e}.")
+    text = f"  counted     {name}: differs by {error:.1e}"
+    if SplitForward.of(model):
+        text += f", {received_bytes(model, inputs) / 1e6:.1f} MB received"
+    report(text)
+
+
+def medians(turns: dict[Turn, Callable[[], float]], repeats: int) -> dict[Turn, float]:
+    times: dict[Turn, list[float]] = {turn: [] for turn in turns}
+    for repeat in range(repeats):
+        # The order alternates, so that no contender always follows the same other one.
+        for turn in turns if repeat % 2 else reversed(turns):
+            times[turn].append(turns[turn]())
+    return {turn: median(row) for turn, row in times.items()}
+
+
+def comparisons(turn: Turn, seconds: dict[Turn, float], plans: dict[str, Plan]) -> str:
+    """Put a contender's time beside those of its baselines in the same run."""
+    baselines = {_UNSPLIT: Turn(_UNSPLIT, 0)}
+    if turn.name != _THEIRS:
+        baselines["diffusers'"] = Turn(_THEIRS, turn.link)
+    if (plan := plans[turn.name]).micro_batches > 1:
+        names = (name for name in plans if plans[name] == replace(plan, micro_batches=1))
+        baselines["without micro-batches"] = Turn(next(names, ""), turn.link)
+    if turn.link:
+        baselines["its free link"] = Turn(turn.name, 0)
+    return ", ".join(
+        f"{seconds[baseline] / seconds[turn]:.2f} times {words}"
+        for words, baseline in baselines.items()
+        if baseline in seconds
+    )
 
 
 @torch.no_grad()
@@ -103,55 +151,38 @@ def run_rank(user: argparse.Namespace) -> None:
     join(user.transport)
     whole, inputs = build_flux(), random_inputs(user.batch)
     models = {_THEIRS: with_diffusers_ulysses(copy.deepcopy(whole), None)}
-    models |= {text: parallelize(copy.deepcopy(whole), plan) for text, plan in plans.items()}
-    if user.transport == "shm":  # A user of diffusers has only gloo, which is not throttled here.
+    if user.transport == "shm" and 0 in user.link:  # Its own users have only gloo.
         gloo = dist.new_group(backend="gloo")
         assert isinstance(gloo, dist.ProcessGroup)
         models[_THEIRS_ON_GLOO] = with_diffusers_ulysses(copy.deepcopy(whole), gloo)
+    models |= {text: parallelize(copy.deepcopy(whole), plan) for text, plan in plans.items()}
     plans |= dict.fromkeys((_THEIRS, _THEIRS_ON_GLOO), Plan(ulysses=2))
 
     report(f"A batch of {user.batch} over {user.transport}; medians of {user.repeats}")
     expected = predict(whole, inputs)
     for name, model in models.items():
-        error = float((predict(model, inputs) - expected).norm() / expected.norm())
-        if is_exact(plans[name]) and not error < _TOLERANCE:
-            raise SystemExit(f"{name} differs from the unsplit result by {error:.1e}.")
-        size = ""
-        if name in user.plan:
-            size = f", {received_bytes(model, inputs) / 1e6:.1f} MB received"
-        report(f"  counted     {name}: differs by {error:.1e}{size}")
+        check(name, plans[name], model, inputs, expected)
 
-    def unsplit() -> None:
-        if dist.get_rank() == 0:
-            predict(whole, inputs)
+    unsplit = partial(timed, lambda: dist.get_rank() or predict(whole, inputs), None)
+    rates: dict[Turn, float | None] = {Turn(name, 0): None for name in models if 0 in user.link}
+    compute = 0.0
+    if slow_links := [link for link in user.link if link]:
+        compute = median(unsplit() for _ in range(3)) / 2
+        sizes = {tp: uncompressed_bytes(whole, tp, inputs) for tp in {p.tp for p in plans.values()}}
+        for link, name in product(slow_links, [_THEIRS, *user.plan]):
+            rates[Turn(name, link)] = sizes[plans[name].tp] / (link * compute)
+    turns: dict[Turn, Callable[[], float]] = {Turn(_UNSPLIT, 0): unsplit}
+    for turn, rate in rates.items():
+        turns[turn] = partial(timed, partial(predict, models[turn.name], inputs), rate)
+    seconds = medians(turns, user.repeats)
 
-    # Each contender is a name and a link, with its call and the rate of that link.
-    contenders: dict[tuple[str, float], tuple[Callable[[], object], float | None]] = {}
-    compute = median(timed(unsplit, None) for _ in range(3)) / 2
-    by_tp = {plan.tp: plan for plan in plans.values()}
-    sizes = {tp: uncompressed_bytes(whole, plan, inputs) for tp, plan in by_tp.items()}
-    for link in user.link:
-        for name, model in models.items():
-            rate = sizes[plans[name].tp] / (link * compute) if link else None
-            if not (link and name == _THEIRS_ON_GLOO):
-                contenders[name, link] = partial(predict, model, inputs), rate
-    turns = [((_UNSPLIT, 0), (unsplit, None)), *contenders.items()]
-    times: dict[tuple[str, float], list[float]] = {key: [] for key, _ in turns}
-    for repeat in range(user.repeats):
-        # The order alternates, so that no contender always follows the same other one.
-        for key, (call, rate) in turns if repeat % 2 else reversed(turns):
-            times[key].append(timed(call, rate))
-
-    one_thread = median(times[_UNSPLIT, 0])
+    one_thread = seconds[Turn(_UNSPLIT, 0)]
     report(f"  measured    {_UNSPLIT}: {one_thread * 1e3:.0f} ms")
     for link in user.link:
         part = link * compute / (one_thread / 2)  # The machine's speed may have drifted.
         report(f"Transfers take {part:.2f} of a rank's compute" if link else "Free link")
-        for name in (name for name in models if (name, link) in contenders):
-            seconds, rate = median(times[name, link]), contenders[name, link][1]
-            report(
-                f"  measured    {name}{f' at {rate / 1e6:.0f} MB/s' if rate else ''}: "
-                f"{seconds * 1e3:.0f} ms, {one_thread / seconds:.2f} times one thread, "
-                f"{median(times[_THEIRS, link]) / seconds:.2f} times diffusers'"
-            )
+        for turn in (turn for turn in rates if turn.link == link):
+            at_rate = f" at {rate / 1e6:.0f} MB/s" if (rate := rates[turn]) else ""
+            time = f"{turn.name}{at_rate}: {seconds[turn] * 1e3:.0f} ms"
+            report(f"  measured    {time}, {comparisons(turn, seconds, plans)}")
     dist.destroy_process_group()
