@@ -14,7 +14,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from .. import nested
+from .. import coroutines, nested
 from ..layers.sequence.between_blocks import BetweenBlocks
 from ..layers.sequence.by_frame import FrameLayer, LayerForward
 from ..layers.sequence.stack import Block, BlockForward, BlockOutput, Stack
@@ -166,7 +166,12 @@ class Skipping:
         return layer.unchanged(arguments) if is_skipped else run(arguments)
 
     def _next_use(self, layer: Hashable) -> Hashable:
-        """Name a layer's feature. A second stack runs once for each stream, with other values."""
+        """Name a layer's feature. A second stack runs once for each stream, with other values.
+
+        So does a layer for each micro-batch.
+        """
+        if coroutine := coroutines.current():
+            layer = (layer, coroutine.index)
         self._uses[layer] += 1
         return layer, self._uses[layer]
 

@@ -70,6 +70,9 @@ class _GroupBetweenGraphs(Group):
     def _sum(self, part: Tensor) -> None:
         self._breaks.between_graphs(partial(super()._sum, _alias(part)))
 
+    def _start_sum(self, part: Tensor) -> Work:
+        return WorkBetweenGraphs(self._breaks, partial(super()._start_sum, _alias(part)))
+
     def _all_to_all(
         self, received: Tensor, sent: Tensor, incoming: list[int], outgoing: list[int]
     ) -> Work:

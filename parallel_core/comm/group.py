@@ -130,7 +130,7 @@ class Group:
     """One rank's view of some ranks that communicate. A group of one needs no process group.
 
     It lives as long as its process group. Subclasses change how bytes move, by overriding `_sum`,
-    `_all_to_all` and `_transfer`.
+    `_start_sum`, `_all_to_all` and `_transfer`.
     """
 
     def __init__(
@@ -203,11 +203,15 @@ class Group:
         """Return the sum over the ranks. `part` may be overwritten with it."""
         part = part.contiguous()  # gloo sums other tensors wrongly, with no error.
         if self.size > 1:
-            self.traffic.blocking_bytes += 2 * part.nbytes * (self.size - 1) // self.size
-            self.traffic.blocking_collectives += 1
-            self.traffic.all_reduces += 1
+            self._count_sum(part)
             self._sum(part)
         return part
+
+    def start_all_reduce(self, part: Tensor) -> TransferHandle:
+        """Start `all_reduce` in a group of several. It counts as blocking, as `all_to_all` does."""
+        part = part.contiguous()
+        self._count_sum(part)
+        return TransferHandle(_Open(self._start_sum(part), self._unfinished), part, part)
 
     def gather(self, piece: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
         """Join every rank's piece along `dim`, where rank r's has length `sizes[r]`."""
@@ -257,6 +261,16 @@ class Group:
         if comm_buffer.route is Route.ALL:
             return comm_buffer.slot_bytes * (self.size - 1)
         return comm_buffer.received[self._neighbour_slots()].nbytes
+
+    def _count_sum(self, part: Tensor) -> None:
+        self.traffic.blocking_bytes += 2 * part.nbytes * (self.size - 1) // self.size
+        self.traffic.blocking_collectives += 1
+        self.traffic.all_reduces += 1
+
+    def _start_sum(self, part: Tensor) -> Work:
+        work = dist.all_reduce(part, dist.ReduceOp.SUM, self._process_group, True)
+        assert work is not None
+        return _Timed(work, self.waits)
 
     def _sum(self, part: Tensor) -> None:
         with self.waits.running():

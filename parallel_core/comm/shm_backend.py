@@ -5,7 +5,9 @@ barrier. A rank's own part never leaves its device, and sums are made on the dev
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,6 +24,19 @@ _TWO_ROUNDS_FROM_BYTES = 1 << 18
 
 Operator = Callable[..., Tensor]
 _ProcessGroup: Any = dist.ProcessGroup  # The overrides below match only the overloads in use.
+
+
+@dataclass(frozen=True)
+class _Reduction:
+    """An all-reduce whose first round is under way. A second round begins only in `wait`."""
+
+    first_round: Transfer
+    finish: Callable[[], object]
+
+    def wait(self) -> bool:
+        self.first_round.wait()
+        self.finish()
+        return True
 
 
 class SharedMemoryGroup(_ProcessGroup):
@@ -51,7 +66,7 @@ class SharedMemoryGroup(_ProcessGroup):
     def allgather(self, received: list[list[Tensor]], sent: list[Tensor], *_: object) -> Transfer:
         return self._gather(received[0], sent[0])
 
-    def allreduce(self, tensors: list[Tensor], options: dist.AllreduceOptions) -> Transfer:
+    def allreduce(self, tensors: list[Tensor], options: dist.AllreduceOptions) -> "_Reduction":
         """All ranks end with the same bits, as each value is added up in the order of the ranks."""
         (tensor,), operator = tensors, _operator_of(options.reduceOp)
         _check_contiguous(tensor)
@@ -61,21 +76,22 @@ class SharedMemoryGroup(_ProcessGroup):
             transfer = self._links.start(
                 [(as_bytes(values), self._others)], {self._others[0]: as_bytes(theirs)}
             )
-            transfer.wait()
-            operator(values, theirs, out=values)
-        elif values.nbytes < _TWO_ROUNDS_FROM_BYTES:
+            return _Reduction(transfer, partial(operator, values, theirs, out=values))
+        if values.nbytes < _TWO_ROUNDS_FROM_BYTES:
             slots = values.new_empty(self._size, len(values)).unbind()
-            (transfer := self._gather(slots, values)).wait()
-            _reduce(operator, slots, values)
-        else:
-            # Each rank adds up one part of the values, and then all gather the parts.
-            parts = values.split([len(part) for part in split(len(values), self._size)])
-            own = parts[self._rank]
-            slots = own.new_empty(self._size, len(own)).unbind()
-            self._all_to_all(slots, parts).wait()
+            return _Reduction(
+                self._gather(slots, values), partial(_reduce, operator, slots, values)
+            )
+        # Each rank adds up one part of the values, and then all gather the parts.
+        parts = values.split([len(part) for part in split(len(values), self._size)])
+        own = parts[self._rank]
+        slots = own.new_empty(self._size, len(own)).unbind()
+
+        def second_round() -> None:
             _reduce(operator, slots, own)
-            (transfer := self._gather(parts, own)).wait()
-        return transfer
+            self._gather(parts, own).wait()
+
+        return _Reduction(self._all_to_all(slots, parts), second_round)
 
     def broadcast(self, tensors: list[Tensor], options: dist.BroadcastOptions) -> Transfer:
         if options.rootRank == self._rank:

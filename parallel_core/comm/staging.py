@@ -117,6 +117,12 @@ class _StagedGroup(Group):
 
         _Transfer(self._staging, start, [part], [part], background=False)
 
+    def _start_sum(self, part: Tensor) -> Work:
+        def start(received: Tensor, sent: Tensor) -> Work:
+            return Group._start_sum(self, received.copy_(sent))
+
+        return _Transfer(self._staging, start, [part], [part], background=True)
+
     def _all_to_all(
         self, received: Tensor, sent: Tensor, incoming: list[int], outgoing: list[int]
     ) -> Work:

@@ -15,6 +15,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from .. import coroutines
 from ..overrides import Overrides
 
 OVERRIDE = "optimized_attention_override"  # This is ComfyUI's key in `transformer_options`.
@@ -86,7 +87,7 @@ def rebinding_seam(
     def seam(
         attend: Attend, forward: Callable[..., Output], *args: object, **kwargs: object
     ) -> Output:
-        with Overrides() as overrides:
+        with Overrides() as overrides, coroutines.hidden_from_others(overrides.suspended):
             for module, name in product(map(sys.modules.get, module_names), names):
                 # If the function has moved, `through` reports that no attention was reached.
                 if kernel := getattr(module, name, None):

@@ -1,27 +1,18 @@
 """The seams for diffusers' models. `attention.py` says what a seam is."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from .attention import Attend, Attention, Output, Seam, rebinding_seam
+from .attention import Attend, Attention, Seam, rebinding_seam
 
 
 def dispatch_seam(module_name: str) -> Seam:
     """Enter by diffusers' choice of backend, as the processors in one Python module call it."""
     return rebinding_seam([module_name], ["dispatch_attention_fn"], _dispatched_attention)
-
-
-def sdpa_seam(
-    attend: Attend, forward: Callable[..., Output], *args: object, **kwargs: object
-) -> Output:
-    """Enter by torch's `scaled_dot_product_attention`, which diffusers' other processors call."""
-    with _SdpaMode(attend):
-        return forward(*args, **kwargs)
 
 
 @torch.compiler.disable
@@ -47,40 +38,27 @@ def _dispatched_attention(
     )
 
 
-class _SdpaMode(TorchFunctionMode):
-    """Hands each `scaled_dot_product_attention` to `attend`, during one layer's forward."""
-
-    def __init__(self, attend: Attend) -> None:
-        super().__init__()
-        self._attend = attend
-
-    def __torch_function__(
-        self,
-        func: Callable[..., object],
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
-    ) -> object:
-        if func is F.scaled_dot_product_attention:
-            return self._attention(*args, **kwargs or {})
-        return func(*args, **kwargs or {})
-
-    @torch.compiler.disable
-    def _attention(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attn_mask: Tensor | None = None,
-        **options: Any,
-    ) -> Tensor:
-        def kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-            q, k, v = (tensor.transpose(1, 2) for tensor in (query, key, value))
-            return F.scaled_dot_product_attention(q, k, v, mask, **options).transpose(1, 2)
-
+@torch.compiler.disable
+def _sdpa_attention(
+    attend: Attend,
+    sdpa: Callable[..., Tensor],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    **options: Any,
+) -> Tensor:
+    def kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         q, k, v = (tensor.transpose(1, 2) for tensor in (query, key, value))
-        attention = Attention(q, k, v, _4d(attn_mask), options.get("scale"), kernel)
-        return self._attend(attention).transpose(1, 2)
+        return sdpa(q, k, v, mask, **options).transpose(1, 2)
+
+    q, k, v = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    return attend(Attention(q, k, v, _4d(attn_mask), options.get("scale"), kernel)).transpose(1, 2)
+
+
+# This enters by torch's own function, which diffusers' other processors call. A torch function mode
+# would do so too, but a micro-batch cannot give way from within torch's C++ frames.
+sdpa_seam = rebinding_seam([F.__name__], ["scaled_dot_product_attention"], _sdpa_attention)
 
 
 def _4d(mask: Tensor | None) -> Tensor | None:

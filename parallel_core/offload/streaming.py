@@ -44,6 +44,7 @@ class _DeviceBuffer:
     free: Event  # This is done when the last block that used the buffer has computed.
     filled: Event = None  # This is done when the weights of `block` have arrived.
     block: Streamed | None = None
+    users: int = 0  # So many micro-batches are within that block.
 
 
 class Streamer:
@@ -59,13 +60,8 @@ class Streamer:
         self._check_innermost()
         self.copied_bytes = 0
         self._copies, self._overrides = copies, Overrides()
-        self._buffers: list[_DeviceBuffer] = []
-        size = max(block.packing.nbytes for block in blocks)
-        for _ in blocks[:2]:
-            memory = torch.empty(size, dtype=torch.uint8, device=device)
-            views = {block: block.packing.views(memory) for block in blocks}
-            self._buffers.append(_DeviceBuffer(memory, views, copies.mark()))
-        self.buffer_bytes = size * len(self._buffers)
+        self._blocks, self._device = blocks, device
+        self._buffers = [self._new_buffer() for _ in blocks[:2]]
         # This order is a guess that each call corrects. The next call's first block comes last.
         self._next = dict(zip(blocks, [*blocks[1:], blocks[0]], strict=True))
         self._previous: Streamed | None = None
@@ -73,12 +69,15 @@ class Streamer:
             streamed = partial(self._run, block, block.module.forward)
             self._overrides.set(block.module, "forward", streamed)
 
+    @property
+    def buffer_bytes(self) -> int:
+        return sum(len(buffer.memory) for buffer in self._buffers)
+
     def refresh(self) -> None:
         """Fetch anew what was prefetched. Call this between calls if weights may have changed."""
         for buffer in self._buffers:
             buffer.block = None
-        if self._previous:
-            self._fetch(self._next[self._previous], busy=None)
+        self._prefetch()
 
     @contextmanager
     def unrecorded(self) -> Iterator[None]:
@@ -106,30 +105,47 @@ class Streamer:
     def _run(
         self, block: Streamed, forward: Callable[..., object], *args: object, **kwargs: object
     ) -> object:
-        if self._previous:
-            self._next[self._previous] = block
-        self._previous = block
-        buffer = self._fetch(block, busy=None)
-        self._fetch(self._next[block], busy=buffer)
-        self._copies.wait(buffer.filled)
-        bind(buffer.views[block])
+        # Micro-batches overlap in a block. The first binds its weights, and the last frees them.
+        buffer = self._fetch(block)
+        buffer.users += 1
+        if buffer.users == 1:
+            if self._previous:
+                self._next[self._previous] = block
+            self._previous = block
+            self._prefetch()
+            self._copies.wait(buffer.filled)
+            bind(buffer.views[block])
         try:
             return forward(*args, **kwargs)
         finally:
-            buffer.free = self._copies.mark()
-            bind(block.host_weights)
+            buffer.users -= 1
+            if not buffer.users:
+                buffer.free = self._copies.mark()
+                bind(block.host_weights)
+                self._prefetch()  # If another micro-batch is in the next block, this was put off.
 
-    def _fetch(self, block: Streamed, busy: _DeviceBuffer | None) -> _DeviceBuffer:
+    def _prefetch(self) -> None:
+        if self._previous and not all(buffer.users for buffer in self._buffers):
+            self._fetch(self._next[self._previous])
+
+    def _fetch(self, block: Streamed) -> _DeviceBuffer:
         buffer = next((buffer for buffer in self._buffers if buffer.block is block), None)
         if buffer is None:
-            buffer = next(buffer for buffer in self._buffers if buffer is not busy)
+            # Micro-batches wait for each other at self-attention, so they are seldom in 3 blocks.
+            if all(buffer.users for buffer in self._buffers):
+                self._buffers.append(self._new_buffer())
+            buffer = next(buffer for buffer in self._buffers if not buffer.users)
             target = buffer.memory[: len(block.host_buffer)]
-            buffer.block, buffer.filled = (
-                block,
-                self._copies.copy(target, block.host_buffer, buffer.free),
-            )
+            buffer.block = block
+            buffer.filled = self._copies.copy(target, block.host_buffer, buffer.free)
             self.copied_bytes += len(target)
         return buffer
+
+    def _new_buffer(self) -> _DeviceBuffer:
+        size = max(block.packing.nbytes for block in self._blocks)
+        memory = torch.empty(size, dtype=torch.uint8, device=self._device)
+        views = {block: block.packing.views(memory) for block in self._blocks}
+        return _DeviceBuffer(memory, views, self._copies.mark())
 
 
 def mark_as_wrapped(modules: Iterable[object], overrides: Overrides) -> None:

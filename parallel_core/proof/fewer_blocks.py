@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import nested
+from ..layers.micro_batches.deferred import Deferred
 from ..overrides import Overrides
 from ..policies.policy import is_block
 
@@ -162,4 +163,8 @@ def _fits(shortcut: object, arguments: dict[str, Tensor]) -> bool:
 
 def _passed_on(shortcut: object, arguments: dict[str, Tensor]) -> object:
     # These are copies, since the model may keep an argument and then write into the result.
-    return nested.map_leaves(lambda name: name and arguments[name].clone(), shortcut)
+    # A queued block's result stays as it is, so that the proof's micro-batches cross blocks too.
+    def copy(tensor: Tensor) -> Tensor:
+        return tensor if isinstance(tensor, Deferred) else tensor.clone()
+
+    return nested.map_leaves(lambda name: name and copy(arguments[name]), shortcut)

@@ -8,6 +8,7 @@ from .attention_alone import SplitAttentionAlone
 from .compile import Compile
 from .feature_cache import FeatureCaching
 from .guard import GuardWeights
+from .micro_batches import MicroBatches
 from .patch import PatchOnBands, PatchOnTokens
 from .streaming import Streaming
 from .technique import Technique
@@ -28,6 +29,8 @@ ORDER: tuple[type[Technique], ...] = (
     SplitAttentionAlone,
     SequenceParallel,
     PatchOnTokens,
+    # Each micro-batch runs all of the above, and a cache still sees the rank's tokens as one.
+    MicroBatches,
     # A skipped call must also skip the collectives above. It decides first, as decisions go from
     # the outside in, and patch parallel needs to know whether the call is skipped.
     FeatureCaching,

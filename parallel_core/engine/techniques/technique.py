@@ -9,6 +9,7 @@ from torch import nn
 from ...caching.decision import Agree
 from ...comm.mesh import Mesh
 from ...layers.branch_state import Signature, StepInfo
+from ...layers.sequence.split_stack import SplitStacks
 from ...nested import Inputs
 from ...overrides import Overrides
 from ..mode import ExecutionMode
@@ -29,6 +30,7 @@ class Installation:
     networks: "dict[nn.Module, ModelPlan]"  # The model, and the ControlNets that run within it.
     # The layers whose result is right only if their `forward` is called. Techniques add theirs.
     wrapped_layers: list[nn.Module] = field(default_factory=list)
+    stacks: list[SplitStacks] = field(default_factory=list)  # A split of the tokens adds its own.
 
 
 @dataclass(frozen=True)

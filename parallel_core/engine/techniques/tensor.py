@@ -1,8 +1,10 @@
 """Tensor parallelism: each rank holds a shard of the weights. Exact."""
 
 from ...layers import model_patches
+from ...layers.micro_batches.sums import OverlappedSums
+from ...layers.tensor.sharding import split_layers
 from ...nested import Inputs
-from ...plan import tp_ratios
+from ...plan import micro_batches_of, tp_ratios
 from ..mode import ExecutionMode
 from .technique import Forward, Installation, Technique
 
@@ -26,7 +28,12 @@ class TensorParallel(Technique):
         self._group, self._ratios = installation.mesh.tp, tp_ratios(self._plan)
         for model_plan in installation.networks.values():
             sharding = model_plan.sharding(self._group.rank)
-            sharding.install(self._group, installation.overrides)
+            sums = OverlappedSums(self._group)
+            sharding.install(self._group, installation.overrides, sums.all_reduce)
+            if micro_batches_of(self._plan) > 1 and model_plan.policy:
+                layers = split_layers([model_plan.model], model_plan.policy.shards)
+                if layers.gathered:
+                    sums.let_modulation_pass(installation.overrides, layers.columns)
             installation.wrapped_layers.extend(sharding.wrapped_layers)
 
     def run(self, forward: Forward, inputs: Inputs, mode: ExecutionMode) -> object:

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from ...caching.skipping import Phase
 from ...comm.codecs import codec_for
 from ...layers import model_patches
-from ...layers.sequence.split_stack import SplitAttention, SplitStacks, idle_attention
+from ...layers.sequence.split_stack import SplitStacks, idle_attention
+from ...layers.sequence.stack_pass import SplitAttention
 from ...layers.sequence.tokens import check_token_count
 from ...layers.sequence.ulysses_ring import SequenceAttention
 from ...nested import Inputs
-from ...plan import token_degree, token_ratios
+from ...plan import micro_batches_of, token_degree, token_ratios
 from ..mode import ExecutionMode
 from .technique import Forward, Installation, Technique
 
@@ -46,6 +47,7 @@ class TokenSplit(Technique):
             model_plan.family, model_plan.blocks, model_plan.between, group, ratios
         )
         self._stacks.wrap_attention(installation.overrides)
+        installation.stacks.append(self._stacks)
 
     def finish_install(self, installation: Installation) -> None:
         # The cut lies around the feature cache, which therefore keeps only this rank's tokens.
@@ -91,12 +93,13 @@ class SequenceParallel(TokenSplit):
     NAME = "Sequence"
 
     def applies(self) -> bool:
-        # A cache that predicts single layers needs the idle attention on one rank too.
-        needs_attention = token_degree(self._plan) > 1 or self._model_plan.predicts_layers
+        # Micro-batches, and a cache that predicts single layers, need the seam on one rank too.
+        owners = token_degree(self._plan) * micro_batches_of(self._plan)
+        needs_attention = owners > 1 or self._model_plan.predicts_layers
         return self._plan.patch == 1 and needs_attention and not self._model_plan.attention_alone
 
     def check(self) -> None:
-        if token_degree(self._plan) > 1:  # On one rank, a refusal is the cache's to give.
+        if token_degree(self._plan) > 1:  # On one rank, the technique that needs this one refuses.
             super().check()
 
     def install(self, installation: Installation) -> None:

@@ -46,7 +46,7 @@ def boundaries(kind: Kind) -> Follow:
 def boundaries_past_text(tokens: Tokens, value: Boundaries) -> Boundaries:
     """Move positions in the image to which the model has added the length of this rank's text."""
     (text,) = map(len, tokens.held(TEXT))
-    return _moved(value, lambda edge: text + tokens.position(IMAGE, edge - text))
+    return _moved(value, lambda edge: text + tokens.position(IMAGE, edge - tokens.text_of_rank))
 
 
 def _moved(value: Boundaries, position: Callable[[int], int]) -> Boundaries:

@@ -5,16 +5,13 @@ the output head runs whole too. Between them only attention looks beyond the ran
 """
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor
 
-from ... import nested
+from ... import coroutines, nested
 from ...comm.group import Group
 from ...nested import Inputs
 from ...overrides import Overrides
@@ -23,46 +20,22 @@ from ..attention import Attention, through
 from .between_blocks import BetweenBlocks
 from .by_frame import FrameLayer, LayerForward
 from .side_attention import attend_from_side
-from .stack import Block, BlockForward, BlockOutput, Stack
+from .stack import Block, BlockForward, BlockOutput
+from .stack_pass import SplitAttention, StackPass
 from .tokens import (
     IMAGE,
-    JOINT,
     SIDE,
     TEXT,
     Kind,
-    RangeMask,
     TokenLayout,
     Tokens,
     check_token_count,
 )
 
-# A `SplitAttention` attends with this rank's queries to the keys and values of all ranks.
-SplitAttention = Callable[[Attention, TokenLayout], Tensor]
 
-
-def idle_attention(attention: Attention, layout: TokenLayout) -> Tensor:
+def idle_attention(attention: Attention, _: object) -> Tensor:
     """In a skipped call the layer after the attention is predicted, and ignores its input."""
     return attention.query.new_zeros(attention.query.shape)
-
-
-@dataclass
-class _Pass:
-    """One pass through a stack. Its blocks get the same tables and masks, so each is cut once.
-
-    Attributes:
-        grid: The lengths of the whole image's token axes.
-        range_masks: The masks of self-attention, if the blocks get one for each range of queries.
-        key_mask: The mask over all ranks' keys, if the blocks build theirs from an argument.
-        arguments: By name, the last whole value of an argument, and this rank's part of it.
-    """
-
-    stack: Stack
-    tokens: Tokens
-    grid: Sequence[int]
-    range_masks: Sequence[RangeMask] = ()
-    key_mask: Tensor | None = None
-    arguments: dict[str, tuple[object, object]] = field(default_factory=dict)
-    layouts: dict[Hashable, TokenLayout] = field(default_factory=dict)
 
 
 class SplitStacks:
@@ -72,6 +45,7 @@ class SplitStacks:
 
     Attributes:
         image_tokens: How many image tokens the last call had, over all ranks.
+        is_inside_model_patch: Whether a model patch that replaces a block is calling that block.
     """
 
     def __init__(
@@ -86,11 +60,11 @@ class SplitStacks:
         self._group, self._parts = group, parts
         self._split_attention: SplitAttention | None = None
         self.image_tokens: int | None = None
-        self._pass: _Pass | None = None
-        self._ended_pass: _Pass | None = None  # A block of its second stack may still follow.
+        self._pass: StackPass | None = None
+        self._ended_pass: StackPass | None = None  # A block of its second stack may still follow.
         # Each pair is a list of residuals that the model reads, and the uncut values of that list.
         self._residuals: list[tuple[list[object], list[object]]] = []
-        self._unsplit = self._inside_model_patch = False
+        self._unsplit = self.is_inside_model_patch = False
 
     def wrap_attention(self, overrides: Overrides) -> None:
         """Send each block's self-attention to the function that `serving` is given."""
@@ -135,37 +109,46 @@ class SplitStacks:
     def inside_model_patch(self) -> Iterator[None]:
         """Within this no block cuts or gathers, as the model patch that replaces it does so."""
         with Overrides() as overrides:
-            overrides.set(self, "_inside_model_patch", True)
+            overrides.set(self, "is_inside_model_patch", True)
+            yield
+
+    @contextmanager
+    def as_micro_batch(self, own_pass: StackPass) -> Iterator[None]:
+        """Within this, and in this coroutine's turns alone, attention serves those tokens."""
+        with Overrides() as overrides, coroutines.hidden_from_others(overrides.suspended):
+            overrides.set(self, "_pass", own_pass)
             yield
 
     @property
+    def current(self) -> StackPass:
+        if self._pass is None:
+            raise RuntimeError("This block's tokens are split. Call the whole model instead.")
+        return self._pass
+
+    @property
     def tokens(self) -> Tokens:
-        return self._current().tokens
+        return self.current.tokens
 
     def cut(self, whole: Tensor, kind: Kind) -> Tensor:
         """Return this rank's part of a stream, in the form in which the blocks take it."""
         if kind is SIDE:
             return whole
-        stack = self._current().stack
-        own = self.tokens.cut(stack.flat(whole, kind), kind, 1)
-        return own if kind is TEXT else stack.shaped(own, whole)
+        stack = self.current.stack
+        return stack.shaped_as(kind, self.tokens.cut(stack.flat(whole, kind), kind, 1), whole)
 
     def gathered(self, own: Tensor, kind: Kind) -> Tensor:
         """Join all ranks' parts of a stream. This undoes `cut`."""
         if kind is SIDE:
             return own
-        current, layout = self._current(), TokenLayout(self.tokens.owned(kind), None)
-        flat, count = current.stack.flat(own, kind), layout.counts[self._group.rank]
-        real = flat[:, flat.shape[1] - count :] if self.tokens.text_first else flat[:, :count]
+        current, layout = self.current, TokenLayout(self.tokens.owned(kind), None)
+        real = self.tokens.without_stand_in(current.stack.flat(own, kind), kind)
         whole = layout.in_order(self._group.gather(real, 1, layout.counts), 1)
-        if kind is TEXT:
-            return whole
-        return current.stack.shaped(whole, own, current.grid if kind is IMAGE else ())
+        return current.stack.shaped_as(kind, whole, own, current.grid if kind is IMAGE else ())
 
     def _run_block(self, block: Block, run: BlockForward, arguments: Inputs) -> BlockOutput:
         if self._unsplit:
             return run(arguments)
-        first, last = (end and not self._inside_model_patch for end in (block.first, block.last))
+        first, last = (end and not self.is_inside_model_patch for end in (block.first, block.last))
         if first and self._split_attention is not None:
             self.enter(block, arguments)
         output = run(self._own_arguments(block, arguments, first))
@@ -191,21 +174,14 @@ class SplitStacks:
 
     def _own_arguments(self, block: Block, arguments: Inputs, first: bool) -> Inputs:
         """Cut what follows the tokens, and at a `first` block the streams too."""
-        current = self._current()
+        current = self.current
         for name, value in arguments.items():
             if name in block.streams:
                 if first:
                     arguments[name] = self.cut(value, block.streams[name])
             elif value is not None and name not in ("transformer_options", *block.stack.whole):
-                if name not in current.arguments or current.arguments[name][0] is not value:
-                    current.arguments[name] = (value, self._cut(block, name, value))
-                arguments[name] = current.arguments[name][1]
+                arguments[name] = current.own_argument(block, name, value)
         return arguments
-
-    def _current(self) -> _Pass:
-        if self._pass is None:
-            raise RuntimeError("This block's tokens are split. Call the whole model instead.")
-        return self._pass
 
     def enter(self, block: Block, arguments: Inputs) -> None:
         """Begin a pass at a stack's first block: divide the tokens, and cut the residuals."""
@@ -216,7 +192,12 @@ class SplitStacks:
         image, text = math.prod(grid), 0 if text_stream is None else text_stream.shape[1]
         check_token_count(self._family, image, self._group.size)
         tokens = Tokens(image, text, block.text_first, self._parts, self._group.rank)
-        self._pass = _Pass(block.stack, tokens, grid)
+        attend = self._split_attention
+        assert attend
+        # A side stream's attention is never stale, so that all ranks keep the same side stream.
+        from_side = partial(attend_from_side, self._group)
+        side = idle_attention if attend is idle_attention else from_side
+        self._pass = StackPass(self._family, block.stack, tokens, grid, attend, side)
         # A residual may stop short of the reference tokens, which a slice allows.
         own, self.image_tokens = slice(tokens.image.start, tokens.image.stop), image
 
@@ -236,7 +217,7 @@ class SplitStacks:
         if block.stack.gathers_text:
             output = self._with_whole_text(block, output)
         self._ended_pass = self._pass if block.stack.second else None
-        tokens, grid, self._pass = self.tokens, self._current().grid, None
+        tokens, grid, self._pass = self.tokens, self.current.grid, None
         for row, wholes in self._residuals:  # The last block's residual is added after the gather.
             row[:] = wholes
         own = len(tokens.image)
@@ -250,60 +231,10 @@ class SplitStacks:
             lambda own: self.gathered(own, TEXT) if own is text else own, output
         )
 
-    def _cut(self, block: Block, name: str, value: Any) -> object:
-        current, stack = self._current(), block.stack
-        if name in stack.range_masks:
-            current.range_masks = stack.range_masks[name](value)
-        if name in stack.follow:
-            return stack.follow[name](current.tokens, value)
-        if name not in stack.key_masks:
-            raise ValueError(
-                f"The blocks of {self._family} got an argument, {name}, that its policy does not "
-                "know how to split. Update this pack, or use tensor parallel."
-            )
-        kind = stack.key_masks[name]
-        others = current.tokens.lengths[JOINT] - value.shape[-1]
-        padding = (0, others) if (kind is TEXT) == block.text_first else (others, 0)
-        current.key_mask = F.pad(value.reshape(len(value), 1, 1, -1), padding)
-        return current.tokens.cut(value, kind, value.ndim - 1)
-
     def _attend(self, block: Block, attention: Attention) -> Tensor:
-        if self._unsplit:
-            return attention.run()
-        tokens = self.tokens
-        assert self._split_attention
-        # In a stack that has no text, the joint sequence is the image.
-        kind = JOINT
-        if block.stack.has_image_attention and attention.query.shape[1] == len(tokens.image):
-            kind = IMAGE
-        layout = self._layout(kind, attention.mask)
-        if kind is IMAGE or not tokens.stand_ins:
-            return self._split_attention(attention, layout)
-        # The stand-in for the text stays out of the attention, and gets zeros.
-        real, padding = (slice(1, None), (1, 0)) if block.text_first else (slice(-1), (0, 1))
-        query, key, value = (t[:, real] for t in (attention.query, attention.key, attention.value))
-        output = self._split_attention(
-            replace(attention, query=query, key=key, value=value), layout
-        )
-        return F.pad(output, (0, 0, 0, 0, *padding))
+        return attention.run() if self._unsplit else self.current.attend(block, attention)
 
     def _attend_from_side(self, attention: Attention) -> Tensor:
         if self._unsplit:
             return attention.run()
-        if self._split_attention is idle_attention:
-            return idle_attention(attention, self._layout(IMAGE, None))
-        # This is never stale, not even under patch parallel, so all ranks keep one side stream.
-        return attend_from_side(self._group, attention, self.tokens.image_counts)
-
-    def _layout(self, kind: Kind, mask: Tensor | None) -> TokenLayout:
-        current = self._current()
-        if mask is not None and current.key_mask is not None:
-            mask = current.key_mask  # The block's own mask covers only this rank's keys.
-        # Each layer passes a new view of the mask, so the key is its address. No other tensor can
-        # get that address, since the layout keeps the mask alive.
-        key = (kind, None if mask is None else (mask.data_ptr(), mask.shape))
-        if key not in current.layouts:
-            current.layouts[key] = TokenLayout(
-                current.tokens.owned(kind), mask, current.range_masks
-            )
-        return current.layouts[key]
+        return self.current.side_attention(attention, self.tokens.image_counts)

@@ -96,6 +96,10 @@ class Stack:
         merged = flat.movedim(1, first) if self.has_batch(like) else flat[0]
         return merged.unflatten(first, grid or (-1, *[1] * (len(self.token_axes) - 1)))
 
+    def shaped_as(self, kind: Kind, flat: Tensor, like: Tensor, grid: Sequence[int] = ()) -> Tensor:
+        """As `shaped`, for a stream of any kind."""
+        return flat if kind is TEXT else self.shaped(flat, like, grid)
+
     def grid(self, stream: Tensor) -> list[int]:
         """The lengths of a stream's token axes."""
         return [stream.shape[axis] for axis in self.token_axes]

@@ -3,8 +3,10 @@
 Image and text are both shared out, so each token has one owner and enters the softmax once.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+import copy
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from enum import Enum, auto
+from itertools import product
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -44,21 +46,59 @@ def check_token_count(family: str, tokens: int, degree: int) -> None:
         )
 
 
-class Tokens:
-    """The tokens of one pass through a stack of blocks, as one rank sees them.
+def check_micro_batch_count(family: str, fewest_tokens: int, count: int) -> None:
+    if fewest_tokens < count:
+        raise ValueError(
+            f"micro_batches is {count}, but {family} leaves a rank only {fewest_tokens} tokens of "
+            f"this latent. Use at most {fewest_tokens}, or a larger latent."
+        )
 
-    Few forwards accept an empty stream. So a rank that is left without text holds a stand-in,
-    a copy of the first text token, which takes no part in attention.
+
+class Tokens:
+    """The tokens of one pass through a stack of blocks, as one of their owners sees them.
+
+    The owners are the ranks, or else all ranks' micro-batches. Few forwards accept an empty stream.
+    So an owner that is left without text holds a stand-in, a copy of the first text token, which
+    takes no part in attention.
+
+    Attributes:
+        text_of_rank: How many text tokens the model's own forward sees on this rank.
     """
 
     def __init__(self, image: int, text: int, text_first: bool, parts: Parts, rank: int) -> None:
         self.lengths = {IMAGE: image, TEXT: text, JOINT: image + text}
         self.text_first = text_first
-        self._images, self._texts = split(image, parts), split(text, parts)
-        self.image = self._images[rank]
-        self.image_counts = [len(span) for span in self._images]
-        self.stand_ins = int(text > 0 and not self._texts[rank])
-        self._text = range(1) if self.stand_ins else self._texts[rank]
+        self._share_out(split(image, parts), split(text, parts), rank)
+        self.text_of_rank = len(self._text)
+
+    def _share_out(self, images: list[range], texts: list[range], owner: int) -> None:
+        self._images, self._texts, self._owner = images, texts, owner
+        self.image = images[owner]
+        self.image_counts = [len(span) for span in images]
+        self.stand_ins = int(self.lengths[TEXT] > 0 and not texts[owner])
+        self._text = range(1) if self.stand_ins else texts[owner]
+
+    def micro_batches(self, count: int, family: str) -> list["Tokens"]:
+        """Divide every rank's tokens again, and return the views of this rank's micro-batches."""
+        check_micro_batch_count(family, min(self.image_counts), count)
+        images, texts = (
+            [span[part.start : part.stop] for span in spans for part in split(len(span), count)]
+            for spans in (self._images, self._texts)
+        )
+        views = [copy.copy(self) for _ in range(count)]
+        for index, view in enumerate(views):
+            view._share_out(images, texts, self._owner * count + index)
+        return views
+
+    def within_rank(self, count: int) -> list["Tokens"]:
+        """Return the same micro-batches, as if the tokens that this rank holds were all."""
+        sizes = len(self.image), len(self._text)
+        return [Tokens(*sizes, self.text_first, count, index) for index in range(count)]
+
+    def without_stand_in(self, held: Tensor, kind: Kind) -> Tensor:
+        """Of the `[B, tokens, channels]` that are held here, return those that are owned."""
+        count = sum(map(len, self.owned(kind)[self._owner]))
+        return held[:, held.shape[1] - count :] if self.text_first else held[:, :count]
 
     def owned(self, kind: Kind) -> list[list[range]]:
         """Return, for each rank, the positions of its tokens in the whole stream."""
@@ -97,11 +137,21 @@ def select(tensor: Tensor, dim: int, spans: Iterable[range]) -> Tensor:
     return torch.cat([tensor.narrow(dim, span.start, len(span)) for span in spans], dim)
 
 
+def _coalesced(spans: Iterable[range]) -> list[range]:
+    """Join each span to the one before, if it begins where that one ends."""
+    joined: list[range] = []
+    for span in spans:
+        start = joined.pop().start if joined and joined[-1].stop == span.start else span.start
+        joined.append(range(start, span.stop))
+    return joined
+
+
 class TokenLayout:
     """Which rank owns each token of one attention, and the mask between any two ranges of ranks.
 
     Tokens that have been gathered lie by rank, which is not the unsplit model's order if there is
-    text. A layout lasts for one pass through a stack, whose layers all share it.
+    text. A layout lasts for one pass through a stack, whose layers all share it. Under
+    micro-batches, each of those counts as a rank here.
     """
 
     def __init__(
@@ -114,7 +164,7 @@ class TokenLayout:
         self._range_masks = range_masks
         self.counts = [sum(map(len, own)) for own in spans]
         self._spans, self._whole_mask = spans, mask
-        self._masks: dict[tuple[range, range], Tensor] = {}  # Every layer asks for the same masks.
+        self._masks: dict[Hashable, Tensor] = {}  # Every layer asks for the same masks.
         if mask is not None and mask.shape[3] != sum(self.counts):
             raise ValueError(
                 f"An attention mask of shape {tuple(mask.shape)} does not cover the "
@@ -124,10 +174,32 @@ class TokenLayout:
     def count(self, ranks: range) -> int:
         return sum(self.counts[ranks.start : ranks.stop])
 
-    def mask(self, queries: range, keys: range, heads: range | None = None) -> Tensor | None:
-        """Return the mask between the tokens of two ranges of ranks."""
+    def merged(self, count: int) -> "TokenLayout":
+        """Return the layout in which each `count` consecutive owners are one."""
+        starts = range(0, len(self._spans), count)
+        spans = [self._spans_in_order(range(start, start + count)) for start in starts]
+        return TokenLayout(spans, self._whole_mask, self._range_masks)
+
+    def within(self, ranks: range) -> "TokenLayout":
+        """Return the layout of some owners' tokens, as if there were no others and no mask."""
+        spans = self._spans_in_order(ranks)
+
+        def moved(span: range) -> range:
+            start = sum(len(other) for other in spans if other.start < span.start)
+            return range(start, start + len(span))
+
+        return TokenLayout([list(map(moved, self._spans[rank])) for rank in ranks], None)
+
+    def _spans_in_order(self, ranks: range) -> list[range]:
+        return sorted((span for rank in ranks for span in self._spans[rank]), key=lambda s: s.start)
+
+    def mask(
+        self, queries: Sequence[int], keys: range, heads: range | None = None
+    ) -> Tensor | None:
+        """Return the mask between the tokens of some ranks and those of a range of ranks."""
         if self._whole_mask is None:
             return None
+        queries = tuple(queries)
         if (queries, keys) not in self._masks:
             mask = self._whole_mask
             mask = self.by_rank(mask, 2, queries) if mask.shape[2] > 1 else mask
@@ -138,25 +210,27 @@ class TokenLayout:
     def with_range_masks(
         self,
         kernel: Callable[[Tensor, Tensor, Tensor, Tensor | None], Output],
-        queries: range,
+        queries: Sequence[int],
         keys: range,
     ) -> Callable[[Tensor, Tensor, Tensor, Tensor | None], Output]:
         """Wrap a `kernel` between two ranges of ranks, so that it runs once for each range mask."""
         if not self._range_masks:
             return kernel
-        first, first_key = (self.count(range(ranks.start)) for ranks in (queries, keys))
+        first_key = self.count(range(keys.start))
+        held = _coalesced(span for rank in queries for span in self._spans[rank])
 
         def by_range(query: Tensor, key: Tensor, value: Tensor, _: Tensor | None) -> Output:
-            outputs = []
-            for span, mask in self._range_masks:
-                start, stop = max(span.start, first), min(span.stop, first + query.shape[1])
+            outputs, done = [], 0
+            for own, (span, mask) in product(held, self._range_masks):
+                start, stop = max(span.start, own.start), min(span.stop, own.stop)
                 if start >= stop:
                     continue
                 if mask is not None:
                     mask = mask.narrow(3, first_key, key.shape[1])
                     if mask.shape[2] > 1:
                         mask = mask.narrow(2, start - span.start, stop - start)
-                outputs.append(kernel(query[:, start - first : stop - first], key, value, mask))
+                outputs.append(kernel(query.narrow(1, done, stop - start), key, value, mask))
+                done += stop - start
             columns = zip(*map(nested.tensors, outputs), strict=True)
             joined = (torch.cat(column, 1) for column in columns)
             return nested.unflatten(nested.tree_spec(outputs[0]), joined)
@@ -172,7 +246,7 @@ class TokenLayout:
 
         return ordered
 
-    def by_rank(self, in_order: Tensor, dim: int, ranks: range) -> Tensor:
+    def by_rank(self, in_order: Tensor, dim: int, ranks: Sequence[int]) -> Tensor:
         """From tokens in the unsplit model's order, take those of `ranks`, rank by rank."""
         return select(in_order, dim, (span for rank in ranks for span in self._spans[rank]))
 

@@ -59,23 +59,23 @@ class SequenceAttention:
     def __init__(
         self, group: Group, ulysses: int, ratios: Sequence[float] = (), codec: Codec = IDENTITY
     ) -> None:
-        self._codec = codec
-        self._group, self._ulysses, self._ratios = group, ulysses, ratios or [1] * group.size
+        self.codec = codec
+        self.group, self._ulysses, self._ratios = group, ulysses, ratios or [1] * group.size
         self._warned: set[str] = set()
 
     def __call__(self, attention: Attention, layout: TokenLayout) -> Tensor:
-        group, (batch, _, heads, size) = self._group, attention.query.shape
+        group, (batch, _, heads, size) = self.group, attention.query.shape
         if group.size == 1:
             kernel = layout.with_range_masks(attention.kernel, range(1), range(1))
             return kernel(attention.query, attention.key, attention.value, attention.mask)
-        heads_by_column = split_heads(heads, self._ulysses, self._ratios)
+        heads_by_column = self.heads_by_column(attention)
         width, fewest = len(heads_by_column), min(map(len, heads_by_column))
         rows = split(group.size, group.size // width)
-        all_to_all = partial(self._codec.all_to_all, group, size)
+        all_to_all = partial(self.codec.all_to_all, group, size)
         if len(rows) == 1:
-            attend: AttendHeads = partial(_attend_to_all_keys, attention, layout)
+            attend: AttendHeads = partial(attend_to_all_keys, attention, layout)
         else:
-            self._check_ring(attention, width)
+            self.check_ring(attention, width)
             ring = partial(_ring, group.rank, all_to_all, rows, attention.scale, layout)
             attend = partial(_ring_to_the_end, ring)
         # All ranks count the first row's queries, since all must make equally many transfers.
@@ -87,8 +87,12 @@ class SequenceAttention:
             return _Ulysses(group.rank, all_to_all, row, layout, attention, stages).run(attend)
         return _ring_in_stages(ring, attention, split(heads, stages))
 
-    def _check_ring(self, attention: Attention, width: int) -> None:
-        heads, ring = attention.query.shape[2], self._group.size // width
+    def heads_by_column(self, attention: Attention) -> list[range]:
+        return split_heads(attention.query.shape[2], self._ulysses, self._ratios)
+
+    def check_ring(self, attention: Attention, width: int) -> None:
+        """Refuse or warn of what a ring between rows of `width` ranks cannot serve."""
+        heads, ring = attention.query.shape[2], self.group.size // width
         if attention.overridden:
             raise ValueError(
                 "Ring attention cannot use another pack's attention override, which returns no "
@@ -106,23 +110,24 @@ class SequenceAttention:
             )
 
     def _warn_once(self, text: str) -> None:
-        if self._group.rank == 0 and text not in self._warned:
+        if self.group.rank == 0 and text not in self._warned:
             self._warned.add(text)
             log.warning(text)
 
 
-def _attend_to_all_keys(
+def attend_to_all_keys(
     attention: Attention,
     layout: TokenLayout,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     heads: range,
+    queries: Sequence[int] = (),
 ) -> Tensor:
-    """Attend under Ulysses alone, where this rank has every token of its heads."""
+    """Attend where this rank has every key of its heads. `queries` are their owners, if not all."""
     ranks = range(len(layout.counts))
-    mask = layout.mask(ranks, ranks, heads)
-    kernel = layout.with_range_masks(attention.kernel, ranks, ranks)
+    mask = layout.mask(queries or ranks, ranks, heads)
+    kernel = layout.with_range_masks(attention.kernel, queries or ranks, ranks)
     ordered = layout.with_keys_in_order(kernel)
     if not attention.overridden:
         return (ordered if attention.prefix_mask else kernel)(query, key, value, mask)

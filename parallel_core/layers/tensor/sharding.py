@@ -22,6 +22,7 @@ from ...plan import Parts, ratios_of, split
 from .shard_spec import ShardSpec
 
 Output = TypeVar("Output")
+AllReduce = Callable[[Tensor], Tensor]
 Segments = int | Sequence[int]  # This is a number of equal segments, or their sizes.
 
 # One of these attributes holds a layer's size along its weight's dimensions 0 and 1.
@@ -85,6 +86,7 @@ class Sharding:
         self._attributes: list[tuple[nn.Module, str, int]] = []
         # Each wrapper takes (group, the original forward, *args, **kwargs).
         self._wrappers: list[tuple[nn.Module, Callable[..., object]]] = []
+        self._rows: list[tuple[nn.Module, bool]] = []  # Each comes with whether the rank is spare.
         for rule in rules:
             for path, module in _matches(model, rule):
                 try:
@@ -98,10 +100,16 @@ class Sharding:
     @property
     def wrapped_layers(self) -> list[nn.Module]:
         """The layers whose weight gives a wrong result without the wrapper from `install`."""
-        return [layer for layer, _ in self._wrappers if hasattr(layer, "weight")]
+        return [layer for layer, _ in (*self._rows, *self._wrappers) if hasattr(layer, "weight")]
 
-    def install(self, group: Group, overrides: Overrides) -> None:
-        """Lower the head counts and widths, and add the collectives. This cuts no weight."""
+    def install(self, group: Group, overrides: Overrides, sum_row: AllReduce | None = None) -> None:
+        """Lower the head counts and widths, and add the collectives. This cuts no weight.
+
+        `sum_row` takes the place of the group's all-reduce for the rows.
+        """
+        for row, is_spare in self._rows:
+            summed = partial(_summed, is_spare, sum_row or group.all_reduce, row.forward)
+            overrides.set(row, "forward", summed)
         for owner, name, value in self._attributes:
             overrides.set(owner, name, value)
         for layer, wrapper in self._wrappers:
@@ -153,7 +161,7 @@ class Sharding:
         for dim, name, layer in layers:
             self._shard_layer(layer, ShardSpec.of_segments(dim, segments[name], own, units))
         inner = segments[layers[0][1]][0]  # The first column's first segment has all query heads.
-        self._wrappers += [(layer, partial(_summed, is_spare)) for layer in rows.values()]
+        self._rows += [(layer, is_spare) for layer in rows.values()]
         for path, count in _find(module, [*counted, *rule.counts]).items():
             owner, _, name = path.rpartition(".")
             shrunk = count * len(own) // units
@@ -303,10 +311,14 @@ def width_of(layer: nn.Module, dim: int) -> int:
 
 
 def _summed(
-    is_spare: bool, group: Group, forward: Callable[..., Tensor], *args: object, **kwargs: object
+    is_spare: bool,
+    all_reduce: AllReduce,
+    forward: Callable[..., Tensor],
+    *args: object,
+    **kwargs: object,
 ) -> Tensor:
     part = forward(*args, **kwargs)
-    return group.all_reduce(part.zero_() if is_spare else part)
+    return all_reduce(part.zero_() if is_spare else part)
 
 
 def _joined(sizes: list[int], group: Group, forward: Callable[..., Tensor], x: Tensor) -> Tensor:
