@@ -182,6 +182,10 @@ class LocalGroup(Group):
     def _sum(self, part: torch.Tensor) -> None:
         self.summed_bytes += part.clone().nbytes
 
+    def _start_sum(self, part: torch.Tensor) -> "LocalGroup":
+        self._sum(part)
+        return self
+
     def wait(self) -> None:
         pass
 

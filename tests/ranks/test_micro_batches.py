@@ -44,7 +44,11 @@ def check_policy(name, fields):
     assert len(own_tokens) > len(all_tokens)
 
 
-SPLITS = [{"ring": 3, "micro_batches": 2}, {"ulysses": 3, "micro_batches": 2}, {"tp": 3, "micro_batches": 3}]
+SPLITS = [
+    {"ring": 3, "micro_batches": 2},
+    {"ulysses": 3, "micro_batches": 2},
+    {"tp": 3, "micro_batches": 3},
+]
 
 
 @pytest.mark.parametrize("name", TRANSFORMERS)

@@ -214,6 +214,9 @@ class SplitStacks:
 
     def leave(self, block: Block, output: BlockOutput) -> BlockOutput:
         """End the pass at a stack's last block: return `output` with all ranks' image tokens."""
+        if block.stack.keeps_tokens:
+            self._pass = None
+            return output
         if block.stack.gathers_text:
             output = self._with_whole_text(block, output)
         self._ended_pass = self._pass if block.stack.second else None

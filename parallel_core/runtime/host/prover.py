@@ -16,7 +16,7 @@ from ...engine.model_plan import ModelPlan
 from ...hardware.devices import is_cpu
 from ...layout import Axis
 from ...nested import Inputs
-from ...plan import DEGREES, Plan, describe, replica_plan
+from ...plan import DEGREES, Plan, describe, micro_batches_of, replica_plan
 from ...proof.fewer_blocks import replaced_forward
 from ...proof.passes import OUT_OF_MEMORY, Measured, Reference
 from ...proof.proof_inputs import proof_inputs
@@ -46,7 +46,9 @@ class Claim:
         """The claims of `plan`, less all that is approximate on purpose or is no split."""
         own = replica_plan(plan)
         degrees: dict[str, Any] = {name: getattr(own, name) for name in DEGREES}
-        split = Plan(patch_mode="sync", shares=own.shares, **degrees)
+        split = Plan(
+            patch_mode="sync", shares=own.shares, micro_batches=micro_batches_of(own), **degrees
+        )
         parts = (Plan(batch=plan.batch), Plan(cfg=plan.cfg), split)
         return [Claim(part) for part in parts if part.world_size > 1]
 
