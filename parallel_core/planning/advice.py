@@ -78,7 +78,7 @@ def choose(
             if_approximate = _clearly_faster(approximate_options_for(workload, machine), ideal)
     if if_approximate:
         sentences.append(
-            f"An approximate plan, {if_approximate}, would take {_seconds(if_approximate)}"
+            f"With {if_approximate} a step would take {_seconds(if_approximate)}"
             f"{_against(if_approximate, single) if single else ''}. To allow it, turn on "
             "allow_approximate in Distri Auto Parallel."
         )
@@ -239,8 +239,8 @@ def _shortfall(
 ) -> str:
     """Say how far the closest option is from fitting, and list the changes that would do."""
     closest = closest_to_fitting(options)
-    lacking = max(closest.prediction.lacking)
-    device = closest.machine.devices[closest.prediction.lacking.index(lacking)]
+    lacking = closest.prediction.lacking
+    device = closest.machine.devices[closest.prediction.lacking_rank]
     remedies = [f"{gigabytes(lacking)} more on that device"]
     halved = replace(workload.footprint, activations=workload.footprint.activations / 2)
     changes = {

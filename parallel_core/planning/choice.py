@@ -117,7 +117,7 @@ def fastest(options: Sequence[Option]) -> Option | None:
 
 
 def closest_to_fitting(options: Sequence[Option]) -> Option:
-    return min(options, key=lambda option: max(option.prediction.lacking))
+    return min(options, key=lambda option: option.prediction.lacking)
 
 
 def prefer_loaded(

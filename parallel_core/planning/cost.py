@@ -38,18 +38,20 @@ class Prediction:
         waiting: How many of those seconds are spent waiting on links.
         hidden: For how many more the links work, while the ranks compute.
         streamed: The bytes of weights that are uploaded, to the rank that offloads the most.
-        lacking: For each rank, the bytes that do not fit even if all its blocks are offloaded.
+        lacking: The most bytes that do not fit a rank even if all its blocks are offloaded.
+        lacking_rank: That rank.
     """
 
     seconds: float
     waiting: float
     hidden: float
     streamed: float
-    lacking: tuple[float, ...]
+    lacking: float
+    lacking_rank: int
 
     @property
     def fits(self) -> bool:
-        return not any(self.lacking)
+        return not self.lacking
 
     @property
     def exposed_fraction(self) -> float:
@@ -59,22 +61,38 @@ class Prediction:
 
 def predict(workload: Workload, plan: Plan, machine: Machine) -> Prediction:
     """Predict a step of `plan`. `machine` has one device for each rank."""
-    ranks = [RankCost(workload, plan, *pair) for pair in enumerate(machine.devices)]
-    streamed = max(rank.streamed for rank in ranks)
+    replicas = [
+        _distinct_ranks(workload, plan, machine, layout_of(plan).replica_ranks(replica))
+        for replica in range(layout_of(plan).replicas)
+    ]
+    ranks = {rank: cost for replica in replicas for rank, cost in replica.items()}
+    streamed = max(cost.streamed for cost in ranks.values())
     link = machine.link_for(plan) if splits_image(plan) else None
     seconds, compute, hidden = max(
-        _replica_seconds([ranks[rank] for rank in replica], link, machine.has_nccl, streamed > 0)
-        for replica in layout_of(plan).groups("tokens", "tp")
+        _replica_seconds([*replica.values()], link, machine.has_nccl, streamed > 0)
+        for replica in replicas
     )
     remote_workers = sum(bool(machine_of(name)) for name in machine.names)
     if machine.link and remote_workers:
         # The latent goes to each remote worker, and one result comes back.
-        prompts = max(rank.prompts for rank in ranks)
+        prompts = max(cost.prompts for cost in ranks.values())
         nbytes = (remote_workers + 1) * workload.latent_bytes * prompts
         seconds += nbytes / machine.link.rate + machine.link.latency
-    lacking = tuple(rank.lacking for rank in ranks)
-    waiting = seconds - compute
-    return Prediction(seconds + _HOST_SECONDS * len(ranks), waiting, hidden, streamed, lacking)
+    worst = max(ranks, key=lambda rank: ranks[rank].lacking)
+    host, waiting = _HOST_SECONDS * plan.world_size, seconds - compute
+    return Prediction(seconds + host, waiting, hidden, streamed, ranks[worst].lacking, worst)
+
+
+def _distinct_ranks(
+    workload: Workload, plan: Plan, machine: Machine, ranks: range
+) -> dict[int, "RankCost"]:
+    """Count one replica's `ranks`, or only its worst if they are alike, which saves much time."""
+    devices = {rank: machine.devices[rank] for rank in ranks}
+    if plan.shares or workload.work.rows or len({d.speed for d in devices.values()}) > 1:
+        return {rank: RankCost(workload, plan, rank, device) for rank, device in devices.items()}
+    # The first rank gets whatever does not divide evenly.
+    fullest = min(ranks, key=lambda rank: devices[rank].free_bytes)
+    return {fullest: RankCost(workload, plan, ranks[0], devices[fullest])}
 
 
 def _replica_seconds(
@@ -111,7 +129,7 @@ class RankCost:
 
     def __init__(self, workload: Workload, plan: Plan, rank: int, device: Device) -> None:
         self._workload, self._work, self._plan = workload, workload.work, plan
-        self._speed, work = device.speed, workload.work
+        self._speed, self._on_cpu, work = device.speed, is_cpu(device.name), workload.work
         self._position = position = layout_of(plan).position(rank)
         self._micro_batches = micro_batches_of(plan)
         prompts = math.ceil(workload.prompts / plan.cfg)
@@ -120,9 +138,7 @@ class RankCost:
         self._token_fraction = ratios[position.tokens] / sum(ratios)
         self._tp_fraction = tp_ratios(plan)[position.tp] / sum(tp_ratios(plan))
         self._attention = {
-            layer: attention_cost(
-                layer, work, plan, position, ratios, self.prompts, is_cpu(device.name)
-            )
+            layer: attention_cost(layer, work, plan, position, ratios, self.prompts, self._on_cpu)
             for layer in work.attention
         }
 
@@ -157,7 +173,7 @@ class RankCost:
 
     def break_seconds(self, eager: bool) -> float:
         """Return the time of the further graphs that a call is cut into if there is no NCCL."""
-        if eager or not self._workload.uses_graphs:
+        if eager or self._on_cpu or not self._workload.uses_graphs:
             return 0
         return _BREAKS_PER_COLLECTIVE * self.traffic.blocking_collectives * self._speed.launch
 

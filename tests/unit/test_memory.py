@@ -185,7 +185,7 @@ def test_the_planner_offloads_exactly_what_the_loader_would_lack(name, fields, c
             pack_module("nodes.remote_model.capture_inputs").Step(inputs, 2, {}),
         )
         prediction = advice.option.prediction
-        assert prediction.streamed + max(prediction.lacking) == pytest.approx(lacking, abs=1)
+        assert prediction.streamed + prediction.lacking == pytest.approx(lacking, abs=1)
 
 
 @pytest.mark.skipif(not FAMILIES["minimax-small"].is_in_comfyui(), reason="an older ComfyUI")

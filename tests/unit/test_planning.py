@@ -272,7 +272,7 @@ def run_real_rank(name, size, plan, pictures=1, rate=math.inf):
     model = SimpleNamespace(network=network, forward=lambda named: seam(**named))
     with (
         pytest.MonkeyPatch.context() as patch,
-        as_one_rank(model, plan, mesh, inputs) as (call, engine),
+        as_one_rank(model, plan, mesh, inputs, pictures) as (call, engine),
         guessing_for(network),
     ):
         patch.setattr("comfy.model_management.get_free_memory", lambda *_: (1 << 40, 0))
