@@ -127,7 +127,8 @@ def predictions(folder: Path, repeats: int) -> None:
             losses += compare_picks(bench.workload, machine, measured)
     print(
         f"{sum(abs(error) <= 0.15 for error in errors)} of {len(errors)} projections are within "
-        f"15%, from {min(errors):+.0%} to {max(errors):+.0%}. The worst pick loses {max(losses):.0%}."
+        f"15%, from {min(errors):+.0%} to {max(errors):+.0%}. "
+        f"The worst pick loses {max(losses):.0%}."
     )
 
 
@@ -144,7 +145,7 @@ def compare_times(workload: Workload, machine: Machine, measured: dict[Plan, flo
 
 
 def compare_picks(workload: Workload, machine: Machine, measured: dict[Plan, float]) -> list[float]:
-    """Let the planner pick among the plans as Auto does, without approximate ones and with them."""
+    """Let the planner pick as Auto does, without the approximate plans and with them."""
     losses = []
     for approximate in sorted({not is_exact(plan) for plan in measured}):
         allowed = {plan: took for plan, took in measured.items() if approximate or is_exact(plan)}
