@@ -1,5 +1,6 @@
 """Auto, shares and the status, through the real server. Hardware is described in its cache."""
 
+import re
 import signal
 
 import psutil
@@ -26,6 +27,7 @@ from support.workflows import (
 full = pytest.mark.full
 FEATURES = UNET | TRANSFORMER
 WAN, NO_CFG = workflow_of("wan-small"), (("cfg", 1.0),)
+SLOW_LINK = 1e5  # On the described cards, WAN's keys and values then take most of a rank's compute.
 
 
 def degrees(server):
@@ -153,6 +155,54 @@ def test_a_slow_hand_made_plan_gets_a_warning(server, hardware):
     hardware(1, 1)
     server.sample(WAN, sequence(2))
     assert server.status()["run"]["warning"] is None
+
+
+def test_micro_batches_left_open_follow_the_link(server, hardware):
+    def plan_of(*nodes):
+        assert server.error(WAN, *nodes) < TOLERANCE
+        run = server.status()["run"]
+        assert run["verified"]
+        return run["plan"], server.last_reports()[0]["traffic"]["exact"]["blocking_collectives"]
+
+    hardware(1, 1)
+    plan, collectives = plan_of(sequence(ring=2))
+    assert plan == "ring 2"
+    hardware(1, 1, link=SLOW_LINK, memory=1e11)
+    for _ in range(2):  # The second run begins with the first one's number.
+        plan, more = plan_of(sequence(ring=2))
+        assert re.fullmatch(r"ring 2 with [234] micro-batches", plan) and more > collectives
+    assert "micro-batches hide the link" in server.status()["run"]["reason"]
+    assert plan_of(sequence(ring=2, micro_batches=1)) == ("ring 2", collectives)
+    hardware(1, 1)
+    assert plan_of(sequence(ring=2, micro_batches=0)) == ("ring 2", collectives)
+
+
+@full
+def test_micro_batches_of_two_nodes_and_of_models_that_can_have_none(server, hardware):
+    hardware(1, 1, 1, 1)
+    for nodes in ([tp(2, micro_batches=3), sequence(2)], [tp(2), sequence(2, micro_batches=3)]):
+        assert server.error(WAN, *nodes) < TOLERANCE
+        assert server.status()["run"]["plan"].endswith("3 micro-batches")
+    hardware(1, 1, link=SLOW_LINK, memory=1e11)
+    assert server.error(WAN, tp(2)) < TOLERANCE
+    assert "micro-batches" in server.status()["run"]["plan"]
+    assert server.error(Workflow(), tp(2)) < TOLERANCE
+    assert server.status()["run"]["plan"] == "tensor parallel 2"
+    server.sample(WAN, tp(1, micro_batches=2))
+    assert "micro_batches has no effect" in server.log()
+
+
+def test_auto_shares_out_a_batch_and_names_a_slow_link(server, hardware):
+    one = WAN.but(sampler=NO_CFG)
+    hardware(1, 1, link=SLOW_LINK / 3)
+    assert server.error(one.but(shape=(2, *WAN.shape[1:])), auto()) < TOLERANCE
+    assert degrees(server) == {"batch": 2}
+    assert server.error(one, auto()) < TOLERANCE
+    reason = server.status()["run"]["reason"]
+    assert "holds this run back" in reason and "turn on allow_approximate" in reason
+    server.sample(one, auto(approximate=True))
+    assert f"With {server.status()['run']['plan']} a step would take" in reason
+    assert "compression" in server.status()["run"]["plan"]
 
 
 def test_unequal_cards_get_unequal_shares_by_themselves(server, hardware):
