@@ -40,15 +40,17 @@ class BatchPart(NamedTuple):
             self.prompts.start : self.prompts.stop, self.pictures.start : self.pictures.stop
         ]
 
-    def take(self, value: object) -> Any:
-        """Cut every tensor that has one entry per sample. The others broadcast, and stay whole."""
+    @property
+    def is_contiguous(self) -> bool:
+        """Whether its samples are neighbours in the batch, so that `take` need not copy them."""
+        return len(self.prompts) == 1 or len(self.pictures) == self.all_pictures
 
-        def cut(tensor: Tensor) -> Tensor:
-            is_per_sample = tensor.shape[:1] == (self.batch_size,)
-            return self.view_in(tensor).flatten(0, 1) if is_per_sample else tensor
-
-        # A ControlNet repeats one residual for several blocks, and that must travel only once.
-        return nested.map_distinct(cut, value)
+    def take(self, whole: Tensor) -> Tensor:
+        """Cut a tensor that has one entry per sample. Any other broadcasts, and stays whole."""
+        if whole.shape[:1] != (self.batch_size,):
+            return whole
+        own = self.view_in(whole).flatten(0, 1)
+        return own if self.is_contiguous else own.contiguous()
 
 
 def join_parts(results: Mapping[BatchPart, object]) -> Any:

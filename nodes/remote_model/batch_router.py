@@ -32,7 +32,7 @@ from ...parallel_core.batch_part import join_parts
 from ...parallel_core.layers.model_patches import PatchRejected
 from ...parallel_core.layout import Axis
 from ...parallel_core.plan import layout_of
-from ...parallel_core.runtime.host.batch_cut import CallPart, cut_call, pictures_in
+from ...parallel_core.runtime.host.batch_cut import CallPart, PartCopies, cut_call, pictures_in
 from ...parallel_core.runtime.job import Call
 from . import refusals
 from .comfy_types import StepConds
@@ -87,6 +87,7 @@ class BatchRouter:
 
     def __init__(self, send: Send, warnings: RunWarnings, has_written_policy: bool) -> None:
         self._send, self._warnings, self._has_written_policy = send, warnings, has_written_policy
+        self._copies = PartCopies()
         self._pair: _Pair | None = None
         # A call that is not cut by prompt goes to these replicas, which hold its branch's state.
         self._cfg_rank = 0
@@ -158,7 +159,7 @@ class BatchRouter:
     def _cut_and_send(self, *calls: _Outgoing) -> list[object]:
         """Send all parts of these calls at once, and return each call's whole output."""
         axes = [self._axes(outgoing) for outgoing in calls]
-        parts = list(map(_parts_by_replica, calls, axes))
+        parts = list(map(self._parts_by_replica, calls, axes))
         outputs = self._send({replica: part.call for own in parts for replica, part in own.items()})
         joined = []
         for outgoing, own_axes, own in zip(calls, axes, parts, strict=True):
@@ -171,6 +172,13 @@ class BatchRouter:
                 self._warn_of_lost_cuts(outgoing, own_axes)
                 joined.append(join_parts(results))
         return joined
+
+    def _parts_by_replica(self, outgoing: _Outgoing, axes: Axes) -> dict[int, CallPart]:
+        layout, parts = layout_of(outgoing.call.job.plan), {}
+        for part in cut_call(outgoing.call, outgoing.chunks, axes, self._copies):
+            cfg_rank = (outgoing.cfg_rank + part.cfg_rank) % layout.cfg
+            parts[layout.replica_at(part.batch_rank, cfg_rank)] = part
+        return parts
 
     def _axes(self, outgoing: _Outgoing) -> Axes:
         """Choose the finest cut that the plan offers and the call's model patches may bear."""
@@ -199,14 +207,6 @@ def _offered_axes(outgoing: _Outgoing) -> list[Axis]:
     if plan.cfg > 1 and pictures and outgoing.chunks > 1 and not outgoing.is_paired:
         offered.append("cfg")
     return offered
-
-
-def _parts_by_replica(outgoing: _Outgoing, axes: Axes) -> dict[int, CallPart]:
-    layout = layout_of(outgoing.call.job.plan)
-    return {
-        layout.replica_at(part.batch_rank, (outgoing.cfg_rank + part.cfg_rank) % layout.cfg): part
-        for part in cut_call(outgoing.call, outgoing.chunks, axes)
-    }
 
 
 def _batched_with_first(conds: StepConds, x: Tensor, sigma: Tensor) -> set[int]:

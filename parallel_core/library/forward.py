@@ -25,6 +25,8 @@ from ..overrides import Overrides
 from ..plan import Plan, describe, split
 from ..planning.memory import RankMemory, check_state_fits, footprint_of
 from . import foreign_hooks, offload
+from .batch_parallel import BatchParallel
+from .batch_proof import BatchProof
 from .graphs import GraphGate
 from .runs import Runs
 from .second_call import SecondCall, both_results
@@ -64,8 +66,8 @@ class _ScriptModel:
 class SplitForward:
     """The library's front end to the engine. Making one installs it as the model's `forward`.
 
-    It does what a host and its workers would: it shares rank 0's inputs, divides the batch for
-    CFG parallel, and owns the weights' shards and offload. Each rank of a script has one, until
+    It does what a host and its workers would: it shares rank 0's inputs, divides the batch among
+    the replicas, and owns the weights' shards and offload. Each rank of a script has one, until
     `parallelize` replaces the plan.
     """
 
@@ -85,6 +87,8 @@ class SplitForward:
         sharding_for(model, plan, mesh.tp.rank).cut_weights()
         self._offload = offload.Offload(model, resident_percent) if resident_percent < 100 else None
         self._runs, self._second = Runs(), SecondCall(model, mesh)
+        self._batch_parallel = BatchParallel(plan, mesh, self._run)
+        self._batch_proof = BatchProof(self._denoiser, plan, mesh.world)
         self._logged_run = -1
         self._sizes_that_fit: set[Signature] = set()
         # The name of an offload of diffusers' that was there first, and lies inside our wrappers.
@@ -137,14 +141,15 @@ class SplitForward:
             self._follow_the_model(modules, foreign_offload)
             self._check(inputs)
             self._check_memory(inputs)
+            self._batch_proof.require(self._engine, inputs)
             if self._may_capture:
                 self._graphs.prepare(inputs, device)
             return self._split_batch(inputs)
 
     def _split_batch(self, inputs: Inputs) -> object:
-        """CFG parallel. With no host to join the replicas' results, an all-gather does."""
+        """CFG parallel, around batch parallel. With no host, an all-gather joins the halves."""
         cfg, batch = self._mesh.cfg, len(nested.tensors(inputs)[0])
-        run = partial(self._run, cfg.all_true)
+        run = partial(self._batch_parallel.run, cfg.all_true)
         if cfg.size == 1:
             return run(inputs)
         if batch > 1:
@@ -159,7 +164,7 @@ class SplitForward:
             return both_results(own, cfg)[0] if self._engine.model_plan.keeps_state else own
 
         # Two different calls each decide about their own cache, as they would on one device.
-        return self._second.run(inputs, on_both_groups, partial(self._run, bool))
+        return self._second.run(inputs, on_both_groups, partial(self._batch_parallel.run, bool))
 
     def _run(self, agree: Agree, inputs: Inputs) -> object:
         """Run one call in this rank's replica. The caller owns the result."""

@@ -48,7 +48,7 @@ class Job:
 
     @property
     def group_plan(self) -> Plan:
-        """The plan that a worker sees. The host does CFG parallel, so this one has none."""
+        """The plan that a worker sees. The host cuts the batch, so this one is a replica's."""
         return replica_plan(self.plan)
 
 

@@ -1,5 +1,7 @@
 """How the host cuts and pairs a step's calls, with a function in place of the workers."""
 
+import weakref
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -192,6 +194,20 @@ def test_a_residual_that_repeats_is_cut_once_and_a_table_not_at_all(workers):
     first, second = workers.calls[1].inputs["control"]["input"]
     assert first is second and first.tolist() == [1, 3]
     assert workers.calls[1].inputs["table"].tolist() == [0, 1, 2]
+
+
+def test_unchanged_conditioning_is_cut_once_and_nothing_outlives_its_snapshot(workers):
+    batch_router, hint = router(workers), torch.arange(6)
+    for _ in range(2):
+        call = replace(call_of([1, 2, 3, 4, 5, 6], cfg=1, batch=2), is_snapshot=True)
+        call.inputs["hint"] = hint
+        batch_router.call(call, 2)
+    hints = [part.inputs["hint"] for part in workers.calls]
+    assert hints[0] is hints[2] and hints[1] is hints[3]
+    assert [own.tolist() for own in hints[:2]] == [[0, 1, 3, 4], [2, 5]]
+    latents = [weakref.ref(part.inputs["x"]) for part in workers.calls[:2]]
+    workers.calls.clear()
+    assert [latent() for latent in latents] == [None, None]
 
 
 def evaluate_pair(batch_router, first, second):
