@@ -17,6 +17,7 @@ from environment import CACHE
 from families import FAMILIES, Family
 from parallel_core import Plan
 from parallel_core.cli import options
+from parallel_core.comfyui.setup import compute_dtype
 from parallel_core.comfyui.source import Source
 from parallel_core.plan import describe
 from savings import offload_cost, skip_cost
@@ -78,6 +79,7 @@ def main(user: argparse.Namespace) -> None:
     random_models.import_comfy("cuda" if on_gpu else "cpu", **flags)
     import comfy.sd
 
+    import against_plain
     import controlnet
     import own_split
     from timing import Timing
@@ -102,6 +104,9 @@ def main(user: argparse.Namespace) -> None:
         def measure(plan: Plan) -> None:
             if user.resident is not None or user.cap:
                 offload_cost(source, case, plan, user.repeats, user.resident, user.cap)
+            elif user.against_plain:
+                dtype, device = compute_dtype(stock.model), stock.load_device
+                against_plain.compare(source, case, plan, dtype, device, user.repeats)
             elif user.controlnet:
                 controlnet.compare(stock, source, case, plan, user.repeats)
             elif plan.cache != "none":
@@ -111,7 +116,7 @@ def main(user: argparse.Namespace) -> None:
 
         try:
             for_each_plan(measure)
-            if any(plan.cfg > 1 for plan in plans):
+            if any(plan.cfg > 1 for plan in plans) and not user.against_plain:
                 print("\nComfyUI's own CFG split beside ours, through the sampler", flush=True)
                 if reason := own_split.obstacle(case, on_gpu):
                     print(f"  measured    not run: {reason}")

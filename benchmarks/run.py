@@ -36,8 +36,10 @@ def parse_arguments() -> argparse.Namespace:
     add("--latency", type=float, default=30, metavar="US", help="of a blocking collective")
     add("--repeats", type=int, default=5)
     add("--measured-only", action="store_true", help="no rank share and no projection")
+    add("--against-plain", action="store_true",
+        help="only the rank share, against that without compression and micro-batches")  # fmt: skip
     add("--controlnet", action="store_true",
-        help="for a UNet: whole steps, with one ControlNet and without")  # fmt: skip
+        help="whole steps, with one ControlNet and without")  # fmt: skip
     add("--same-attention", action="store_true",
         help="on a CPU, give stock torch's attention, as the workers have")  # fmt: skip
     add("--cpu", action="store_true", help="even if there is a GPU")

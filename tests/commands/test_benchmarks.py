@@ -70,6 +70,22 @@ def test_benchmark_labels_each_kind_of_figure():
     assert printed.count("projected") == 2
 
 
+@pytest.mark.full
+def test_benchmark_times_a_rank_share_against_the_plain_one():
+    plans = ["ring=2,compression=residual", "ulysses=2,micro_batches=2", "tp=2,micro_batches=2"]
+    options = ["--model=flux-small", "--size=128", "--against-plain", "--repeats=1"]
+    printed = benchmark(*options, "--plan", *plans)
+    assert len(re.findall(r"rank share .* micro-batches: [-+].*%", printed)) == len(plans)
+
+
+@pytest.mark.full
+def test_the_small_flux_runs_beside_diffusers_on_a_free_and_a_slow_link():
+    script = [sys.executable, ROOT / "benchmarks/against_diffusers.py"]
+    printed = subprocess.check_output([*script, "--plan=ring=2", "--repeats=1"], text=True)
+    assert len(re.findall(r"counted .* differs by", printed)) == 3
+    assert re.search(r"measured +ring=2 at \d+ MB/s: .* times its free link", printed)
+
+
 COMPARE = """
 import sys, torch
 sys.path[:0] = ["scripts", "benchmarks"]

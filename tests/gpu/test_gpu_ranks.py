@@ -1,6 +1,7 @@
 """Kernels, transports, the library and the doctor on a GPU, without a server."""
 
 import os
+import random
 from unittest import mock
 
 import pytest
@@ -8,13 +9,16 @@ import torch
 
 from parallel_core import Plan, parallelize
 from parallel_core.cli.main import main
+from parallel_core.comm import shm_links
 from parallel_core.comm.backends import NCCL_WITH_GLOO
+from parallel_core.comm.downloads import differs, download, upload
+from parallel_core.comm.mesh import build_mesh
 from parallel_core.comm.transport import SHM_BACKEND
 from parallel_core.engine.sdpa_autotune import FastestAttention
 from parallel_core.layers.sequence.partial_attention import attend_to_part, merge
 from support import pipelines
 from support.attention import random_mask, sdpa
-from support.long_messages import check_long_messages
+from support.long_messages import check_long_messages, open_transfers
 from support.tiny_models import TINY
 from support.tolerance import TOLERANCE, relative_error
 
@@ -102,6 +106,33 @@ def test_the_library_replays_and_follows_a_lora(ranks, name, fields, backend):
 
 def test_long_messages_go_through_pinned_shared_memory(ranks):
     ranks(3, check_long_messages, "cuda")
+
+
+def check_waits_in_any_order():
+    mesh = build_mesh(Plan(ulysses=3))
+    with torch.device("cuda"), mock.patch.object(shm_links, "CHUNK_BYTES", 512):
+        opened = open_transfers([mesh.tokens, mesh.background], 7)
+        random.Random(mesh.tokens.rank).shuffle(opened)
+        assert all(handle.wait().equal(expected) for handle, expected in opened)
+
+
+def test_open_transfers_between_cards_may_be_waited_for_in_any_order(ranks):
+    ranks(3, check_waits_in_any_order)
+
+
+def test_a_comparison_with_a_download_waits_for_the_gpu_once():
+    in_ram = [torch.randn(3, 5).bfloat16(), torch.arange(7), torch.randn(64, 64).mT]
+    torch.zeros(1, device="cuda")
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with pytest.warns(UserWarning, match="called a synchronizing") as waits:
+            tensors = [upload(tensor, torch.device("cuda")) for tensor in in_ram]
+            flags = [differs(tensors[0], tensors[0].clone()), differs(tensors[2], tensors[2].mT)]
+            read = download([*flags, *tensors])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(waits) == 1 and list(map(bool, read[:2])) == [False, True]
+    torch.testing.assert_close(read[2:], in_ram, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("transport", ["", "shm"])

@@ -29,7 +29,7 @@ from parallel_core.comm.rendezvous import open_store
 from parallel_core.comm.shm_buffer import SLOTS, buffer_bytes
 from parallel_core.comm.transport import SHM_BACKEND
 from parallel_core.hardware import shared_memory
-from support.long_messages import LONGER_THAN_THE_BUFFER, check_long_messages
+from support.long_messages import LONGER_THAN_THE_BUFFER, check_long_messages, open_transfers
 
 pytestmark = pytest.mark.windows
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc, or needs gloo")
@@ -116,18 +116,6 @@ def check_slow_copies():
 def test_flags_follow_slow_copies_and_a_ranks_own_share_is_never_copied_out(ranks):
     # A trade is two shares out and two in. A gather's piece goes out once, for both readers.
     assert ranks(3, check_slow_copies) == [(4000, 3000)] * 3
-
-
-def open_transfers(groups, count):
-    """Start transfers of several buffers each. Return their handles, and what each must bring."""
-    rank, peers, opened = dist.get_rank(), range(dist.get_world_size()), []
-    for index in range(count):
-        sizes = dict.fromkeys(peers, length := 700 * index + 1)
-        ramp = torch.arange(length) + 10**6 * index
-        sent = torch.cat([ramp + 10**5 * rank + 10**4 * peer for peer in peers])
-        expected = torch.cat([ramp + 10**5 * peer + 10**4 * rank for peer in peers])
-        opened.append((groups[index % len(groups)].all_to_all(sent, sizes, sizes), expected))
-    return opened
 
 
 @torch.inference_mode()

@@ -1,6 +1,7 @@
-"""A check, for three ranks, of messages that are longer than the shared-memory buffer."""
+"""Messages that are longer than the shared-memory buffer, and several that are open at once."""
 
 import torch
+import torch.distributed as dist
 
 from parallel_core import Plan
 from parallel_core.comm.mesh import build_mesh
@@ -40,3 +41,15 @@ def _check_long_messages():
     assert group.gather(pieces[rank], 0, [len(p) for p in pieces]).equal(torch.cat(pieces))
     expected = torch.cat([message(peer, rank) for peer in peers])
     assert second.wait().equal(expected + 1) and first.wait().equal(expected)
+
+
+def open_transfers(groups, count):
+    """Start transfers of growing length. Return their handles, and what each must bring."""
+    rank, peers, opened = dist.get_rank(), range(dist.get_world_size()), []
+    for index in range(count):
+        sizes = dict.fromkeys(peers, length := 700 * index + 1)
+        ramp = torch.arange(length) + 10**6 * index
+        sent = torch.cat([ramp + 10**5 * rank + 10**4 * peer for peer in peers])
+        expected = torch.cat([ramp + 10**5 * peer + 10**4 * rank for peer in peers])
+        opened.append((groups[index % len(groups)].all_to_all(sent, sizes, sizes), expected))
+    return opened
