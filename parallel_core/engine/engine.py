@@ -226,5 +226,7 @@ class Engine:
         before = self._mesh.traffic.snapshot()
         with without_uploads(self._model.network, self.model_plan.policy):
             output = self._split.run(forward, inputs, mode)
-        self._traffic[mode.name] = self._mesh.traffic.since(before)
+        # A call that starts its bases moves more, and must not stand for the replays after it.
+        if not (mode.base_mode.is_first and mode.name in self._traffic):
+            self._traffic[mode.name] = self._mesh.traffic.since(before)
         return output

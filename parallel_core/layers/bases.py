@@ -1,5 +1,6 @@
 """Decides which bases of the `residual` codec a call uses, and whether it starts them afresh."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 from ..comm.codecs.residual import BaseBuffers
@@ -12,12 +13,14 @@ class Bases(BranchState):
     Attributes:
         current: Whether the buffers belong to this branch, and no call has left them half written.
         lagging: Whether the last call was stale, so that its changes have not been received yet.
+        order: What has fixed the order of the last call's messages, beside its signature.
     """
 
     def __init__(self, signature: Signature) -> None:
         super().__init__(signature)
         self.buffers = BaseBuffers()
         self.current = self.lagging = False
+        self.order: Hashable = None
 
 
 @dataclass(frozen=True)
@@ -29,14 +32,18 @@ class BaseMode:
 
 
 def decide_bases(
-    branches: Branches[Bases], step_info: StepInfo, signature: Signature, skipped: bool
+    branches: Branches[Bases],
+    step_info: StepInfo,
+    signature: Signature,
+    skipped: bool,
+    order: Hashable,
 ) -> BaseMode:
     """Decide for one call. One that a cache has `skipped` sends nothing, so its bases stay true."""
     bases, known = branches.find(step_info, signature)
     if bases is None:
         return BaseMode()
-    was_current = known and bases.current
-    bases.current = was_current or not skipped
+    was_current = known and bases.current and bases.order == order
+    bases.current, bases.order = was_current or not skipped, order
     return BaseMode() if skipped else BaseMode(bases, is_first=not was_current)
 
 

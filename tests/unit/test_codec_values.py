@@ -1,53 +1,21 @@
 """What each codec does to values, and what it costs, with both of its ends in one process."""
 
-from contextlib import nullcontext
-
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from parallel_core import Plan, nested
-from parallel_core.comm.codecs import ResidualCodec, codec_for
+from parallel_core import nested
+from parallel_core.comm.codecs import ResidualCodec
 from parallel_core.comm.codecs.residual import BaseBuffers
+from support.compression import Link
 from support.recorded_graphs import RecordedGraphs
 
 NAMES = ["8bit", "4bit", "residual"]
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 # A value returns within this fraction of its scale group's largest, at a first step.
 HALF_STEP = {"8bit": 1 / 254, "4bit": 1 / 14, "residual": 1 / 14}
-
-
-class Link:
-    """A sender and a receiver, each with bases of its own."""
-
-    def __init__(self, name, head_size):
-        self.codec, self.head_size = codec_for(Plan(ring=2, compression=name)), head_size
-        self.bases, self.steps = (BaseBuffers(), BaseBuffers()), 0
-
-    def send(self, values):
-        with self._serving(self.bases[0]):
-            part = self.codec.part(len(values), self.head_size, values)
-            encoded = values.new_empty(part.nbytes, dtype=torch.uint8)
-            part.encode(values, encoded)
-            part.follow(encoded)
-        self.nbytes = part.nbytes
-        return encoded
-
-    def receive(self, encoded, out):
-        with self._serving(self.bases[1]):
-            self.codec.part(len(out), self.head_size, out).decode(encoded, out)
-        self.steps += 1
-        return out
-
-    def __call__(self, values):
-        return self.receive(self.send(values), torch.empty_like(values))
-
-    def _serving(self, bases):
-        if isinstance(self.codec, ResidualCodec):
-            return self.codec.serving(bases, is_first=self.steps == 0)
-        return nullcontext()
 
 
 def largest_of_own_group(values, width):

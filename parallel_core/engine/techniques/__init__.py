@@ -10,6 +10,7 @@ from .feature_cache import FeatureCaching
 from .guard import GuardWeights
 from .micro_batches import MicroBatches
 from .patch import PatchOnBands, PatchOnTokens
+from .residual import ResidualCompression
 from .streaming import Streaming
 from .technique import Technique
 from .tensor import TensorParallel
@@ -31,6 +32,8 @@ ORDER: tuple[type[Technique], ...] = (
     PatchOnTokens,
     # Each micro-batch runs all of the above, and a cache still sees the rank's tokens as one.
     MicroBatches,
+    # Patch parallel adds to its decision, and it needs to know whether the call is skipped.
+    ResidualCompression,
     # A skipped call must also skip the collectives above. It decides first, as decisions go from
     # the outside in, and patch parallel needs to know whether the call is skipped.
     FeatureCaching,

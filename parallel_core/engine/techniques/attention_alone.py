@@ -4,7 +4,6 @@ from functools import partial
 
 from torch import Tensor
 
-from ...comm.codecs import codec_for
 from ...layers.attention import Attention
 from ...layers.sequence.attention_alone import attend_by_heads
 from ...nested import Inputs
@@ -32,7 +31,7 @@ class SplitAttentionAlone(Technique):
         alone = self._model_plan.attention_alone
         assert alone
         self._group, self._is_unsplit = installation.mesh.tokens, False
-        self._codec = codec_for(self._plan)
+        self._codec = installation.codec
         for layer in alone.layers_of(installation.model):
             forward = partial(alone.seam, self._attend, layer.forward)
             installation.overrides.set(layer, "forward", forward)

@@ -12,7 +12,6 @@ from torch import nn
 
 from ... import nested
 from ...caching.skipping import Phase
-from ...comm.codecs import codec_for
 from ...layers import model_patches
 from ...layers.bases import with_staleness
 from ...layers.branch_state import Signature, StepInfo
@@ -32,7 +31,7 @@ class _PatchParallel(Technique):
 
     def install(self, installation: Installation) -> None:
         super().install(installation)
-        self._mesh, self._codec = installation.mesh, codec_for(self._plan)
+        self._mesh, self._codec = installation.mesh, installation.codec
         self.forget()
 
     def forget(self) -> None:

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from torch import nn
 
 from ...caching.decision import Agree
+from ...comm.codecs import Codec, codec_for
 from ...comm.mesh import Mesh
 from ...layers.branch_state import Signature, StepInfo
 from ...layers.sequence.split_stack import SplitStacks
@@ -31,6 +33,11 @@ class Installation:
     # The layers whose result is right only if their `forward` is called. Techniques add theirs.
     wrapped_layers: list[nn.Module] = field(default_factory=list)
     stacks: list[SplitStacks] = field(default_factory=list)  # A split of the tokens adds its own.
+
+    @cached_property
+    def codec(self) -> Codec:
+        """All techniques send through this one object, since `residual` counts a call's parts."""
+        return codec_for(self.networks[self.model].plan)
 
 
 @dataclass(frozen=True)

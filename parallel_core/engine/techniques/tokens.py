@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from ...caching.skipping import Phase
-from ...comm.codecs import codec_for
 from ...layers import model_patches
 from ...layers.sequence.split_stack import SplitStacks, idle_attention
 from ...layers.sequence.stack_pass import SplitAttention
@@ -106,7 +105,7 @@ class SequenceParallel(TokenSplit):
         super().install(installation)
         plan, group = self._plan, installation.mesh.tokens
         self._attention = SequenceAttention(
-            group, plan.ulysses, token_ratios(plan), codec_for(plan)
+            group, plan.ulysses, token_ratios(plan), installation.codec
         )
 
     def _compute(self, forward: Forward, inputs: Inputs, mode: ExecutionMode) -> object:

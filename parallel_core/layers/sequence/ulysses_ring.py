@@ -8,7 +8,7 @@ follow from the split rule, so none is sent, and the CPU never waits for the GPU
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import groupby
 
@@ -33,7 +33,7 @@ AttendHeads = Callable[[Tensor, Tensor, Tensor, range], Tensor]
 # A `Ring` takes the same. It yields None once its last transfer is under way, and then its output.
 Ring = Callable[[Tensor, Tensor, Tensor, range], Iterator[Tensor | None]]
 # `AllToAll` is `Group.all_to_all`, with the values encoded by a codec.
-AllToAll = Callable[[Tensor, Mapping[int, int], Mapping[int, int]], Incoming]
+AllToAll = Callable[..., Incoming]
 
 log = logging.getLogger("distri")
 
@@ -156,11 +156,14 @@ def _ring(
     after, before = (rows[(row + offset) % len(rows)][column] for offset in (1, -1))
     chunk = torch.stack([key, value]).to(query.dtype)
     per_token, total = chunk.numel() // key.shape[1], None
+    handle: Incoming | None = None
     for hop in range(len(rows)):
-        handle = None
+        arrived, handle = handle, None
         if hop < len(rows) - 1:
             due = per_token * layout.count(rows[row - hop - 1])
-            handle = all_to_all(chunk.view(-1), {after: chunk.numel()}, {before: due})
+            handle = all_to_all(
+                chunk.view(-1), {after: chunk.numel()}, {before: due}, relayed=arrived
+            )
         if hop == len(rows) - 2:
             yield None
         mask = layout.mask(rows[row], rows[row - hop], heads)
