@@ -27,6 +27,7 @@ _STACK = Stack(
     follow={"image_rotary_emb": along(JOINT, 0)},
     whole=("temb", "joint_attention_kwargs"),
     seam=dispatch_seam(_MODULE),
+    head="proj_out",
     obstacle=own_speedups,
 )
 

@@ -29,6 +29,7 @@ _STACK = Stack(
     whole=("temb", "token_replace_emb", "attention_mask", "6"),
     seam=dispatch_seam(_MODULE),
     text_first=lambda model: False,
+    head="proj_out",
     obstacle=own_speedups,
 )
 

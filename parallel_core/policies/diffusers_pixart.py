@@ -13,6 +13,7 @@ _STACK = Stack(
     key_masks={"attention_mask": IMAGE},
     attention="attn1",
     seam=sdpa_seam,
+    head="proj_out",
     obstacle=own_speedups,
 )
 

@@ -127,6 +127,23 @@ def test_bytes_of_a_layer(ranks, name, blocks, ulysses, ring, patch):
 
 
 @torch.no_grad()
+def check_head(name):
+    model, call = TINY[name]()
+    part, shapes = parallelize(copy.deepcopy(model), Plan(ring=3)), []
+    part.proj_out.register_forward_hook(
+        lambda _, args, output: shapes.append((args[0].shape[1], output.shape[1]))
+    )
+    assert relative_error(call(part), call(model)) < TOLERANCE
+    return shapes[0]
+
+
+@pytest.mark.parametrize("name", ["diffusers flux", "diffusers hunyuan", "diffusers pixart"])
+def test_a_named_output_head_runs_on_the_ranks_own_tokens(ranks, name):
+    own, whole = zip(*ranks(3, check_head, name), strict=True)
+    assert list(own) == [len(part) for part in split(whole[0], 3)]
+
+
+@torch.no_grad()
 def check_work():
     whole, call = tiny_models.EVEN["flux"]()
     part, counts = parallelize(copy.deepcopy(whole), Plan(ulysses=3)), []

@@ -1,11 +1,11 @@
 """Runs a transformer's blocks on this rank's tokens, for sequence and for patch parallelism.
 
-The embeddings run whole. Tokens are cut at a stack's first block and gathered after its last, so
-the output head runs whole too. Between them only attention looks beyond the rank.
+The embeddings run whole. Tokens are cut at a stack's first block and gathered after its last, or
+after the output head if the policy names that. Between them only attention looks beyond the rank.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -62,6 +62,7 @@ class SplitStacks:
         self.image_tokens: int | None = None
         self._pass: StackPass | None = None
         self._ended_pass: StackPass | None = None  # A block of its second stack may still follow.
+        self._head_counts: Sequence[int] | None = None  # The head has yet to gather these tokens.
         # Each pair is a list of residuals that the model reads, and the uncut values of that list.
         self._residuals: list[tuple[list[object], list[object]]] = []
         self._unsplit = self.is_inside_model_patch = False
@@ -85,6 +86,8 @@ class SplitStacks:
             block.wrap(overrides, self._run_second_block)
         for layer in self._between.frame_layers:
             layer.wrap(overrides, self._run_frame_layer)
+        for head in self._between.heads:
+            overrides.set(head, "forward", partial(self._run_head, head.forward))
 
     @contextmanager
     def serving(self, attend: SplitAttention, residuals: list[list[object]]) -> Iterator[None]:
@@ -94,9 +97,11 @@ class SplitStacks:
             yield
             if self._pass is not None:
                 raise RuntimeError(f"{self._family} left out its last block, which gathers.")
+            if self._head_counts is not None:
+                raise RuntimeError(f"{self._family} left out its output head, which gathers.")
         finally:
             self._split_attention, self._pass, self._residuals = None, None, []
-            self._ended_pass = None
+            self._ended_pass = self._head_counts = None
 
     @contextmanager
     def unsplit(self) -> Iterator[None]:
@@ -152,7 +157,14 @@ class SplitStacks:
         if first and self._split_attention is not None:
             self.enter(block, arguments)
         output = run(self._own_arguments(block, arguments, first))
+        if last and block.stack.head and block is self._blocks[-1]:
+            self._head_counts, self._pass = self.tokens.image_counts, None
+            return output
         return self.leave(block, output) if last else output
+
+    def _run_head(self, forward: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
+        own, counts, self._head_counts = forward(*args, **kwargs), self._head_counts, None
+        return own if counts is None else self._group.gather(own, 1, counts)
 
     def _run_second_block(self, block: Block, run: BlockForward, arguments: Inputs) -> BlockOutput:
         """A second stack's streams are cut at its first block, and are never gathered."""

@@ -46,6 +46,8 @@ class Stack:
         gathers_after: The indices of the blocks, other than the last, whose result the model needs
             whole. The tokens are gathered after each, and cut again.
         gathers_text: Whether the model needs the whole text too, wherever the image is gathered.
+        head: The last layer of the output head, if the model goes on token by token up to there.
+            Its result, `[B, tokens, channels]`, is then gathered, and not the far wider stream.
         keeps_tokens: Whether nothing is gathered, as in a ControlNet, whose forward goes on token
             by token. Its result then has only the rank's tokens.
         shares_input: Given the model, whether all blocks read the stack's input, and none reads
@@ -69,6 +71,7 @@ class Stack:
     text_first: Callable[[Any], bool] = lambda model: True
     gathers_after: tuple[int, ...] = ()
     gathers_text: bool = False
+    head: str | None = None
     keeps_tokens: bool = False
     shares_input: Callable[[Any], bool] = lambda model: False
     obstacle: Callable[[Any], str | None] = lambda block: None
