@@ -76,7 +76,7 @@ class BatchPadding:
             if isinstance(value, Tensor):
                 unpadded.append(value)
             elif callable(value):  # This is the block that the model patch replaces.
-                return lambda given: _walk(pad, value(_walk(unpad, given)))
+                return lambda given: _walk(pad, self._run_block(value, given, unpad))
             elif _is_options(value):
                 restore.enter_context(self._options_of_whole_batch(value))
             return value
@@ -93,13 +93,41 @@ class BatchPadding:
         written = [(own, whole) for own, whole, version in versions if whole._version != version]
         return output, [(own, self._own_samples(whole)) for own, whole in written]
 
+    def _run_block(
+        self, block: Callable[[object], object], given: object, unpad: Callable[[object], object]
+    ) -> object:
+        """Run the block that a model patch replaces, on this part's samples of `given`.
+
+        A block may write into its arguments, and the model patch may then use them again. Samples
+        that are no neighbours in the batch are a copy, so such a write must be carried back.
+        """
+        copies: list[tuple[Tensor, Tensor, int]] = []
+
+        def unpad_and_note(whole: Any) -> object:
+            if self._samples.is_contiguous:
+                return unpad(whole)
+            with torch.inference_mode(False):  # An inference tensor would not count its versions.
+                own = unpad(whole)
+            if isinstance(own, Tensor) and own is not whole:
+                copies.append((own, whole, own._version))
+            return own
+
+        output = block(_walk(unpad_and_note, given))
+        for own, whole, version in copies:
+            if own._version != version:
+                self._write(own, whole)
+        return output
+
     def _padded(self, tensor: Tensor, filler: float) -> Tensor:
         filler = filler if tensor.is_floating_point() else 0
         with torch.inference_mode(False):  # An inference tensor would not count its versions.
             padded = tensor.new_full((self._batch_size, *tensor.shape[1:]), filler)
-        own = self._samples.view_in(padded)
-        own.copy_(tensor.unflatten(0, own.shape[:2]))
+        self._write(tensor, padded)
         return padded
+
+    def _write(self, own: Tensor, whole: Tensor) -> None:
+        place = self._samples.view_in(whole)
+        place.copy_(own.unflatten(0, place.shape[:2]))
 
     def _own_samples(self, tensor: Tensor) -> Tensor:
         if tensor.shape[:1] == (self._batch_size,):

@@ -123,7 +123,9 @@ def test_each_family_keeps_its_pictures_separate(server, family):
 
 def _features():
     for name, workflow in sorted((UNET | TRANSFORMER).items(), key=lambda item: item[1].family):
-        marks = [] if name in ("after blocks, wan", "batch clamp") else full
+        if name == "context windows":
+            continue  # Along a video's frames, ComfyUI's own windows take only one picture.
+        marks = [] if name in ("block run twice", "batch clamp") else full
         yield pytest.param(name, with_pictures(workflow, 3), id=name, marks=marks)
 
 
