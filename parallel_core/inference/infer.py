@@ -96,21 +96,21 @@ class _Inference:
         # Any attention can be split by heads, so one size is enough for that.
         longest = max(attention.key[1] for attention in attentions)
         large = [(c, a) for c in self.base.calls for a in c.trace.attentions if a.key[1] == longest]
-        return replace(found, attention=_layers(large)).without_stacks(str(reason))
+        return self._with_attention(found, large).without_stacks(str(reason))
 
     def _compare(self, found: InferredPolicy, other: Recording) -> InferredPolicy:
         pairs = list(zip(_blocks(self.base), _blocks(other), strict=True))
-        attention = _layers(
+        growing = [
             (call, own)
             for call, resized in pairs
             for own in _growing(call.trace.attentions, resized.trace.attentions)
-        )
-        found = replace(found, attention=attention)
+        ]
+        found = self._with_attention(found, growing)
         if self.base.failure:  # Nobody knows what the rest of the forward does with the tokens.
             return found.without_stacks(str(_failure(self.base)))
 
         stacks, obstacles = [], []
-        for path in attention:
+        for path in found.attention:
             try:
                 stacks.append(self._stack(path, pairs))
             except Obstacle as obstacle:
@@ -125,6 +125,16 @@ class _Inference:
         if not stacks:
             return found
         return replace(found, stacks=stacks, values_per_token=self._values_per_token(split[0]))
+
+    def _with_attention(
+        self, found: InferredPolicy, large: Sequence[tuple[BlockCall, AttentionCall]]
+    ) -> InferredPolicy:
+        """Name the large attentions. The middle one stands for all in the count of their tokens."""
+        if large:
+            found = replace(
+                found, values_per_token=self._values_per_token(large[len(large) // 2][0])
+            )
+        return replace(found, attention=_layers(large))
 
     def _stack(self, path: str, pairs: Sequence[Pair]) -> InferredStack:
         places = [index for index, (call, _) in enumerate(pairs) if call.list_path == path]

@@ -106,7 +106,8 @@ def attention_cost(
     moved += encoding * exchange.encoded + decoding * sum(exchange.received)
     overhead = Load(memory=values * moved, operators=exchange.collectives * int(sum(codec.kernels)))
     overhead += _merging(values * own, work.itemsize, exchange.chunks, stages)
-    wire_bytes = values * codec.wire_bytes(size, work.itemsize, size) / size
+    scale_group = codec.width(size)
+    wire_bytes = values * codec.wire_bytes(scale_group, work.itemsize, size) / scale_group
     return AttentionCost(
         prompts * layer.flop * heads / layer.heads * own,
         Received(*(wire_bytes * multiple for multiple in exchange.received)),
