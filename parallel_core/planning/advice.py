@@ -145,7 +145,7 @@ def _slow_link(best: Option, options: Sequence[Option]) -> str | None:
     if link is None or gain < _WORTH_SAYING:
         return None
     return (
-        f"The link between the cards, at {link.rate / 1e9:.2g} GB/s, holds this run back: without "
+        f"The link between the cards, at {_rate(link)}, holds this run back: without "
         f"the waiting it would be {gain:.2f} times as fast."
     )
 
@@ -186,6 +186,10 @@ def _seconds(option: Option) -> str:
     return f"{seconds:.3g} s" if seconds >= 1 else f"{seconds * 1e3:.0f} ms"
 
 
+def _rate(link: Link) -> str:
+    return f"{link.rate / 1e9:.3g} GB/s" if link.rate >= 1e9 else f"{link.rate / 1e6:.3g} MB/s"
+
+
 def _against(best: Option, single: Option | None) -> str:
     if single is None:
         return ", and no single card can hold this job"
@@ -200,7 +204,7 @@ def _why(option: Option) -> str:
     prediction, link = option.prediction, option.machine.link_for(option.plan)
     if link and prediction.waiting > 0.1 * prediction.seconds:
         fraction = prediction.waiting / prediction.seconds
-        return f", {fraction:.0%} of it waiting on a link of {link.rate / 1e9:.2g} GB/s"
+        return f", {fraction:.0%} of it waiting on a link of {_rate(link)}"
     return f", streaming {gigabytes(prediction.streamed)}" if prediction.streamed else ""
 
 

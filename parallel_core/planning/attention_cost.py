@@ -93,7 +93,7 @@ def attention_cost(
         exchange = _Exchange(received, 1, encoded=2 * part.tokens, copied=2)
     elif work.splits_attention_alone and width > 1:  # Only the other heads' output travels.
         exchange = _Exchange(Received(outputs=1 - part.heads), 1, encoded=part.heads)
-    elif micro_batches_of(plan) > 1:
+    elif micro_batches_of(plan) > 1 and layer.is_in_block:
         exchange = _in_micro_batches(part, plan.micro_batches)
     else:
         first_row = values / heads / layer.head_size * sum(token_ratios[:width]) / total

@@ -188,6 +188,10 @@ class RankCost:
         for blocks, times in self._work.blocks.items():
             timed = tuple((self._timed(block, link, has_nccl), count) for block, count in blocks)
             hidden += times * overlap.hidden_seconds(timed, self._micro_batches, latency)
+        for layer, times in self._work.attention.items():
+            if not layer.is_in_block:
+                alone = self._timed((layer,), link, has_nccl)
+                hidden += times * overlap.hidden_seconds(((alone, 1),), 1, latency)
         return hidden
 
     def _timed(self, block: BlockWork, link: Link, has_nccl: bool) -> overlap.Block:

@@ -216,7 +216,7 @@ class _Tracer(OnMeta):
         work, flop = self.work, 4 * query.numel() * key.shape[2]
         if self._is_split_by_heads or By.TOKENS in self.marks_of(key) & self.marks_of(query):
             sizes = (query.shape[1], query.shape[-1], query.nbytes, flop)
-            layer = SelfAttention(*sizes, is_sharded=By.HEADS in by)
+            layer = SelfAttention(*sizes, is_sharded=By.HEADS in by, is_in_block=self._is_in_block)
             work.attention[layer] += 1
             self._add_to_block(layer)
             return Load()

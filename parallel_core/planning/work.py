@@ -39,6 +39,7 @@ class SelfAttention(NamedTuple):
     nbytes: int
     flop: int
     is_sharded: bool = True  # An inferred policy may leave a layer whole under tensor parallel.
+    is_in_block: bool = True  # One between the blocks, as VACE has, runs without micro-batches.
 
 
 class TensorSum(NamedTuple):

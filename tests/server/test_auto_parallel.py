@@ -27,7 +27,8 @@ from support.workflows import (
 full = pytest.mark.full
 FEATURES = UNET | TRANSFORMER
 WAN, NO_CFG = workflow_of("wan-small"), (("cfg", 1.0),)
-SLOW_LINK = 1e5  # On the described cards, WAN's keys and values then take most of a rank's compute.
+FLUX = workflow_of("flux-small", sampler=NO_CFG, shape=(1, 16, 24, 24))
+SLOW_LINK = 1e5  # On the described cards, its keys and values then take most of a rank's compute.
 
 
 def degrees(server):
@@ -159,7 +160,7 @@ def test_a_slow_hand_made_plan_gets_a_warning(server, hardware):
 
 def test_micro_batches_left_open_follow_the_link(server, hardware):
     def plan_of(*nodes):
-        assert server.error(WAN, *nodes) < TOLERANCE
+        assert server.error(FLUX, *nodes) < TOLERANCE
         run = server.status()["run"]
         assert run["verified"]
         return run["plan"], server.last_reports()[0]["traffic"]["exact"]["blocking_collectives"]
@@ -167,7 +168,7 @@ def test_micro_batches_left_open_follow_the_link(server, hardware):
     hardware(1, 1)
     plan, collectives = plan_of(sequence(ring=2))
     assert plan == "ring 2"
-    hardware(1, 1, link=SLOW_LINK, memory=1e11)
+    hardware(1, 1, link=SLOW_LINK)
     for _ in range(2):  # The second run begins with the first one's number.
         plan, more = plan_of(sequence(ring=2))
         assert re.fullmatch(r"ring 2 with [234] micro-batches", plan) and more > collectives
@@ -181,26 +182,25 @@ def test_micro_batches_left_open_follow_the_link(server, hardware):
 def test_micro_batches_of_two_nodes_and_of_models_that_can_have_none(server, hardware):
     hardware(1, 1, 1, 1)
     for nodes in ([tp(2, micro_batches=3), sequence(2)], [tp(2), sequence(2, micro_batches=3)]):
-        assert server.error(WAN, *nodes) < TOLERANCE
+        assert server.error(FLUX, *nodes) < TOLERANCE
         assert server.status()["run"]["plan"].endswith("3 micro-batches")
-    hardware(1, 1, link=SLOW_LINK, memory=1e11)
-    assert server.error(WAN, tp(2)) < TOLERANCE
+    hardware(1, 1, link=SLOW_LINK)
+    assert server.error(FLUX, tp(2)) < TOLERANCE
     assert "micro-batches" in server.status()["run"]["plan"]
     assert server.error(Workflow(), tp(2)) < TOLERANCE
     assert server.status()["run"]["plan"] == "tensor parallel 2"
-    server.sample(WAN, tp(1, micro_batches=2))
+    server.sample(FLUX, tp(1, micro_batches=2))
     assert "micro_batches has no effect" in server.log()
 
 
 def test_auto_shares_out_a_batch_and_names_a_slow_link(server, hardware):
-    one = WAN.but(sampler=NO_CFG)
     hardware(1, 1, link=SLOW_LINK / 3)
-    assert server.error(one.but(shape=(2, *WAN.shape[1:])), auto()) < TOLERANCE
+    assert server.error(FLUX.but(shape=(2, *FLUX.shape[1:])), auto()) < TOLERANCE
     assert degrees(server) == {"batch": 2}
-    assert server.error(one, auto()) < TOLERANCE
+    assert server.error(FLUX, auto()) < TOLERANCE
     reason = server.status()["run"]["reason"]
     assert "holds this run back" in reason and "turn on allow_approximate" in reason
-    server.sample(one, auto(approximate=True))
+    server.sample(FLUX, auto(approximate=True))
     assert f"With {server.status()['run']['plan']} a step would take" in reason
     assert "compression" in server.status()["run"]["plan"]
 

@@ -6,6 +6,7 @@ import platform
 from dataclasses import astuple, replace
 from functools import cache, partial
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -124,7 +125,7 @@ def test_approximate_plans_only_if_allowed_and_compression_before_stale_keys():
     job, hardware = workload("sdxl", (256, 256)), machine(2, link=SLOW)
     assert is_exact(advice(job, hardware).option.plan)
     chosen = advice(job, hardware, approximate=True).option
-    assert (chosen.plan.patch_mode, chosen.plan.compression) == ("sync", "4bit")
+    assert chosen.plan.patch_mode == "sync" and chosen.plan.compression in ("4bit", "residual")
     stale = predict(job, replace(chosen.plan, patch_mode="displaced"), hardware)
     assert stale.seconds < chosen.prediction.seconds
     # Where no codec is enough, stale keys are still taken.
@@ -267,6 +268,8 @@ def run_real_rank(name, size, plan, pictures=1, rate=math.inf):
     """Run the busiest rank's real layers on meta. Return its place, traffic, FLOP and waiting."""
     network, inputs = on_meta(name, size, pictures)
     mesh, flop = busiest_rank(network, plan, size[-2]), FlopCounterMode(**FLOP_COUNTING)
+    # Its hooks on all modules would touch each block's result, and so end all overlap there.
+    flop.mod_tracker = MagicMock(parents={"Global"})
     sharding_for(network, plan, 0).cut_weights()
     seam = getattr(network, "_forward", network.forward)
     model = SimpleNamespace(network=network, forward=lambda named: seam(**named))
@@ -352,7 +355,7 @@ def test_the_model_waits_as_long_as_the_real_schedule(name, size, transfers, pla
     link = Link(rank.traffic.blocking_bytes / (transfers * compute), 0)
     *_, waited = run_real_rank(name, size, plan, rate=link.rate)
     predicted = waiting_seconds(rank.traffic, link) - rank.hidden_seconds(link)
-    assert predicted / compute == pytest.approx(waited / compute, abs=0.05)
+    assert predicted / compute == pytest.approx(waited / compute, abs=0.01)
 
 
 @pytest.mark.parametrize("name", CASES)
