@@ -42,10 +42,11 @@ def step_seconds(
             torch.cuda.synchronize()
         ends.append(time.perf_counter())
 
+    cfg = 5.0 if family.guided else 1.0
     channels = patcher.get_model_object("latent_format").latent_channels
     noise = torch.randn(case.pictures, channels, *case.size)
     comfy.sample.sample(
-        patcher, noise, warm + repeats, 5.0, "euler", "simple", prompt(), prompt(),
+        patcher, noise, warm + repeats, cfg, "euler", "simple", prompt(), prompt(),
         torch.zeros_like(noise), callback=on_step, disable_pbar=True, seed=0,
     )  # fmt: skip
     comfy.model_management.unload_all_models()

@@ -15,6 +15,7 @@ from ...parallel_core.comfyui.setup import compute_dtype
 from ...parallel_core.engine.model_plan import ModelPlan
 from ...parallel_core.hardware.devices import is_cpu
 from ...parallel_core.layers.branch_state import StepInfo
+from ...parallel_core.planning.controlnets import ControlNetSize, with_controlnets
 from ...parallel_core.planning.memory import (
     CONTROLNET_FRACTION,
     MIN_ACTIVATIONS_ON_A_GPU,
@@ -45,7 +46,7 @@ class Budget:
         # The instance's own method has been replaced by one that asks this budget.
         self._estimate = type(model).memory_required
         self._model_plan, self._plan = model_plan, job.plan
-        self._controlnets = tuple(controlnet.nbytes for controlnet in job.controlnets)
+        self._controlnets = [ControlNetSize(c.nbytes, c.blocks, c.width) for c in job.controlnets]
         self._min_activations = 0 if is_cpu(job.devices[0]) else MIN_ACTIVATIONS_ON_A_GPU
         self._prompts = math.ceil(max(len(conds), 1) / job.plan.cfg)  # A replica has these.
 
@@ -68,12 +69,8 @@ class Budget:
         counted = footprint_of(
             model_plan, shape, itemsize, text_tokens=self._text_tokens, growth=self._growth
         )
-        return replace(
-            counted,
-            activations=self._activations,
-            min_activations=self._min_activations,
-            controlnets=self._controlnets,
-        )
+        own = replace(counted, activations=self._activations, min_activations=self._min_activations)
+        return with_controlnets(own, model_plan, shape, self._controlnets)
 
     def activations(self, shape: Shape, **conds: object) -> float:
         """Return the largest part that any rank has of ComfyUI's estimate for this batch."""

@@ -10,7 +10,7 @@ import hashlib
 import itertools
 import logging
 import math
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -39,6 +39,7 @@ from ...parallel_core.hardware.memory import total_bytes
 from ...parallel_core.nested import Inputs, Residuals
 from ...parallel_core.overrides import Overrides
 from ...parallel_core.plan import Plan
+from ...parallel_core.planning.controlnets import stack_size
 from ...parallel_core.policies import policy_for
 from ...parallel_core.policies.policy import class_name
 from ...parallel_core.runtime.job import ControlNetSpec, Job
@@ -122,7 +123,10 @@ def for_workers(
 
 def specs_of(controlnets: Sequence[ControlNet]) -> tuple[ControlNetSpec, ...]:
     """Describe the networks of those that `for_workers` has chosen, each once."""
-    return tuple(map(_spec_of, dict.fromkeys(c.control_model for c in controlnets)))
+    uses: Counter[nn.Module] = Counter()
+    for last in controlnets:  # This keeps the most uses that any one chain makes of each.
+        uses |= Counter(c.control_model for c in _chain(last) if c in controlnets)
+    return tuple(itertools.starmap(_spec_of, uses.items()))
 
 
 def leaving_unloaded(controlnets: Sequence[ControlBase]) -> Overrides:
@@ -193,12 +197,13 @@ def _append_to_chain(
     return _DeferredChain(earlier, [arguments])
 
 
-def _spec_of(network: nn.Module) -> ControlNetSpec:
+def _spec_of(network: nn.Module, uses: int) -> ControlNetSpec:
     weights, dtype = weights_of(network), network.dtype
     assert isinstance(dtype, torch.dtype)
     nbytes = sum(weight.numel() for weight in weights.values()) * dtype.itemsize
     number, config, _ = _descriptions[network]
-    return ControlNetSpec(number, config, weights, nbytes)
+    blocks, width = stack_size(network)
+    return ControlNetSpec(number, config, weights, nbytes, uses * blocks, width)
 
 
 def _load_in_host(patcher: ModelPatcher, *_: object) -> None:

@@ -68,6 +68,7 @@ class Footprint:
         itemsize: The bytes of one such value.
         cached: The bytes that the feature cache keeps.
         controlnets: The bytes of each ControlNet's weights.
+        controlnet_layers: Their attention layers together, as a fraction of the model's.
         rows: The height of the latent if the model is a UNet, and otherwise 0.
         halvings: How often that UNet halves its feature maps.
         keeps_all_tokens: Whether every rank keeps all tokens, as when attention alone is split.
@@ -84,6 +85,7 @@ class Footprint:
     halvings: int = 0
     keeps_all_tokens: bool = False
     pictures: int = 1
+    controlnet_layers: float = 0
 
 
 class StateBytes(NamedTuple):
@@ -210,7 +212,7 @@ class RankMemory:
     @property
     def _networks(self) -> float:
         """The attention layers of the model and its ControlNets, as a multiple of the model's."""
-        return 1 + CONTROLNET_FRACTION * len(self._footprint.controlnets)
+        return 1 + self._footprint.controlnet_layers
 
 
 def _tensors_moved(plan: Plan, token_rank: int) -> float:

@@ -14,6 +14,7 @@ from .policy import Policy, class_name
 # Each of these modules has a tuple named `POLICIES`.
 _FAMILIES = (
     "comfy_chroma",
+    "comfy_controlnets",
     "comfy_cosmos",
     "comfy_flux",
     "comfy_hunyuan",

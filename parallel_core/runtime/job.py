@@ -26,6 +26,10 @@ class ControlNetSpec:
     config: Fields
     weights: dict[str, Tensor]
     nbytes: int  # This is its whole size on a device, before any sharding.
+    # A call runs so many blocks of a transformer's ControlNet, counting each use in a chain. Each
+    # leaves a residual of this width. A UNet's ControlNet has zeros here.
+    blocks: int = 0
+    width: int = 0
 
     def largest_shard_bytes(self, plan: Plan) -> float:
         """The bytes on the rank that has the largest shard."""

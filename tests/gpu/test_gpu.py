@@ -6,6 +6,7 @@ import torch
 from support import features
 from support.audio_video import AV_WORKFLOWS
 from support.conditioning import WORKFLOWS
+from support.controlnet_workflows import UNION, Use, guided, with_reference
 from support.decoding import decoded
 from support.feature_caches import FLUX, METHODS
 from support.gpu import WORKFLOW, on_gpus, replays
@@ -185,6 +186,15 @@ def test_features_on_a_stock_model(fast, unpaged, name, split):
     assert relative_error(ours, unpaged.stock(features.UNET[name])) < TOLERANCE
     reasons = {report.get("eager_because") for report in fast.state()["reports"]}
     assert reasons <= {None, "a node's function is part of the call"}
+
+
+@pytest.mark.parametrize("split", [sequence(2), sequence(ring=2), tp(2)], ids=str)
+def test_fluxs_controlnets_replay_within_its_graph(fast, split):
+    plain = workflow_of("flux-small", shape=(1, 16, 14, 10), sampler=(("steps", 6), ("cfg", 1.0)))
+    workflow = guided(fast, with_reference(plain), Use("xlabs"), UNION)
+    assert fast.error(workflow, on_gpus(2), split) < TOLERANCE
+    assert min(replays(fast)) > 3
+    assert all(report["controlnet_bytes"] for report in fast.state()["reports"])
 
 
 @pytest.mark.parametrize("kind", ["unet", "union, depth"])

@@ -21,7 +21,7 @@ from parallel_core import (
 from parallel_core.plan import split
 from parallel_core.policies import BY_CLASS
 from parallel_core.selftest.models import MODELS
-from support import tiny_models, unets
+from support import controlnets, tiny_models, unets
 from support.tiny_models import TINY
 from support.tolerance import TOLERANCE, relative_error
 
@@ -56,6 +56,8 @@ def test_every_policy_has_a_tiny_model():
     classes |= set(MODELS.values())  # which `distri doctor --verify` itself tests
     # An older ComfyUI lacks some of the families.
     absent = {f"comfy.ldm.{f.model_class}" for f in FAMILIES.values() if not f.is_in_comfyui()}
+    if "qwen fun" not in controlnets.KINDS:
+        absent.add("comfy.ldm.qwen_image.controlnet.QwenImageFunControlNetModel")
     assert {f"{kind.__module__}.{kind.__name__}" for kind in classes} == BY_CLASS.keys() - absent
 
 

@@ -31,6 +31,7 @@ def test_a_controlnet_is_split_like_the_unet(server):
     whole = control_bytes(server)[0]
     assert whole > 0 and 1.2 * alone < received(server) < 1.7 * alone
     server.sample(ONE, tp(2))
+    assert server.status()["run"]["verified"] is True
     assert all(0 < held < 0.65 * whole for held in control_bytes(server))
 
 
@@ -75,6 +76,14 @@ def test_other_controlnets_stay_in_the_host_and_the_log_says_why(server, workflo
     logged = len(server.log())
     latent = server.sample(workflow, patch(2))
     assert f"on one card, because {reason}" in server.log()[logged:]
+    assert relative_error(latent, server.stock(workflow)) < TOLERANCE
+
+
+@full
+def test_one_that_follows_an_adapter_runs_in_the_workers(server):
+    workflow = controlled(SD15, ("t2i", 0, 1), ("unet", 0, 1))
+    latent = server.sample(workflow, patch(3))
+    assert all(control_bytes(server)) and "1 of 2 ControlNets run in ComfyUI" in server.log()
     assert relative_error(latent, server.stock(workflow)) < TOLERANCE
 
 

@@ -9,7 +9,7 @@ import random_models
 from environment import comfyui_has
 from families import FAMILIES
 from parallel_core import nested
-from support import tiny_av_models, unets
+from support import controlnets, tiny_av_models, unets
 
 
 def _random(*shape):
@@ -345,7 +345,37 @@ for _name, (_family, _arguments, _sizes) in _CONDITIONED.items():
 for _name, (_form, _needed, _extras) in tiny_av_models.CASES.items():
     TINY[_name], EXTRAS[_name] = _comfy(**_form, arguments=_needed | _extras), _extras
 
-_PARTS = ("unet", "resblock", "resnet", "diffusers block")
+
+def _transformers_controlnet(kind, denoiser):
+    def make():
+        model, _ = TINY[denoiser]()
+        family = FAMILIES[
+            {"comfy flux": "flux", "comfy qwen": "qwen"}.get(denoiser, "sd3") + "-small"
+        ]
+        size = (1, 6, 4) if family.video else (6, 4)
+        (x, timestep), named = random_models.random_inputs(
+            replace(family, tokens=7), 2, size, torch.float32
+        )
+        arguments = controlnets.arguments_for(kind, {"x": x, "timestep": timestep, **named})
+        arguments |= {"base_model": model} if kind == "qwen fun" else {}
+
+        def call(network):
+            return torch.cat(nested.tensors(network(**arguments)), 1)
+
+        return controlnets.build(kind, model), call
+
+    return make
+
+
+for _denoiser, _kinds in {
+    "comfy flux": ["union"],
+    "comfy qwen": ["qwen", "qwen fun"],
+    "comfy sd3.5": ["sd3", "sd35"],
+}.items():
+    for _kind in filter(controlnets.KINDS.__contains__, _kinds):
+        TINY[f"comfy {_kind} controlnet"] = _transformers_controlnet(_kind, _denoiser)
+
+_PARTS = ("controlnet", "unet", "resblock", "resnet", "diffusers block")
 TRANSFORMERS = [name for name in TINY if not any(part in name for part in _PARTS)]
 # These models have tokens and heads that 3 and 4 divide, so that counts come out even.
 EVEN = {

@@ -1,16 +1,20 @@
 """ComfyUI's own ControlNets and adapters, small and with seeded weights."""
 
+import functools
 import logging
 
 import comfy.cldm.cldm
 import comfy.cldm.dit_embedder
+import comfy.cldm.mmdit
 import comfy.controlnet
 import comfy.gligen
 import comfy.ldm.flux.controlnet
+import comfy.ldm.qwen_image.controlnet
 import comfy.model_management
 import comfy.model_patcher
 import comfy.ops
 import comfy.t2i_adapter.adapter
+import folder_paths
 import torch
 
 from .basics import node
@@ -133,3 +137,78 @@ def RandomPicture(shape):
     image = torch.rand(1, 8 * sizes[-2], 8 * sizes[-1], 3, generator=generator)
     mask = (torch.rand(1, *sizes[-2:], generator=generator) > 0.4).float()
     return image, mask, {"samples": torch.randn(sizes, generator=generator)}
+
+
+class _StandInVae:
+    """Encodes a picture as its means over squares of 8 pixels, mixed to 16 channels."""
+
+    def __init__(self, has_frames):
+        self._has_frames = has_frames
+
+    def spacial_compression_encode(self):
+        return 8
+
+    def encode(self, pixels):
+        mixing = torch.randn(3, 16, generator=torch.Generator().manual_seed(0))
+        latent = torch.nn.functional.avg_pool2d((pixels.cpu() @ mixing).movedim(-1, 1), 8)
+        latent = 20 * (latent - latent.mean((2, 3), keepdim=True))
+        return latent[:, :, None] if self._has_frames else latent
+
+
+@node(("VAE",), has_frames="BOOLEAN")
+def StandInVae(has_frames):
+    return (_StandInVae(has_frames),)
+
+
+@node(("CONTROL_NET",), name="STRING", dtype="STRING")
+def LoadControlNetAs(name, dtype):
+    """Load a ControlNet in another dtype, as ComfyUI does by itself with an fp8 file on a GPU."""
+    path = folder_paths.get_full_path("controlnet", name)
+    options = {"dtype": getattr(torch, dtype)}
+    control = comfy.controlnet.load_controlnet(path, model_options=options)
+    # The loader builds five blocks for any Fun ControlNet, and the tests' file has only one.
+    del getattr(control.control_model, "control_blocks", [])[1:]
+    return (control,)
+
+
+class AdvancedControlNet(comfy.controlnet.ControlNet):
+    """Another pack's subclass, which weighs its residuals and those of the chain before it."""
+
+    def control_merge(self, control, control_prev, output_dtype):
+        merged = super().control_merge(control, control_prev, output_dtype)
+        return {name: [r * 0.8**i for i, r in enumerate(row)] for name, row in merged.items()}
+
+    def copy(self):
+        copy = super().copy()
+        copy.__class__ = AdvancedControlNet
+        return copy
+
+
+@node(("CONTROL_NET",), control_net="CONTROL_NET")
+def AsAdvancedControlNet(control_net):
+    copy = control_net.copy()
+    copy.__class__ = AdvancedControlNet
+    return (copy,)
+
+
+def _log_calls(owner):
+    """A network that runs in this process, the host, says so in the log."""
+    forward = owner.forward
+
+    @functools.wraps(forward)
+    def logged(*args, **kwargs):
+        logging.info("the host ran a ControlNet")
+        return forward(*args, **kwargs)
+
+    owner.forward = logged
+
+
+for _module, _name in [
+    (comfy.ldm.flux.controlnet, "ControlNetFlux"),
+    (comfy.ldm.qwen_image.controlnet, "QwenImageControlNetModel"),
+    (comfy.ldm.qwen_image.controlnet, "QwenImageFunControlNetModel"),
+    (comfy.cldm.mmdit, "ControlNet"),
+    (comfy.cldm.dit_embedder, "ControlNetEmbedder"),
+]:
+    if hasattr(_module, _name):
+        _log_calls(getattr(_module, _name))
