@@ -1,5 +1,6 @@
 """`parallelize`, for scripts in which every rank runs the same code, as under `torchrun`."""
 
+import logging
 from typing import TypeVar
 
 import torch
@@ -13,12 +14,14 @@ from ..engine.model_plan import ModelPlan
 from ..layers.tensor.sharding import Shard, Sharding
 from ..layers.weight_guard import WeightGuard
 from ..overrides import Overrides
-from ..plan import Plan, check_whole
+from ..plan import Plan, check_whole, describe, micro_batches_of
 from . import foreign_hooks, graphs, offload
 from .forward import SplitForward
 from .world import cpu_world, join_world, share_generators
 
 Model = TypeVar("Model", bound=nn.Module)
+
+log = logging.getLogger("distri")
 
 
 def parallelize(model: Model, plan: Plan, *, resident_percent: int = 100) -> Model:
@@ -44,6 +47,12 @@ def parallelize(model: Model, plan: Plan, *, resident_percent: int = 100) -> Mod
         offload.check(model, model_plan)
     warn_of_unused(plan)
     warn_of_unused_compression(plan)
+    if plan.micro_batches != micro_batches_of(plan):
+        log.warning(
+            "Distri: micro_batches has no effect on this plan (%s). It acts only on sequence or "
+            "tensor parallel.",
+            describe(plan),
+        )
     may_capture = graphs.has_graphs()
     if plan.world_size > 1:
         join_world(model, plan)

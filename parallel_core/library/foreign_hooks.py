@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 
 from torch import nn
 
+from ..plan import Plan, micro_batches_of
 from ..policies.diffusers_parts import diffusers_hooks
 
 
@@ -48,6 +49,15 @@ def check_order(model: nn.Module, replaces_layers: bool) -> None:
         raise ValueError(
             f"This plan changes layers whose weights diffusers' {name} already manages. Enable "
             "that after parallelize, or pass resident_percent to parallelize in its place."
+        )
+
+
+def check_micro_batches(plan: Plan, offload: str | None) -> None:
+    """Such an offload takes a block's weights away when the first micro-batch leaves the block."""
+    if offload and micro_batches_of(plan) > 1:
+        raise ValueError(
+            f"micro_batches is {plan.micro_batches}, and diffusers' {offload} cannot serve them. "
+            "Set it to 1, or pass resident_percent to parallelize in place of that offload."
         )
 
 

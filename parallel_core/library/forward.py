@@ -134,6 +134,7 @@ class SplitForward:
         modules = list(self._model.modules())
         # Such an offload keeps the weights off the device between calls.
         foreign_offload = foreign_hooks.layer_offload(modules)
+        foreign_hooks.check_micro_batches(self._plan, foreign_offload)
         device = nested.tensors(inputs)[0].device if foreign_offload else device_of(self._model)
         with _on_device(device):
             if self._mesh.world.size > 1:

@@ -1,6 +1,7 @@
 """Feature caches in the library: what is skipped, what is predicted, and that ranks agree."""
 
 import copy
+import itertools
 import logging
 import math
 
@@ -123,6 +124,9 @@ def splits():
         yield FLUX, method, {"ulysses": 2}
         yield FLUX, method, {"ring": 2, "cfg": 2}
         yield pytest.param(FLUX, method, {"ulysses": 2, "tp": 2}, marks=full)
+        for name, split in itertools.product(TRANSFORMERS, ("ring", "tp")):
+            marks = [] if name == FLUX and (split == "tp") == (method in NEUTRAL) else [full]
+            yield pytest.param(name, method, {"micro_batches": 2, split: 2}, marks=marks)
 
 
 @pytest.mark.parametrize(("name", "method", "fields"), list(splits()), ids=str)

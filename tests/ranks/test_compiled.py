@@ -60,6 +60,11 @@ def check_compiled(name, fields, compiler=traced_only):
             for name in ("unet", "comfy wan")
             for fields in ({"patch": 3}, {"tp": 2}, {"cfg": 2})
         ),
+        *(
+            pytest.param(name, {split: 2, "micro_batches": 2}, marks=full)
+            for name in ("comfy flux", "comfy wan", "diffusers pixart")
+            for split in ("ring", "tp")
+        ),
         pytest.param(
             "comfy flux", {"ring": 2, "cache": "teacache", "cache_threshold": 0}, marks=full
         ),

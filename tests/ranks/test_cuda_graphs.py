@@ -189,7 +189,13 @@ def check_transformer_replay(transport, plan, steps):
 
 
 @pytest.mark.parametrize(
-    "fields", [{"ulysses": 3}, {"ring": 3}, {"patch": 3}, {"ulysses": 2, "tp": 2}], ids=str
+    "fields",
+    [
+        *({"ulysses": 3}, {"ring": 3}, {"patch": 3}, {"ulysses": 2, "tp": 2}),
+        *({split: 3, "micro_batches": 2} for split in ("ring", "tp")),
+        pytest.param({"ulysses": 2, "tp": 2, "micro_batches": 2}, marks=full),
+    ],
+    ids=str,
 )
 @pytest.mark.parametrize("transport", TRANSPORTS)
 @pytest.mark.quick_cases("whole-{'ulysses': 3}", "shared memory-{'patch': 3}")
@@ -206,6 +212,7 @@ def test_split_tokens_replay_too(ranks, fields, transport):
         {"cache": "teacache", "ulysses": 2},
         {"cache": "first_block", "patch": 2, "cache_threshold": 0.2},
         {"cache": "taylorseer", "cache_order": 2},
+        {"cache": "first_block", "ring": 2, "micro_batches": 2, "cache_threshold": 0.2},
         {"cache": "taylorseer", "cache_per_block": True},
     ],
     ids=str,

@@ -156,6 +156,7 @@ def check_loras(name, plan, resident_percent):
         *(("sd", f"patch=3,{SYNC}", 0), ("sd", "tp=2", 100)),
         *(("sdxl", "cfg=2", 50), ("sdxl", "tp=3", 0)),
         *(("flux", "ulysses=3", 50), ("flux", "tp=2", 0), ("flux", "cfg=2", 100)),
+        *(("flux", "ring=2,micro_batches=2", 0), ("flux", "tp=2,micro_batches=2", 100)),
         *(("hunyuan", "ring=2", 0), ("hunyuan i2v", "tp=3", 100), ("hunyuan i2v", "cfg=2", 50)),
     ],
 )

@@ -63,6 +63,7 @@ def replays():
         for fields in (
             {},
             {"tp": 2},
+            {"ring": 2, "micro_batches": 2},
             {"ring": 2, "cache": "first_block", "cache_threshold": 0.3},
             {"ulysses": 2, "cache": "taylorseer", "cache_per_block": True},
             {"patch": 2, "patch_mode": "displaced"},

@@ -5,12 +5,13 @@ each micro-batch of each rank is an owner of tokens, rank by rank.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import cycle
 from typing import Protocol
 
 import torch
-from torch import Tensor
+from torch import Size, Tensor
 
 from ... import coroutines
 from ...comm.codecs import Codec, Incoming
@@ -56,35 +57,44 @@ class _Owners:
     def own(self) -> range:
         return range(self.group.rank * self.count, (self.group.rank + 1) * self.count)
 
-    def tokens(self, rank: int, index: int) -> int:
-        return self.layout.counts[rank * self.count + index]
+    def send(
+        self, messages: Sequence[Sequence[Tensor]], to: Sequence[int], due: Mapping[int, Size]
+    ) -> "_Arrival":
+        """Send each rank in `to` its message, or all the same one. All have equally many tensors.
 
-    def send(self, messages: dict[int, Tensor], shapes: Mapping[int, Sequence[int]]) -> "_Arrival":
-        """Send each rank its `[tokens, ..., size]`, and expect tensors of those `shapes`."""
-        first = next(iter(messages.values()))
-        sent = first.new_empty(sum(message.numel() for message in messages.values()))
-        to = {rank: message.numel() for rank, message in messages.items()}
-        for slot, message in zip(sent.split([*to.values()]), messages.values(), strict=True):
-            slot.view(message.shape).copy_(message)
-        due = {rank: torch.Size(shape).numel() for rank, shape in shapes.items()}
-        return _Arrival(self.codec.all_to_all(self.group, first.shape[-1], sent, to, due), shapes)
+        Each tensor is `[B, tokens, heads, size]`, and `due` has the shape of those from each rank.
+        """
+        like, tensors = messages[0][0], len(messages[0])
+        sizes = [tensors * message[0].numel() for message in messages]
+        sent = like.new_empty(sum(sizes))
+        for flat, message in zip(sent.split(sizes), messages, strict=True):
+            for slot, tensor in zip(flat.view(tensors, *message[0].shape), message, strict=True):
+                slot.copy_(tensor)
+        outgoing = dict(zip(to, cycle(sizes)))
+        incoming = {rank: tensors * shape.numel() for rank, shape in due.items()}
+        transfer = self.codec.all_to_all(self.group, like.shape[-1], sent, outgoing, incoming)
+        return _Arrival(transfer, {rank: Size([tensors, *shape]) for rank, shape in due.items()})
+
+    def shapes(self, like: Tensor, ranks: Sequence[int], index: int) -> dict[int, Size]:
+        """Return the shape that `like` has in one micro-batch of each of those ranks."""
+        counts = {rank: self.layout.counts[rank * self.count + index] for rank in ranks}
+        return {rank: Size([len(like), count, *like.shape[2:]]) for rank, count in counts.items()}
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Arrival:
-    """Tensors that are on their way from other ranks."""
+    """Messages that are on their way from other ranks."""
 
     incoming: Incoming
-    shapes: Mapping[int, Sequence[int]]
-    tensors: dict[int, Tensor] = field(default_factory=dict)
+    shapes: dict[int, Size]
 
     def wait(self) -> dict[int, Tensor]:
-        """Return the tensors by rank. This may be called again."""
-        if not self.tensors:
-            sizes = [torch.Size(shape).numel() for shape in self.shapes.values()]
-            flats = zip(self.shapes.items(), self.incoming.wait().split(sizes), strict=True)
-            self.tensors = {rank: flat.view(shape) for (rank, shape), flat in flats}
-        return self.tensors
+        """Wait, once, and return each rank's `[tensors, B, tokens, heads, size]`."""
+        flats = self.incoming.wait().split([shape.numel() for shape in self.shapes.values()])
+        return {
+            rank: flat.view(shape)
+            for (rank, shape), flat in zip(self.shapes.items(), flats, strict=True)
+        }
 
 
 class MicroBatchAttention:
@@ -131,11 +141,6 @@ class MicroBatchAttention:
         return layer.exchange.attend(index, attention)
 
 
-def _by_token(*tensors: Tensor) -> Tensor:
-    """Turn `[B, tokens, heads, size]` each into one `[tokens, tensors, B, heads, size]`."""
-    return torch.stack([tensor.transpose(0, 1) for tensor in tensors], 1)
-
-
 class _Ring:
     """Keys and values go to every rank, and the queries stay.
 
@@ -146,41 +151,39 @@ class _Ring:
         self._owners = owners
         self._attentions: list[Attention] = []
         self._arrivals: list[_Arrival] = []
-        self._totals: list[Part] = []
+        self._last_pairs: dict[int, Tensor] = {}
+        self._totals: list[Part] = []  # Each micro-batch has attended to all but the last keys.
 
     def send(self, index: int, attention: Attention) -> None:
         owners = self._owners
-        pair = _by_token(attention.key, attention.value).to(attention.query.dtype)
-        shapes = {peer: (owners.tokens(peer, index), *pair.shape[1:]) for peer in owners.peers}
-        self._arrivals.append(owners.send(dict.fromkeys(owners.peers, pair), shapes))
+        due = owners.shapes(attention.key, owners.peers, index)
+        self._arrivals.append(owners.send([_keys_and_values(attention)], owners.peers, due))
         self._attentions.append(attention)
 
     def attend(self, index: int, attention: Attention) -> Tensor:
         owners = self._owners
         if index == 0:
             self._attend_to_early_keys()
-        queries, last = owners.own[index : index + 1], owners.count - 1
-        total = self._with_arrival(self._totals[index], attention, queries, last)
-        return total.output.to(attention.query.dtype)
+            self._last_pairs = self._arrivals.pop().wait()
+        total, queries = self._totals[index], owners.own[index : index + 1]
+        for peer, pair in self._last_pairs.items():
+            part = self._part(attention, queries, self._owner(peer, owners.count - 1), *pair)
+            total = merge(total, part, attention.query.dtype if peer == owners.peers[-1] else None)
+        return total.output
 
     def _attend_to_early_keys(self) -> None:
-        owners, joined = self._owners, _joined(self._attentions)
+        own, joined = self._owners.own, _joined(self._attentions)
         self._attentions.clear()
-        key, value = (tensor.to(joined.query.dtype) for tensor in (joined.key, joined.value))
-        total = merge(None, self._part(joined, owners.own, owners.own, key, value))
-        for index in range(owners.count - 1):
-            total = self._with_arrival(total, joined, owners.own, index)
-            self._arrivals[index].tensors.clear()
-        counts = [owners.layout.counts[owner] for owner in owners.own]
+        total = self._part(joined, own, own, *_keys_and_values(joined))
+        for index in range(len(own) - 1):
+            for peer, pair in self._arrivals.pop(0).wait().items():
+                total = merge(total, self._part(joined, own, self._owner(peer, index), *pair))
+        counts = [self._owners.layout.counts[owner] for owner in own]
         self._totals = list(map(Part, *(tensor.split(counts, 1) for tensor in total)))
 
-    def _with_arrival(self, total: Part, attention: Attention, queries: range, index: int) -> Part:
-        for peer, pair in self._arrivals[index].wait().items():
-            owner = peer * self._owners.count + index
-            key, value = pair.movedim(0, 2)
-            keys = range(owner, owner + 1)
-            total = merge(total, self._part(attention, queries, keys, key, value))
-        return total
+    def _owner(self, rank: int, index: int) -> range:
+        owner = rank * self._owners.count + index
+        return range(owner, owner + 1)
 
     def _part(
         self, attention: Attention, queries: range, keys: range, key: Tensor, value: Tensor
@@ -202,68 +205,71 @@ class _Ulysses:
         self._heads = [heads_by_column[peer % width] for peer in range(owners.group.size)]
         self._own_heads = self._heads[rank]
         self._row = [peer for peer in owners.peers if peer // width == rank // width]
-        self._own_pairs: list[Tensor] = []
+        self._own_pairs: list[Sequence[Tensor]] = []
         self._pairs: list[_Arrival] = []
-        self._queries: list[_Arrival] = []
-        self._keys_and_values: Sequence[Tensor] = ()
+        self._queries: dict[int, _Arrival] = {}
+        self._all_pairs: Sequence[Tensor] = ()
 
     def send(self, index: int, attention: Attention) -> None:
-        pair = _by_token(attention.key, attention.value).to(attention.query.dtype)
-        self._own_pairs.append(_of_heads(pair, self._own_heads))
+        pair = _keys_and_values(attention)
+        self._own_pairs.append([_of_heads(tensor, self._own_heads) for tensor in pair])
         if self._row:
             # The keys go first, since no micro-batch can attend until all of those are in.
             self._pairs.append(self._scatter(pair, self._owners.peers, index))
-            self._queries.append(self._scatter(attention.query.transpose(0, 1), self._row, index))
+            self._queries[index] = self._scatter([attention.query], self._row, index)
 
     def attend(self, index: int, attention: Attention) -> Tensor:
-        owners, query = self._owners, attention.query
+        query, own = attention.query, [self._owners.own[index]]
         if index == 0:
-            self._keys_and_values = self._all_pairs().movedim(0, 2).unbind()
+            self._join_pairs()
         if not self._row:
-            return self._attend(attention, query, [owners.own[index]])
+            return self._attend(attention, query, own)
         # The other ranks' queries come first, so that their output travels during our own.
-        theirs = self._queries[index].wait()
-        joined = torch.cat(list(theirs.values())).transpose(0, 1)
-        output = self._attend(attention, joined, [peer * owners.count + index for peer in theirs])
-        outputs = output.transpose(0, 1).split([len(tensor) for tensor in theirs.values()])
-        shapes = {
-            peer: _of_heads(query.transpose(0, 1), self._heads[peer]).shape for peer in theirs
-        }
-        returning = owners.send(dict(zip(theirs, outputs, strict=True)), shapes)
-        theirs.clear()
-        del joined, output, outputs
-
+        returning = self._attend_for_others(index, attention)
         result = query.new_empty(query.shape)
-        own = self._attend(attention, _of_heads(query, self._own_heads), [owners.own[index]])
-        _of_heads(result, self._own_heads).copy_(own)
+        output = self._attend(attention, _of_heads(query, self._own_heads), own)
+        _of_heads(result, self._own_heads).copy_(output)
+        del output
+        if index == self._owners.count - 1:
+            self._all_pairs = ()  # They would last until the first micro-batch has sent its next.
         coroutines.give_way()
-        for peer, tensor in returning.wait().items():
-            _of_heads(result, self._heads[peer]).copy_(tensor.transpose(0, 1))
+        for peer, (output,) in returning.wait().items():
+            _of_heads(result, self._heads[peer]).copy_(output)
         return result
 
-    def _scatter(self, by_token: Tensor, ranks: Sequence[int], index: int) -> _Arrival:
-        rest = _of_heads(by_token, self._own_heads).shape[1:]
-        messages = {rank: _of_heads(by_token, self._heads[rank]) for rank in ranks}
-        shapes = {rank: (self._owners.tokens(rank, index), *rest) for rank in ranks}
-        return self._owners.send(messages, shapes)
+    def _scatter(self, tensors: Sequence[Tensor], ranks: Sequence[int], index: int) -> _Arrival:
+        messages = [[_of_heads(tensor, self._heads[rank]) for tensor in tensors] for rank in ranks]
+        due = self._owners.shapes(_of_heads(tensors[0], self._own_heads), ranks, index)
+        return self._owners.send(messages, ranks, due)
 
-    def _all_pairs(self) -> Tensor:
-        """Return `[tokens, 2, B, heads, size]`, with the tokens in the order of their owners."""
+    def _join_pairs(self) -> None:
+        """Join all keys, and all values, in the order of their owners."""
         group, received = self._owners.group, [arrival.wait() for arrival in self._pairs]
         pairs = [
-            own if rank == group.rank else received[index][rank]
+            own if rank == group.rank else received[index][rank].unbind()
             for rank in range(group.size)
             for index, own in enumerate(self._own_pairs)
         ]
+        self._all_pairs = [torch.cat(column, 1) for column in zip(*pairs, strict=True)]
         self._own_pairs, self._pairs = [], []
-        return torch.cat(pairs)
+
+    def _attend_for_others(self, index: int, attention: Attention) -> _Arrival:
+        """Return the transfer that brings this micro-batch's output for the other ranks' heads."""
+        owners, theirs = self._owners, [one for (one,) in self._queries.pop(index).wait().values()]
+        query = theirs[0] if len(theirs) == 1 else torch.cat(theirs, 1)
+        output = self._attend(attention, query, [peer * owners.count + index for peer in self._row])
+        messages = [[one] for one in output.split([one.shape[1] for one in theirs], 1)]
+        due = {peer: _of_heads(attention.query, self._heads[peer]).shape for peer in self._row}
+        return owners.send(messages, self._row, due)
 
     def _attend(self, attention: Attention, query: Tensor, queries: Sequence[int]) -> Tensor:
-        key, value = self._keys_and_values
-        layout, heads = self._owners.layout, self._own_heads
-        return attend_to_all_keys(attention, layout, query, key, value, heads, queries).to(
-            query.dtype
-        )
+        (key, value), layout = self._all_pairs, self._owners.layout
+        output = attend_to_all_keys(attention, layout, query, key, value, self._own_heads, queries)
+        return output.to(query.dtype)
+
+
+def _keys_and_values(attention: Attention) -> tuple[Tensor, Tensor]:
+    return attention.key.to(attention.query.dtype), attention.value.to(attention.query.dtype)
 
 
 def _of_heads(tensor: Tensor, heads: range) -> Tensor:

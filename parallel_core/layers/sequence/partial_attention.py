@@ -34,13 +34,20 @@ def attend_to_part(
     return Part(output.transpose(1, 2), log_sum.transpose(1, 2))
 
 
-def merge(total: Part | None, part: Part) -> Part:
-    """Add `part` to the running `total`, which is overwritten, in fp32 or wider."""
+def merge(total: Part | None, part: Part, dtype: torch.dtype | None = None) -> Part:
+    """Add `part` to the running `total`, which may be overwritten, in fp32 or wider.
+
+    For the last part, `dtype` rounds the result as it is written, which saves a pass over it.
+    """
     if total is None:
-        wide = torch.promote_types(part.output.dtype, torch.float32)
-        return Part(part.output.to(wide), part.log_sum)
+        return part
     lead = part.log_sum - total.log_sum
-    output = total.output.mul_(torch.sigmoid(-lead)).addcmul_(part.output, torch.sigmoid(lead))
+    kept, added = torch.sigmoid(-lead), torch.sigmoid(lead)
+    is_wide = total.output.dtype == kept.dtype
+    scaled = total.output.mul_(kept) if is_wide else total.output * kept
+    is_rounded = dtype not in (None, scaled.dtype)
+    output = torch.empty_like(scaled, dtype=dtype) if is_rounded else scaled
+    torch.addcmul(scaled, part.output, added, out=output)
     return Part(output, torch.logaddexp(total.log_sum, part.log_sum))
 
 

@@ -1,0 +1,42 @@
+"""`micro_batches` in the Set nodes, through a real ComfyUI: against stock, and with the rest."""
+
+import pytest
+
+from comfy_server import PromptFailed
+from support.conditioning import WORKFLOWS
+from support.tolerance import TOLERANCE, relative_error
+from support.workflows import LARGE, cache, offload, sequence, tp, workflow_of
+
+full = pytest.mark.full
+SPLITS = {
+    "ring": lambda count: sequence(ring=3, micro_batches=count),
+    "ulysses": lambda count: sequence(3, micro_batches=count),
+    "tp": lambda count: tp(3, micro_batches=count),
+}
+
+
+def collectives(server):
+    return [r["traffic"]["exact"]["blocking_collectives"] for r in server.state()["reports"]]
+
+
+@pytest.mark.parametrize("split", ["ring", "tp"])
+def test_streamed_flux_with_a_lora_equals_stock_in_more_and_smaller_transfers(server, split):
+    workflow, counts = workflow_of("flux-small", lora=1.0), []
+    for count in (1, 2):
+        assert server.error(workflow, SPLITS[split](count), offload(0)) < TOLERANCE
+        counts.append(collectives(server))
+    assert all(one != two for one, two in zip(*counts, strict=True))
+    assert "2 micro-batches" in server.status()["run"]["plan"]
+
+
+@full
+@pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.parametrize("name", [n for n, w in WORKFLOWS.items() if w.family not in LARGE])
+def test_family_equals_stock(server, name, split):
+    assert server.error(WORKFLOWS[name], SPLITS[split](2)) < TOLERANCE
+    assert "2 micro-batches" in server.status()["run"]["plan"]
+
+
+def test_a_unet_is_refused_with_the_remedy(server):
+    with pytest.raises(PromptFailed, match=r"micro_batches is 2, .* Set it to 1"):
+        server.sample(workflow_of("sd15-small"), tp(2, micro_batches=2))
