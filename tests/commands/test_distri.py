@@ -86,6 +86,20 @@ def test_generate_gives_the_pipelines_own_picture(sd, tmp_path, capfd):
     assert largest_difference(path, expected) <= 1
 
 
+@full
+def test_generate_writes_each_picture_of_a_batch(sd, tmp_path, capfd):
+    folder, _ = sd
+    flags = ["--pictures=3", "--plan=batch=2", "--steps=2", "--seed=3", "-o", tmp_path / "cat.png"]
+    assert generate(folder, "a cat", *flags) == 0
+    assert "batch parallel 2, exact" in capfd.readouterr().out
+    pipe = diffusers.StableDiffusionPipeline.from_pretrained(folder)
+    seeded = torch.Generator().manual_seed(3)
+    made = pipe("a cat", num_inference_steps=2, num_images_per_prompt=3, generator=seeded).images
+    for number, expected in enumerate(made, 1):
+        assert largest_difference(tmp_path / f"cat-{number}.png", expected) <= 1
+    assert _default_plan(pipe.unet, 2, pictures=4) == Plan(batch=2)
+
+
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
@@ -94,6 +108,7 @@ def test_generate_gives_the_pipelines_own_picture(sd, tmp_path, capfd):
         ("cat --plan=ulysses=2", "Sequence parallel has no policy for UNet2DConditionModel"),
         ("cat --plan=tp=64", "takes 64 workers"),
         ("cat --frames=5", "Leave --frames out"),
+        ("cat --plan=batch=0", "batch is 0. Use a whole number"),
         ("cat --size=0", "write pixels"),
         ("cat --set=colour=1", "takes no colour"),
         ("cat --set=guidance_scale=1 --negative-prompt=dog", "would ignore --negative-prompt"),

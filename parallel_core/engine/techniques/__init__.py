@@ -1,7 +1,7 @@
 """The techniques that a plan can apply to a model, and the order in which they wrap it.
 
-A new technique is one file in this folder and one line in `ORDER`. CFG parallel is not here, as
-it divides the batch above the model: in the host, or in `library/forward.py`.
+A new technique is one file in this folder and one line in `ORDER`. Batch and CFG parallel are not
+here, as they divide the batch above the model: in the host, or in `library/forward.py`.
 """
 
 from .attention_alone import SplitAttentionAlone
