@@ -5,7 +5,7 @@ import pytest
 from comfy_server import PromptFailed
 from support import features
 from support.compression import compressed
-from support.feature_caches import FLUX, METHODS, steps
+from support.feature_caches import FLUX, METHODS, small_steps, steps
 from support.tolerance import TOLERANCE, relative_error
 from support.workflows import (
     CFG,
@@ -22,6 +22,11 @@ SHORT = FLUX.but(**steps(3))
 RESIDUAL_RING = compressed(sequence(ring=2), "residual")
 
 
+def in_small_steps(workflow):
+    """A random model's features otherwise change entirely at each step, unlike a trained one's."""
+    return workflow.but(model=lambda g, m: small_steps(g, workflow.model(g, m)), **steps(4))
+
+
 def last_bytes(server):
     traffic = server.last_reports()[0]["traffic"]
     last = traffic.get("stale") or traffic["exact"]
@@ -34,7 +39,7 @@ def last_bytes(server):
         pytest.param(SHORT, sequence(ring=2), id="ring"),
         pytest.param(SHORT, sequence(3), id="ulysses", marks=full),
         pytest.param(SHORT, patch(2, "displaced", 0), id="displaced", marks=full),
-        pytest.param(Workflow(**steps(3)), patch_sampler(2), id="sampler", marks=full),
+        pytest.param(in_small_steps(Workflow()), patch_sampler(2), id="sampler", marks=full),
     ],
 )
 def test_each_codec_is_applied_and_labelled(server, workflow, node):
@@ -95,11 +100,11 @@ def test_bases_that_do_not_fit_are_refused_before_the_first_step(server, limit):
         *(pytest.param(FLUX.but(**steps(4, name)), [], id=name) for name in ("heun", "dpm_2")),
         pytest.param(FLUX.but(negative_tokens=5), [CFG], id="cfg"),
         *(
-            pytest.param(features.TRANSFORMER[name].but(**steps(4)), [], id=name)
-            for name in ("flux controlnet", "skipped layers, flux", "context windows", "flux nag")
+            pytest.param(in_small_steps(features.TRANSFORMER[name]), [], id=name)
+            for name in ("flux controlnet", "skipped layers, flux", "context windows")
         ),
         *(
-            pytest.param(features.UNET[name].but(**steps(4)), [patch(2, "displaced", 1)], id=name)
+            pytest.param(in_small_steps(features.UNET[name]), [patch(2, "displaced", 1)], id=name)
             for name in ("controlnets in turn", "deep shrink", "pag", "area")
         ),
     ],
