@@ -3,7 +3,7 @@
 import inspect
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial, update_wrapper
@@ -22,7 +22,7 @@ from ..hardware.memory import free_bytes
 from ..layers.branch_state import Signature
 from ..nested import Inputs
 from ..overrides import Overrides
-from ..plan import Plan, describe, split
+from ..plan import Plan, describe, layout_of, split
 from ..planning.memory import RankMemory, check_state_fits, footprint_of
 from . import foreign_hooks, offload
 from .batch_parallel import BatchParallel
@@ -90,7 +90,9 @@ class SplitForward:
         self._batch_parallel = BatchParallel(plan, mesh, self._run)
         self._batch_proof = BatchProof(self._denoiser, plan, mesh.world)
         self._logged_run = -1
-        self._sizes_that_fit: set[Signature] = set()
+        # Each entry is a signature, and a number of branches whose state has been found to fit.
+        self._sizes_that_fit: set[tuple[Signature, int]] = set()
+        self._branches_of_first_step: set[tuple[Signature, Hashable]] = set()
         # The name of an offload of diffusers' that was there first, and lies inside our wrappers.
         self._inner_offload = foreign_hooks.layer_offload(model.modules())
         self._was_called = False
@@ -174,7 +176,12 @@ class SplitForward:
         model_plan = self._engine.model_plan
         try:
             if model_plan.keeps_state:
+                earlier = self._runs.last
                 self._runs.locate(inputs, model_plan.residuals)
+                if model_plan.keeps_bases:
+                    self._check_further_bases(
+                        inputs, is_new_step=earlier[:2] != self._runs.last[:2]
+                    )
             output = self._engine.call(self._with_own_residuals(inputs), self._runs.last, agree)
         except BaseException:
             self._engine.forget()
@@ -238,20 +245,30 @@ class SplitForward:
             )
         model_plan.check_latent(nested.tensors(inputs)[0].shape)
 
-    def _check_memory(self, inputs: Inputs) -> None:
+    def _check_memory(self, inputs: Inputs, branches: int = 1) -> None:
         """Check once for each size, before the batch is cut, so that all ranks refuse alike."""
         model_plan = self._engine.model_plan
         if not model_plan.keeps_state:
             return
         signature = self._engine.signature(inputs)
-        if signature in self._sizes_that_fit:
+        if (signature, branches) in self._sizes_that_fit:
             return
         latent = nested.tensors(inputs)[0]
         shape = (math.ceil(len(latent) / self._plan.cfg), *latent.shape[1:])
         footprint = footprint_of(model_plan, shape, latent.itemsize)
         free = self._mesh.world.all_reduce_min(free_bytes(latent.device))
         check_state_fits(model_plan, RankMemory(footprint, self._plan).state(), free)
-        self._sizes_that_fit.add(signature)
+        self._sizes_that_fit.add((signature, branches))
+
+    def _check_further_bases(self, inputs: Inputs, is_new_step: bool) -> None:
+        """A pipeline that calls once for each prompt needs bases for each, in its first step."""
+        if is_new_step:
+            self._branches_of_first_step.clear()
+        # The check takes all ranks, and those of different replicas make different calls.
+        if self._runs.last.step == 0 and layout_of(self._plan).replicas == 1:
+            signature = self._engine.signature(inputs)
+            self._branches_of_first_step.add((signature, self._runs.last.branch))
+            self._check_memory(inputs, sum(s == signature for s, _ in self._branches_of_first_step))
 
     def _log_cache(self) -> None:
         """Log the feature cache's skips once in a run: at its last step, or else at its end."""

@@ -238,6 +238,20 @@ def check_refusal(name, fields):
         call(parallelize(model, Plan(**fields, compression="4bit")))
 
 
+@torch.no_grad()
+def check_second_prompt():
+    model, call = TINY["diffusers flux"]()
+    call(parallelize(model, Plan(ring=2, compression="residual")))
+    with mock.patch.object(library.forward, "free_bytes", lambda _: 1000):
+        call(model)  # This prompt has its bases.
+        with pytest.raises(ValueError, match="Use compression 4bit"):
+            call(model, encoder_hidden_states=torch.ones(2, 7, 12))
+
+
+def test_the_bases_of_a_pipelines_second_prompt_must_fit_too(ranks):
+    ranks(2, check_second_prompt)
+
+
 def test_a_script_changes_its_size_between_runs(ranks):
     ranks(2, check_library)
 

@@ -4,8 +4,8 @@ import pytest
 
 from comfy_server import PromptFailed
 from support.conditioning import WORKFLOWS
-from support.tolerance import TOLERANCE, relative_error
-from support.workflows import LARGE, cache, offload, sequence, tp, workflow_of
+from support.tolerance import TOLERANCE
+from support.workflows import LARGE, offload, sequence, tp, workflow_of
 
 full = pytest.mark.full
 SPLITS = {
