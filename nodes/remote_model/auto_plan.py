@@ -99,11 +99,12 @@ class AutoPlanner:
             machine.names
         )
 
-    def with_last_micro_batches(self, plan: Plan) -> Plan:
+    def with_last_micro_batches(self, plan: Plan, shape: Sequence[int]) -> Plan:
         """Give `plan` the number that it had in the last run, so that workers keep their graphs."""
         last = self.last_choice.plan if self.last_choice else plan
         chosen = replace(plan, micro_batches=last.micro_batches)
-        return chosen if replace(last, shares=plan.shares) == chosen else plan
+        is_same_split = replace(last, shares=plan.shares) == chosen
+        return chosen if is_same_split and self._model_plans.allows(shape, chosen) else plan
 
     def give_up_micro_batches(self, step: Step, why: str) -> None:
         """Choose none for steps of this kind again. `why` is a clause for the reason."""

@@ -155,7 +155,8 @@ class Run:
             self.phase = Phase.PLANNING
         else:
             if machine and self._clone.chooses_micro_batches:
-                self._take(self._model.planner.with_last_micro_batches(self.job.plan))
+                planner = self._model.planner
+                self._take(planner.with_last_micro_batches(self.job.plan, self._latent_shape))
             self._load_workers()
             self.phase = Phase.REVIEWING if machine else Phase.RUNNING
 
@@ -347,6 +348,8 @@ class Run:
         obstacle = self._model.inference.cover(inputs, token_degree(self.job.plan) > 1)
         if self._model.inference.text != self.job.source.inferred:
             self._router.drop_held_call()
+            if self._has_optional_micro_batches:  # The new policy may not allow them.
+                self._take(replace(self.job.plan, micro_batches=1))
             self._follow_policy()
             self._load_workers()
         return obstacle

@@ -106,7 +106,8 @@ def review(
     any plan that is not the user's own.
     """
     option, single = assess(workload, plan, machine), on_one_device(workload, machine)
-    options = with_micro_batches(workload, option, allows) if chooses_micro_batches else [option]
+    allows_more = allows if chooses_micro_batches else lambda _: False
+    options = with_micro_batches(workload, option, allows_more)
     option = prefer_loaded(workload, fastest(options) or option, options, loaded)
     sentences = [_gain_of_batch_parallel(workload, option, allows)]
     if micro_batches_of(option.plan) > micro_batches_of(plan):
@@ -115,7 +116,7 @@ def review(
             f"should take {_seconds(option)}, against {_seconds(options[0])} without."
         )
     if slow_link := _slow_link(option, [option]):
-        sentences += [slow_link, _gain_of_compression(workload, option, allows)]
+        sentences += [slow_link, _gain_of_compression(workload, plan, option, allows_more)]
     reason = " ".join(filter(None, sentences)) or None
     if single is None:
         return Advice(option, None, reason)
@@ -165,13 +166,17 @@ def _gain_of_batch_parallel(workload: Workload, option: Option, allows: Allows) 
     )
 
 
-def _gain_of_compression(workload: Workload, option: Option, allows: Allows) -> str | None:
-    """Advise 4bit for the user's split of the tokens. Tensor parallel's sums take no codec."""
-    plan = replace(with_compression(option.plan, "4bit"), micro_batches=1)
-    is_coarser = compression_of(option.plan) in ("none", "8bit")
-    if token_degree(plan) == 1 or not is_coarser or not allows(plan):
+def _gain_of_compression(
+    workload: Workload, plan: Plan, option: Option, allows_more: Allows
+) -> str | None:
+    """Advise 4bit for the user's split of the tokens. Tensor parallel's sums take no codec.
+
+    `option` is what the user's `plan` has come to, and `allows_more` tests other micro-batches.
+    """
+    if token_degree(plan) == 1 or compression_of(plan) not in ("none", "8bit"):
         return None
-    options = with_micro_batches(workload, assess(workload, plan, option.machine), allows)
+    compressed = assess(workload, with_compression(plan, "4bit"), option.machine)
+    options = with_micro_batches(workload, compressed, allows_more)
     if (better := _clearly_faster(options, option)) is None:
         return None
     node = "Set Patch Parallel" if plan.patch > 1 else "Set Sequence Parallel"

@@ -1,12 +1,15 @@
 """The doctor's forecasts for ComfyUI's models: their sizes, their gains, and finding ComfyUI."""
 
+import re
+from dataclasses import replace
+
 import pytest
 import torch
 
 import random_models
 from environment import comfyui_dir
 from parallel_core.cli import comfyui
-from parallel_core.cli.forecast import forecast_in_comfyui
+from parallel_core.cli.forecast import forecast_in_comfyui, in_words
 from parallel_core.comfyui.common_models import COMFY_MODELS
 from parallel_core.planning.machine import Device, Link, Machine, Speed
 
@@ -34,6 +37,20 @@ def test_a_model_has_its_real_size_and_gains_on_fast_cards(name):
     weights = model.empty(torch.bfloat16).parameters()
     assert round(sum(weight.numel() for weight in weights) / 1e9, 1) == BILLIONS[name]
     assert 1.5 < forecast_in_comfyui(model, TWO_CARDS, torch.bfloat16, True).speedup <= 2
+
+
+def test_on_a_slow_link_a_forecast_says_what_compression_would_gain():
+    if not (comfyui_dir() / "comfy/ldm/chroma/model.py").exists():
+        pytest.skip("this ComfyUI has no Chroma")
+    random_models.import_comfy()
+    slow = replace(TWO_CARDS, link=Link(3e9, 30e-6))
+    advice = forecast_in_comfyui(
+        replace(COMFY_MODELS["chroma"], prompts=1), slow, torch.bfloat16, True
+    )
+    found = re.fullmatch(
+        r"([\d.]+) times, .* holds it back, .*compression.* be ([\d.]+) times", in_words(advice)
+    )
+    assert found and float(found[2]) > 1.15 * float(found[1])
 
 
 def test_comfyui_is_the_named_one_or_else_the_one_that_holds_the_pack(tmp_path, monkeypatch):

@@ -84,7 +84,7 @@ def model(path, session):
         **{"machine_for.return_value": None, "advise.return_value": None}
     )
     patcher.remote.planner.is_outdated.return_value = False
-    patcher.remote.planner.with_last_micro_batches.side_effect = lambda plan: plan
+    patcher.remote.planner.with_last_micro_batches.side_effect = lambda plan, _: plan
     patcher.remote.prover = mock.Mock(**{"known.return_value": verdict_of("verified")})
     yield patcher.with_settings(devices=("cpu", "cpu"))
     comfy.model_management.unload_all_models()
