@@ -47,7 +47,7 @@ PLANS = {
 class Guided:
     """A tiny denoiser with a chain of ControlNets: as ComfyUI runs them, and as a worker does."""
 
-    def __init__(self, kinds, references=False):
+    def __init__(self, kinds, references=False, dtype=torch.float32):
         family = {"q": "comfy qwen", "s": "comfy sd3.5"}.get(kinds[0][0], "comfy flux")
         self.kinds, (self.whole, call) = kinds, TINY[family]()
         self.inputs = inputs_of(self.whole, call) | {"control": None}
@@ -60,13 +60,18 @@ class Guided:
         if references:  # Their 26 tokens leave the last rank none of the latent's.
             shapes = [(2, 16, *sides[:-2], *own) for own in ((9, 7), (4, 6))]
             self.inputs["ref_latents"] = [torch.randn(s, generator=generator) for s in shapes]
-        self.networks = {kind: controlnets.build(kind, self.whole) for kind in kinds}
+        self._dtype, self._build = (
+            dtype,
+            partial(controlnets.build, denoiser=self.whole, dtype=dtype),
+        )
+        self.networks = {kind: self._build(kind) for kind in kinds}
 
     def at(self, step, run=0):
         """Return the denoiser's inputs, and each ControlNet's arguments."""
         inputs = self.inputs | {"x": self.inputs["x"] + 0.02 * step, "transformer_options": {}}
         chain = enumerate(self.kinds)
-        return inputs, [controlnets.arguments_for(k, inputs, 2 * run + i) for i, k in chain]
+        arguments = [controlnets.arguments_for(k, inputs, 2 * run + i) for i, k in chain]
+        return inputs, nested.map_tensors(lambda tensor: tensor.to(self._dtype), arguments)
 
     def residuals(self, chain):
         """Return what ComfyUI makes of the first ControlNets of the chain."""
@@ -101,7 +106,7 @@ class Guided:
         placed = ControlNets(model, CPU, lambda net: sharding_for(net, plan, mesh.tp.rank).specs)
         placed.keep({kind: config_of(network, None) for kind, network in self.networks.items()})
         for kind in self.networks:  # They are built again, since `pre_run` writes into weights.
-            placed.fill(kind, weights_of(controlnets.build(kind, self.whole)))
+            placed.fill(kind, weights_of(self._build(kind)))
         denoiser = SimpleNamespace(network=model, forward=partial(placed.forward, model))
         engine = Engine(denoiser, plan, mesh, CPU, capture, placed.networks)
 
@@ -131,8 +136,8 @@ def watch_outputs(placed):
 
 
 @torch.inference_mode()
-def check_exact(kinds, plan, references):
-    guided = Guided(kinds, references)
+def check_exact(kinds, plan, references, dtype=torch.float32):
+    guided = Guided(kinds, references, dtype)
     with guided.on_this_rank(plan) as (engine, placed, call):
         seen = watch_outputs(placed)
         assert relative_error(call(), guided.expected()) < TOLERANCE
@@ -160,6 +165,25 @@ def test_every_controlnet_equals_comfyuis_on_a_share_of_the_tokens(ranks, kind, 
 @pytest.mark.parametrize("kinds", [["union", "union"], ["xlabs", "mistoline"], ["qwen"]], ids=str)
 def test_residuals_move_to_the_longer_ranges_that_references_make(ranks, kinds, plan):
     ranks(3, check_exact, kinds, PLANS[plan], True)
+
+
+@full
+@pytest.mark.parametrize("plan", ["ulysses", "patch", "tp"])
+def test_a_controlnet_may_compute_in_another_dtype_than_its_denoiser(ranks, plan):
+    ranks(3, check_exact, ["sd35"], PLANS[plan], False, torch.float64)
+
+
+@torch.inference_mode()
+def check_compiled():
+    guided = Guided(["xlabs"])
+    with guided.on_this_rank(Plan(ulysses=2, compile=True)) as (engine, _, call):
+        assert relative_error(call(), guided.expected()) < TOLERANCE
+        assert engine.report()["compiled"] > 0
+
+
+@full
+def test_a_controlnets_blocks_compile(ranks):
+    ranks(2, check_compiled)
 
 
 @torch.inference_mode()
