@@ -30,7 +30,8 @@ INTERFACE = {
 OPTIONAL = {
     "DistriSetPatchParallel": ["eight_bit", "compression"],
     "DistriPatchParallelSampler": ["compression"],
-    "DistriSetSequenceParallel": ["eight_bit", "compression"],
+    "DistriSetSequenceParallel": ["eight_bit", "compression", "micro_batches"],
+    "DistriSetTPDegree": ["micro_batches"],
     "DistriFeatureCache": ["per_block"],
     "DistriDevices": ["shares"],
     "DistriVAEDecode": ["devices"],
