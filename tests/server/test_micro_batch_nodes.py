@@ -2,8 +2,8 @@
 
 import pytest
 
-from comfy_server import PromptFailed
 from support.conditioning import WORKFLOWS
+from support.features import skipping
 from support.tolerance import TOLERANCE
 from support.workflows import LARGE, offload, sequence, tp, workflow_of
 
@@ -37,6 +37,8 @@ def test_family_equals_stock(server, name, split):
     assert "2 micro-batches" in server.status()["run"]["plan"]
 
 
-def test_a_unet_is_refused_with_the_remedy(server):
-    with pytest.raises(PromptFailed, match=r"micro_batches is 2, .* Set it to 1"):
-        server.sample(workflow_of("sd15-small"), tp(2, micro_batches=2))
+@pytest.mark.parametrize("split", ["ring", pytest.param("tp", marks=full)])
+def test_a_node_that_replaces_a_block_stands_between_queued_ones(server, split):
+    workflow = skipping(workflow_of("flux-small"), "0")
+    assert server.error(workflow, SPLITS[split](2)) < TOLERANCE
+    assert "2 micro-batches" in server.status()["run"]["plan"]
