@@ -164,12 +164,11 @@ def gathered_fraction(ratios: Sequence[float]) -> float:
 def _merging(values: float, itemsize: int, chunks: int, stages: int) -> Load:
     """Count `partial_attention.merge` for outputs of so many `values`.
 
-    The total is widened once and narrowed once. Each further chunk scales it and adds to it, which
-    takes seven operators beside the attention itself.
+    Each chunk after the first scales the total and adds to it, which takes seven operators beside
+    the attention itself. The total is wide, except where it is first read and last written.
     """
     if chunks == 1:
         return Load()
     wide = max(_MERGING_ITEMSIZE, itemsize)
-    conversions = 2 if wide > itemsize else 1
-    moved = conversions * (itemsize + wide) + (chunks - 1) * (4 * wide + itemsize)
+    moved = (chunks - 1) * (4 * wide + itemsize) - 2 * (wide - itemsize)
     return Load(memory=values * moved, operators=stages * 8 * (chunks - 1))

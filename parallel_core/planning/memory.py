@@ -4,7 +4,7 @@ A `Footprint` says what one prompt takes in the unsplit model. `RankMemory` divi
 
 - Weights shrink by tensor parallel. Offload replaces blocks by its two device buffers.
 - Activations and cached features shrink with a rank's tokens. They do not by tensor parallel,
-  under which the residual stream stays whole.
+  under which the residual stream stays whole. Micro-batches add to them.
 - Stale keys and values shrink by tensor parallel and by a codec. They do not with a rank's tokens,
   because each rank keeps those of every band.
 - The bases of compression `residual` are all that a rank sends and receives, at full precision.
@@ -30,7 +30,15 @@ from ..layers.sequence.stack import Block
 from ..layers.sequence.tokens import TEXT
 from ..layers.tensor.sharding import Shard, split_layers, width_of
 from ..offload.residency import WeightSizes
-from ..plan import Plan, compression_of, layout_of, split_pictures, token_ratios, tp_ratios
+from ..plan import (
+    Plan,
+    compression_of,
+    layout_of,
+    micro_batches_of,
+    split_pictures,
+    token_ratios,
+    tp_ratios,
+)
 from .meta import is_linear
 from .work import Work
 
@@ -38,6 +46,9 @@ from .work import Work
 MIN_ACTIVATIONS_ON_A_GPU = 0.8 * 2**30
 # At its peak a call holds about this many tensors of the size of its largest queries.
 _LIVE_ACTIVATIONS = 24
+# With micro-batches a rank holds the keys and values of all tokens, at times for two layers. That
+# adds up to this fraction of the unsplit model's activations, and a test holds it to that.
+MICRO_BATCH_FRACTION = 0.25
 # A ControlNet is a copy of the UNet's first half.
 CONTROLNET_FRACTION = 0.5
 
@@ -178,7 +189,8 @@ class RankMemory:
     def need(self, prompts: int, state_bytes: float) -> MemoryNeed:
         """Return all that this rank needs beside the model's weights."""
         footprint = self._footprint
-        one_prompt = footprint.activations * self.token_fraction * self.picture_fraction
+        fraction = self.token_fraction + MICRO_BATCH_FRACTION * (micro_batches_of(self._plan) > 1)
+        one_prompt = footprint.activations * fraction * self.picture_fraction
         lasting = state_bytes + sum(footprint.controlnets) * self._tp_fraction
         return MemoryNeed(
             # If memory is short, ComfyUI runs the prompts one after another.

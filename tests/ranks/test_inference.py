@@ -72,7 +72,9 @@ def test_our_families_are_split_with_their_policies_hidden(ranks, name, fields):
 
 
 @full
-@pytest.mark.parametrize("fields", [{"patch": 3}, {"ulysses": 2, "tp": 2}], ids=str)
+@pytest.mark.parametrize(
+    "fields", [{"patch": 3}, {"ulysses": 2, "tp": 2}, {"ring": 2, "micro_batches": 2}], ids=str
+)
 def test_an_inferred_policy_serves_the_other_plans(ranks, fields):
     assert check_split(ranks, "comfy flux, everything", fields).linears < 0.7
 
@@ -95,6 +97,7 @@ def test_each_other_transformer_is_split_as_the_table_says(ranks, class_name, ou
     if found == TOKENS:
         assert check_split(ranks, outcome.name, ULYSSES).linears < 0.95
         check_split(ranks, outcome.name, RING)
+        check_split(ranks, outcome.name, {"ulysses": 2, "micro_batches": 2})
     elif found == ATTENTION:
         share = check_split(ranks, outcome.name, ULYSSES)
         assert share.linears == 1 and share.attention < 0.9

@@ -3,12 +3,14 @@
 import copy
 import importlib.util
 import logging
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
+from activations import peak_bytes
 from parallel_core import Plan, coroutines, parallelize
 from parallel_core.comm.group import TransferHandle
 from parallel_core.comm.transport import SHM_BACKEND
@@ -16,6 +18,7 @@ from parallel_core.layers.attention import OVERRIDE
 from parallel_core.layers.micro_batches.deferred import Deferred
 from parallel_core.layers.tensor.sharding import split_layers
 from parallel_core.plan import token_degree
+from parallel_core.planning.memory import MICRO_BATCH_FRACTION
 from support import tiny_models, unets
 from support.tiny_models import TINY, TRANSFORMERS
 from support.tolerance import TOLERANCE, relative_error
@@ -160,6 +163,33 @@ def check_cost(fields):
 def test_no_more_bytes_travel_and_modulation_runs_once(ranks, fields):
     for without, within in ranks(Plan(**fields).world_size, check_cost, fields):
         assert within == without and within[1] == 1
+
+
+@torch.no_grad()
+def check_activations(name, fields):
+    """Return what micro-batches add to a rank's peak, as a fraction of the unsplit model's."""
+    whole, call = tiny_models.LONG[name]()
+    from comfy.ldm.modules.attention import attention_pytorch
+
+    module = {"flux": "comfy.ldm.flux.math", "wan": "comfy.ldm.wan.model"}[name]
+    with mock.patch(f"{module}.optimized_attention", attention_pytorch):  # It holds no scores.
+        plans = (Plan(**fields, micro_batches=count) for count in (1, 2))
+        parts = [parallelize(copy.deepcopy(whole), plan) for plan in plans]
+        unsplit, without, within = (peak_bytes(partial(call, model)) for model in (whole, *parts))
+    return (within - without) / unsplit
+
+
+@pytest.mark.parametrize(
+    ("name", "split"),
+    [
+        pytest.param(name, split, marks=[] if (name, split) == ("wan", "ring") else [full])
+        for name in tiny_models.LONG
+        for split in ("ring", "ulysses", "tp")
+    ],
+)
+def test_the_memory_model_allows_for_their_activations(ranks, name, split):
+    added = ranks(2, check_activations, name, {split: 2}, backend=SHM_BACKEND)
+    assert max(added) <= MICRO_BATCH_FRACTION
 
 
 @torch.no_grad()

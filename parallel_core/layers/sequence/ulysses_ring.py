@@ -170,7 +170,9 @@ def _ring(
         attend = layout.with_range_masks(
             partial(attend_to_part, scale=scale), rows[row], rows[row - hop]
         )
-        total = merge(total, attend(query, chunk[0], chunk[1], mask))
+        total = merge(
+            total, attend(query, chunk[0], chunk[1], mask), None if handle else query.dtype
+        )
         if handle:
             chunk = handle.wait().view(2, len(key), -1, *key.shape[2:])
     assert total
