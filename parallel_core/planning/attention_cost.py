@@ -143,16 +143,15 @@ def _in_stages(part: _Part, stages: int) -> _Exchange:
 
 
 def _in_micro_batches(part: _Part, count: int) -> _Exchange:
-    """Count `layers/micro_batches/attention.py`, which first stacks the keys and values."""
-    received, stacked = _received(part), 2 * part.tokens
+    """Count `layers/micro_batches/attention.py`."""
+    received, own = _received(part), 2 * part.tokens
     if part.width == 1 and part.hops:
-        # The stack goes into a message, and all of the rank's queries, keys and values are joined.
-        return _Exchange(
-            received, count, stacked, 2 * stacked + 3 * part.tokens, 1 + count * part.hops
-        )
-    # All is packed that is sent, and the keys, values and outputs are joined.
+        # Its own keys and values are packed, and all but the last that arrive are put beside them.
+        return _Exchange(received, count, own, own + received.keys * (count - 1) / count, 2)
+    # All is packed that is sent. The keys and values are joined, and so are the outputs.
     sent = sum(received)
-    copied = stacked + sent + 2 * part.heads + received.inputs / 3 + part.tokens * (part.width > 1)
+    copied = sent + 2 * part.heads + part.tokens * (part.width > 1)
+    copied += received.inputs / 3 * (part.width > 2)  # So are the queries of several peers.
     return _Exchange(received, 3 * count * (part.width > 1), sent, copied)
 
 

@@ -187,18 +187,16 @@ class _MicroBatch:
             time.wait(time.send(item.blocking / self.count))
 
     def _ring(self, layer: Attend, keys: list[float]) -> Iterator[None]:
-        """All queries attend to the keys that come first, and each part alone to the last ones."""
-        time, local = self.time, layer.compute / (layer.hops + 1)
-        remote = (layer.compute - local) / self.count  # This is for one part's keys of all peers.
+        """Each attends to all keys but the peers' last ones, and then in its next turn to those."""
+        time, own = self.time, layer.compute / self.count
+        late = own * layer.hops / (layer.hops + 1) / self.count
         keys.append(time.send(layer.hops * layer.keys / self.count))
         yield
-        if self.index == 0:
-            time.compute(local)
-            for arrival in keys[:-1]:
-                time.wait(arrival)
-                time.compute(remote)
+        time.wait(keys[-2])
+        time.compute(own - late)
+        yield
         time.wait(keys[-1])
-        time.compute(remote / self.count)
+        time.compute(late)
 
     def _ulysses(self, layer: Attend, keys: list[float]) -> Iterator[None]:
         """The peers' queries go first, so that their output travels while our own attend."""

@@ -65,8 +65,9 @@ def policies():
     for index, name in enumerate(TRANSFORMERS):
         for offset, fields in enumerate(SPLITS):
             yield pytest.param(name, fields, marks=[] if index % 3 == offset else [full])
-    for fields in ({"ulysses": 2, "ring": 2}, {"ulysses": 2, "tp": 2}, {"ring": 2, "cfg": 2}):
-        yield "comfy qwen, everything", fields | {"micro_batches": 2}
+    yield "comfy wan", {"ulysses": 2, "ring": 2, "micro_batches": 2}
+    for fields in ({"ulysses": 2, "tp": 2}, {"ring": 2, "cfg": 2}):
+        yield FLUX, fields | {"micro_batches": 3}
 
 
 @pytest.mark.parametrize(("name", "fields"), list(policies()), ids=str)

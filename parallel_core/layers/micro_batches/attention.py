@@ -7,7 +7,6 @@ each micro-batch of each rank is an owner of tokens, rank by rank.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import cycle
 from typing import Protocol
 
 import torch
@@ -42,7 +41,7 @@ class _Layer:
 
 @dataclass(frozen=True)
 class _Owners:
-    """Who owns the tokens of one attention, and how messages reach them."""
+    """The micro-batches that own the tokens of one attention, and what joins their ranks."""
 
     group: Group
     codec: Codec
@@ -57,44 +56,13 @@ class _Owners:
     def own(self) -> range:
         return range(self.group.rank * self.count, (self.group.rank + 1) * self.count)
 
-    def send(
-        self, messages: Sequence[Sequence[Tensor]], to: Sequence[int], due: Mapping[int, Size]
-    ) -> "_Arrival":
-        """Send each rank in `to` its message, or all the same one. All have equally many tensors.
+    def of(self, ranks: Sequence[int], index: int) -> list[int]:
+        """Return one micro-batch of each of those ranks."""
+        return [rank * self.count + index for rank in ranks]
 
-        Each tensor is `[B, tokens, heads, size]`, and `due` has the shape of those from each rank.
-        """
-        like, tensors = messages[0][0], len(messages[0])
-        sizes = [tensors * message[0].numel() for message in messages]
-        sent = like.new_empty(sum(sizes))
-        for flat, message in zip(sent.split(sizes), messages, strict=True):
-            for slot, tensor in zip(flat.view(tensors, *message[0].shape), message, strict=True):
-                slot.copy_(tensor)
-        outgoing = dict(zip(to, cycle(sizes)))
-        incoming = {rank: tensors * shape.numel() for rank, shape in due.items()}
-        transfer = self.codec.all_to_all(self.group, like.shape[-1], sent, outgoing, incoming)
-        return _Arrival(transfer, {rank: Size([tensors, *shape]) for rank, shape in due.items()})
-
-    def shapes(self, like: Tensor, ranks: Sequence[int], index: int) -> dict[int, Size]:
-        """Return the shape that `like` has in one micro-batch of each of those ranks."""
-        counts = {rank: self.layout.counts[rank * self.count + index] for rank in ranks}
-        return {rank: Size([len(like), count, *like.shape[2:]]) for rank, count in counts.items()}
-
-
-@dataclass(frozen=True)
-class _Arrival:
-    """Messages that are on their way from other ranks."""
-
-    incoming: Incoming
-    shapes: dict[int, Size]
-
-    def wait(self) -> dict[int, Tensor]:
-        """Wait, once, and return each rank's `[tensors, B, tokens, heads, size]`."""
-        flats = self.incoming.wait().split([shape.numel() for shape in self.shapes.values()])
-        return {
-            rank: flat.view(shape)
-            for (rank, shape), flat in zip(self.shapes.items(), flats, strict=True)
-        }
+    def tokens(self, ranks: Sequence[int], index: int) -> dict[int, int]:
+        """Return the number of tokens in one micro-batch of each of those ranks."""
+        return {rank: self.layout.counts[rank * self.count + index] for rank in ranks}
 
 
 class MicroBatchAttention:
@@ -144,53 +112,74 @@ class MicroBatchAttention:
 class _Ring:
     """Keys and values go to every rank, and the queries stay.
 
-    All of the rank's queries first attend to the keys that are in, which hides the last transfer.
+    Every micro-batch first attends to the early keys: all but those of the other ranks' last
+    micro-batches, whose transfer that hides. Keys and values lie as `[tokens, 2, B, heads, size]`,
+    so that a micro-batch's are packed once, both to be sent and to be attended to.
     """
 
     def __init__(self, owners: _Owners) -> None:
-        self._owners = owners
-        self._attentions: list[Attention] = []
-        self._arrivals: list[_Arrival] = []
-        self._last_pairs: dict[int, Tensor] = {}
-        self._totals: list[Part] = []  # Each micro-batch has attended to all but the last keys.
+        self._owners, last = owners, owners.count - 1
+        others = (owner for index in range(last) for owner in owners.of(owners.peers, index))
+        self._early_owners, self._late_owners = (
+            [*owners.own, *others],
+            owners.of(owners.peers, last),
+        )
+        self._transfers: list[Incoming] = []
+        self._filled = 0  # So many tokens of the early keys are in place.
 
     def send(self, index: int, attention: Attention) -> None:
-        owners = self._owners
-        due = owners.shapes(attention.key, owners.peers, index)
-        self._arrivals.append(owners.send([_keys_and_values(attention)], owners.peers, due))
-        self._attentions.append(attention)
+        owners, (batch, tokens, heads, size) = self._owners, attention.key.shape
+        if index == 0:
+            early = sum(owners.layout.counts[owner] for owner in self._early_owners)
+            self._pairs = attention.query.new_empty(early, 2, batch, heads, size)
+        own = self._next_slot(tokens)
+        for slot, tensor in zip(own.movedim(0, 2), (attention.key, attention.value), strict=True):
+            slot.copy_(tensor)
+        to, per_token = dict.fromkeys(owners.peers, own.numel()), own[0].numel()
+        due = {peer: per_token * n for peer, n in owners.tokens(owners.peers, index).items()}
+        self._transfers.append(owners.codec.all_to_all(owners.group, size, own.view(-1), to, due))
 
     def attend(self, index: int, attention: Attention) -> Tensor:
-        owners = self._owners
+        while index == 0 and len(self._transfers) > 1:
+            pairs = self._next_arrival()
+            self._next_slot(len(pairs)).copy_(pairs)
+            del pairs
+        early = self._attend(index, attention, self._early_owners)
+        coroutines.give_way()
         if index == 0:
-            self._attend_to_early_keys()
-            self._last_pairs = self._arrivals.pop().wait()
-        total, queries = self._totals[index], owners.own[index : index + 1]
-        for peer, pair in self._last_pairs.items():
-            part = self._part(attention, queries, self._owner(peer, owners.count - 1), *pair)
-            total = merge(total, part, attention.query.dtype if peer == owners.peers[-1] else None)
-        return total.output
+            self._pairs = self._next_arrival()
+        late = self._attend(index, attention, self._late_owners)
+        return merge(early, late, attention.query.dtype).output
 
-    def _attend_to_early_keys(self) -> None:
-        own, joined = self._owners.own, _joined(self._attentions)
-        self._attentions.clear()
-        total = self._part(joined, own, own, *_keys_and_values(joined))
-        for index in range(len(own) - 1):
-            for peer, pair in self._arrivals.pop(0).wait().items():
-                total = merge(total, self._part(joined, own, self._owner(peer, index), *pair))
-        counts = [self._owners.layout.counts[owner] for owner in own]
-        self._totals = list(map(Part, *(tensor.split(counts, 1) for tensor in total)))
+    def _next_slot(self, tokens: int) -> Tensor:
+        self._filled += tokens
+        return self._pairs[self._filled - tokens : self._filled]
 
-    def _owner(self, rank: int, index: int) -> range:
-        owner = rank * self._owners.count + index
-        return range(owner, owner + 1)
+    def _next_arrival(self) -> Tensor:
+        return self._transfers.pop(0).wait().view(-1, *self._pairs.shape[1:])
 
-    def _part(
-        self, attention: Attention, queries: range, keys: range, key: Tensor, value: Tensor
-    ) -> Part:
-        layout, kernel = self._owners.layout, partial(attend_to_part, scale=attention.scale)
+    def _attend(self, index: int, attention: Attention, keys: Sequence[int]) -> Part:
+        layout, queries = self._owners.layout, [self._owners.own[index]]
+        kernel = partial(attend_to_part, scale=attention.scale)
+        key, value = self._pairs.movedim(0, 2)
         attend = layout.with_range_masks(kernel, queries, keys)
         return attend(attention.query, key, value, layout.mask(queries, keys))
+
+
+@dataclass(frozen=True)
+class _Arrival:
+    """Messages that are on their way from other ranks."""
+
+    incoming: Incoming
+    shapes: dict[int, Size]
+
+    def wait(self) -> dict[int, Tensor]:
+        """Wait, once, and return each rank's `[tensors, B, tokens, heads, size]`."""
+        flats = self.incoming.wait().split([shape.numel() for shape in self.shapes.values()])
+        return {
+            rank: flat.view(shape)
+            for (rank, shape), flat in zip(self.shapes.items(), flats, strict=True)
+        }
 
 
 class _Ulysses:
@@ -211,7 +200,7 @@ class _Ulysses:
         self._all_pairs: Sequence[Tensor] = ()
 
     def send(self, index: int, attention: Attention) -> None:
-        pair = _keys_and_values(attention)
+        pair = [tensor.to(attention.query.dtype) for tensor in (attention.key, attention.value)]
         self._own_pairs.append([_of_heads(tensor, self._own_heads) for tensor in pair])
         if self._row:
             # The keys go first, since no micro-batch can attend until all of those are in.
@@ -238,9 +227,25 @@ class _Ulysses:
         return result
 
     def _scatter(self, tensors: Sequence[Tensor], ranks: Sequence[int], index: int) -> _Arrival:
-        messages = [[_of_heads(tensor, self._heads[rank]) for tensor in tensors] for rank in ranks]
-        due = self._owners.shapes(_of_heads(tensors[0], self._own_heads), ranks, index)
-        return self._owners.send(messages, ranks, due)
+        """Send each of the `ranks` its heads of `tensors`, for our heads of its own."""
+        batch, _, _, size = tensors[0].shape
+        messages = {rank: [_of_heads(t, self._heads[rank]) for t in tensors] for rank in ranks}
+        shapes = {
+            rank: Size([len(tensors), batch, tokens, len(self._own_heads), size])
+            for rank, tokens in self._owners.tokens(ranks, index).items()
+        }
+        return self._send(messages, shapes)
+
+    def _send(self, messages: Mapping[int, Sequence[Tensor]], shapes: dict[int, Size]) -> _Arrival:
+        tensors = [tensor for message in messages.values() for tensor in message]
+        sizes = [tensor.numel() for tensor in tensors]
+        sent = tensors[0].new_empty(sum(sizes))
+        for flat, tensor in zip(sent.split(sizes), tensors, strict=True):
+            flat.view(tensor.shape).copy_(tensor)
+        to = {rank: sum(tensor.numel() for tensor in own) for rank, own in messages.items()}
+        due = {rank: shape.numel() for rank, shape in shapes.items()}
+        group, head_size = self._owners.group, tensors[0].shape[-1]
+        return _Arrival(self._owners.codec.all_to_all(group, head_size, sent, to, due), shapes)
 
     def _join_pairs(self) -> None:
         """Join all keys, and all values, in the order of their owners."""
@@ -255,21 +260,18 @@ class _Ulysses:
 
     def _attend_for_others(self, index: int, attention: Attention) -> _Arrival:
         """Return the transfer that brings this micro-batch's output for the other ranks' heads."""
-        owners, theirs = self._owners, [one for (one,) in self._queries.pop(index).wait().values()]
+        theirs = [query for (query,) in self._queries.pop(index).wait().values()]
         query = theirs[0] if len(theirs) == 1 else torch.cat(theirs, 1)
-        output = self._attend(attention, query, [peer * owners.count + index for peer in self._row])
-        messages = [[one] for one in output.split([one.shape[1] for one in theirs], 1)]
-        due = {peer: _of_heads(attention.query, self._heads[peer]).shape for peer in self._row}
-        return owners.send(messages, self._row, due)
+        output = self._attend(attention, query, self._owners.of(self._row, index))
+        outputs = output.split([each.shape[1] for each in theirs], 1)
+        own = attention.query[None]
+        shapes = {peer: _of_heads(own, self._heads[peer]).shape for peer in self._row}
+        return self._send({p: [each] for p, each in zip(self._row, outputs, strict=True)}, shapes)
 
     def _attend(self, attention: Attention, query: Tensor, queries: Sequence[int]) -> Tensor:
         (key, value), layout = self._all_pairs, self._owners.layout
         output = attend_to_all_keys(attention, layout, query, key, value, self._own_heads, queries)
         return output.to(query.dtype)
-
-
-def _keys_and_values(attention: Attention) -> tuple[Tensor, Tensor]:
-    return attention.key.to(attention.query.dtype), attention.value.to(attention.query.dtype)
 
 
 def _of_heads(tensor: Tensor, heads: range) -> Tensor:

@@ -137,6 +137,13 @@ def select(tensor: Tensor, dim: int, spans: Iterable[range]) -> Tensor:
     return torch.cat([tensor.narrow(dim, span.start, len(span)) for span in spans], dim)
 
 
+def _view_of(tensor: Tensor, dim: int, spans: Sequence[range]) -> Tensor:
+    """As `select`, but one span takes no copy."""
+    if len(spans) == 1:
+        return tensor.narrow(dim, spans[0].start, len(spans[0]))
+    return select(tensor, dim, spans)
+
+
 def _coalesced(spans: Iterable[range]) -> list[range]:
     """Join each span to the one before, if it begins where that one ends."""
     joined: list[range] = []
@@ -194,12 +201,12 @@ class TokenLayout:
         return sorted((span for rank in ranks for span in self._spans[rank]), key=lambda s: s.start)
 
     def mask(
-        self, queries: Sequence[int], keys: range, heads: range | None = None
+        self, queries: Sequence[int], keys: Sequence[int], heads: range | None = None
     ) -> Tensor | None:
-        """Return the mask between the tokens of some ranks and those of a range of ranks."""
+        """Return the mask between the tokens of some ranks and those of others."""
         if self._whole_mask is None:
             return None
-        queries = tuple(queries)
+        queries, keys = tuple(queries), tuple(keys)
         if (queries, keys) not in self._masks:
             mask = self._whole_mask
             mask = self.by_rank(mask, 2, queries) if mask.shape[2] > 1 else mask
@@ -211,13 +218,15 @@ class TokenLayout:
         self,
         kernel: Callable[[Tensor, Tensor, Tensor, Tensor | None], Output],
         queries: Sequence[int],
-        keys: range,
+        keys: Sequence[int],
     ) -> Callable[[Tensor, Tensor, Tensor, Tensor | None], Output]:
-        """Wrap a `kernel` between two ranges of ranks, so that it runs once for each range mask."""
+        """Wrap a `kernel` between some ranks and others, to run it once for each range mask."""
         if not self._range_masks:
             return kernel
-        first_key = self.count(range(keys.start))
-        held = _coalesced(span for rank in queries for span in self._spans[rank])
+        held, key_spans = (
+            _coalesced(span for rank in ranks for span in self._spans[rank])
+            for ranks in (queries, keys)
+        )
 
         def by_range(query: Tensor, key: Tensor, value: Tensor, _: Tensor | None) -> Output:
             outputs, done = [], 0
@@ -226,9 +235,9 @@ class TokenLayout:
                 if start >= stop:
                     continue
                 if mask is not None:
-                    mask = mask.narrow(3, first_key, key.shape[1])
                     if mask.shape[2] > 1:
                         mask = mask.narrow(2, start - span.start, stop - start)
+                    mask = _view_of(mask, 3, key_spans)
                 outputs.append(kernel(query.narrow(1, done, stop - start), key, value, mask))
                 done += stop - start
             columns = zip(*map(nested.tensors, outputs), strict=True)
