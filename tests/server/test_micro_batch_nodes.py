@@ -22,11 +22,11 @@ def collectives(server):
 @pytest.mark.parametrize("split", ["ring", "tp"])
 def test_streamed_flux_with_a_lora_equals_stock_in_more_and_smaller_transfers(server, split):
     workflow, counts = workflow_of("flux-small", lora=1.0), []
-    for count in (1, 2):
+    for count in (1, 3):
         assert server.error(workflow, SPLITS[split](count), offload(0)) < TOLERANCE
         counts.append(collectives(server))
-    assert all(one != two for one, two in zip(*counts, strict=True))
-    assert "2 micro-batches" in server.status()["run"]["plan"]
+    assert all(one < three for one, three in zip(*counts, strict=True))
+    assert "3 micro-batches" in server.status()["run"]["plan"]
 
 
 @full
