@@ -74,10 +74,11 @@ class Bench:
         return replace(HOST.profiler.measure(["cpu"] * workers, torch.float32), alone=None)
 
     def seconds(self, plan: Plan, rates: Sequence[float | None]) -> list[float]:
-        """Time one call at each of the link's `rates`, after one that warms up."""
+        """Time one call at each of the link's `rates`, after two that warm up."""
         torch.set_num_threads(plan.world_size)
         found = []
         with through_workers(self._source, plan, self._case) as call:
+            call()
             call()
             for rate in rates:
                 set_rate(rate)
