@@ -29,8 +29,15 @@ class Heartbeat:
     A worker makes one on its main thread, and keeps it until the process ends.
     """
 
-    def __init__(self, report: Callable[[Progress], None]) -> None:
+    def __init__(
+        self, report: Callable[[Progress], None], collectives: Callable[[], int] = lambda: 0
+    ) -> None:
+        """`collectives` counts those that the worker has started, and each is progress too.
+
+        Under micro-batches the model calls all its blocks at once, and they run only afterwards.
+        """
         self.working = threading.Event()
+        self._collectives = collectives
         self._report, self._count, self._main_thread = report, 0, threading.get_ident()
         threading.Thread(target=self._beat, daemon=True).start()
 
@@ -53,7 +60,8 @@ class Heartbeat:
         )
         file, line, name = frames[0]
         return Progress(
-            count=self._count + len(sys.modules),  # A slow import is progress too.
+            # A slow import is progress too.
+            count=self._count + self._collectives() + len(sys.modules),
             where=f"{name} ({file.name}, line {line})",
             is_waiting=is_waiting,
         )

@@ -19,6 +19,8 @@ from parallel_core.layers.micro_batches.deferred import Deferred
 from parallel_core.layers.tensor.sharding import split_layers
 from parallel_core.plan import token_degree
 from parallel_core.planning.memory import MICRO_BATCH_FRACTION
+from parallel_core.runtime.heartbeat import Heartbeat
+from parallel_core.runtime.worker.worker import Worker
 from support import tiny_models, unets
 from support.tiny_models import TINY, TRANSFORMERS
 from support.tolerance import TOLERANCE, relative_error
@@ -281,6 +283,32 @@ def check_between_blocks():
 
 def test_a_queued_blocks_result_serves_as_the_real_one(ranks):
     ranks(2, check_between_blocks)
+
+
+@torch.no_grad()
+def check_progress(fields):
+    """Return the heartbeat's count as the first micro-batch really begins each block."""
+    _, part, call = pair("diffusers flux", **fields)
+    call(part)  # The count includes imports, which a first call makes.
+    worker, counts = Worker(bool, lambda: None), []
+    worker._groups.mesh = part.forward._mesh
+    heartbeat = Heartbeat(lambda _: None, lambda: worker.collectives)
+
+    def note(*_):
+        if coroutines.current().index == 0:
+            counts.append(heartbeat._progress()["count"])
+
+    for block in (*part.transformer_blocks, *part.single_transformer_blocks):
+        block.register_forward_pre_hook(heartbeat.advance)
+        block.attn.register_forward_pre_hook(note)
+    call(part)
+    return counts
+
+
+@pytest.mark.parametrize("fields", SPLITS[::2], ids=str)
+def test_the_watchdog_sees_progress_in_each_queued_block(ranks, fields):
+    for counts in ranks(3, check_progress, fields):
+        assert len(counts) > 2 and counts == sorted(set(counts))
 
 
 @torch.no_grad()

@@ -11,7 +11,7 @@ from support.features import hooked, with_node
 from support.processes import eventually, gone
 from support.server import Server
 from support.tolerance import TOLERANCE
-from support.workflows import Workflow, patch
+from support.workflows import Workflow, patch, sequence, workflow_of
 
 full = pytest.mark.full
 SD15 = Workflow(shape=(1, 4, 17, 3))
@@ -103,6 +103,16 @@ def test_a_slow_call_is_no_hang(server):
     assert server.sample(workflow.but(model=slow), patch(2)).allclose(
         server.stock(workflow), atol=0.01
     )
+
+
+@full
+def test_a_slow_call_in_micro_batches_is_no_hang(server):
+    workflow, split = workflow_of("flux-small", sampler=(("steps", 1),)), sequence(2, micro_batches=2)
+    server.sample(workflow, split)
+    server.set_variable("DISTRI_HANG_SECONDS", "5")
+    slow = with_node("RunInEachAttention", code=on_rank_1("import time; time.sleep(2)"))
+    output = server.sample(workflow.but(model=slow), split)
+    assert output.allclose(server.stock(workflow), atol=0.01)
 
 
 def test_bad_patience(server):

@@ -55,8 +55,8 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
     logging.root.addHandler(LogToHost())
     logging.getLogger("distri").setLevel(logging.INFO)
     threading.Thread(target=listen, daemon=True).start()
-    heartbeat = Heartbeat(partial(reply, "heartbeat"))
-    worker = Worker(vote, heartbeat.advance)
+    heartbeat = Heartbeat(partial(reply, "heartbeat"), lambda: worker.collectives)
+    worker: Worker = Worker(vote, heartbeat.advance)
     handlers = {name: getattr(worker, name) for name in RULES}
     while True:
         name = ""

@@ -83,6 +83,11 @@ class Worker(Requests):
         self._most_samples = 0  # This is for the report of the present run.
         self._use_device(torch.device("cpu"))
 
+    @property
+    def collectives(self) -> int:
+        """How many collectives the plan's groups have started. Any thread may ask."""
+        return self._groups.mesh.traffic.blocking_collectives
+
     # Starting and joining.
 
     def start(self, device: str, host: HostDescription | None) -> None:

@@ -204,6 +204,17 @@ def RunInEachBlock(model, code):
 
 
 @node(("MODEL",), model="MODEL", code="STRING")
+def RunInEachAttention(model, code):
+    def override(kernel, *args, **options):
+        exec(code, {})
+        return kernel(*args, **options)
+
+    model = model.clone()
+    model.model_options["transformer_options"]["optimized_attention_override"] = override
+    return (model,)
+
+
+@node(("MODEL",), model="MODEL", code="STRING")
 def RunWhileLoading(model, code):
     class Function:
         def __reduce__(self):
