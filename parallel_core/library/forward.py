@@ -2,8 +2,7 @@
 
 import inspect
 import logging
-import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial, update_wrapper
@@ -18,18 +17,16 @@ from ..comm.backends import breaks_for, gpu_backend
 from ..comm.mesh import build_mesh
 from ..engine.engine import Engine
 from ..engine.model_plan import ModelPlan, sharding_for
-from ..hardware.memory import free_bytes
-from ..layers.branch_state import Signature
 from ..nested import Inputs
 from ..overrides import Overrides
-from ..plan import Plan, describe, layout_of, split
-from ..planning.memory import RankMemory, check_state_fits, footprint_of
+from ..plan import Plan, describe, split
 from . import foreign_hooks, offload
 from .batch_parallel import BatchParallel
 from .batch_proof import BatchProof
 from .graphs import GraphGate
 from .runs import Runs
 from .second_call import SecondCall, both_results
+from .state_check import StateCheck
 from .world import device_of, first_ranks_inputs, mesh_backend
 
 _OURS = "_distri_forward"
@@ -89,10 +86,8 @@ class SplitForward:
         self._runs, self._second = Runs(), SecondCall(model, mesh)
         self._batch_parallel = BatchParallel(plan, mesh, self._run)
         self._batch_proof = BatchProof(self._denoiser, plan, mesh.world)
+        self._state_check = StateCheck(mesh.world)
         self._logged_run = -1
-        # Each entry is a signature, and a number of branches whose state has been found to fit.
-        self._sizes_that_fit: set[tuple[Signature, int]] = set()
-        self._branches_of_first_step: set[tuple[Signature, Hashable]] = set()
         # The name of an offload of diffusers' that was there first, and lies inside our wrappers.
         self._inner_offload = foreign_hooks.layer_offload(model.modules())
         self._was_called = False
@@ -143,7 +138,7 @@ class SplitForward:
                 inputs = first_ranks_inputs(inputs, self._mesh, device)
             self._follow_the_model(modules, foreign_offload)
             self._check(inputs)
-            self._check_memory(inputs)
+            self._state_check.check_call(self._engine, inputs)
             self._batch_proof.require(self._engine, inputs)
             if self._may_capture:
                 self._graphs.prepare(inputs, device)
@@ -161,13 +156,13 @@ class SplitForward:
             sizes = [len(part) for part in parts]
             return nested.map_tensors(lambda part: cfg.gather(part, 0, sizes), own)
 
-        def on_both_groups(inputs: Inputs) -> object:
+        def on_both_halves(inputs: Inputs) -> object:
             own = run(inputs)
-            # What the two groups have kept may differ, and their results must not.
+            # What the two halves have kept may differ, and their results must not.
             return both_results(own, cfg)[0] if self._engine.model_plan.keeps_state else own
 
         # Two different calls each decide about their own cache, as they would on one device.
-        return self._second.run(inputs, on_both_groups, partial(self._batch_parallel.run, bool))
+        return self._second.run(inputs, on_both_halves, partial(self._batch_parallel.run, bool))
 
     def _run(self, agree: Agree, inputs: Inputs) -> object:
         """Run one call in this rank's replica. The caller owns the result."""
@@ -176,12 +171,8 @@ class SplitForward:
         model_plan = self._engine.model_plan
         try:
             if model_plan.keeps_state:
-                earlier = self._runs.last
                 self._runs.locate(inputs, model_plan.residuals)
-                if model_plan.keeps_bases:
-                    self._check_further_bases(
-                        inputs, is_new_step=earlier[:2] != self._runs.last[:2]
-                    )
+                self._state_check.check_branch(self._engine, inputs, self._runs.last)
             output = self._engine.call(self._with_own_residuals(inputs), self._runs.last, agree)
         except BaseException:
             self._engine.forget()
@@ -244,31 +235,6 @@ class SplitForward:
                 f"{', '.join(found)}. Leave that out, or run this model unsplit."
             )
         model_plan.check_latent(nested.tensors(inputs)[0].shape)
-
-    def _check_memory(self, inputs: Inputs, branches: int = 1) -> None:
-        """Check once for each size, before the batch is cut, so that all ranks refuse alike."""
-        model_plan = self._engine.model_plan
-        if not model_plan.keeps_state:
-            return
-        signature = self._engine.signature(inputs)
-        if (signature, branches) in self._sizes_that_fit:
-            return
-        latent = nested.tensors(inputs)[0]
-        shape = (math.ceil(len(latent) / self._plan.cfg), *latent.shape[1:])
-        footprint = footprint_of(model_plan, shape, latent.itemsize)
-        free = self._mesh.world.all_reduce_min(free_bytes(latent.device))
-        check_state_fits(model_plan, RankMemory(footprint, self._plan).state(), free)
-        self._sizes_that_fit.add((signature, branches))
-
-    def _check_further_bases(self, inputs: Inputs, is_new_step: bool) -> None:
-        """A pipeline that calls once for each prompt needs bases for each, in its first step."""
-        if is_new_step:
-            self._branches_of_first_step.clear()
-        # The check takes all ranks, and those of different replicas make different calls.
-        if self._runs.last.step == 0 and layout_of(self._plan).replicas == 1:
-            signature = self._engine.signature(inputs)
-            self._branches_of_first_step.add((signature, self._runs.last.branch))
-            self._check_memory(inputs, sum(s == signature for s, _ in self._branches_of_first_step))
 
     def _log_cache(self) -> None:
         """Log the feature cache's skips once in a run: at its last step, or else at its end."""

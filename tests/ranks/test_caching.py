@@ -365,7 +365,7 @@ def test_a_model_without_a_stack_and_state_that_cannot_fit(monkeypatch):
     for model in (TINY["comfy unet, two heads"]()[0], torch.nn.Linear(1, 1)):
         with pytest.raises(ValueError, match=r"cannot skip steps of .* no stack.* cache to none"):
             parallelize(model, Plan(cache="teacache"))
-    monkeypatch.setattr(library.forward, "free_bytes", lambda _: 20_000)
+    monkeypatch.setattr(library.state_check, "free_bytes", lambda _: 20_000)
     Run("diffusers pixart", **METHODS["taylorseer"]).step(0)
     # Two features of three layers in two blocks, each of 2 x 6 tokens x 40 channels.
     with pytest.raises(ValueError, match=r"is 2.3e-05 GB .* room for 2e-05 GB. Turn per_block off"):

@@ -231,7 +231,7 @@ def check_library():
 @torch.no_grad()
 def check_refusal(name, fields):
     model, call = TINY[name]()
-    with mock.patch.object(library.forward, "free_bytes", lambda _: 1000):
+    with mock.patch.object(library.state_check, "free_bytes", lambda _: 1000):
         with pytest.raises(ValueError, match=r"residual keeps a base .* Use compression 4bit"):
             call(parallelize(model, Plan(**fields, compression="residual")))
         assert model.forward._mesh.traffic.blocking_collectives == 0
@@ -242,7 +242,7 @@ def check_refusal(name, fields):
 def check_second_prompt():
     model, call = TINY["diffusers flux"]()
     call(parallelize(model, Plan(ring=2, compression="residual")))
-    with mock.patch.object(library.forward, "free_bytes", lambda _: 1000):
+    with mock.patch.object(library.state_check, "free_bytes", lambda _: 1000):
         call(model)  # This prompt has its bases.
         with pytest.raises(ValueError, match="Use compression 4bit"):
             call(model, encoder_hidden_states=torch.ones(2, 7, 12))

@@ -393,7 +393,7 @@ def check_refusals():
     whole, part, call = pair("diffusers pixart", patch=3, patch_mode="displaced")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            library.forward, "free_bytes", lambda _: 1000 if dist.get_rank() == 1 else 1e9
+            library.state_check, "free_bytes", lambda _: 1000 if dist.get_rank() == 1 else 1e9
         )
         # Keys and values of 2 layers, 2 samples, 6 tokens and 40 channels.
         with pytest.raises(ValueError, match=r"is 7.68e-06 GB .* Use sequence parallel"):
