@@ -139,6 +139,8 @@ class SplitForward:
             self._follow_the_model(modules, foreign_offload)
             self._check(inputs)
             self._state_check.check_call(self._engine, inputs)
+            if self._offload and self._offload.streamer:
+                self._offload.streamer.refresh()  # Fusing a LoRA writes to weights, with no sign.
             self._batch_proof.require(self._engine, inputs)
             if self._may_capture:
                 self._graphs.prepare(inputs, device)
@@ -166,8 +168,6 @@ class SplitForward:
 
     def _run(self, agree: Agree, inputs: Inputs) -> object:
         """Run one call in this rank's replica. The caller owns the result."""
-        if self._offload and self._offload.streamer:
-            self._offload.streamer.refresh()  # Fusing a LoRA writes to the weights, with no sign.
         model_plan = self._engine.model_plan
         try:
             if model_plan.keeps_state:

@@ -91,6 +91,21 @@ def test_a_pipeline_gives_its_own_pictures(ranks, name, plan):
     ranks(parse_plan(plan).world_size, check_pipeline, name, plan)
 
 
+@torch.no_grad()
+def check_fused_weights():
+    whole = unets.build("conditional")
+    split = parallelize(copy.deepcopy(whole), Plan(batch=2), resident_percent=0)
+    unets.prompt(2)(split)  # This leaves the next call's first block on the device.
+    for weight in (*whole.parameters(), *split.parameters()):
+        weight.mul_(1.5)
+    prompt = unets.prompt(3)  # Another size of batch takes another proof.
+    assert relative_error(prompt(split), prompt(whole)) < TOLERANCE
+
+
+def test_a_proof_after_fusing_a_lora_sees_no_old_streamed_weights(ranks):
+    ranks(2, check_fused_weights)
+
+
 def check_cache(plan):
     """The last sample leaps at every other step, and then no rank may skip."""
     alone, split = (denoiser(build("pixart")) for _ in range(2))
