@@ -188,6 +188,18 @@ def test_features_on_a_stock_model(fast, unpaged, name, split):
     assert reasons <= {None, "a node's function is part of the call"}
 
 
+@pytest.mark.parametrize(
+    "split",
+    [sequence(2, micro_batches=2), sequence(ring=2, micro_batches=3), tp(2, micro_batches=2)],
+    ids=str,
+)
+def test_micro_batches_replay_and_stream(fast, split):
+    workflow = workflow_of("flux-small", shape=(1, 16, 13, 9), sampler=(("steps", 6),))
+    assert fast.error(workflow, on_gpus(2), split) < TOLERANCE
+    assert min(replays(fast)) > 3
+    assert fast.error(workflow, on_gpus(2), split, offload(0)) < TOLERANCE
+
+
 @pytest.mark.parametrize("split", [sequence(2), sequence(ring=2), tp(2)], ids=str)
 def test_fluxs_controlnets_replay_within_its_graph(fast, split):
     plain = workflow_of("flux-small", shape=(1, 16, 14, 10), sampler=(("steps", 6), ("cfg", 1.0)))

@@ -93,6 +93,7 @@ def check_library_replays(name, fields):
         ("flux", {"ulysses": 2}),
         ("flux", {"cfg": 2, "cache": "taylorseer"}),
         ("hunyuan", {"ring": 2}),
+        *(("flux", {split: 2, "micro_batches": 2}) for split in ("ring", "ulysses", "tp")),
     ],
     ids=str,
 )
