@@ -51,7 +51,7 @@ class Skipping:
         self._phase = Phase.COMPUTE
         # Within a stack, this holds the image's tokens and then each side stream, as they entered
         # the predicted blocks.
-        self._bases: list[Tensor] = []
+        self._entered: list[Tensor] = []
         self._uses: Counter[Hashable] = Counter()  # This counts each layer's runs in this pass.
 
     def run(
@@ -64,7 +64,7 @@ class Skipping:
         except _Probed as probed:
             return probed.args[0]
         finally:
-            self._cache, self._bases, self._uses = None, [], Counter()
+            self._cache, self._entered, self._uses = None, [], Counter()
         if phase is Phase.PROBE:
             raise RuntimeError("The model never ran the layer that the cache watches.")
         return output
@@ -129,29 +129,29 @@ class Skipping:
             assert image is not None
             streams = [block.stack.flat(image), *block.side_streams(block.unchanged(arguments))]
             # These are copies, because blocks and ControlNets write in place.
-            self._bases = [stream.clone() for stream in streams]
-        count = self._bases[0].shape[1]
+            self._entered = [stream.clone() for stream in streams]
+        count = self._entered[0].shape[1]
         if probes:
-            output = self._first_block(cache, block, run, arguments, self._bases[0])
-            self._bases = [stream.clone() for stream in _cached_streams(block, output, count)]
+            output = self._first_block(cache, block, run, arguments, self._entered[0])
+            self._entered = [stream.clone() for stream in _cached_streams(block, output, count)]
         else:
             output = block.unchanged(arguments) if skip else run(arguments)
         if not block.last:
             return output
-        # A prediction is added to the base and not to `output`, because the recorded feature
+        # A prediction is added to what entered and not to `output`, because the recorded feature
         # already holds what a ControlNet adds between the blocks.
-        bases, self._bases = self._bases, []
+        entered, self._entered = self._entered, []
         if skip:
-            image, *side_streams = (cache.predict((block, i), base) for i, base in enumerate(bases))
+            image, *side_streams = (cache.predict((block, i), x) for i, x in enumerate(entered))
             return block.with_side_streams(block.with_image(output, count, image), side_streams)
         for index, stream in enumerate(_cached_streams(block, output, count)):
-            cache.record((block, index), stream - bases[index])
+            cache.record((block, index), stream - entered[index])
         return output
 
     def _run_second_block(self, block: Block, run: BlockForward, arguments: Inputs) -> BlockOutput:
         cache, skip = self._cache, self._phase is Phase.SKIP
         streams = nested.tensors(block.unchanged(arguments))
-        if cache is None or self._bases:
+        if cache is None or self._entered:
             return (streams[0].new_zeros(()), *streams) if cache and skip else run(arguments)
         # This block follows the stack's last, so its residual is a feature of its own.
         if skip:
@@ -162,7 +162,7 @@ class Skipping:
 
     def _run_frame_layer(self, layer: FrameLayer, run: LayerForward, arguments: Inputs) -> Tensor:
         """After the stack's last block the layer always runs, on the predicted tokens too."""
-        is_skipped = self._bases and self._phase is Phase.SKIP
+        is_skipped = self._entered and self._phase is Phase.SKIP
         return layer.unchanged(arguments) if is_skipped else run(arguments)
 
     def _next_use(self, layer: Hashable) -> Hashable:

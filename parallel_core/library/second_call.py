@@ -1,6 +1,6 @@
 """CFG parallel for pipelines that call the model once for each prompt. Exact.
 
-Once a step has shown a second call, the other CFG group computes it during the next step's
+Once a step has shown a second call, the other half of the ranks computes it during the next step's
 first. That result is used only if the real call turns out the same. All ranks see rank 0's inputs,
 so they decide alike without talking.
 """
@@ -53,7 +53,7 @@ class SecondCall:
         self._pair: tuple[Inputs, Inputs] | None = None  # These are an earlier step's two calls.
         self._ahead: _Call | None = None  # This is the guess that has been computed.
 
-    def run(self, inputs: Inputs, on_both_groups: Forward, on_own_group: Forward) -> object:
+    def run(self, inputs: Inputs, on_both_halves: Forward, on_own_half: Forward) -> object:
         first, ahead, self._first, self._ahead = self._first, self._ahead, None, None
         kept = _copy(inputs)  # The caller may write into its own tensors.
         switches = _switches(self._model)
@@ -62,20 +62,20 @@ class SecondCall:
                 return ahead.result
             self._pair = None
         if first and _is_second(first.inputs, inputs):
-            result = on_both_groups(inputs)
+            result = on_both_halves(inputs)
             alike = _outline(first.result) == _outline(result) and first.switches == switches
             alike &= self._can_run_ahead(result)
             self._pair = (first.inputs, kept) if self._all_true(alike) else None
             return result
         if (guess := self._guess(kept)) and self._can_run_ahead(None):
-            own = on_own_group(_copy(guess) if self._cfg.rank else inputs)
+            own = on_own_half(_copy(guess) if self._cfg.rank else inputs)
             result, second = both_results(own, self._cfg)
             self._ahead = _Call(guess, second, switches)
         else:
             if first and not self._pair and self._warns:
                 log.warning("Distri: a step has one sample, so CFG parallel gains nothing on it")
                 self._warns = False
-            result = on_both_groups(inputs)
+            result = on_both_halves(inputs)
         self._first = _Call(kept, result, switches)
         return result
 

@@ -72,10 +72,8 @@ def proof_inputs(model_plan: ModelPlan, inputs: Inputs, chunks: int) -> Iterator
     The last has the real size. The batch holds `chunks` prompts, and keeps all of them.
     """
     latent = nested.tensors(inputs)[0]
-    fewer, tried = (
-        _with_fewer_samples(inputs, chunks, kept_pictures(model_plan.plan)),
-        {latent.shape},
-    )
+    fewer = _with_fewer_samples(inputs, chunks, kept_pictures(model_plan.plan))
+    tried = {latent.shape}
     for sides in _small_sides(model_plan, latent.shape):
         small = small_inputs(fewer, sides)
         shape = nested.tensors(small)[0].shape

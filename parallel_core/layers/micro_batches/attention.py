@@ -120,10 +120,8 @@ class _Ring:
     def __init__(self, owners: _Owners) -> None:
         self._owners, last = owners, owners.count - 1
         others = (owner for index in range(last) for owner in owners.of(owners.peers, index))
-        self._early_owners, self._late_owners = (
-            [*owners.own, *others],
-            owners.of(owners.peers, last),
-        )
+        self._early_owners = [*owners.own, *others]
+        self._late_owners = owners.of(owners.peers, last)
         self._transfers: list[Incoming] = []
         self._filled = 0  # So many tokens of the early keys are in place.
 

@@ -255,9 +255,8 @@ class _Ulysses:
 
     def _attend(self, attend: AttendHeads, received: Tensor, stage: int) -> Incoming:
         heads = self._heads(self._rank, stage)
-        query, key, value = received.view(-1, 3, self._batch, len(heads), self._head_size).movedim(
-            0, 2
-        )
+        by_token = received.view(-1, 3, self._batch, len(heads), self._head_size)
+        query, key, value = by_token.movedim(0, 2)
         output = attend(query, key, value, heads).to(received.dtype).transpose(0, 1).contiguous()
         by_heads, by_tokens = self._counts(stage, 1)
         return self._all_to_all(output.view(-1), by_tokens, by_heads)
