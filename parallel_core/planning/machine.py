@@ -62,7 +62,7 @@ class Machine:
         return replace(self, devices=tuple(devices), alone=None)
 
     def link_for(self, plan: Plan) -> Link | None:
-        """Return the slowest link within a replica. The groups send each other nothing."""
+        """Return the slowest link within a replica. Replicas send each other nothing."""
         spans = spans_machines(self.names, layout_of(plan).replica_size)
         return self.link if spans else self.inner or self.link
 
