@@ -107,7 +107,8 @@ def test_a_slow_call_is_no_hang(server):
 
 @full
 def test_a_slow_call_in_micro_batches_is_no_hang(server):
-    workflow, split = workflow_of("flux-small", sampler=(("steps", 1),)), sequence(2, micro_batches=2)
+    workflow = workflow_of("flux-small", sampler=(("steps", 1),))
+    split = sequence(2, micro_batches=2)
     server.sample(workflow, split)
     server.set_variable("DISTRI_HANG_SECONDS", "5")
     slow = with_node("RunInEachAttention", code=on_rank_1("import time; time.sleep(2)"))
