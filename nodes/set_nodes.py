@@ -1,6 +1,5 @@
 """The Set nodes. Each returns a clone of its model with one part of the plan changed."""
 
-import logging
 from collections.abc import Callable
 from typing import ClassVar
 
@@ -35,8 +34,6 @@ MAX_DEGREE = 16
 NODE_ID = {"hidden": {"node_id": "UNIQUE_ID"}}
 # ComfyUI describes an input by its type or its list of choices, and its widget's options.
 InputSpec = tuple[str | list[str], dict[str, object]]
-
-log = logging.getLogger("distri")
 
 
 def _integer(default: int, lowest: int, highest: int, tooltip: str) -> InputSpec:
@@ -94,6 +91,12 @@ _CODEC_INPUTS = {
 }
 
 
+def _with_unused(model: RemotePatcher, option: str, advice: str) -> RemotePatcher:
+    """Have each run warn of `option`. The node itself runs only once, as ComfyUI caches it."""
+    warning = f"At degree 1 nothing travels, so {option} has no effect. {advice}"
+    return model.with_settings(warnings=(*model.settings.warnings, warning))
+
+
 def _compressed(
     model: RemotePatcher, degree: int, compression: str, eight_bit: bool
 ) -> RemotePatcher:
@@ -102,10 +105,11 @@ def _compressed(
     if degree > 1:
         return model.configured(compression=compression)
     if compression != "none":
-        log.warning(
-            "Distri: at degree 1 nothing travels, so %s has no effect. It acts only on patch or "
-            "sequence parallel over two or more workers, and not on CFG, batch or tensor parallel.",
+        model = _with_unused(
+            model,
             "eight_bit" if eight_bit else f"compression {compression}",
+            "It acts only on patch or sequence parallel over two or more cards, and not on CFG, "
+            "batch or tensor parallel",
         )
     # Another node's codec holds as long as its split does. Auto would otherwise inherit it.
     return model.configured(compression=compression_of(model.settings.plan))
@@ -129,7 +133,7 @@ def _with_micro_batches(model: RemotePatcher, degree: int, count: int) -> Remote
     """
     check_whole("micro_batches", count, 0, MAX_MICRO_BATCHES)
     if degree == 1 and count > 1:
-        log.warning("Distri: at degree 1 nothing travels, so micro_batches has no effect")
+        model = _with_unused(model, "micro_batches", "Raise that node's degree, or bypass it")
     if degree == 1 or (count == 0 and model.settings.micro_batches):
         return model
     return model.configured(micro_batches=count or 1).with_settings(micro_batches=count)

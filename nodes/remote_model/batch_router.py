@@ -192,7 +192,7 @@ class BatchRouter:
 
     def _warn_of_lost_cuts(self, outgoing: _Outgoing, axes: Axes) -> None:
         for samples, name in (_CUTS[axis] for axis in _offered_axes(outgoing) if axis not in axes):
-            self._warnings.warn_idle(
+            self._warnings.warn_in_panel(
                 f"{refusals.nodes_of(outgoing.call.model_patches)} may mix the {samples} of a "
                 f"batch, so {name} parallel leaves them together"
             )

@@ -211,7 +211,8 @@ class RemotePatcher(ModelPatcher):
         source = dtypes.apply_common_cast(self.model, remote.source, candidates, host_device)
         percent = settings.resident_percent
         job = Job(remote.model_id, source, lora_id, lora_patches, plan, devices, percent)
-        remote.use_clone(LoadedClone(job, auto, settings.node_ids, settings.micro_batches == 0))
+        is_open = settings.micro_batches == 0
+        remote.use_clone(LoadedClone(job, auto, settings.node_ids, is_open, settings.warnings))
         self.caller_expects_patched_weights = remote.run is None
         for key, row in lora_patches.items():
             self._show_patched_shape(key, weights[key], row)

@@ -72,6 +72,7 @@ class LoadedClone:
     auto: Auto | None = None  # If set, the planner replaces the job's plan and devices.
     node_ids: Sequence[str | None] = ()  # These are the Set nodes on which the page shows the plan.
     chooses_micro_batches: bool = False  # If set, the planner replaces the plan's number.
+    warnings: Sequence[str] = ()  # Each tells of a node's input that has no effect.
 
 
 class RunModel(Protocol):
@@ -184,7 +185,7 @@ class Run:
             count = advice.option.plan.micro_batches if advice else 1
             if self._take(replace(self.job.plan, micro_batches=count)):
                 self._load_workers()
-        self._session.status.begin(self.job, advice, pictures=self._latent_shape[0])
+        self._show_plan(advice)
         self.phase = Phase.RUNNING
 
     def close(self) -> None:
@@ -354,9 +355,15 @@ class Run:
             self._load_workers()
         return obstacle
 
+    def _show_plan(self, advice: Advice | None = None) -> None:
+        """Start the panel's record of the run afresh, with the job as it is now."""
+        self._session.status.begin(self.job, advice, pictures=self._latent_shape[0])
+        for warning in self._clone.warnings:
+            self._warnings.warn_in_panel(warning)
+
     def _load_workers(self) -> None:
         job = self.job
-        self._session.status.begin(job, pictures=self._latent_shape[0])
+        self._show_plan()
         line = f"{describe(job.plan)} on {', '.join(job.devices)}"
         self._host.comfy.show_plan(self._clone.node_ids, line)
         self._reservation.load(job, self._model_plan, self._budget, self._budget.state_bytes())
@@ -396,7 +403,8 @@ class Run:
         pictures = max(self._latent_shape[0], pictures_in(call, chunks))
         if not self._has_checked_pictures and pictures < self.job.plan.batch:
             model_plans = self._model.model_plans
-            self._warnings.warn_idle(advice_for_few_pictures(model_plans, call, pictures, chunks))
+            advice = advice_for_few_pictures(model_plans, call, pictures, chunks)
+            self._warnings.warn_in_panel(advice)
         self._has_checked_pictures = True
 
     def _warn_if_too_short(self, step_info: StepInfo) -> None:

@@ -19,8 +19,8 @@ class RunWarnings:
             self._logged.add(text)
             log.warning("Distri: %s", text)
 
-    def warn_idle(self, text: str) -> None:
-        """Say why some cards get no work. The panel shows it too, beside a plan that has them."""
+    def warn_in_panel(self, text: str) -> None:
+        """Say in the panel too that a part of what the user has set, such as a card, is unused."""
         self.warn(text)
         self._status.note_warning(f"{text}.")
 

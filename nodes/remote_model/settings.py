@@ -28,6 +28,7 @@ class Settings:
     micro_batches: int | None = None
     # These are the Set nodes that the model has come through.
     node_ids: tuple[str | None, ...] = ()
+    warnings: tuple[str, ...] = ()  # Each tells of a node's input that has no effect.
 
     def devices_from(
         self, host_device: torch.device, joined: Sequence[RemoteDevice]

@@ -190,7 +190,7 @@ def test_micro_batches_of_two_nodes_and_of_models_that_can_have_none(server, har
     assert server.error(Workflow(), tp(2)) < TOLERANCE
     assert server.status()["run"]["plan"] == "tensor parallel 2"
     server.sample(FLUX, tp(1, micro_batches=2))
-    assert "micro_batches has no effect" in server.log()
+    assert "micro_batches has no effect" in server.status()["run"]["warning"]
 
 
 def test_auto_shares_out_a_batch_and_names_a_slow_link(server, hardware):

@@ -74,8 +74,10 @@ def test_eight_bit_is_8bit_and_excludes_the_others(server):
 
 
 def test_under_cfg_parallel_alone_it_says_that_it_has_no_effect(server):
-    assert server.error(SHORT, CFG, compressed(sequence(), "4bit")) < TOLERANCE
-    assert server.status()["run"]["exact"] and "compression 4bit has no effect" in server.log()
+    for runs in (1, 2):  # For the second run, ComfyUI has the Set nodes' results in its cache.
+        assert server.error(SHORT, CFG, compressed(sequence(), "4bit")) < TOLERANCE
+        run, said = server.status()["run"], "compression 4bit has no effect"
+        assert run["exact"] and run["warning"].count(said) == 1 and server.log().count(said) == runs
 
 
 @full
