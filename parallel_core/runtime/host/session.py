@@ -29,7 +29,7 @@ from .past_failures import PastFailures
 from .placement import WeightPlacement
 from .pool import CaptureError, Pool, WorkerError
 from .status import Snapshot, Status
-from .summary import log_run
+from .summary import log_run, warning_of_idle_half
 from .unplaced_model import UnplacedModel
 from .worker_group import WorkerGroup
 
@@ -223,6 +223,8 @@ class Session:
             self.reports = list(reports.values())
             self.memory.update({rank: report["memory"] for rank, report in reports.items()})
             log_run(job, self.reports)
+            if warning := warning_of_idle_half(job, self.reports):
+                self.status.note_warning(warning)
 
     # Between runs.
 

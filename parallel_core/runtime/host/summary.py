@@ -1,10 +1,13 @@
-"""The log's account of a run, from the workers' reports."""
+"""The account of a finished run, from the workers' reports."""
 
 import logging
+from collections import Counter
 
-from ...plan import compression_of, describe
+from ...plan import compression_of, describe, layout_of
 from ..job import Job
 from ..payloads import RunReport
+
+_NO_PROMPT, _NO_PICTURE = "no two prompts could run side by side", "the batch had no part for them"
 
 log = logging.getLogger("distri")
 
@@ -16,10 +19,7 @@ def log_run(job: Job, reports: list[RunReport]) -> None:
     path = f"{first['replayed']} replayed as CUDA graphs"
     if first["eager_because"]:
         path = f"eager, because {first['eager_because']}"
-    idle = sum(not any(map(report.get, ("exact", "stale", "unsplit"))) for report in reports)
-    cause = "no two prompts could run side by side"
-    if job.plan.batch > 1:
-        cause = "the batch had no part for them"
+    idle = _idle_workers(job, reports)
     log.info(
         "Distri: %s on %s: %d %s and %d stale calls%s; %s%s",
         describe(job.plan),
@@ -29,9 +29,32 @@ def log_run(job: Job, reports: list[RunReport]) -> None:
         first["stale"],
         f", and {first['unsplit']} unsplit" if first["unsplit"] else "",
         path,
-        f"; {idle} of the workers idled, as {cause}" if idle else "",
+        "".join(f"; {count} of the workers idled, as {cause}" for cause, count in idle.items()),
     )
     if job.plan.compile and not first["compiled"]:
         log.warning("Distri: no block ran compiled, for a patch, offload or the compiler")
     if first["cache"]:
         log.info("Distri: %s", first["cache"])
+
+
+def warning_of_idle_half(job: Job, reports: list[RunReport]) -> str | None:
+    """Say so if CFG parallel has gained nothing. Only the end shows that, as CFG may vary."""
+    if not (idle := _idle_workers(job, reports)[_NO_PROMPT]):
+        return None
+    return (
+        f"CFG parallel left {idle} of the {len(reports)} cards idle, as {_NO_PROMPT}, which is "
+        "always so at CFG 1. Distri Auto Parallel finds a split that uses them."
+    )
+
+
+def _idle_workers(job: Job, reports: list[RunReport]) -> Counter[str]:
+    """Count the workers that have had no call, by the cause."""
+    layout = layout_of(job.plan)
+    calls = [any(map(report.get, ("exact", "stale", "unsplit"))) for report in reports]
+    parts = [layout.position(rank).batch for rank in range(len(reports))]
+    busy = {part for part, has_calls in zip(parts, calls, strict=True) if has_calls}
+    return Counter(
+        _NO_PROMPT if part in busy else _NO_PICTURE
+        for part, has_calls in zip(parts, calls, strict=True)
+        if not has_calls
+    )
