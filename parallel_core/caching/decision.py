@@ -19,7 +19,7 @@ from .signals import Curve
 FIRST_BLOCK = Curve("the first block's residual", (1, 0), threshold=0.08)
 MOST_SKIPS_IN_A_ROW = 4  # A signal can stand still while the output moves on.
 _TAYLOR_FIRST_STEPS = 3
-_SHORT_RUN = 8
+SHORT_RUN = 8
 
 # A probe runs the model as far as the signal. It returns `[2, B]`: this rank's sums of the signal's
 # absolute change, and of its earlier absolute value.
@@ -124,7 +124,7 @@ def threshold_of(plan: Plan, curve: Curve) -> float:
 
 
 def warn_if_short(plan: Plan, steps: int) -> None:
-    if plan.cache != "none" and steps <= _SHORT_RUN:
+    if plan.cache != "none" and steps <= SHORT_RUN:
         log.warning(
             "Distri: this run has only %d steps, which differ too much for %s. Caching will harm "
             "the picture; use it from about 20 steps on.",

@@ -92,7 +92,8 @@ def with_codecs(workload: Workload, option: Option, allows: Allows) -> list[Opti
     plan = option.plan
     if token_degree(plan) == 1 or compression_of(plan) != "none" or not _waits(option):
         return [option]
-    plans = (with_compression(plan, name) for name in COMPRESSIONS if name != "none")
+    left_out = ("none", "residual") if workload.is_short else ("none",)
+    plans = (with_compression(plan, name) for name in COMPRESSIONS if name not in left_out)
     return [option, *(_on_the_same_devices(workload, option, p) for p in plans if allows(p))]
 
 
@@ -180,6 +181,8 @@ def _seconds_to_change(workload: Workload, old: Option, new: Option) -> float:
 def _plans(base: Plan, ranks: int, workload: Workload, approximate: bool) -> Iterator[Plan]:
     """Yield the splits over so many ranks, those with less traffic first."""
     base = replace(base, shares=(), patch=1, ulysses=1, ring=1, micro_batches=1)
+    # A short run would spend most of its steps warming up, which no prediction here counts.
+    patch_modes = _PATCH_MODES if approximate and not workload.is_short else ("sync",)
     for batch, cfg in _replicas(ranks, workload):
         for tp in _divisors(ranks // batch // cfg):
             plan = replace(base, batch=batch, cfg=cfg, tp=tp, patch_mode="sync")
@@ -187,7 +190,7 @@ def _plans(base: Plan, ranks: int, workload: Workload, approximate: bool) -> Ite
             for ring in _divisors(token_ranks):
                 yield replace(plan, ulysses=token_ranks // ring, ring=ring)
             if token_ranks > 1:
-                for patch_mode in _PATCH_MODES if approximate else ("sync",):
+                for patch_mode in patch_modes:
                     yield replace(plan, patch=token_ranks, patch_mode=patch_mode)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from ..caching.decision import SHORT_RUN
 from ..engine.model_plan import sharding_for
 from ..plan import Plan
 from .memory import Footprint, WeightBytes, estimate_activations, footprint_of
@@ -35,6 +36,11 @@ class Workload:
     steps: int = 20
     resident_percent: int | None = None
     uses_graphs: bool = True
+
+    @property
+    def is_short(self) -> bool:
+        """Whether the steps differ too much for one of them to stand in for the next."""
+        return self.steps <= SHORT_RUN
 
     @property
     def pictures(self) -> int:

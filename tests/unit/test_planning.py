@@ -133,6 +133,18 @@ def test_approximate_plans_only_if_allowed_and_compression_before_stale_keys():
     assert advice(job, slowest, approximate=True).option.plan.patch_mode != "sync"
 
 
+@pytest.mark.parametrize("name", ["sdxl", "flux"])
+def test_a_run_of_few_steps_gets_nothing_that_rests_on_the_last_step(name):
+    def rests_on_it(steps):
+        job, slowest = replace(workload(name, IMAGE), steps=steps), Link(0.7e9, 50e-6)
+        options = all_options(job, machine(2, link=slowest), lambda _: True, approximate=True)
+        plans = [option.plan for option in options]
+        assert any(plan.compression == "4bit" for plan in plans)
+        return {(p.compression == "residual", p.patch_mode != "sync") for p in plans}
+
+    assert rests_on_it(8) == {(False, False)} and rests_on_it(9) > {(True, False), (False, True)}
+
+
 def test_an_exact_plan_wins_a_tie():
     job, hardware = workload("wan", VIDEO), machine(2, link=Link(6e9, 30e-6))
     options = all_options(job, hardware, lambda _: True, approximate=True)
