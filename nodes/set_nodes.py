@@ -301,7 +301,9 @@ class DistriSetBatchParallel(_SetNode):
         "holds all the weights."
     )
     REQUIRED: ClassVar = {
-        "degree": degree_input("Parts that the batch is shared out in, each with its own worker.")
+        "degree": degree_input(
+            "Cards that share the pictures. The latent's batch_size sets how many pictures."
+        )
     }
     DEGREE_WIDGETS: ClassVar = {"batch": "degree"}
 

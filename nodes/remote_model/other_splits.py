@@ -24,5 +24,5 @@ def advice_for_few_pictures(model_plans: ModelPlans, call: Call, pictures: int, 
         f"This run has {'1 picture' if pictures == 1 else f'{pictures} pictures'} for batch "
         f"parallel {plan.batch}, so {idle} of the {plan.world_size} cards "
         f"{'idles' if idle == 1 else 'idle'}. Raise the latent's batch_size to {plan.batch}, or "
-        f"use {' or '.join([*names, 'Distri Auto Parallel'])}"
+        f"use {' or '.join([*names, 'Distri Auto Parallel'])} in Set Batch Parallel's place"
     )

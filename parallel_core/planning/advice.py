@@ -117,6 +117,8 @@ def review(
         )
     if slow_link := _slow_link(option, [option]):
         sentences += [slow_link, _gain_of_compression(workload, plan, option, allows_more)]
+    else:
+        sentences.append(_needless_compression(workload, plan, option, allows_more))
     reason = " ".join(filter(None, sentences)) or None
     if single is None:
         return Advice(option, None, reason)
@@ -159,10 +161,28 @@ def _gain_of_batch_parallel(workload: Workload, option: Option, allows: Allows) 
     options = all_options(workload, option.machine, lambda p: p.batch > 1 and allows(p), base=base)
     if (better := _clearly_faster(options, option)) is None:
         return None
+    keeps_a_split = better.plan.world_size > better.plan.batch
+    make_way = "lower the other degrees" if keeps_a_split else "bypass the present split's node"
     return (
         f"This run makes {workload.pictures} pictures at once, so {better} would take "
         f"{_seconds(better)} for a step, against {_seconds(option)}. Use Set Batch Parallel, "
-        "which is exact and needs no link."
+        f"which is exact and needs no link, and {make_way}, since degrees multiply."
+    )
+
+
+def _needless_compression(
+    workload: Workload, plan: Plan, option: Option, allows_more: Allows
+) -> str | None:
+    """Say so if the user's codec costs exactness and gains no time."""
+    if compression_of(plan) == "none":
+        return None
+    plain = assess(workload, with_compression(plan, "none"), option.machine)
+    best = fastest(with_micro_batches(workload, plain, allows_more))
+    if best is None or best.prediction.seconds > MARGIN * option.prediction.seconds:
+        return None
+    return (
+        f"Compression gains too little on this link: without it a step would take "
+        f"{_seconds(best)}, against {_seconds(option)}. Turn it off, since it is approximate."
     )
 
 

@@ -204,13 +204,20 @@ def test_a_slow_link_is_named_with_what_an_approximate_plan_would_gain():
 def test_a_review_advises_batch_parallel_for_a_batch_and_4bit_on_a_slow_link():
     one, four = workload("flux", SMALL), workload("flux", SMALL, pictures=4)
     ring, slow = Plan(ring=2), machine(2, link=SLOW)
-    assert "Use Set Batch Parallel" in review(four, ring, slow).reason
+    reason = review(four, ring, slow).reason
+    assert "Use Set Batch Parallel" in reason and "bypass the present split's node" in reason
     assert "Batch" not in review(four, ring, slow, allows=lambda plan: plan.batch == 1).reason
     reason = review(one, ring, slow).reason
     assert "compression set to 4bit in Set Sequence Parallel" in reason and "Batch" not in reason
     for plan in (Plan(tp=2), Plan(ring=2, compression="4bit")):
         assert "set to 4bit" not in (review(one, plan, slow).reason or "")
     assert review(one, ring, machine(2, link=NVLINK)).reason is None
+
+
+def test_a_review_says_when_compression_only_costs_exactness():
+    job, plan = workload("flux", IMAGE), Plan(ring=2, compression="4bit")
+    assert "gains too little" in review(job, plan, machine(2, link=NVLINK)).reason
+    assert "gains too little" not in (review(job, plan, machine(2, link=SLOW)).reason or "")
 
 
 def test_shares_follow_speed_within_memory():
