@@ -8,7 +8,7 @@ from functools import partial
 from ...parallel_core import nested
 from ...parallel_core.engine.model_plan import ModelPlan
 from ...parallel_core.env import ignores_failed_proofs
-from ...parallel_core.plan import Plan
+from ...parallel_core.plan import Plan, micro_batches_of
 from ...parallel_core.planning.model_plans import ModelPlans
 from ...parallel_core.proof.proof_inputs import kind_of_call, kind_of_cut
 from ...parallel_core.proof.verdict import Verdict
@@ -149,7 +149,9 @@ class RunProofs:
         if plan.world_size > plan.tp and self._model_plans.allows(shape, Plan(tp=2)):
             names.append("tensor parallel")
         names.append("Distri Auto Parallel, which takes the fastest plan that passes its proof")
-        return f"Use {', or '.join(names)}."
+        # The proof cannot tell whether the split is at fault, or only its micro-batches.
+        start = "Set micro_batches to 1, or use" if micro_batches_of(plan) > 1 else "Use"
+        return f"{start} {', or '.join(names)}."
 
 
 def in_words(verdict: Verdict) -> str:

@@ -214,6 +214,14 @@ def test_the_planners_micro_batches_run_only_if_verified(model, session, outcome
     assert planner.give_up_micro_batches.called == (outcome != "verified")
 
 
+def test_the_users_own_micro_batches_are_named_if_the_proof_fails(model):
+    model.remote.prover.known.return_value = None
+    model.remote.prover.prove.side_effect = lambda _, claims, *__: {claims[0]: verdict_of("failed")}
+    for count, remedy in ((2, "Set micro_batches to 1, or use tensor"), (1, "refused. Use tensor")):
+        with pytest.raises(ValueError, match=remedy):
+            sample(model.configured(ring=2, micro_batches=count))
+
+
 def test_auto_plans_again_if_the_transport_fails_as_the_workers_join(model, session):
     planner = model.remote.planner
     over_nccl, over_gloo = SimpleNamespace(is_even=True, rate=9), EVEN
