@@ -98,8 +98,14 @@ def check_fused_weights():
     unets.prompt(2)(split)  # This leaves the next call's first block on the device.
     for weight in (*whole.parameters(), *split.parameters()):
         weight.mul_(1.5)
+    path, are_new = "down_blocks.0.resnets.0.conv1", []
+    fused = whole.get_submodule(path).weight
+    split.get_submodule(path).register_forward_pre_hook(
+        lambda layer, _: are_new.append(layer.weight.equal(fused))
+    )
     prompt = unets.prompt(3)  # Another size of batch takes another proof.
     assert relative_error(prompt(split), prompt(whole)) < TOLERANCE
+    assert len(are_new) > 1 and all(are_new)
 
 
 def test_a_proof_after_fusing_a_lora_sees_no_old_streamed_weights(ranks):

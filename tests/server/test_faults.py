@@ -110,8 +110,9 @@ def test_a_slow_call_in_micro_batches_is_no_hang(server):
     workflow = workflow_of("flux-small", sampler=(("steps", 1),))
     split = sequence(2, micro_batches=2)
     server.sample(workflow, split)
-    server.set_variable("DISTRI_HANG_SECONDS", "5")
-    slow = with_node("RunInEachAttention", code=on_rank_1("import time; time.sleep(2)"))
+    server.set_variable("DISTRI_HANG_SECONDS", "6")
+    # This model queues two blocks at a time, and only both together take too long.
+    slow = with_node("RunInEachAttention", code=on_rank_1("import time; time.sleep(4)"))
     output = server.sample(workflow.but(model=slow), split)
     assert output.allclose(server.stock(workflow), atol=0.01)
 
