@@ -231,10 +231,8 @@ class Run:
         if not self._has_checked_model:  # Some packs alter a model only around its calls.
             self._model.check_unaltered()
             self._has_checked_model = True
-        if self._has_optional_micro_batches:  # An area's prompt may have too few tokens for them.
-            shape = nested.tensors(inputs)[0].shape
-            if not self._model.model_plans.allows(shape, self.job.plan):
-                self._drop_micro_batches("a call has too few tokens for micro-batches")
+        if micro_batches_of(self.job.plan) > 1:
+            self._check_micro_batches(nested.tensors(inputs)[0].shape)
         uncovered = self._cover(inputs) if self._needs_inference else None
         call, chunks = self._builder.build(self.job, inputs), chunks_in(inputs)
         if uncovered:
@@ -383,6 +381,16 @@ class Run:
             # Auto plans before it sees a call, so for later runs the step keeps the verdict too.
             self._model.prover.keep(self.job, failure.claim, self._first_step.kind, failure.verdict)
         self._plan_again()
+
+    def _check_micro_batches(self, shape: Sequence[int]) -> None:
+        """Only a call shows the tokens of an area, a window, or a video that comes with audio."""
+        model_plans, plan = self._model.model_plans, self.job.plan
+        if (refusal := model_plans.refusal(shape, plan)) is None:
+            return
+        if self._has_optional_micro_batches:
+            self._drop_micro_batches("a call has too few tokens for micro-batches")
+        elif model_plans.allows(shape, replace(plan, micro_batches=1)):
+            raise ValueError(refusal)  # Otherwise the degree is too high, and the call runs whole.
 
     def _drop_micro_batches(self, why: str) -> None:
         assert self._first_step

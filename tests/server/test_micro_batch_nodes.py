@@ -2,6 +2,7 @@
 
 import pytest
 
+from comfy_server import PromptFailed
 from support.conditioning import WORKFLOWS
 from support.features import skipping
 from support.tolerance import TOLERANCE
@@ -42,3 +43,11 @@ def test_a_node_that_replaces_a_block_stands_between_queued_ones(server, split):
     workflow = skipping(workflow_of("flux-small"), "0")
     assert server.error(workflow, SPLITS[split](2)) < TOLERANCE
     assert "2 micro-batches" in server.status()["run"]["plan"]
+
+
+@pytest.mark.parametrize("split", ["ring", pytest.param("tp", marks=full)])
+def test_too_many_are_refused_by_name_for_a_video_with_audio_too(server, split):
+    """Its latent is packed, so only a call shows its 6 tokens."""
+    workflow = workflow_of("ltx23-small", shape=(1, 128, 1, 3, 2))
+    with pytest.raises(PromptFailed, match=r"^KSampler: micro_batches is 7, but .* Use at most"):
+        server.sample(workflow, SPLITS[split](7))
