@@ -69,8 +69,8 @@ def all_options(
     """List every allowed plan on every useful subset of the devices, in order of preference.
 
     That order is: exact plans, compressed ones from the finest codec on, and those with stale keys;
-    and among equals, fewer devices, no micro-batches, and less traffic. Each plan takes its cache
-    from `base`. `shares` are the user's, by device.
+    and among equals, a codec on keys and values alone, fewer devices, no micro-batches, and less
+    traffic. Each plan takes its cache from `base`. `shares` are the user's, by device.
     """
     options = []
     for indices in _subsets(workload, machine):
@@ -165,7 +165,9 @@ def _preference(option: Option) -> tuple[int, ...]:
     plan = option.plan
     staleness = _PATCH_MODES.index(plan.patch_mode) if _is_stale(plan) else 0
     coarseness = COMPRESSIONS.index(compression_of(plan))
-    return staleness, coarseness, plan.world_size, micro_batches_of(plan) > 1
+    # Ulysses also rounds queries and outputs, whose errors attention does not average.
+    rounds_queries = coarseness > 0 and plan.ulysses > 1
+    return staleness, coarseness, rounds_queries, plan.world_size, micro_batches_of(plan) > 1
 
 
 def _seconds_to_change(workload: Workload, old: Option, new: Option) -> float:

@@ -20,7 +20,7 @@ from parallel_core.comm.transport import GLOO, SHARED_MEMORY, transport_named
 from parallel_core.engine.model_plan import sharding_for
 from parallel_core.plan import DEGREES, describe, is_exact, split_pictures
 from parallel_core.planning.advice import choose, review
-from parallel_core.planning.choice import all_options
+from parallel_core.planning.choice import all_options, fastest
 from parallel_core.planning.cost import RankCost, predict, waiting_seconds
 from parallel_core.planning.machine import Device, Link, Machine, Speed
 from parallel_core.planning.memory import WeightBytes
@@ -143,6 +143,14 @@ def test_a_run_of_few_steps_gets_nothing_that_rests_on_the_last_step(name):
         return {(p.compression == "residual", p.patch_mode != "sync") for p in plans}
 
     assert rests_on_it(8) == {(False, False)} and rests_on_it(9) > {(True, False), (False, True)}
+
+
+def test_a_compressed_ring_wins_a_tie_with_ulysses_which_rounds_more():
+    job, hardware = workload("flux", IMAGE), machine(2, link=SLOW)
+    options = all_options(job, hardware, lambda plan: plan.patch == 1, approximate=True)
+    tied = replace(options[0].prediction, seconds=1)
+    same = [replace(o, prediction=tied) for o in options if o.plan.compression == "4bit"]
+    assert any(option.plan.ulysses == 2 for option in same) and fastest(same).plan.ring == 2
 
 
 def test_an_exact_plan_wins_a_tie():
