@@ -20,6 +20,10 @@ def obstacle_to(
     if plan.batch > 1 and step.model_patches and not model_plan.has_written_policy:
         nodes = refusals.nodes_of([patch for _, patch in step.model_patches])
         return f"the model patch of {nodes} may mix the pictures of a batch"
+    if plan.batch > 1 and OVERRIDE in step.options:
+        # Some share a style between the pictures, and no check would see that get lost.
+        node = refusals.node_of(step.options[OVERRIDE])
+        return f"the attention override of {node} may mix the pictures of a batch"
     if not splits_image(plan):
         return None
     if micro_batches_of(plan) > 1 and (step.has_code or step.is_guided):
