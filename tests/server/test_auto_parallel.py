@@ -115,6 +115,9 @@ def test_auto_without_a_policy_and_beside_a_cache_or_an_override(server, hardwar
     workflow = workflow_of("flux-small", sampler=NO_CFG, model=nearby)
     assert server.error(workflow, devices("cpu, cpu, cpu"), auto()) < TOLERANCE
     assert degrees(server) in ({"ulysses": 3}, {"tp": 3})
+    # Batch parallel would be faster, but an override may mix the pictures.
+    server.sample(workflow.but(shape=(3, *workflow.shape[1:])), devices("cpu, cpu, cpu"), auto())
+    assert "batch" not in degrees(server)
 
 
 @full
