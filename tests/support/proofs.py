@@ -112,10 +112,10 @@ def _missed_sum(model):
     """The blocks' second MLP layers, and no others, keep their partial results."""
     summed, width = sharding._summed, model.dim
 
-    def summed_unless_mlp(is_spare, group, forward, x):
+    def summed_unless_mlp(is_spare, all_reduce, forward, x):
         layer = forward.__self__
-        is_mlp = layer.in_features * group.size > 1.5 * width
-        return forward(x) if is_mlp else summed(is_spare, group, forward, x)
+        is_mlp = layer.in_features * torch.distributed.get_world_size() > 1.5 * width
+        return forward(x) if is_mlp else summed(is_spare, all_reduce, forward, x)
 
     with mock.patch.object(sharding, "_summed", summed_unless_mlp):
         yield
