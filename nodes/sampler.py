@@ -5,8 +5,9 @@ from typing import Any
 from comfy.model_patcher import ModelPatcher
 from nodes import KSampler  # This is ComfyUI's own nodes.py.
 
+from .inputs import COMPRESSION_INPUT, MODEL_INPUT, NODE_ID, PATCH_INPUTS
 from .remote_model.comfy_types import Latent
-from .set_nodes import COMPRESSION_INPUT, MODEL_INPUT, NODE_ID, PATCH_INPUTS, DistriSetPatchParallel
+from .set_nodes import DistriSetPatchParallel
 
 # These are listed so that an input that ComfyUI adds to KSampler cannot shift ours in a saved
 # workflow.

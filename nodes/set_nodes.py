@@ -14,134 +14,30 @@ from ..parallel_core.hardware.selection import (
 )
 from ..parallel_core.plan import (
     CACHE_METHODS,
-    COMPRESSIONS,
     MAX_INTERVAL,
-    MAX_MICRO_BATCHES,
     MAX_ORDER,
     MAX_THRESHOLD,
-    PATCH_MODES,
-    check_compression,
     check_whole,
-    compression_of,
+)
+from .inputs import (
+    CODEC_INPUTS,
+    MICRO_BATCHES_INPUT,
+    MODEL_INPUT,
+    NODE_ID,
+    PATCH_INPUTS,
+    InputSpec,
+    check_degree,
+    degree_input,
+    integer_input,
+    switch_input,
+    text_input,
+    with_compression_inputs,
+    with_micro_batches_input,
 )
 from .prestart import Prompt, start_workers
 from .remote_model.adopt import as_remote
 from .remote_model.host import current_host
 from .remote_model.patcher import RemotePatcher
-
-MAX_DEGREE = 16
-# A node needs its own id to have the page show the plan on it.
-NODE_ID = {"hidden": {"node_id": "UNIQUE_ID"}}
-# ComfyUI describes an input by its type or its list of choices, and its widget's options.
-InputSpec = tuple[str | list[str], dict[str, object]]
-
-
-def _integer(default: int, lowest: int, highest: int, tooltip: str) -> InputSpec:
-    return "INT", {"default": default, "min": lowest, "max": highest, "tooltip": tooltip}
-
-
-def _switch(default: bool, tooltip: str) -> InputSpec:
-    return "BOOLEAN", {"default": default, "tooltip": tooltip}
-
-
-def _text(tooltip: str) -> InputSpec:
-    return "STRING", {"default": "auto", "tooltip": tooltip}
-
-
-def degree_input(tooltip: str, default: int = 2) -> InputSpec:
-    return _integer(default, 1, MAX_DEGREE, tooltip)
-
-
-MODEL_INPUT: dict[str, InputSpec] = {
-    "model": (
-        "MODEL",
-        {"tooltip": "From Load Checkpoint, Load Diffusion Model or Distri Load Model."},
-    )
-}
-PATCH_INPUTS: dict[str, InputSpec] = {
-    "degree": degree_input("Bands that the image is cut into, each with its own worker."),
-    "mode": (
-        list(PATCH_MODES),
-        {
-            "default": "displaced",
-            "tooltip": "sync is exact. displaced is approximate: attention sees the other bands "
-            "one step late. distrifusion waits for nothing, and strays the most.",
-        },
-    ),
-    "warmup_steps": _integer(
-        4, 0, 10000, "Exact steps after the first one. More keeps the picture closer to sync."
-    ),
-}
-
-
-COMPRESSION_INPUT: dict[str, InputSpec] = {
-    "compression": (
-        list(COMPRESSIONS),
-        {
-            "default": "none",
-            "tooltip": "Approximate, for slow links: attention's data travels between the workers "
-            "in fewer bits. 8bit halves it, and 4bit leaves a quarter. residual sends its change "
-            "since the last step, in a seventh, and takes much memory.",
-        },
-    )
-}
-_CODEC_INPUTS = {
-    "eight_bit": _switch(False, "Approximate: the same as compression 8bit."),
-    **COMPRESSION_INPUT,
-}
-
-
-def _with_unused(model: RemotePatcher, option: str, advice: str) -> RemotePatcher:
-    """Have each run warn of `option`. The node itself runs only once, as ComfyUI caches it."""
-    warning = f"At degree 1 nothing travels, so {option} has no effect. {advice}"
-    return model.with_settings(warnings=(*model.settings.warnings, warning))
-
-
-def _compressed(
-    model: RemotePatcher, degree: int, compression: str, eight_bit: bool
-) -> RemotePatcher:
-    """Set the codec of a node that has just set a split of the tokens to `degree`."""
-    compression = check_compression(compression, eight_bit)
-    if degree > 1:
-        return model.configured(compression=compression)
-    if compression != "none":
-        model = _with_unused(
-            model,
-            "eight_bit" if eight_bit else f"compression {compression}",
-            "It acts only on patch or sequence parallel over two or more cards, and not on CFG, "
-            "batch or tensor parallel",
-        )
-    # Another node's codec holds as long as its split does. Auto would otherwise inherit it.
-    return model.configured(compression=compression_of(model.settings.plan))
-
-
-_MICRO_BATCHES_INPUT = {
-    "micro_batches": _integer(
-        0,
-        0,
-        MAX_MICRO_BATCHES,
-        "Exact, for slow links: a worker cuts its tokens into so many parts, and computes one "
-        "while another's data travels. 0 lets the planner choose, and 1 turns it off.",
-    )
-}
-
-
-def _with_micro_batches(model: RemotePatcher, degree: int, count: int) -> RemotePatcher:
-    """Set the micro-batches of a node that has just set a split to `degree`.
-
-    Sequence and tensor parallel have one number between them, so 0 leaves the other node's alone.
-    """
-    check_whole("micro_batches", count, 0, MAX_MICRO_BATCHES)
-    if degree == 1 and count > 1:
-        model = _with_unused(model, "micro_batches", "Raise that node's degree, or bypass it")
-    if degree == 1 or (count == 0 and model.settings.micro_batches):
-        return model
-    return model.configured(micro_batches=count or 1).with_settings(micro_batches=count)
-
-
-def check_degree(degree: int, name: str = "degree") -> int:
-    # ComfyUI checks the range of a widget, but not of a linked input.
-    return check_whole(name, degree, 1, MAX_DEGREE)
 
 
 def _remote(model: ModelPatcher) -> RemotePatcher:
@@ -199,7 +95,7 @@ class DistriAutoParallel(_SetNode):
         "and the log give its choice and the reason."
     )
     REQUIRED: ClassVar = {
-        "allow_approximate": _switch(
+        "allow_approximate": switch_input(
             False,
             "On a slow link, also consider compression, and then patch parallel's approximate "
             "modes. Off gives the stock picture.",
@@ -219,20 +115,20 @@ class DistriSetTPDegree(_SetNode):
     REQUIRED: ClassVar = {
         "degree": degree_input("Shares that the weights are cut into, each with its own worker.")
     }
-    OPTIONAL = _MICRO_BATCHES_INPUT
+    OPTIONAL = MICRO_BATCHES_INPUT
     DEGREE_WIDGETS: ClassVar = {"tp": "degree"}
 
     def apply(
         self, model: ModelPatcher, degree: int, micro_batches: int = 0
     ) -> tuple[RemotePatcher]:
         model = _remote(model).configured(tp=check_degree(degree))
-        return (_with_micro_batches(model, degree, micro_batches),)
+        return (with_micro_batches_input(model, degree, micro_batches),)
 
 
 class DistriSetPatchParallel(_SetNode):
     DESCRIPTION = "Cuts the image into horizontal bands, one for each worker (DistriFusion)."
     REQUIRED = PATCH_INPUTS
-    OPTIONAL = _CODEC_INPUTS
+    OPTIONAL = CODEC_INPUTS
     DEGREE_WIDGETS: ClassVar = {"patch": "degree"}
 
     def apply(
@@ -245,7 +141,11 @@ class DistriSetPatchParallel(_SetNode):
         compression: str = "none",
     ) -> tuple[RemotePatcher]:
         fields = {"patch": check_degree(degree), "patch_mode": mode, "warmup_steps": warmup_steps}
-        return (_compressed(_remote(model).configured(**fields), degree, compression, eight_bit),)
+        return (
+            with_compression_inputs(
+                _remote(model).configured(**fields), degree, compression, eight_bit
+            ),
+        )
 
 
 class DistriSetSequenceParallel(_SetNode):
@@ -264,7 +164,7 @@ class DistriSetSequenceParallel(_SetNode):
             default=1,
         ),
     }
-    OPTIONAL = _CODEC_INPUTS | _MICRO_BATCHES_INPUT
+    OPTIONAL = CODEC_INPUTS | MICRO_BATCHES_INPUT
     DEGREE_WIDGETS: ClassVar = {"ulysses": "ulysses_degree", "ring": "ring_degree"}
 
     def apply(
@@ -279,8 +179,8 @@ class DistriSetSequenceParallel(_SetNode):
         ulysses = check_degree(ulysses_degree, "ulysses_degree")
         ring = check_degree(ring_degree, "ring_degree")
         model = _remote(model).configured(ulysses=ulysses, ring=ring)
-        model = _with_micro_batches(model, ulysses * ring, micro_batches)
-        return (_compressed(model, ulysses * ring, compression, eight_bit),)
+        model = with_micro_batches_input(model, ulysses * ring, micro_batches)
+        return (with_compression_inputs(model, ulysses * ring, compression, eight_bit),)
 
 
 class DistriSetCFGParallel(_SetNode):
@@ -288,7 +188,7 @@ class DistriSetCFGParallel(_SetNode):
         "Runs the positive and the negative prompt on different workers, which doubles their "
         "number. Exact, with almost no traffic. It gains nothing at CFG 1."
     )
-    REQUIRED: ClassVar = {"enabled": _switch(True, "Off keeps both prompts together.")}
+    REQUIRED: ClassVar = {"enabled": switch_input(True, "Off keeps both prompts together.")}
 
     def apply(self, model: ModelPatcher, enabled: bool) -> tuple[RemotePatcher]:
         return (_remote(model).configured(cfg=2 if enabled else 1),)
@@ -314,10 +214,10 @@ class DistriSetBatchParallel(_SetNode):
 class DistriDevices(_SetNode):
     DESCRIPTION = "Chooses the workers' devices and shares. Without it, ComfyUI's GPU is first."
     REQUIRED: ClassVar = {
-        "devices": _text("auto, or one device for each worker, such as: cuda:1, cuda:2")
+        "devices": text_input("auto, or one device for each worker, such as: cuda:1, cuda:2")
     }
     OPTIONAL: ClassVar = {
-        "shares": _text(
+        "shares": text_input(
             "auto shares the work out by measured speed and free memory. Or one number for each "
             "device: 2, 1 gives the first twice as much."
         )
@@ -353,11 +253,11 @@ class DistriFeatureCache(_SetNode):
                 "own for this model, and 0 never skips.",
             },
         ),
-        "interval": _integer(3, 1, MAX_INTERVAL, "taylorseer computes one step in so many."),
-        "order": _integer(1, 0, MAX_ORDER, "For taylorseer: 0 reuses, 1 follows a line."),
+        "interval": integer_input(3, 1, MAX_INTERVAL, "taylorseer computes one step in so many."),
+        "order": integer_input(1, 0, MAX_ORDER, "For taylorseer: 0 reuses, 1 follows a line."),
     }
     OPTIONAL: ClassVar = {
-        "per_block": _switch(
+        "per_block": switch_input(
             False,
             "For taylorseer: predict every attention and MLP, as its paper does. That takes about "
             "a hundred times the memory, and skipped steps cost more.",
@@ -379,7 +279,7 @@ class DistriOffload(_SetNode):
         "Exact. Without this node, as much stays as fits."
     )
     REQUIRED: ClassVar = {
-        "resident_percent": _integer(
+        "resident_percent": integer_input(
             50, 0, 100, "The share of the blocks that stays. 100 never streams."
         )
     }

@@ -22,11 +22,11 @@ from ..parallel_core.hardware.selection import choose_devices, name_of, parse_de
 from ..parallel_core.plan import Plan, split
 from ..parallel_core.policies.comfy_vae import decodes_in_tiles, unknown_part
 from ..parallel_core.runtime.host.auxiliary import AuxWorkers
+from .inputs import NODE_ID, check_degree, degree_input
 from .remote_model import refusals
 from .remote_model.comfy_types import Latent
 from .remote_model.dtypes import common_vae_dtype
 from .remote_model.host import HostServices, current_host
-from .set_nodes import NODE_ID, check_degree, degree_input
 
 # The workers keep a decoder between prompts, and know it by the id that it gets here.
 _vae_ids: WeakKeyDictionary[torch.nn.Module, int] = WeakKeyDictionary()
