@@ -194,7 +194,7 @@ def shares(folder: Path, repeats: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["predictions", "shares"], help="shares needs Linux")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     user = parser.parse_args()
     scratch_folder = tempfile.TemporaryDirectory(dir=environment.CACHE)
     with scratch_folder as scratch, throttled(), torch.inference_mode():

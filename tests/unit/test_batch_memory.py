@@ -43,4 +43,4 @@ def test_activations_and_state_shrink_with_a_ranks_pictures():
         assert own.need(1, 0).min_bytes == pytest.approx(fraction * 250)
         largest = RankMemory(FIVE, plan).need(1, 0)
         assert largest.for_rank(plan, rank).min_bytes == pytest.approx(fraction * 250)
-    assert all(one.state())
+    assert one.state().stale and one.state().cached
