@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from ..hardware.devices import intra_node_size, machine_of, need_other_workers, spans_machines
 from ..plan import (
@@ -70,7 +71,8 @@ def all_options(
 
     That order is: exact plans, compressed ones from the finest codec on, and those with stale keys;
     and among equals, a codec on keys and values alone, fewer devices, no micro-batches, and less
-    traffic. Each plan takes its cache from `base`. `shares` are the user's, by device.
+    traffic, or with micro-batches less time. Each plan takes its cache from `base`. `shares` are
+    the user's, by device.
     """
     options = []
     for indices in _subsets(workload, machine):
@@ -84,7 +86,7 @@ def all_options(
                 option = assess(workload, replace(plan, shares=chosen_shares), chosen)
                 for variant in with_codecs(workload, option, allows) if approximate else [option]:
                     options += with_micro_batches(workload, variant, allows)
-    return sorted(options, key=_preference)
+    return sorted(options, key=partial(_preference, workload))
 
 
 def with_codecs(workload: Workload, option: Option, allows: Allows) -> list[Option]:
@@ -161,13 +163,18 @@ def _seconds_to_beat(option: Option) -> float:
     return option.prediction.seconds * (_STALE_MARGIN / MARGIN if _is_stale(option.plan) else 1)
 
 
-def _preference(option: Option) -> tuple[int, ...]:
+def _preference(workload: Workload, option: Option) -> tuple[float, ...]:
     plan = option.plan
     staleness = _PATCH_MODES.index(plan.patch_mode) if _is_stale(plan) else 0
     coarseness = COMPRESSIONS.index(compression_of(plan))
     # Ulysses also rounds queries and outputs, whose errors attention does not average.
     rounds_queries = coarseness > 0 and plan.ulysses > 1
-    return staleness, coarseness, rounds_queries, plan.world_size, micro_batches_of(plan) > 1
+    has_micro_batches = micro_batches_of(plan) > 1
+    # Micro-batches hide traffic, so their time says more than their bytes do. With a kernel that a
+    # ring cannot use, Ulysses stays first.
+    goes_by_time = has_micro_batches and not workload.quantises_attention
+    seconds = option.prediction.seconds if goes_by_time else 0
+    return staleness, coarseness, rounds_queries, plan.world_size, has_micro_batches, seconds
 
 
 def _seconds_to_change(workload: Workload, old: Option, new: Option) -> float:

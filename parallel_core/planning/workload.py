@@ -26,6 +26,8 @@ class Workload:
         steps: The length of the run, over which the cost of changing a plan is spread.
         resident_percent: What Set Offload keeps on the device. None keeps as much as fits.
         uses_graphs: Whether a call runs as a CUDA graph, provided that no block is offloaded.
+        quantises_attention: Whether the user has chosen a kernel such as SageAttention. It is
+            faster than the predictions know, and a ring cannot use it.
     """
 
     work: Work
@@ -36,6 +38,7 @@ class Workload:
     steps: int = 20
     resident_percent: int | None = None
     uses_graphs: bool = True
+    quantises_attention: bool = False
 
     @property
     def is_short(self) -> bool:
@@ -59,6 +62,7 @@ def build_workload(
     steps: int = 20,
     resident_percent: int | None = None,
     uses_graphs: bool = True,
+    quantises_attention: bool = False,
 ) -> Workload:
     """`work` and `latent` are those of one prompt.
 
@@ -81,6 +85,7 @@ def build_workload(
         steps,
         resident_percent,
         uses_graphs and policy is not None and not policy.eager_because,
+        quantises_attention,
     )
 
 

@@ -153,6 +153,17 @@ def test_a_compressed_ring_wins_a_tie_with_ulysses_which_rounds_more():
     assert any(option.plan.ulysses == 2 for option in same) and fastest(same).plan.ring == 2
 
 
+@pytest.mark.parametrize(("quantises_attention", "ring"), [(False, 2), (True, 1)])
+def test_a_tie_with_micro_batches_goes_to_the_faster_unless_only_ulysses_has_the_kernel(
+    quantises_attention, ring
+):
+    job = replace(workload("wan", VIDEO), quantises_attention=quantises_attention)
+    options = all_options(job, machine(2, link=SLOW), lambda plan: plan.patch == 1)
+    best = min(options, key=lambda option: option.prediction.seconds)
+    assert best.plan.ring == 2 and best.plan.micro_batches > 1
+    assert fastest(options).plan.ring == ring
+
+
 def test_an_exact_plan_wins_a_tie():
     job, hardware = workload("wan", VIDEO), machine(2, link=Link(6e9, 30e-6))
     options = all_options(job, hardware, lambda _: True, approximate=True)
