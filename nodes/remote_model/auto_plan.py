@@ -2,7 +2,7 @@
 
 import logging
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -16,7 +16,7 @@ from ...parallel_core.env import wants_eager
 from ...parallel_core.hardware.devices import is_cpu, machine_of
 from ...parallel_core.hardware.selection import describe_visible, name_of, visible_gpus
 from ...parallel_core.nested import Inputs
-from ...parallel_core.plan import Plan, describe, micro_batches_of, splits_image
+from ...parallel_core.plan import Plan, compression_of, describe, micro_batches_of, splits_image
 from ...parallel_core.planning.advice import Advice, choose, review
 from ...parallel_core.planning.choice import Option, all_options
 from ...parallel_core.planning.machine import Machine
@@ -32,6 +32,7 @@ from .capture_inputs import Step
 from .host import HostServices
 
 _TRACES_KEPT = 16
+_NO_ROOM_FOR_BASES = "compression residual has needed more bases than fit"
 
 # Given a plan, `Failures` names each of its claims that has failed its proof, and says how.
 Failures = Callable[[Plan], dict[str, str]]
@@ -60,13 +61,16 @@ class AutoPlanner:
         dtypes: dict[str, torch.dtype],
         host: HostServices,
         model_plans: ModelPlans,
+        quantises_attention: bool = False,
     ) -> None:
         self._model, self._dtypes, self._model_plans = weakref.proxy(model), dtypes, model_plans
         self._session, self._profiler = host.session, host.profiler
         self._traces: dict[tuple[tuple[torch.Size, torch.dtype], ...], Work | None] = {}
         self.last_choice: Option | None = None
-        # For a kind of step, this says why it gets no micro-batches unless the user sets them.
-        self._failed_micro_batches: dict[str, str] = {}
+        self._quantises_attention = quantises_attention
+        # Both hold what runs had to give up, by their first step's kind and size.
+        self._failed_micro_batches: dict[Hashable, str] = {}  # Each value says why.
+        self._without_room_for_bases: set[Hashable] = set()
 
     def forget(self) -> None:
         """Drop all that rests on the model's policy, as it has got another inferred one."""
@@ -107,8 +111,12 @@ class AutoPlanner:
         return chosen if is_same_split and self._model_plans.allows(shape, chosen) else plan
 
     def give_up_micro_batches(self, step: Step, why: str) -> None:
-        """Choose none for steps of this kind again. `why` is a clause for the reason."""
-        self._failed_micro_batches[step.kind] = why
+        """Choose none for such steps again. `why` is a clause for the reason."""
+        self._failed_micro_batches[step.kind_and_size] = why
+
+    def give_up_residual(self, step: Step) -> None:
+        """Choose another codec for such steps. Only their calls show how many bases they keep."""
+        self._without_room_for_bases.add(step.kind_and_size)
 
     def advise(
         self,
@@ -145,7 +153,8 @@ class AutoPlanner:
                 allows=lambda plan: not (self._obstacle(step, plan) or failures(plan)),
                 chooses_micro_batches=chooses_micro_batches,
             )
-        if (why := self._failed_micro_batches.get(step.kind)) and (auto or chooses_micro_batches):
+        why = self._failed_micro_batches.get(step.kind_and_size)
+        if why and (auto or chooses_micro_batches):
             advice = replace(advice, reason=with_clauses(advice.reason or "", [why]).lstrip())
         self.last_choice = advice.option
         if auto:
@@ -169,9 +178,10 @@ class AutoPlanner:
         shares: Sequence[float],
     ) -> Advice:
         failed: dict[str, str] = {}
+        lacks_room = step.kind_and_size in self._without_room_for_bases
 
         def allows(plan: Plan) -> bool:
-            if self._obstacle(step, plan):
+            if self._obstacle(step, plan) or (lacks_room and compression_of(plan) == "residual"):
                 return False
             failed.update(own := failures(plan))
             return not own
@@ -196,6 +206,8 @@ class AutoPlanner:
             self._profiler.forget_free_bytes()  # The user may free some memory before the next try.
             raise ValueError(with_clauses(str(error), failures_as_clauses(failed))) from None
         plan, causes = advice.option.plan, failures_as_clauses(failed)
+        if lacks_room and auto.approximate:
+            causes.append(_NO_ROOM_FOR_BASES)
         if not splits_image(plan) and plan.batch == 1 and len(machine.devices) > 1:
             causes = causes + self._why_not_split(job, step, machine)
         return replace(advice, reason=with_clauses(advice.reason or "", causes))
@@ -236,6 +248,7 @@ class AutoPlanner:
             steps=step.steps,
             resident_percent=job.resident_percent,
             uses_graphs=not (step.has_code or obstacle_to_graphs() or wants_eager()),
+            quantises_attention=self._quantises_attention,
         )
 
     @cached_property
@@ -252,6 +265,6 @@ class AutoPlanner:
         return self._traces[key]
 
     def _obstacle(self, step: Step, plan: Plan) -> str | None:
-        if micro_batches_of(plan) > 1 and step.kind in self._failed_micro_batches:
-            return self._failed_micro_batches[step.kind]
+        if micro_batches_of(plan) > 1 and step.kind_and_size in self._failed_micro_batches:
+            return self._failed_micro_batches[step.kind_and_size]
         return obstacle_to(plan, step, self._model_plans, self._trace)

@@ -50,6 +50,10 @@ class Step:
         return f"a step of {self.prompts} {self.is_guided} {kind_of_call(self.inputs)}"
 
     @property
+    def kind_and_size(self) -> tuple[str, tuple[int, ...]]:
+        return self.kind, tuple(self.latent.shape)
+
+    @property
     def model_patches(self) -> list[tuple[str, object]]:
         """Each model patch, after its site."""
         found = model_patches_in({"transformer_options": self.options})

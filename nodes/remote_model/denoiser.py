@@ -55,7 +55,7 @@ class RemoteDenoiser:
         self.model_plans = model_plans_of(denoiser)
         is_quantised = quantises_attention(host.comfy.describe()["flags"])
         self.prover = Prover(self.model_plans.network, host.session, host.verdicts, is_quantised)
-        self.planner = AutoPlanner(base_model, loaded.dtypes, host, self.model_plans)
+        self.planner = AutoPlanner(base_model, loaded.dtypes, host, self.model_plans, is_quantised)
         self.inference = PolicyInference(denoiser, self.model_plans, self.planner)
         self.last_state_bytes: LastStateBytes = {}
         self._base_model = weakref.ref(base_model)

@@ -34,6 +34,7 @@ from ...parallel_core.overrides import Overrides
 from ...parallel_core.plan import Plan, describe, micro_batches_of, token_degree
 from ...parallel_core.planning.advice import Advice
 from ...parallel_core.planning.machine import Machine
+from ...parallel_core.planning.memory import StateBytes
 from ...parallel_core.planning.model_plans import ModelPlans
 from ...parallel_core.runtime.host.batch_cut import pictures_in
 from ...parallel_core.runtime.host.prover import Prover
@@ -251,7 +252,8 @@ class Run:
             self._warn_if_too_short(call.step_info)
             shape = nested.tensors(inputs)[0].shape
             state = self._budget.record_call(shape, call.step_info, chunks, "batch" in cuts)
-            self._reservation.grow(self.job, self._model_plan, self._budget, state)
+            if not self._reserve(state):
+                return self.call(inputs)
         try:
             return self._router.call(call, chunks)
         except PlanChanged:
@@ -381,6 +383,20 @@ class Run:
             # Auto plans before it sees a call, so for later runs the step keeps the verdict too.
             self._model.prover.keep(self.job, failure.claim, self._first_step.kind, failure.verdict)
         self._plan_again()
+
+    def _reserve(self, state: StateBytes) -> bool:
+        """Make room for `state`. Return False if Auto has had to take another plan for that."""
+        try:
+            self._reservation.grow(self.job, self._model_plan, self._budget, state)
+        except ValueError:
+            is_autos_choice = self._clone.auto and self._clone.job.plan.compression != "residual"
+            if not (is_autos_choice and self._model_plan.keeps_bases):
+                raise
+            assert self._first_step
+            self._model.planner.give_up_residual(self._first_step)
+            self._plan_again()
+            return False
+        return True
 
     def _check_micro_batches(self, shape: Sequence[int]) -> None:
         """Only a call shows the tokens of an area, a window, or a video that comes with audio."""

@@ -26,6 +26,8 @@ EVEN, UNEVEN = SimpleNamespace(is_even=True), SimpleNamespace(is_even=False)
 class FakeSession:
     """Records what a run asks of its session. Every call gives zeros."""
 
+    job, devices = None, ()
+
     def __init__(self):
         self.status = pack_module("parallel_core.runtime.host.status").Status()
         self.requests, self.prepared, self.calls = [], [], []
@@ -90,7 +92,7 @@ def model(path, session):
     comfy.model_management.unload_all_models()
 
 
-def sample(model, after_step=lambda: None):
+def sample(model, after_step=lambda: None, steps=STEPS, cfg=5.0):
     """Sample with two prompts that ComfyUI cannot batch, so that each step makes two calls."""
     import comfy.sample
 
@@ -99,7 +101,7 @@ def sample(model, after_step=lambda: None):
         return [[torch.zeros(1, tokens, FAMILY.context_width), pooled]]
 
     comfy.sample.sample(
-        model, NOISE, STEPS, 5.0, "euler", "simple", prompt(3), prompt(7), NOISE,
+        model, NOISE, steps, cfg, "euler", "simple", prompt(3), prompt(7), NOISE,
         callback=lambda *_: after_step(), disable_pbar=True, seed=0,
     )  # fmt: skip
 
@@ -231,6 +233,34 @@ def test_auto_plans_again_if_the_transport_fails_as_the_workers_join(model, sess
     sample(model.with_settings(auto=True))
     assert [call.args[2] for call in planner.advise.call_args_list] == [over_nccl, over_gloo]
     assert {call.job.plan.ring for call in session.calls} == {2}
+
+
+def test_auto_takes_another_codec_if_the_bases_do_not_fit_and_a_set_node_refuses(model, session):
+    machines, remote = pack_module("parallel_core.planning.machine"), model.remote
+    card = machines.Device("cpu", machines.Speed(*[1e9] * 5, 0, 0))
+    # On a faster link 4bit would do, and on a slower one a single card would win.
+    machine = machines.Machine((card, card), machines.Link(4e5, 0))
+    auto_plan = pack_module("nodes.remote_model.auto_plan")
+    planner = auto_plan.AutoPlanner(model.model, remote.dtypes, remote.host, remote.model_plans)
+    planner.machine_for, planner.is_outdated = lambda *_: machine, lambda _: False
+    remote.planner = planner
+    remote.prover.known.return_value = None
+    remote.prover.prove.side_effect = lambda _, claims, *__: dict.fromkeys(
+        claims, verdict_of("verified")
+    )
+
+    def codecs_of(model):
+        session.calls.clear()
+        sample(model, steps=10, cfg=1.0)
+        return [call.job.plan.compression for call in session.calls]
+
+    auto = model.with_settings(auto=True, allow_approximate=True)
+    assert codecs_of(auto) == ["residual"] * 10
+    session.free_bytes = 0
+    assert codecs_of(auto) == ["4bit"] * 10
+    assert "more bases than fit" in session.status.snapshot(None, {})["run"]["reason"]
+    with pytest.raises(ValueError, match="Use compression 4bit"):
+        codecs_of(model.configured(ring=2, compression="residual"))
 
 
 def test_a_clone_loaded_in_mid_run_brings_its_loras_and_keeps_the_chosen_plan(model):
