@@ -1,6 +1,7 @@
 """The shared-memory transport on real ranks: long messages, slow copies, faults and leftovers."""
 
 import errno
+import gc
 import os
 import random
 import shutil
@@ -260,6 +261,7 @@ def own_buffers():
 
 
 def check_leftovers():
+    gc.collect()  # The errors that earlier tests have caught hold views of their groups' buffers.
     before, files = own_buffers(), psutil.Process().num_fds()
     group = dist.new_group()
     Group(group).all_reduce(torch.ones(LONGER_THAN_THE_BUFFER // 4))
