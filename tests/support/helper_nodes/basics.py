@@ -53,7 +53,8 @@ NODE_CLASS_MAPPINGS = {}
 def SeededConditioning(seed, tokens, width, pooled):
     generator = torch.Generator().manual_seed(seed)
     context = torch.randn(1, tokens, width, generator=generator)
-    extras = {"pooled_output": torch.randn(1, pooled, generator=generator)} if pooled else {}
+    # ComfyUI's encoders always give this key, and its older Chroma reads it.
+    extras = {"pooled_output": torch.randn(1, pooled, generator=generator) if pooled else None}
     return ([[context, extras]],)
 
 
