@@ -389,6 +389,7 @@ class Run:
         try:
             self._reservation.grow(self.job, self._model_plan, self._budget, state)
         except ValueError:
+            # A codec that the user has set is never replaced, even under Auto.
             is_autos_choice = self._clone.auto and self._clone.job.plan.compression != "residual"
             if not (is_autos_choice and self._model_plan.keeps_bases):
                 raise

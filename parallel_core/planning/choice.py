@@ -170,8 +170,8 @@ def _preference(workload: Workload, option: Option) -> tuple[float, ...]:
     # Ulysses also rounds queries and outputs, whose errors attention does not average.
     rounds_queries = coarseness > 0 and plan.ulysses > 1
     has_micro_batches = micro_batches_of(plan) > 1
-    # Micro-batches hide traffic, so their time says more than their bytes do. With a kernel that a
-    # ring cannot use, Ulysses stays first.
+    # Micro-batches hide traffic, so such plans are ordered by time and not by bytes. The predicted
+    # time leaves out that a ring loses SageAttention, so for its users Ulysses stays ahead of ring.
     goes_by_time = has_micro_batches and not workload.quantises_attention
     seconds = option.prediction.seconds if goes_by_time else 0
     return staleness, coarseness, rounds_queries, plan.world_size, has_micro_batches, seconds
