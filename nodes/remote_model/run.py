@@ -8,10 +8,8 @@ Each call of the denoiser then takes this path, and its output comes back along 
 
     Run.call -> CallBuilder.build -> BatchRouter.call -> send_calls -> Session.call
 
-Before a call is sent, `RunProofs` must have a verdict for its kind. After a failed proof the run
-goes back to PLANNING if it has another choice, and the call is built again: an inferred policy can
-still split attention alone, Auto can take the next best plan, and micro-batches that the user has
-not asked for can be dropped.
+Before a call is sent, `RunProofs` must have a verdict for its kind. If a call cannot run under the
+plan, and `Replanning` has another choice, the run goes back to PLANNING and builds the call again.
 """
 
 import math
@@ -31,10 +29,9 @@ from ...parallel_core.engine.model_plan import ModelPlan
 from ...parallel_core.layers.branch_state import StepInfo
 from ...parallel_core.nested import Inputs
 from ...parallel_core.overrides import Overrides
-from ...parallel_core.plan import Plan, describe, micro_batches_of, token_degree
+from ...parallel_core.plan import Plan, describe, token_degree
 from ...parallel_core.planning.advice import Advice
 from ...parallel_core.planning.machine import Machine
-from ...parallel_core.planning.memory import StateBytes
 from ...parallel_core.planning.model_plans import ModelPlans
 from ...parallel_core.runtime.host.batch_cut import pictures_in
 from ...parallel_core.runtime.host.prover import Prover
@@ -51,8 +48,9 @@ from .comfy_types import CondsByPrompt, Options, StepConds
 from .host import HostServices
 from .other_splits import advice_for_few_pictures
 from .policy_inference import PolicyInference, check_gain
+from .replanning import Replanning
 from .reservation import LastStateBytes, Reservation
-from .run_proofs import ProofFailed, RunProofs, in_words
+from .run_proofs import ProofFailed, RunProofs
 from .run_warnings import RunWarnings
 from .sending import send_calls
 
@@ -232,8 +230,9 @@ class Run:
         if not self._has_checked_model:  # Some packs alter a model only around its calls.
             self._model.check_unaltered()
             self._has_checked_model = True
-        if micro_batches_of(self.job.plan) > 1:
-            self._check_micro_batches(nested.tensors(inputs)[0].shape)
+        shape = nested.tensors(inputs)[0].shape
+        if self._replanning.gives_up_micro_batches_for(shape):
+            self._plan_again()
         uncovered = self._cover(inputs) if self._needs_inference else None
         call, chunks = self._builder.build(self.job, inputs), chunks_in(inputs)
         if uncovered:
@@ -241,18 +240,23 @@ class Run:
             call = replace(call, unsplit=True)
         reload = partial(self._reservation.reload, self.job, self._budget)
         cuts = self._router.cuts(call, chunks)
+        is_optional = self._replanning.has_optional_micro_batches
         try:
-            self._proofs.require(call, chunks, cuts, reload, self._has_optional_micro_batches)
+            self._proofs.require(call, chunks, cuts, reload, is_optional)
         except ProofFailed as failure:
-            self._choose_again(failure)
+            self._replanning.after_failed_proof(failure)
+            self._plan_again()
             return self.call(inputs)
         self._warn_if_few_pictures(call, chunks)
         # Branches show only as their calls arrive, and the first two steps show them all.
         if self._model_plan.keeps_state and call.step_info.step <= 1 and not call.unsplit:
             self._warn_if_too_short(call.step_info)
-            shape = nested.tensors(inputs)[0].shape
             state = self._budget.record_call(shape, call.step_info, chunks, "batch" in cuts)
-            if not self._reserve(state):
+            try:
+                self._reservation.grow(self.job, self._model_plan, self._budget, state)
+            except ValueError as error:
+                self._replanning.after_lack_of_room(error)
+                self._plan_again()
                 return self.call(inputs)
         try:
             return self._router.call(call, chunks)
@@ -283,10 +287,8 @@ class Run:
         return 0 if 1.5 * needed < self._session.spare_bytes() else math.inf
 
     @property
-    def _has_optional_micro_batches(self) -> bool:
-        """Whether the job has micro-batches that the user has not asked for."""
-        is_open = self._clone.auto is not None or self._clone.chooses_micro_batches
-        return is_open and micro_batches_of(self.job.plan) > 1
+    def _replanning(self) -> Replanning:
+        return Replanning(self._model, self._clone, self.job, self._first_step)
 
     def _advice(self, first_step: Step) -> Advice | None:
         planner, clone = self._model.planner, self._clone
@@ -349,7 +351,7 @@ class Run:
         obstacle = self._model.inference.cover(inputs, token_degree(self.job.plan) > 1)
         if self._model.inference.text != self.job.source.inferred:
             self._router.drop_held_call()
-            if self._has_optional_micro_batches:  # The new policy may not allow them.
+            if self._replanning.has_optional_micro_batches:  # The new policy may not allow them.
                 self._take(replace(self.job.plan, micro_batches=1))
             self._follow_policy()
             self._load_workers()
@@ -367,52 +369,6 @@ class Run:
         line = f"{describe(job.plan)} on {', '.join(job.devices)}"
         self._host.comfy.show_plan(self._clone.node_ids, line)
         self._reservation.load(job, self._model_plan, self._budget, self._budget.state_bytes())
-
-    def _choose_again(self, failure: ProofFailed) -> None:
-        """Go on without micro-batches, with attention alone or with Auto's next plan, or raise."""
-        if self._has_optional_micro_batches and not failure.claim.cuts_batch:
-            return self._drop_micro_batches(f"{failure.claim} {in_words(failure.verdict)}")
-        if self._first_step is None or not (self._clone.auto or self._needs_inference):
-            raise failure
-        obstacle = f"a split of its tokens {in_words(failure.verdict)}"
-        # If this proof could not be made, then that of attention alone could not be either.
-        is_wrong = token_degree(failure.claim.plan) > 1 and failure.verdict.outcome != "unverified"
-        if not (is_wrong and self._model.inference.fall_back(self._first_step, obstacle)):
-            if not self._clone.auto:
-                raise failure
-            # Auto plans before it sees a call, so for later runs the step keeps the verdict too.
-            self._model.prover.keep(self.job, failure.claim, self._first_step.kind, failure.verdict)
-        self._plan_again()
-
-    def _reserve(self, state: StateBytes) -> bool:
-        """Make room for `state`. Return False if Auto has had to take another plan for that."""
-        try:
-            self._reservation.grow(self.job, self._model_plan, self._budget, state)
-        except ValueError:
-            # A codec that the user has set is never replaced, even under Auto.
-            is_autos_choice = self._clone.auto and self._clone.job.plan.compression != "residual"
-            if not (is_autos_choice and self._model_plan.keeps_bases):
-                raise
-            assert self._first_step
-            self._model.planner.give_up_residual(self._first_step)
-            self._plan_again()
-            return False
-        return True
-
-    def _check_micro_batches(self, shape: Sequence[int]) -> None:
-        """Only a call shows the tokens of an area, a window, or a video that comes with audio."""
-        model_plans, plan = self._model.model_plans, self.job.plan
-        if (refusal := model_plans.refusal(shape, plan)) is None:
-            return
-        if self._has_optional_micro_batches:
-            self._drop_micro_batches("a call has too few tokens for micro-batches")
-        elif model_plans.allows(shape, replace(plan, micro_batches=1)):
-            raise ValueError(refusal)  # Otherwise the degree is too high, and the call runs whole.
-
-    def _drop_micro_batches(self, why: str) -> None:
-        assert self._first_step
-        self._model.planner.give_up_micro_batches(self._first_step, why)
-        self._plan_again()
 
     def _plan_again(self) -> None:
         assert self._first_step
