@@ -7,7 +7,7 @@ from ...parallel_core.nested import Inputs
 from ...parallel_core.plan import Plan, micro_batches_of, splits_image, token_degree
 from ...parallel_core.planning.model_plans import ModelPlans
 from ...parallel_core.planning.work import Work
-from . import refusals
+from . import node_names
 from .capture_inputs import Step
 from .run_proofs import capitalised
 
@@ -18,11 +18,11 @@ def obstacle_to(
     """Say why the run would be refused under `plan` or fall back to unsplit calls, if so."""
     model_plan = model_plans.checked(Plan())
     if plan.batch > 1 and step.model_patches and not model_plan.has_written_policy:
-        nodes = refusals.nodes_of([patch for _, patch in step.model_patches])
+        nodes = node_names.nodes_of([patch for _, patch in step.model_patches])
         return f"the model patch of {nodes} may mix the pictures of a batch"
     if plan.batch > 1 and OVERRIDE in step.options:
         # Some share a style between the pictures, and no check would see that get lost.
-        node = refusals.node_of(step.options[OVERRIDE])
+        node = node_names.node_of(step.options[OVERRIDE])
         return f"the attention override of {node} may mix the pictures of a batch"
     if not splits_image(plan):
         return None
@@ -34,14 +34,14 @@ def obstacle_to(
     if refusal := model_plans.refusal(step.latent.shape, plan):
         return refusal.partition(". ")[0]  # What follows is advice for the Set nodes.
     if unknown := [patch for site, patch in step.model_patches if site not in model_plan.sites]:
-        return f"the model patch of {refusals.nodes_of(unknown)} needs all tokens and heads"
+        return f"the model patch of {node_names.nodes_of(unknown)} needs all tokens and heads"
     if (work := trace(step.inputs)) is None:
         return f"{model_plan.family} cannot be traced, so no split's speed can be predicted"
     if OVERRIDE in step.options and token_degree(plan) > 1:
         # Another pack's attention needs whole heads and all tokens, as only Ulysses gives.
         heads = min((layer.heads for layer in work.attention), default=0)
         if plan.ulysses < token_degree(plan) or plan.ulysses * plan.tp > heads:
-            node = refusals.node_of(step.options[OVERRIDE])
+            node = node_names.node_of(step.options[OVERRIDE])
             return f"the attention override of {node} needs all tokens of each head"
     return None
 

@@ -34,7 +34,7 @@ from ...parallel_core.layout import Axis
 from ...parallel_core.plan import layout_of
 from ...parallel_core.runtime.host.batch_cut import CallPart, PartCopies, cut_call, pictures_in
 from ...parallel_core.runtime.job import Call
-from . import refusals
+from . import node_names
 from .comfy_types import StepConds
 from .run_warnings import RunWarnings
 
@@ -166,7 +166,9 @@ class BatchRouter:
             results = {part.samples: outputs[replica] for replica, part in own.items()}
             # A model patch may need the whole batch. The workers tell, at the first attempt to cut.
             if any(isinstance(result, PatchRejected) for result in results.values()):
-                self._mixing_patches.add((refusals.origins(outgoing.call.model_patches), own_axes))
+                self._mixing_patches.add(
+                    (node_names.origins(outgoing.call.model_patches), own_axes)
+                )
                 joined += self._cut_and_send(outgoing)
             else:
                 self._warn_of_lost_cuts(outgoing, own_axes)
@@ -186,14 +188,14 @@ class BatchRouter:
         if not (offered and patches):
             return frozenset(offered)
         cuts = [frozenset(offered), *(frozenset([axis]) for axis in offered)]
-        origins = refusals.origins(patches)
+        origins = node_names.origins(patches)
         untried = [cut for cut in cuts if (origins, cut) not in self._mixing_patches]
         return untried[0] if untried and self._has_written_policy else frozenset()
 
     def _warn_of_lost_cuts(self, outgoing: _Outgoing, axes: Axes) -> None:
         for samples, name in (_CUTS[axis] for axis in _offered_axes(outgoing) if axis not in axes):
             self._warnings.warn_in_panel(
-                f"{refusals.nodes_of(outgoing.call.model_patches)} may mix the {samples} of a "
+                f"{node_names.nodes_of(outgoing.call.model_patches)} may mix the {samples} of a "
                 f"batch, so {name} parallel leaves them together"
             )
 

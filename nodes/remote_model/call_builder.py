@@ -19,7 +19,7 @@ from ...parallel_core.plan import token_degree
 from ...parallel_core.runtime.job import Call, Job
 from ...parallel_core.runtime.patch_serializer import PatchSerializer
 from ...parallel_core.runtime.snapshots import Snapshots
-from . import refusals
+from . import node_names, refusals
 from .comfy_types import Options
 from .context_windows import MovingWindows
 from .patch_pickling import serialize_patches
@@ -74,7 +74,7 @@ class CallBuilder:
             refusals.refuse_model_patches(at_unknown_sites, reason)
         for name, value in [*data.items(), *inputs.items()]:
             if name not in ("uuids", "transformer_options") and (objects := objects_in(value)):
-                refusals.refuse(f"the model option {name} ({refusals.nodes_of(objects)})")
+                refusals.refuse(f"the model option {name} of {node_names.nodes_of(objects, name)}")
 
         travelling, step_info = self._in_ram(inputs, data)
         if self._windows:
@@ -83,7 +83,7 @@ class CallBuilder:
         if token_degree(job.plan) == 1:
             return call
         if at_unknown_sites:
-            return self._unsplit(call, f"{refusals.nodes_of(at_unknown_sites)} needs all tokens")
+            return self._unsplit(call, f"{node_names.nodes_of(at_unknown_sites)} needs all tokens")
         return self._with_token_split(call)
 
     def _in_ram(self, inputs: Inputs, data: Options) -> tuple[Inputs, StepInfo]:

@@ -18,7 +18,7 @@ from torch import nn
 
 from ...parallel_core import nested
 from ...parallel_core.runtime.patch_serializer import PatchSerializer, SerializedPatches
-from . import refusals
+from . import node_names, refusals
 from .comfy_types import Options
 
 # No model patch may take a layer of a host's denoiser along, since the copy would lack its LoRAs.
@@ -51,7 +51,9 @@ def _check_serializable(kind: str, value: object) -> None:
     except Exception as error:
         reason = str(error) if isinstance(error, _CannotTravel) else f"cannot be pickled ({error})"
         if kind == "override":
-            refusals.refuse(f"the attention override of {refusals.node_of(value)}, which {reason}")
+            refusals.refuse(
+                f"the attention override of {node_names.node_of(value)}, which {reason}"
+            )
         refusals.refuse_model_patches([value], reason)
 
 

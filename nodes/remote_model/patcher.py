@@ -17,7 +17,7 @@ from ...parallel_core.hardware.devices import machine_of
 from ...parallel_core.plan import Plan, describe
 from ...parallel_core.runtime.host.session import Session
 from ...parallel_core.runtime.job import Job
-from . import compiling, dtypes, refusals
+from . import compiling, dtypes, node_names, refusals
 from .denoiser import RemoteDenoiser
 from .host import HostServices
 from .run import LoadedClone
@@ -150,7 +150,8 @@ class RemotePatcher(ModelPatcher):
             super().add_wrapper_with_key(wrapper_type, key, wrapper)
 
     def add_weight_wrapper(self, *_: object) -> None:
-        refusals.refuse(refusals.TRAINING)  # Refuse at once, before that node alters the model.
+        # Refuse at once, before that node alters the model.
+        refusals.refuse(f"the weight wrappers of {node_names.running_node()}")
 
     def apply_hooks(self, hooks: HookGroup | None, *args: object, **kwargs: object) -> object:
         if run := self.remote.run:
@@ -166,7 +167,9 @@ class RemotePatcher(ModelPatcher):
 
     def model_state_dict(self, *args: object, **kwargs: object) -> dict[str, torch.Tensor]:
         if self.caller_expects_patched_weights and self.patches:
-            refusals.refuse("reading weights with their LoRAs, as DiffControlNetLoader does")
+            refusals.refuse(
+                f"reading weights with their LoRAs, as {node_names.running_node()} does"
+            )
         return super().model_state_dict(*args, **kwargs)
 
     # These override how ComfyUI's memory manager loads and unloads a model.

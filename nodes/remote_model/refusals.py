@@ -1,6 +1,5 @@
 """Refuses, by its node's name, whatever the workers could not do as ComfyUI would."""
 
-import sys
 from collections.abc import Iterable
 from typing import NoReturn
 
@@ -9,14 +8,13 @@ from comfy.model_patcher import ModelPatcher
 from torch import nn
 
 from ...parallel_core.plan import Plan
+from .node_names import node_of, nodes_mentioning, nodes_of, running_node
 
 _REMEDY = "Remove or bypass that node, or run this workflow without Distri's nodes."
 # Classes and methods from these modules are no alteration. ComfyUI's own injections come and go
 # with one patcher. This package replaces the denoiser's forward, so that code must stay within it.
 _KNOWN_CODE = ("comfy.", "torch.nn.", f"{__package__}.")
 OUR_HOOK = "distri"  # A forward pre-hook under this key is no alteration either.
-TRAINING = "weight wrappers, which TrainLoraNode adds"
-_BYPASS = "bypass LoRAs (LoraLoaderBypass, LoraLoaderBypassModelOnly, LoraModelLoader's bypass)"
 
 
 def check_patcher(patcher: ModelPatcher, wants_patched_weights: bool) -> None:
@@ -25,16 +23,18 @@ def check_patcher(patcher: ModelPatcher, wants_patched_weights: bool) -> None:
         refuse("ModelComputeDtype, or a SelectModelDevice that changes the dtype")
     if inside := [key for key in patcher.object_patches if key.startswith("diffusion_model")]:
         if inside[0].endswith("default_ref_method"):
-            refuse("FluxKVCache")
+            refuse(f"the key and value cache of {nodes_mentioning('FluxKVCache')}")
         refuse(f"the model patch on {inside[0]} ({node_of(patcher.object_patches[inside[0]])})")
-    for key in patcher.injections:
-        refuse(_BYPASS if key == "bypass_lora" else f"the injection {key}")
-    if patcher.weight_wrapper_patches:
-        refuse(TRAINING)
+    for key, injections in patcher.injections.items():
+        if key == "bypass_lora":
+            refuse(f"the bypass LoRA of {nodes_mentioning('load_bypass_lora_for_models')}")
+        refuse(f"the code that {nodes_of([i.inject for i in injections], key)} injects")
+    for wrappers in patcher.weight_wrapper_patches.values():
+        refuse(f"the weight wrappers of {nodes_of(wrappers, 'add_weight_wrapper')}")
     if patcher.additional_models.get("multigpu"):
-        refuse("MultiGPU_WorkUnits, whose work Distri Auto Parallel does")
+        refuse(f"{nodes_mentioning('MultiGPU_WorkUnits')}, whose work Distri Auto Parallel does")
     if wants_patched_weights and patcher.patches:
-        refuse("saving a model with its LoRAs or merges")
+        refuse(f"saving a model with its LoRAs or merges, as {running_node()} does")
 
 
 def alterations(denoiser: nn.Module) -> set[str]:
@@ -92,33 +92,3 @@ def refuse_across_machines(patches: Iterable[object]) -> NoReturn:
 
 def refuse(subject: str) -> NoReturn:
     raise ValueError(f"Distri does not support {subject}. {_REMEDY}")
-
-
-def nodes_of(patches: Iterable[object]) -> str:
-    """Name the nodes that these patches probably come from, for a message."""
-    return " or ".join(dict.fromkeys(map(_nodes_with, origins(patches))))
-
-
-def node_of(patch: object) -> str:
-    return nodes_of([patch])
-
-
-def origins(patches: Iterable[object]) -> tuple[str, ...]:
-    """The names of the outermost classes and functions that define these patches, each once."""
-    inner = (p[-1] if isinstance(p, tuple) else getattr(p, "func", p) for p in patches)
-    names = (getattr(patch, "__qualname__", type(patch).__qualname__) for patch in inner)
-    return tuple(dict.fromkeys(name.partition(".")[0] for name in names))
-
-
-def _nodes_with(name: str) -> str:
-    """Search all nodes for the one whose class is `name`, or else for those that use `name`."""
-    nodes = getattr(sys.modules.get("nodes"), "NODE_CLASS_MAPPINGS", {})
-    found = [key for key, node in nodes.items() if getattr(node, "__name__", None) == name]
-    found = found or [key for key, node in nodes.items() if name in _names_in(node)]
-    return " or ".join(found) if 0 < len(found) < 4 else name
-
-
-def _names_in(node: type) -> tuple[str, ...]:
-    """The global names and attributes that a node's function uses."""
-    function = getattr(node, "execute", None) or getattr(node, getattr(node, "FUNCTION", ""), None)
-    return getattr(getattr(function, "__code__", None), "co_names", ())

@@ -6,7 +6,7 @@ from dataclasses import replace
 from ...parallel_core.layers.model_patches import PatchRejected
 from ...parallel_core.runtime.host.session import Session
 from ...parallel_core.runtime.job import Call
-from . import refusals
+from . import node_names, refusals
 from .run_warnings import RunWarnings
 
 
@@ -37,7 +37,7 @@ def send_calls(
         call = calls[replica]
         if reason != PatchRejected.CHANGES_SIZE:
             refusals.refuse_model_patches(call.model_patches, reason)
-        warnings.warn_unsplit(f"{refusals.nodes_of(call.model_patches)} {reason}")
+        warnings.warn_unsplit(f"{node_names.nodes_of(call.model_patches)} {reason}")
         unsplit_calls[replica] = replace(call, unsplit=True)
     if unsplit_calls:
         outputs |= send_calls(session, warnings, unsplit_calls)

@@ -1,17 +1,12 @@
 """Nodes for the tests: stand-ins for other models and packs, and a window into the server."""
 
-from . import basics, controls, inference, layers, media, packs, reset, routes, stand_ins, templates
+import importlib
+import pkgutil
 
-__all__ = [
-    "NODE_CLASS_MAPPINGS",
-    "controls",
-    "inference",
-    "layers",
-    "media",
-    "packs",
-    "reset",
-    "routes",
-    "stand_ins",
-    "templates",
-]
-NODE_CLASS_MAPPINGS = basics.NODE_CLASS_MAPPINGS
+from .basics import NODE_CLASS_MAPPINGS
+
+__all__ = ["NODE_CLASS_MAPPINGS"]
+
+# Each module registers its nodes as it is imported.
+for module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f".{module.name}", __name__)
