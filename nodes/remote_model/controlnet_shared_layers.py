@@ -6,7 +6,7 @@ The host's weights are views of the file. For a run, those layers get real ones,
 import torch
 from comfy.model_patcher import ModelPatcher
 
-from ...parallel_core.comfyui import quantised
+from ...parallel_core.comfyui.formats import format_of
 from ...parallel_core.overrides import Overrides
 from ...parallel_core.policies.comfy_host import CONTROLNET_SHARED_LAYERS
 from .comfy_adapter import ComfyAdapter
@@ -35,7 +35,8 @@ def load_shared_layers(
         path, _, attribute = name.rpartition(".")
         layer = denoiser.get_submodule(path)
         overrides.set(layer, "_parameters", dict(layer._parameters))
-        real = quantised.moved(weight, device, patcher.remote.dtypes.get(name, weight.dtype))
+        dtype = patcher.remote.dtypes.get(name, weight.dtype)
+        real = format_of(weight).moved(weight, device, dtype)
         setattr(layer, attribute, torch.nn.Parameter(real, requires_grad=False))
         if _PREFIX + name in patcher.patches:
             stock.patch_weight_to_device(_PREFIX + name, device)

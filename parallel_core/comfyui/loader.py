@@ -19,7 +19,9 @@ from torch import nn
 
 from ..hardware.memory import MORE_MEMORY, is_refusal_of_ram
 from ..overrides import Overrides
-from . import diffusers_folder, quantised
+from . import diffusers_folder
+from .formats import note_input_groups, stored_values
+from .formats.scaled import unconverted
 from .mapped_file import CopyOnWrite, DamagedFile, MappedFile
 from .placeholders import Placeholders
 from .source import Source
@@ -105,8 +107,8 @@ def _load(source: Source, companions: bool, embeddings: list[str] | None) -> Loa
             f"ComfyUI ignores weight_dtype for {path.name}, which is no full checkpoint. "
             "Move it to diffusion_models, or set weight_dtype to default."
         )
-    quantised.note_rotation_groups(loaded.patcher.model.diffusion_model)
-    stored = map(quantised.stored, tensors_of(loaded.patcher.model.diffusion_model).values())
+    note_input_groups(loaded.patcher.model.diffusion_model)
+    stored = map(stored_values, tensors_of(loaded.patcher.model.diffusion_model).values())
     loaded.copied_bytes = sum(data.nbytes for data in stored if data.data_ptr() not in views)
     return loaded
 
@@ -208,7 +210,7 @@ def _mapping_weights(loaded: Loaded, source: Source) -> Overrides:
 
         def assign(weights: dict[str, torch.Tensor], **options: object) -> object:
             placeholders.fill_missing(denoiser, weights)
-            with quantised.unconverted(denoiser, weights, loaded.dtypes):
+            with unconverted(denoiser, weights, loaded.dtypes):
                 keys = copy_in(weights, **options | {"assign": True})
             placeholders.check_replaced(denoiser)
             return keys

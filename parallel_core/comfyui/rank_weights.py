@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
 from ..layers.tensor.shard_spec import ShardSpec
 from ..offload.packing import WeightRef
-from . import loader, quantised
+from . import loader
+from .formats import format_of
 
 KEY_PREFIX = "diffusion_model."  # ComfyUI's key for a weight is this and the weight's name.
 
@@ -41,10 +43,9 @@ class RankWeight:
         """The tensor that the layer has now."""
         return getattr(*self.ref)
 
-    @property
+    @cached_property
     def shard_bytes(self) -> int:
-        size = quantised.placed_bytes(self.mapped, self.dtype)
-        return size * self.spec.length // self.spec.whole if self.spec else size
+        return format_of(self.mapped).placed_bytes(self.mapped, self.dtype, self.spec)
 
     def cut(self, whole: Tensor) -> Tensor:
         """Return this rank's shard of `whole`, which is this weight with or without LoRAs."""
@@ -55,7 +56,7 @@ class RankWeight:
                 f"Tensor parallel cannot split {self.name}: the file or a LoRA gives it the "
                 f"unexpected shape {tuple(whole.shape)}. Use another split."
             )
-        return quantised.take(whole, self.spec)
+        return format_of(whole).take(whole, self.spec)
 
     def assign(self, tensor: Tensor) -> None:
         if isinstance(self.mapped, nn.Parameter):
@@ -79,6 +80,6 @@ def weights_of_rank(
         path, _, attribute = name.rpartition(".")
         ref = (denoiser.get_submodule(path), attribute)
         if spec := specs.get(ref):
-            quantised.check_cut(name, mapped, spec)
+            format_of(mapped).check_cut(name, mapped, spec)
         weights[name] = RankWeight(name, ref, mapped, dtypes.get(name, mapped.dtype), spec)
     return weights

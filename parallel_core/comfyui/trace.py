@@ -21,7 +21,7 @@ from ..planning.model_plans import ModelPlans
 from ..planning.trace import trace
 from ..planning.work import By, Load, Work
 from ..planning.workload import weight_bytes
-from . import quantised
+from .formats import format_of, is_quantised
 from .loader import network_of, seam_of
 
 log = logging.getLogger("distri")
@@ -32,11 +32,12 @@ def model_plans_of(denoiser: nn.Module) -> ModelPlans:
 
 
 def _check_quantised_shards(network: nn.Module, plan: Plan) -> None:
-    if all(quantised.stored(weight) is weight for weight in network.parameters()):
+    if not any(map(is_quantised, network.parameters())):
         return
     for rank in range(plan.tp):
         for (layer, name), spec in sharding_for(network, plan, rank).specs.items():
-            quantised.check_cut(name, getattr(layer, name), spec)
+            weight = getattr(layer, name)
+            format_of(weight).check_cut(name, weight, spec)
 
 
 def deferring_cancel() -> Overrides:
@@ -82,7 +83,7 @@ def placed_weight_bytes(
 ) -> WeightBytes:
     """Count the weights in the `dtypes` that they take on a device, and not in the file's."""
     sizes = {
-        id(weight): quantised.placed_bytes(weight, dtypes.get(name, weight.dtype))
+        id(weight): format_of(weight).placed_bytes(weight, dtypes.get(name, weight.dtype))
         for name, weight in denoiser.named_parameters()
     }
     return weight_bytes(model_plans, sizes)

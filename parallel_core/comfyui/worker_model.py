@@ -30,8 +30,9 @@ from ..offload.packing import Packing, WeightRef, bind
 from ..offload.residency import OffloadBuffer, eviction_order
 from ..offload.streaming import Streamed, Streamer, pin_blocks
 from ..policies import inferred
-from . import input_objects, loader, quantised
+from . import input_objects, loader
 from .controlnet import ControlNets, SpecsFor
+from .formats import format_of, stored_bytes
 from .lora import Patches, failing_loudly, restored
 from .on_demand import loading_on_use
 from .outside_forward import run_method
@@ -95,7 +96,7 @@ class WorkerModel:
         """What this model has on the device: weights, ControlNets and offload's buffers."""
         if not self._is_placed:
             return 0
-        weights = sum(quantised.stored(weight.current).nbytes for weight in self._resident())
+        weights = sum(stored_bytes(weight.current) for weight in self._resident())
         buffers = self.streamer.buffer_bytes if self.streamer else 0
         return weights + self.controlnets.nbytes + buffers
 
@@ -237,7 +238,7 @@ class WorkerModel:
         for weight in reversed(self._resident()):
             if nbytes <= 0:
                 break
-            nbytes -= quantised.stored(weight.current).nbytes
+            nbytes -= stored_bytes(weight.current)
             weight.unload()
             self._unpatched.discard(weight)
             self._evicted.add(weight.ref)
@@ -280,7 +281,7 @@ class WorkerModel:
     def _moved(self, weight: RankWeight, tensor: Tensor, device: torch.device) -> Tensor:
         """Return `tensor` on `device`, in the dtype and memory format that `weight` takes."""
         self._on_weight()
-        tensor = quantised.moved(tensor, device, weight.dtype)
+        tensor = format_of(tensor).moved(tensor, device, weight.dtype)
         if tensor.ndim == 4 and comfy.model_management.force_channels_last():
             return tensor.contiguous(memory_format=torch.channels_last)
         return tensor

@@ -24,7 +24,7 @@ class Packing:
         size = 0
         for ref, template in templates.items():
             self._offsets[ref] = []
-            for part in _parts(template).values():
+            for part in stored_tensors(template).values():
                 self._offsets[ref].append(size)
                 size += rounded_up(part.nbytes)
         self.nbytes = rounded_up(size, mmap.PAGESIZE)  # Memory is pinned by the page.
@@ -37,7 +37,7 @@ class Packing:
         return {ref: self._view(ref, memory) for ref in self._templates}
 
     def write(self, ref: WeightRef, weight: Tensor, memory: Tensor) -> None:
-        targets, parts = _parts(self._view(ref, memory)), _parts(weight)
+        targets, parts = stored_tensors(self._view(ref, memory)), stored_tensors(weight)
         if _outline(targets) != _outline(parts):
             raise ValueError(
                 f"Offload cannot stream a {ref[1]} that a LoRA has given another shape or format. "
@@ -53,7 +53,7 @@ class Packing:
             .view(part.dtype)
             .as_strided(part.shape, part.stride())
             for (name, part), offset in zip(
-                _parts(template).items(), self._offsets[ref], strict=True
+                stored_tensors(template).items(), self._offsets[ref], strict=True
             )
         }
         if "" in parts:
@@ -67,7 +67,7 @@ def bind(weights: Mapping[WeightRef, Tensor]) -> None:
         owner._parameters[name] = weight  # type: ignore[assignment]
 
 
-def _parts(weight: Tensor) -> dict[str, Tensor]:
+def stored_tensors(weight: Tensor) -> dict[str, Tensor]:
     """The plain tensors that a weight consists of, by name. A plain weight's name is empty."""
     if not hasattr(weight, "__tensor_flatten__"):
         return {"": weight}

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 import random_models
 from comfy_server import PromptFailed
 from environment import comfyui_has
-from parallel_core.comfyui.quantised import take
+from parallel_core.comfyui.formats import format_of
 from parallel_core.comfyui.source import Source
 from parallel_core.layers.tensor.shard_spec import ShardSpec
 from support.quantised import BLOCKS, FLUX, packed, quantised
@@ -212,6 +212,20 @@ def test_int8_strays_no_further_than_stocks_and_stays_int8(server, kind, degree,
     check_still_quantised(server, degree)
 
 
+@pytest.mark.parametrize(
+    ("kind", "degree", "lora"),
+    [
+        ("smoothed nvfp4", 3, 0.8),
+        pytest.param("nvfp4", 2, None, marks=full),
+        pytest.param("mxfp8", 2, None, marks=full),
+        pytest.param("mxfp8", 3, 0.8, marks=full),
+    ],
+)
+def test_block_scaled_equals_stock_and_stays_quantised(server, kind, degree, lora):
+    assert server.error(quantised(server, kind).but(lora=lora), tp(degree)) < TOLERANCE
+    check_still_quantised(server, degree)
+
+
 @pytest.mark.parametrize("kind", ["scaled e5m2", "mixed fp8", "int8"])
 def test_quantised_files_are_mapped_and_not_copied(server, kind):
     if kind == "mixed fp8" and not comfyui_has("comfy/ops.py", "comfy_quant"):
@@ -233,14 +247,17 @@ def test_quantised_files_are_mapped_and_not_copied(server, kind):
 def test_a_cut_of_int8_weights_is_exact(options, dim):
     weight = packed(torch.randn(1024, 1024), "TensorWiseINT8Layout", **options)
     cut = ShardSpec.of_segments(dim, [512, 512], range(1, 2), units=2)
-    torch.testing.assert_close(take(weight, cut).dequantize(), cut.take(weight.dequantize()))
+    shard = format_of(weight).take(weight, cut)
+    torch.testing.assert_close(shard.dequantize(), cut.take(weight.dequantize()))
 
 
 def test_a_format_that_cannot_be_split_is_refused_by_name(server):
     server.sample(BLOCKS, tp(3))
     pids = server.state()["pids"]
-    with pytest.raises(PromptFailed, match=r"cannot split double_blocks.0.img.*stored as NVFP4"):
-        server.sample(quantised(server, "nvfp4"), tp(3))
+    with pytest.raises(
+        PromptFailed, match=r"cannot split double_blocks.0.img.*stored as ConvRotW4A4"
+    ):
+        server.sample(quantised(server, "w4a4"), tp(3))
     assert server.error(BLOCKS, tp(3)) < TOLERANCE
     assert server.state()["pids"] == pids
 

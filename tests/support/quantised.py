@@ -46,9 +46,18 @@ def int8(weight, **settings):
     return {**tensor.state_dict("weight"), "comfy_quant": description}
 
 
+def in_layout(layout, name, weight):
+    return {**packed(weight, layout).state_dict("weight"), "comfy_quant": described(format=name)}
+
+
 def nvfp4(weight):
-    tensor = packed(weight, "TensorCoreNVFP4Layout")
-    return {**tensor.state_dict("weight"), "comfy_quant": described(format="nvfp4")}
+    return in_layout("TensorCoreNVFP4Layout", "nvfp4", weight)
+
+
+def smoothed_nvfp4(weight):
+    """As ModelOpt writes it: the layer scales each input channel, and the weight undoes that."""
+    scales = torch.linspace(0.5, 2, weight.shape[1])
+    return nvfp4(weight / scales) | {"pre_quant_scale": scales}
 
 
 FORMATS = {
@@ -58,6 +67,9 @@ FORMATS = {
     "int8": int8,
     "convrot": lambda weight: int8(weight, convrot=True),
     "nvfp4": nvfp4,
+    "smoothed nvfp4": smoothed_nvfp4,
+    "mxfp8": lambda weight: in_layout("TensorCoreMXFP8Layout", "mxfp8", weight),
+    "w4a4": lambda weight: in_layout("TensorCoreConvRotW4A4Layout", "convrot_w4a4", weight),
 }
 
 

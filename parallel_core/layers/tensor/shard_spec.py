@@ -37,6 +37,17 @@ class ShardSpec:
     def length(self) -> int:
         return sum(map(len, self.spans))
 
+    def shape_of(self, tensor: Tensor) -> tuple[int, ...]:
+        """Return the shape of the shard of `tensor`."""
+        shape = list(tensor.shape)
+        shape[self.dim] = self.length
+        return tuple(shape)
+
+    def in_blocks(self, size: int) -> "ShardSpec":
+        """Return the blocks of `size` entries that cover each span, as a cut of all the blocks."""
+        spans = (range(span.start // size, -(-span.stop // size)) for span in self.spans)
+        return ShardSpec(self.dim, tuple(spans), -(-self.whole // size))
+
     def take(self, tensor: Tensor) -> Tensor:
         """Return the shard of `tensor` as a copy. A view would keep the whole weight alive."""
         if self.zeroed:

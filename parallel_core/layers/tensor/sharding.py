@@ -8,7 +8,7 @@ all-reduce after each layer whose inputs are split. A policy's `Shard` rules nam
 import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -27,9 +27,11 @@ Segments = int | Sequence[int]  # This is a number of equal segments, or their s
 
 # One of these attributes holds a layer's size along its weight's dimensions 0 and 1.
 _SIZES = (("out_features", "out_channels", "num_channels"), ("in_features", "in_channels"))
-# A layer has this attribute if its weight's format mixes its inputs in groups of so many channels,
-# as ConvRot's rotation does. A shard of its inputs then holds whole groups.
+# A layer has this attribute if its weight's format takes its inputs in groups of so many channels,
+# as ConvRot's rotation and NVFP4's scales do. A shard of its inputs then holds whole groups.
 INPUT_GROUP = "distri_input_group"
+# Some quantised linears multiply each input channel by an entry of this parameter first.
+_INPUT_SCALES = "pre_quant_scale"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -223,6 +225,8 @@ class Sharding:
                     self.specs[leaf, name] = spec
             if spec.dim:
                 self._add_bias_once(leaf)
+                if getattr(leaf, _INPUT_SCALES, None) is not None:
+                    self.specs[leaf, _INPUT_SCALES] = replace(spec, dim=-1)
 
     def _add_bias_once(self, layer: Any) -> None:
         """Zero the bias on all ranks but the first, since the ranks' outputs are summed."""

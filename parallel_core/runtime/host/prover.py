@@ -12,6 +12,7 @@ from torch import nn
 
 from ... import nested
 from ...batch_part import join_parts
+from ...comfyui.formats import format_of
 from ...engine.model_plan import ModelPlan
 from ...hardware.devices import is_cpu
 from ...layout import Axis
@@ -210,7 +211,7 @@ class Prover:
                 item for item in vars(layer).items() if type(item[1]) in (bool, int, float, str)
             ]
             weights = [
-                (name, weight.shape, weight.dtype, getattr(weight, "_layout_cls", None))
+                (name, weight.shape, weight.dtype, format_of(weight).name(weight))
                 for name, weight in layer.named_parameters(recurse=False)
             ]
             forward = path and replaced_forward(layer)  # The root's is the host's own stand-in.
