@@ -232,7 +232,7 @@ block.forward = forward
 @full
 @pytest.mark.parametrize("kind", FORMATS)
 def test_a_quantised_file_raises_no_false_alarm(server, kind):
-    for split in (sequence(ring=2), CFG, *[tp(2)] * (kind != "nvfp4")):
+    for split in (sequence(ring=2), CFG, *[tp(2)] * (kind != "w4a4")):
         server.sample(quantised(server, kind), split)
         assert verified(server) is True
 
