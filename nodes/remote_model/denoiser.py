@@ -25,6 +25,7 @@ from .auto_plan import AutoPlanner
 from .budget import Budget, is_packed
 from .capture_inputs import step_from_call, step_from_conds
 from .comfy_types import CondsByPrompt, Options, StepConds
+from .fewer_ranks import fitted_to
 from .host import HostServices
 from .outside_forward import redirect_methods
 from .outside_run import call_outside_run
@@ -82,7 +83,7 @@ class RemoteDenoiser:
         """Calls follow `clone` from now on, as a stock model has the patches last loaded."""
         self._clone = clone
         if self.run:
-            self.run.use_clone(clone)
+            self.run.use_clone(self._fitted(clone, self.run.latent_shape))
 
     def model_plan(self, plan: Plan) -> ModelPlan:
         """Raises a ValueError if the model cannot be split by `plan`, as far as is known yet."""
@@ -105,9 +106,8 @@ class RemoteDenoiser:
         self.drop_run()
         if not self.inference.is_needed(self.clone.job.plan, self.clone.auto is not None):
             self.inference.set_aside()
-        if not is_packed(self._model, latent_shape):  # Otherwise each call checks its video.
-            self.model_plan(self.clone.job.plan).check_latent(latent_shape)
-        self.run = Run(self.host, self, self.clone, latent_shape, conds, controlnets)
+        clone = self._fitted(self.clone, latent_shape)
+        self.run = Run(self.host, self, clone, latent_shape, conds, controlnets)
         return self.run
 
     def drop_run(self) -> None:
@@ -151,6 +151,13 @@ class RemoteDenoiser:
     @property
     def _model(self) -> BaseModel:
         return self._base_model()
+
+    def _fitted(self, clone: LoadedClone, latent_shape: Sequence[int]) -> LoadedClone:
+        """Return `clone`, on fewer ranks if the run's latent is too small for its plan."""
+        if is_packed(self._model, latent_shape):  # Each call checks its own video.
+            return clone
+        job, warning = fitted_to(latent_shape, clone.job, self.model_plan)
+        return replace(clone, job=job, warnings=(*clone.warnings, warning)) if warning else clone
 
     def _forward(self, *args: object, **kwargs: object) -> object:
         inputs = nested.name_arguments(self._signature, args, kwargs)

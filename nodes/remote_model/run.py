@@ -115,7 +115,7 @@ class Run:
         self.conds = conds
         self.overrides = Overrides()
         self._host, self._session, self._model, self._clone = host, host.session, model, clone
-        self._latent_shape = tuple(latent_shape)
+        self.latent_shape = tuple(latent_shape)
 
         self._hooks_id: Hashable = ()  # This names the hook LoRAs of the next call.
         self._loras_by_hooks: dict[Hashable, hook_loras.HookedLoras | None] = {}
@@ -129,7 +129,7 @@ class Run:
         self._set_up_for_plan()
         send = partial(send_calls, self._session, self._warnings)
         self._router = BatchRouter(send, self._warnings, self._model_plan.has_written_policy)
-        self._reservation = Reservation(self._session, self._latent_shape, model.last_state_bytes)
+        self._reservation = Reservation(self._session, self.latent_shape, model.last_state_bytes)
         self._proofs = self._new_proofs()
 
         self._has_checked_model = False
@@ -156,7 +156,7 @@ class Run:
         else:
             if machine and self._clone.chooses_micro_batches:
                 planner = self._model.planner
-                self._take(planner.with_last_micro_batches(self.job.plan, self._latent_shape))
+                self._take(planner.with_last_micro_batches(self.job.plan, self.latent_shape))
             self._load_workers()
             self.phase = Phase.REVIEWING if machine else Phase.RUNNING
 
@@ -281,7 +281,7 @@ class Run:
         ComfyUI compares the answer with the host's free memory, but what counts is the workers'.
         """
         groups = self.job.plan.cfg
-        if input_shape[0] <= groups * self._latent_shape[0]:
+        if input_shape[0] <= groups * self.latent_shape[0]:
             return 0  # No worker gets more than one prompt, so smaller batches would save nothing.
         needed = self._budget.activations(input_shape, **conds) / groups
         return 0 if 1.5 * needed < self._session.spare_bytes() else math.inf
@@ -333,7 +333,7 @@ class Run:
     def _set_up_for_plan(self) -> None:
         """Make the parts that depend on the job's plan."""
         self._model_plan = self._model.model_plan(self.job.plan)
-        self._budget = self._model.budget(self.job, self._latent_shape, self.conds)
+        self._budget = self._model.budget(self.job, self.latent_shape, self.conds)
         self._builder = CallBuilder(self._model_plan, self._warnings)
 
     def _follow_policy(self) -> None:
@@ -359,7 +359,7 @@ class Run:
 
     def _show_plan(self, advice: Advice | None = None) -> None:
         """Start the panel's record of the run afresh, with the job as it is now."""
-        self._session.status.begin(self.job, advice, pictures=self._latent_shape[0])
+        self._session.status.begin(self.job, advice, pictures=self.latent_shape[0])
         for warning in self._clone.warnings:
             self._warnings.warn_in_panel(warning)
 
@@ -381,7 +381,7 @@ class Run:
     def _warn_if_few_pictures(self, call: Call, chunks: int) -> None:
         """Warn once if batch parallel leaves cards idle. Only a call shows whether there is CFG."""
         # A node that tiles the latent may put more samples into a call than the run has pictures.
-        pictures = max(self._latent_shape[0], pictures_in(call, chunks))
+        pictures = max(self.latent_shape[0], pictures_in(call, chunks))
         if not self._has_checked_pictures and pictures < self.job.plan.batch:
             model_plans = self._model.model_plans
             advice = advice_for_few_pictures(model_plans, call, pictures, chunks)

@@ -6,7 +6,7 @@ import torch
 import random_models
 from comfy_server import Graph, PromptFailed
 from support.tolerance import TOLERANCE
-from support.workflows import Workflow, devices, patch, patch_sampler, sequence, tp, workflow_of
+from support.workflows import Workflow, devices, patch, sequence, tp, workflow_of
 
 pytestmark = pytest.mark.keeps_models
 SD15, FLUX = Workflow(), workflow_of("flux-small")
@@ -27,12 +27,6 @@ def refused(server):
         assert server.state()["pids"] == pids
 
     return check
-
-
-@pytest.mark.quick
-def test_image_too_short(server, refused):
-    graph = server.graph(SD15.but(shape=(1, 4, 23, 8)), [patch_sampler(3)])
-    refused(graph, "DistriPatchParallelSampler", "height of 23 .* largest degree that fits is 2")
 
 
 @pytest.mark.older
@@ -86,7 +80,6 @@ def test_family_without_a_policy(server, refused):
     [
         (FLUX, [sequence(2), patch(2)], patch(2)[0], "not combine. For Flux, keep sequence"),
         (FLUX, [patch(2), sequence(1, 2)], sequence()[0], "not combine. For Flux, keep sequence"),
-        (FLUX.but(shape=(1, 16, 3, 2)), [sequence(3)], "KSampler", "Flux makes 2 .* at most 2"),
         (
             workflow_of("wan-small", shape=(1, 16, 21, 120, 160)),
             [patch(2, "displaced")],
@@ -94,7 +87,7 @@ def test_family_without_a_policy(server, refused):
             "WanModel at this size is 1.24 GB .* Use sequence parallel",
         ),
     ],
-    ids=["patch second", "patch first", "more ranks than tokens", "stale video"],
+    ids=["patch second", "patch first", "stale video"],
 )
 def test_token_splits_that_cannot_work(server, refused, limit, workflow, split, node, message):
     limit(1e9)
