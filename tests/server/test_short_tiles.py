@@ -21,7 +21,7 @@ def tile(rows):
         pytest.param(tile(7), [patch(2, "displaced")], "no split", 1, marks=full),
         pytest.param(tile(15), [CFG, patch(2)], "CFG parallel", 2, marks=full),
         pytest.param(
-            tile(17), [devices("cpu, cpu, cpu", "2, 1, 1"), patch(3)], "patch", 2, marks=full
+            tile(17), [devices("cpu, cpu, cpu", shares="2, 1, 1"), patch(3)], "patch", 2, marks=full
         ),
         (FLUX.but(shape=(1, 16, 3, 2)), [sequence(3)], "Ulysses 2", 2),
     ],
