@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Hashable
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 
@@ -14,7 +14,7 @@ from ...parallel_core.hardware.devices import machine_of
 from ...parallel_core.layers.attention import OVERRIDE
 from ...parallel_core.layers.branch_state import StepInfo
 from ...parallel_core.layers.model_patches import model_patches_in
-from ...parallel_core.nested import Inputs
+from ...parallel_core.nested import CONTROLNETS, Inputs
 from ...parallel_core.plan import token_degree
 from ...parallel_core.runtime.job import Call, Job
 from ...parallel_core.runtime.patch_serializer import PatchSerializer
@@ -22,14 +22,16 @@ from ...parallel_core.runtime.snapshots import Snapshots
 from . import node_names, refusals
 from .comfy_types import Options
 from .context_windows import MovingWindows
-from .patch_pickling import serialize_patches
+from .patch_pickling import serialize_patches, withholding_unfit
+from .read_names import ReadNames, names_read_by
 from .run_warnings import RunWarnings
 
 _PLAIN_TYPES = (*nested.PLAIN_TYPES, torch.dtype)
 # These options have done their work in the host by the time that a call is built.
 _HOST_OPTIONS = {"wrappers", "callbacks", "easycache", "prefetch_dynamic_vbars"}
 # These options are model patches, or are read by nothing but model patches.
-_MODEL_PATCH_OPTIONS = {"patches", "patches_replace", "context_window", "uuids"}
+_PATCH_LISTS = ("patches", "patches_replace")
+_MODEL_PATCH_OPTIONS = {*_PATCH_LISTS, "context_window", "uuids"}
 # These options would make a CUDA graph depend on the schedule, so they travel only if needed.
 _SCHEDULE_OPTIONS = {"sigmas", "sample_sigmas", "cond_or_uncond"}
 _run_ids = itertools.count()
@@ -58,7 +60,7 @@ class CallBuilder:
 
     def build(self, job: Job, inputs: Inputs) -> Call:
         """Raises a ValueError that names the node, if workers cannot honour all of `inputs`."""
-        inputs = _with_records_as_data(inputs)
+        inputs = self._without_unread_objects(_with_records_as_data(inputs))
         sited = model_patches_in(inputs)
         model_patches = [patch for *_, patch in sited]
         at_unknown_sites = [patch for site, _, patch in sited if site not in self._model_plan.sites]
@@ -74,7 +76,10 @@ class CallBuilder:
             refusals.refuse_model_patches(at_unknown_sites, reason)
         for name, value in [*data.items(), *inputs.items()]:
             if name not in ("uuids", "transformer_options") and (objects := objects_in(value)):
-                refusals.refuse(f"the model option {name} of {node_names.nodes_of(objects, name)}")
+                nodes = node_names.nodes_of(objects, name)
+                refusals.refuse(
+                    f"the model option {name} of {nodes}, an object that the model reads"
+                )
 
         travelling, step_info = self._in_ram(inputs, data)
         if self._windows:
@@ -111,14 +116,34 @@ class CallBuilder:
             refusals.check_override(override, job.plan)
             code["override"] = {OVERRIDE: override}
         if model_patches_in(inputs):
-            # Any other object among the options is there for the model patches to read.
-            names = [name for name in data if name != "uuids" and objects_in(data[name])]
-            code["patches"] = {name: data.pop(name) for name in names}
-            return data, code
-        unused = set(_MODEL_PATCH_OPTIONS)
-        if not code and not self._model_plan.reads_schedule:
-            unused |= _SCHEDULE_OPTIONS
-        return {name: value for name, value in data.items() if name not in unused}, code
+            code["patches"] = {name: data.pop(name) for name in _PATCH_LISTS if name in data}
+        else:
+            data = {name: value for name, value in data.items() if name not in _MODEL_PATCH_OPTIONS}
+        if not code:
+            return {name: value for name, value in data.items() if self._model_reads(name)}, code
+        # Other nodes' code may read any option, so all objects go with it, as far as they can.
+        names = [name for name in data if name != "uuids" and objects_in(data[name])]
+        if objects := withholding_unfit({name: data.pop(name) for name in names}):
+            code["patches"] = code.get("patches", {}) | objects
+        return data, code
+
+    def _model_reads(self, option: str) -> bool:
+        if option in _SCHEDULE_OPTIONS:
+            return self._model_plan.reads_schedule
+        return option in self._read_names.options
+
+    def _without_unread_objects(self, inputs: Inputs) -> Inputs:
+        """Drop the objects that would only end in the model's `**kwargs`."""
+
+        def is_unread(name: str, value: object) -> bool:
+            is_keyword = name not in ("transformer_options", CONTROLNETS) and not name.isdigit()
+            return is_keyword and bool(objects_in(value)) and name not in self._read_names.arguments
+
+        return {name: value for name, value in inputs.items() if not is_unread(name, value)}
+
+    @cached_property
+    def _read_names(self) -> ReadNames:
+        return names_read_by(self._model_plan.model)
 
     def _with_token_split(self, call: Call) -> Call:
         """Add what it takes to send each rank only its own part of a ControlNet's residuals."""

@@ -3,8 +3,8 @@
 import dis
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import lru_cache
+from contextlib import contextmanager, nullcontext
+from functools import lru_cache, partial
 from pathlib import Path
 from types import CodeType, FunctionType
 from weakref import WeakSet
@@ -17,7 +17,12 @@ from comfy.model_patcher import ModelPatcher
 from torch import nn
 
 from ...parallel_core import nested
-from ...parallel_core.runtime.patch_serializer import PatchSerializer, SerializedPatches
+from ...parallel_core.runtime.patch_serializer import (
+    PatchSerializer,
+    SerializedPatches,
+    try_pickling,
+)
+from ...parallel_core.runtime.withheld import Withheld
 from . import node_names, refusals
 from .comfy_types import Options
 
@@ -45,9 +50,23 @@ def serialize_patches(
             raise error
 
 
+def withholding_unfit(options: Options) -> Options:
+    """Return `options` with a `Withheld` for each value that cannot travel."""
+
+    def travelling(name: str, value: object) -> object:
+        try:
+            try_pickling(value, partial(_check_part, "patches"))
+        except Exception:  # An object's own code takes part in pickling, and may raise anything.
+            return Withheld(name, type(value).__name__, callable(value))
+        return value
+
+    with _nodes_by_value() if options else nullcontext():
+        return {name: travelling(name, value) for name, value in options.items()}
+
+
 def _check_serializable(kind: str, value: object) -> None:
     try:
-        PatchSerializer().serialize({kind: value}, _check_part)
+        try_pickling(value, partial(_check_part, kind))
     except Exception as error:
         reason = str(error) if isinstance(error, _CannotTravel) else f"cannot be pickled ({error})"
         if kind == "override":

@@ -35,6 +35,12 @@ def send_calls(
     unsplit_calls = {}
     for replica, reason in reasons.items():
         call = calls[replica]
+        if reason.startswith(PatchRejected.READS_OPTION):
+            option = reason.removeprefix(PatchRejected.READS_OPTION)
+            refusals.refuse(
+                f"the model option {option} of {node_names.nodes_mentioning(option)}, which a "
+                "patch reads and which cannot be copied to the workers"
+            )
         if reason != PatchRejected.CHANGES_SIZE:
             refusals.refuse_model_patches(call.model_patches, reason)
         warnings.warn_unsplit(f"{node_names.nodes_of(call.model_patches)} {reason}")

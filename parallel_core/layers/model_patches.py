@@ -68,6 +68,7 @@ class PatchRejected(Exception):
     MIXES_SAMPLES = "mixes the prompts of a batch"
     KEEPS_STATE = "keeps state from call to call, which ComfyUI would not get back"
     USES_RANDOMNESS = "draws random numbers, which would differ from ComfyUI's"
+    READS_OPTION = "reads the option "  # The option's key follows.
 
 
 def model_patches_in(inputs: Inputs) -> list[tuple[str, Hashable, ModelPatch]]:

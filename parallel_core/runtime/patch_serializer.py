@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Any
 
 import cloudpickle
 import torch
@@ -22,9 +22,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..comm.downloads import differs, download
 from ..layers.model_patches import PatchRejected
 from .messages import is_plain_tensor
+from .withheld import Tripwire, Withheld, tripwire_for
 
-# A pickle refers to the worker's GPU, or to a tensor by its number and whether it is a parameter.
-_Reference = Literal["device"] | tuple[int, bool]
+# A pickle refers to some parts by their kind, and then what a worker needs to find or make them.
+_Reference = tuple[Any, ...]
+
+_OPAQUE = (Tensor, Tripwire)  # A worker never pickles the contents of these.
 
 _numbers = itertools.count()
 
@@ -55,6 +58,15 @@ def _dumps(value: object, reference: Callable[[object], object]) -> bytes:
     return stream.getvalue()
 
 
+def try_pickling(value: object, inspect: Callable[[object], None]) -> None:
+    """Raise what serializing `value` would, without copying a tensor."""
+
+    def reference(part: object) -> object:
+        return 0 if is_plain_tensor(part) else inspect(part)
+
+    _dumps(value, reference)
+
+
 @dataclass(frozen=True)
 class SerializedPatches:
     pickles: dict[str, bytes]  # There is one for each kind: "patches" and "override".
@@ -79,9 +91,11 @@ class PatchSerializer:
         def reference(kind: str, value: object) -> _Reference | None:
             if is_plain_tensor(value):
                 tensors[number := self._number(value)] = value
-                return (number, isinstance(value, nn.Parameter))
+                return ("tensor", number, isinstance(value, nn.Parameter))
             if isinstance(value, torch.device) and value.type != "cpu":
-                return "device"
+                return ("device",)
+            if isinstance(value, Withheld):
+                return ("withheld", *value)
             inspect(kind, value)
             return None
 
@@ -140,13 +154,16 @@ class PatchDeserializer:
             self._sources[kind] = (run, pickled)
             # A first pickling leaves notes on classes, which `requiring_purity` would take for a
             # change. So that one is done here.
-            _dumps(self._options[kind], lambda part: 0 if isinstance(part, Tensor) else None)
+            _dumps(self._options[kind], lambda part: 0 if isinstance(part, _OPAQUE) else None)
         return self._options[kind]
 
     def _resolve(self, reference: _Reference) -> object:
-        if reference == "device":
+        kind, *details = reference
+        if kind == "device":
             return self._device
-        number, is_parameter = reference
+        if kind == "withheld":
+            return tripwire_for(Withheld(*details))
+        number, is_parameter = details
         tensor = self._tensors[number]
         return nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor
 
@@ -160,6 +177,8 @@ def requiring_purity(patches: object, device: torch.device) -> Iterator[None]:
     seen: list[Tensor] = []  # Holding them keeps their ids from being used again.
 
     def reference(part: object) -> object:
+        if isinstance(part, Tripwire):
+            return type(part).trip() if type(part).was_used else 0
         if not isinstance(part, Tensor):
             return None
         seen.append(part)

@@ -196,7 +196,6 @@ def test_heads_are_gathered_on_a_rank_without_one(server):
         ("random", "UnfitPatch: it draws random numbers"),
         pytest.param("layer", "UnfitPatch: it holds layers of the model itself", marks=full),
         pytest.param("lock", "UnfitPatch: it cannot be pickled", marks=full),
-        ("option", "the model option anything of UnfitPatch"),
     ],
 )
 def test_patches_that_cannot_be_right_are_refused_by_name(server, kind, message):

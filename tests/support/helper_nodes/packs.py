@@ -155,10 +155,7 @@ def UnfitPatch(model, kind):
         "lock": lambda h, options: lock and h,
     }
     model = model.clone()
-    if kind == "option":
-        model.model_options["transformer_options"]["anything"] = patches["list"]
-    else:
-        model.set_model_input_block_patch(patches[kind])
+    model.set_model_input_block_patch(patches[kind])
     return (model,)
 
 
