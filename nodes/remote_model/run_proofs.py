@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from ...parallel_core import nested
+from ...parallel_core import nested, torch_flags
 from ...parallel_core.engine.model_plan import ModelPlan
 from ...parallel_core.env import ignores_failed_proofs
 from ...parallel_core.plan import Plan, micro_batches_of
@@ -37,7 +37,7 @@ class RunProofs:
     ) -> None:
         self._is_auto = is_auto
         self._prover, self._model_plans, self._status = prover, model_plans, status
-        self._settled: set[tuple[Plan, str, Axes, str]] = set()
+        self._settled: set[tuple[Plan, str, Axes, str, str]] = set()
 
     def require(
         self,
@@ -58,7 +58,8 @@ class RunProofs:
             return
         kind = f"{kind_of_call(call.inputs)} {call.unsplit}"
         batch_kind = kind_of_cut(call.inputs, chunks, job.plan) if cuts else ""
-        if (job.plan, kind, cuts, batch_kind) in self._settled:
+        key = (job.plan, kind, cuts, batch_kind, repr(torch_flags.current()))
+        if key in self._settled:
             return
         kinds = {
             claim: f"{kind} {batch_kind}" if claim.cuts_batch else kind
@@ -88,7 +89,7 @@ class RunProofs:
                 act_on(verdict, claim, how)
             if any(verdict.outcome == "raised" for verdict in verdicts.values()):
                 reload()  # DISTRI_IGNORE_PROOF lets it run, but its error has ended the workers.
-        self._settled.add((job.plan, kind, cuts, batch_kind))
+        self._settled.add(key)
 
     def failures(self, job: Job, kind_of_step: str, plan: Plan) -> dict[str, str]:
         """Say which claims of `plan` Auto has had to give up for such steps, and why."""

@@ -44,7 +44,8 @@ def describe_host() -> HostDescription:
     return {
         "root": str(Path(comfy.cli_args.__file__).parents[1]),
         "flags": _for_workers(vars(args)),
-        "fast": sorted(feature.value for feature in args.fast),
+        # Some packs add plain strings to this set, which ComfyUI never finds there.
+        "fast": sorted(f.value for f in comfy.cli_args.PerformanceFeature if f in args.fast),
     }
 
 

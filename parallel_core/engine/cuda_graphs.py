@@ -9,7 +9,7 @@ from typing import Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from .. import nested
+from .. import nested, torch_flags
 from ..env import memory_limit
 from ..hardware.gpus import free_on_card
 from ..nested import Inputs
@@ -204,10 +204,11 @@ class GraphRunner:
         if any(map(callable, nested.leaves(spec))):
             self.eager_because = "a node's function is part of the call"
             return run_pass(inputs), False
-        # The key holds everything that a capture freezes: buffers and phase, Python values, shapes.
+        # The key holds everything that a capture freezes: buffers and phase, Python values, shapes,
+        # and the flags by which torch chooses kernels.
         shapes = _shapes(tensors)
         tensors, positions = nested.distinct(tensors)  # A ControlNet repeats its residuals.
-        key = (mode, repr((spec, shapes, positions)))
+        key = (mode, repr((spec, shapes, positions, torch_flags.current())))
         if self._compiled is not None and hash((mode.name, key[1])) not in self._compiled:
             self._compiled.add(hash((mode.name, key[1])))
             return run_pass(inputs), False

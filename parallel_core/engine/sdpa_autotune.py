@@ -82,6 +82,8 @@ class FastestAttention:
     ) -> Tensor:
         if options.get("attn_mask") is not None:
             return stock(q, k, v, **options)  # A mask's layout decides which kernels take it.
+        if _is_choice_restricted():
+            return stock(q, k, v, **options)
         key = (q.dtype, *((t.shape, t.stride()) for t in (q, k, v)), repr(options))
         # The first call of any shape is eager, so this never runs inside a capture.
         if key not in self.choices:
@@ -118,6 +120,13 @@ class FastestAttention:
         log.debug("attention %s uses %s", [tuple(t.shape) for t in qkv], best or "the default")
         self._fastest[size] = best
         return best
+
+
+def _is_choice_restricted() -> bool:
+    """Whether a node has turned a kernel off, or has asked for results that never vary."""
+    cuda = torch.backends.cuda
+    are_on = (cuda.cudnn_sdp_enabled(), cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled())
+    return not all(are_on) or torch.are_deterministic_algorithms_enabled()
 
 
 def _some_heads(*qkv: Tensor) -> tuple[Tensor, ...]:

@@ -23,6 +23,7 @@ from ..proof.activations import Activations
 from ..proof.fewer_blocks import Shortcuts
 from ..proof.passes import Measured, Reference
 from ..selftest.calls import SelfTestResult
+from ..torch_flags import TorchFlags
 from .payloads import (
     BatchSlice,
     CallResult,
@@ -74,6 +75,10 @@ class Requests(Protocol):
     @_request()
     def start(self, *, device: str, host: HostDescription | None) -> None:
         """Take a device, and import ComfyUI. Without a `host` the worker can open no model."""
+
+    @_request()
+    def use_torch_flags(self, *, flags: TorchFlags) -> None:
+        """Compute with the host's choice of kernels and precision, until the next such request."""
 
     @_request()
     def join(

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
+from ... import torch_flags
 from ...comm.rendezvous import Rendezvous, check_rendezvous, serve_rendezvous
 from ...comm.transport import Transport, require_distributed
 from ...env import hang_timeout
@@ -30,7 +31,7 @@ from ..messages import Frames
 from ..network.hub import RemoteProcess
 from ..payloads import Failure, ReplyKind
 from ..process import Process
-from ..protocol import Request
+from ..protocol import Request, Requests, request
 
 _POLL_SECONDS = 0.05
 _AFTERWARDS = "The next run starts new workers."
@@ -89,6 +90,7 @@ class Pool:
         self._replies: queue.SimpleQueue[tuple[int, ReplyKind, Any]] = queue.SimpleQueue()
         self._unanswered: Counter[int] = Counter()  # This counts each rank's open requests.
         self._votes: dict[int, bool] = {}
+        self._torch_flags: dict[int, torch_flags.TorchFlags] = {}  # Each rank was last sent these.
         # Each set has the ranks that share one batch in the present call, and so vote together.
         self.voting_groups: list[set[int]] = []
         self._watchdog = Watchdog()
@@ -142,6 +144,14 @@ class Pool:
         self._store_server = self._store_server or serve_rendezvous(address)
         return (address, self._store_server.port, name)
 
+    def share_torch_flags(self, check_cancel: Callable[[], None]) -> None:
+        """Have each worker use this thread's flags. Unless one has changed, nothing is sent."""
+        flags, ranks = torch_flags.current(), range(len(self._processes))
+        if outdated := [rank for rank in ranks if self._torch_flags.get(rank) != flags]:
+            self._torch_flags |= dict.fromkeys(outdated, flags)
+            message = request(Requests.use_torch_flags, flags=flags)
+            self.ask(dict.fromkeys(outdated, message), check_cancel)
+
     def ask(
         self,
         requests: Mapping[int, Request[_Result]],
@@ -159,11 +169,11 @@ class Pool:
         # Local ranks that get the same request share its frames, so its tensors are copied once.
         encoded: dict[tuple[Request[_Result], RemoteProcess | None], Frames] = {}
         frames_by_rank = {}
-        for rank, request in requests.items():
+        for rank, message in requests.items():
             process = self._processes[rank]
-            key = (request, process if isinstance(process, RemoteProcess) else None)
+            key = (message, process if isinstance(process, RemoteProcess) else None)
             if key not in encoded:
-                encoded[key] = process.encode(request.name, request.arguments)
+                encoded[key] = process.encode(message.name, message.arguments)
             frames_by_rank[rank] = encoded[key]
         for rank, frames in frames_by_rank.items():
             self._unanswered[rank] += 1

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ... import nested
+from ... import nested, torch_flags
 from ...batch_part import join_parts
 from ...comfyui.formats import format_of
 from ...engine.model_plan import ModelPlan
@@ -200,7 +200,8 @@ class Prover:
     def _facts(self, job: Job, claim: Claim, kind: str) -> list[object]:
         # Another file of the same structure runs the same code, and so shares the verdict.
         source = {name: value for name, value in vars(job.source).items() if name != "path"}
-        return [self._structure, source, is_cpu(job.devices[0]), str(claim), kind]
+        flags = torch_flags.current()
+        return [self._structure, source, is_cpu(job.devices[0]), str(claim), kind, flags]
 
     @cached_property
     def _structure(self) -> str:

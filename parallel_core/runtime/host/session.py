@@ -252,6 +252,7 @@ class Session:
             if joined and len(devices) > 1:
                 pool = self.worker_group.ensure_aux_group(tuple(devices), joined=True)
                 workers = replace(workers, pool=pool, joined=True)
+            pool.share_torch_flags(self._host.check_cancel)
             yield workers
 
     def evict(self, model_id: ModelId, device: str, nbytes: float) -> None:
@@ -343,6 +344,7 @@ class Session:
         )
         if pool.busy:
             pool.collect(self._host.check_cancel)  # A placement does not wait as it closes.
+        pool.share_torch_flags(self._host.check_cancel)
         return placement, other_models
 
     def _close_unplaced(self) -> None:

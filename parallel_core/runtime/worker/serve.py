@@ -19,6 +19,8 @@ from ..protocol import RULES
 from .worker import Worker
 
 
+# This mode lasts over all requests, since leaving it would undo the host's flags for autocast.
+@torch.inference_mode()
 def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
     """Run until `requests` ends, which it does when the host does."""
     pending: queue.SimpleQueue[list[bytearray]] = queue.SimpleQueue()
@@ -63,9 +65,8 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
         try:
             frames = pending.get()
             heartbeat.working.set()
-            with torch.inference_mode():
-                name, arguments = messages.decode(frames)
-                reply("result", handlers[name](**arguments))
+            name, arguments = messages.decode(frames)
+            reply("result", handlers[name](**arguments))
             del frames, arguments
         except Exception as error:
             reply("error", _failure(name, error))

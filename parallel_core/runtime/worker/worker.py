@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from ... import nested
+from ... import nested, torch_flags
 from ...batch_part import BatchPart
 from ...comfyui import setup as comfy_setup
 from ...comfyui.lora import Patches
@@ -105,6 +105,9 @@ class Worker(Requests):
         # Imported modules live as long as the process, so the garbage collection in `trim` can
         # skip their objects. This must come before a model is opened, or its cycles would stay.
         gc.freeze()
+
+    def use_torch_flags(self, flags: torch_flags.TorchFlags) -> None:
+        torch_flags.use(flags)
 
     def join(
         self,
