@@ -9,6 +9,7 @@ import torch
 from comfy.sd import CLIP, VAE
 
 from ..parallel_core.comfyui import loader as comfy_loader
+from ..parallel_core.comfyui.gguf.file import is_gguf
 from ..parallel_core.comfyui.source import Source
 from .remote_model.host import current_host
 from .remote_model.patcher import RemotePatcher
@@ -44,7 +45,9 @@ class DistriLoadModel:
             "required": {
                 "model_name": (
                     list(_models()),
-                    {"tooltip": "A checkpoint, a diffusion model or a diffusers folder."},
+                    {
+                        "tooltip": "A checkpoint, diffusion model, GGUF file or diffusers folder."
+                    },
                 ),
                 "weight_dtype": (
                     list(_WEIGHT_DTYPES),
@@ -100,6 +103,11 @@ def _models() -> dict[str, Path | None]:
     for kind in ("checkpoints", "diffusion_models"):
         for name in folder_paths.get_filename_list(kind):
             found[f"{kind}/{Path(name).as_posix()}"] = None  # `_find` asks ComfyUI for its path.
+    for root in folder_paths.get_folder_paths("diffusion_models"):
+        # ComfyUI's list leaves this suffix out, since its own loaders cannot open such files.
+        names = folder_paths.recursive_search(root, excluded_dir_names=[".git"])[0]
+        for name in sorted(filter(is_gguf, names)):
+            found[f"diffusion_models/{Path(name).as_posix()}"] = None
     for root in folder_paths.get_folder_paths("diffusers"):
         for folder, subfolders, files in os.walk(root, followlinks=True):
             subfolders.sort()

@@ -20,8 +20,10 @@ from torch import nn
 from ..hardware.memory import MORE_MEMORY, is_refusal_of_ram
 from ..overrides import Overrides
 from . import diffusers_folder
-from .formats import note_input_groups, stored_values
+from .formats import is_quantised, note_input_groups, stored_values
 from .formats.scaled import unconverted
+from .gguf import file as gguf_file
+from .gguf.loading import fit_to_layers, load_quantised
 from .mapped_file import CopyOnWrite, DamagedFile, MappedFile
 from .placeholders import Placeholders
 from .source import Source
@@ -76,8 +78,9 @@ def _load(source: Source, companions: bool, embeddings: list[str] | None) -> Loa
     folder = diffusers_folder.Folder(path) if source.kind == "diffusers" else None
     file = folder.unet_file if folder else path
     weights, metadata = read_weights(file)
-    views = set() if comfy.utils.DISABLE_MMAP else {w.data_ptr() for w in weights.values()}
-    read_only = weights.values() if views and _is_safetensors(file) else ()
+    in_file = [] if comfy.utils.DISABLE_MMAP else list(map(stored_values, weights.values()))
+    views = {data.data_ptr() for data in in_file}
+    read_only = in_file if _is_safetensors(file) or gguf_file.is_gguf(file) else ()
 
     with _mapping_weights(loaded, source), CopyOnWrite(read_only):
         if folder:
@@ -94,6 +97,8 @@ def _load(source: Source, companions: bool, embeddings: list[str] | None) -> Loa
                 metadata=metadata,
             )
             loaded.patcher, loaded.clip, loaded.vae = found[:3] if found else (None, None, None)
+        elif any(map(is_quantised, weights.values())):  # Only GGUF's are read as such.
+            loaded.patcher = load_quantised(source, weights, options, metadata)
         else:
             loaded.patcher = comfy.sd.load_diffusion_model_state_dict(weights, options, metadata)
     if loaded.patcher is None:
@@ -115,6 +120,8 @@ def _load(source: Source, companions: bool, embeddings: list[str] | None) -> Loa
 
 def read_weights(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str] | None]:
     """Return a file's tensors and metadata."""
+    if gguf_file.is_gguf(path):
+        return gguf_file.read(path, copy=comfy.utils.DISABLE_MMAP)
     if not _is_safetensors(path):
         return _read_pickled(path), None
     # This check is made in any case, as ComfyUI's reader does not compare header and length.
@@ -209,6 +216,8 @@ def _mapping_weights(loaded: Loaded, source: Source) -> Overrides:
         copy_in = denoiser.load_state_dict
 
         def assign(weights: dict[str, torch.Tensor], **options: object) -> object:
+            if gguf_file.is_gguf(source.path):
+                fit_to_layers(model, weights, loaded.dtypes)
             placeholders.fill_missing(denoiser, weights)
             with unconverted(denoiser, weights, loaded.dtypes):
                 keys = copy_in(weights, **options | {"assign": True})

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from .. import nested
 from ..hardware.memory import means_out_of_memory
+from .gguf.weight import as_data, from_data
 
 # As in `ModelPatcher.patches`, this is (strength, value, model strength, offset, function).
 LoraPatch = tuple[Any, ...]
@@ -36,7 +37,13 @@ def in_batches(items: Iterable[tuple[str, T]]) -> Iterator[dict[str, T]]:
 
 
 def portable(patches: Patches) -> Iterator[tuple[str, list[LoraPatch]]]:
-    return ((key, list(map(_portable, row))) for key, row in patches.items())
+    for key, row in patches.items():
+        # A merge with a GGUF model brings that model's weights, which travel quantised.
+        yield key, nested.map_tensors(as_data, list(map(_portable, row)))
+
+
+def size_of(patches: Patches) -> int:
+    return sum(tensor.nbytes for _, row in portable(patches) for tensor in nested.tensors(row))
 
 
 def _portable(patch: LoraPatch) -> LoraPatch:
@@ -57,7 +64,7 @@ def restored(patch: LoraPatch) -> LoraPatch:
     import comfy.utils
     import comfy.weight_adapter
 
-    strength, value, *rest, function = patch
+    strength, value, *rest, function = from_data(patch)
     if isinstance(value, list):
         value = [(value[0], lambda weight, **_: weight), *map(restored, value[1:])]
     elif isinstance(value, dict):

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ..offload.packing import WeightRef
 from ..overrides import Overrides
+from .gguf.weight import GGUFWeight
 from .lora import Patches
 
 if TYPE_CHECKING:
@@ -77,7 +78,13 @@ class OnDemandWeights:
                     # Undoing this gives the layer its own table again, with the views of the file.
                     watched = _WatchedListing(vars(layer)[table], partial(load, layer))
                     overrides.set(layer, table, watched)
+            for weight in by_ref.values():
+                if self._lora_patches.get(weight.key) and isinstance(weight.mapped, GGUFWeight):
+                    overrides.set(weight.ref[0], "weight_function", [partial(self._patch, weight)])
             yield
+
+    def _patch(self, weight: "RankWeight", values: Tensor) -> Tensor:
+        return self._model.loras_at_use.prepared(weight, self._lora_patches[weight.key])(values)
 
     def _load(self, weight: "RankWeight") -> None:
         if self._is_moving or weight in self._on_device:

@@ -10,6 +10,7 @@ file to the device a weight takes these steps, one weight at a time:
 3. `RankWeight.cut` copies the shard out of it. Only the shard is kept.
 4. The shard stays on the device, or goes to the host buffer from which its block is streamed.
 
+A GGUF weight skips the second step. It stays quantised, and gets its LoRAs at each use.
 The file is never written, so a LoRA needs no backup, and unloading copies nothing.
 """
 
@@ -32,7 +33,8 @@ from ..offload.streaming import Streamed, Streamer, pin_blocks
 from ..policies import inferred
 from . import input_objects, loader
 from .controlnet import ControlNets, SpecsFor
-from .formats import format_of, stored_bytes
+from .formats import format_of, is_quantised, stored_bytes
+from .gguf.rank_loras import RankLoras, takes_loras_at_use
 from .lora import Patches, failing_loudly, restored
 from .on_demand import loading_on_use
 from .outside_forward import run_method
@@ -54,6 +56,7 @@ class WorkerModel:
         shard_bytes: The size of all of this rank's weights, wherever they are.
         streamer: What streams the offloaded blocks, if there are any.
         controlnets: The ControlNets that run within this model's calls.
+        loras_at_use: The LoRAs of its GGUF weights.
     """
 
     def __init__(
@@ -73,6 +76,7 @@ class WorkerModel:
         self._weights = weights_of_rank(self._denoiser, loaded.dtypes, specs_for(self.network))
         self.shard_bytes = sum(weight.shard_bytes for weight in self._weights.values())
         self.controlnets = ControlNets(self._denoiser, device, specs_for)
+        self.loras_at_use = RankLoras(device)
 
         self._is_placed = False
         self._unpatched: set[RankWeight] = set()  # These are on the device, without a LoRA.
@@ -93,12 +97,12 @@ class WorkerModel:
 
     @property
     def placed_bytes(self) -> int:
-        """What this model has on the device: weights, ControlNets and offload's buffers."""
+        """What this model has on the device: weights, LoRAs, ControlNets and offload's buffers."""
         if not self._is_placed:
             return 0
         weights = sum(stored_bytes(weight.current) for weight in self._resident())
         buffers = self.streamer.buffer_bytes if self.streamer else 0
-        return weights + self.controlnets.nbytes + buffers
+        return weights + self.loras_at_use.nbytes + self.controlnets.nbytes + buffers
 
     def forward(self, inputs: Inputs) -> object:
         """Run the ControlNets that `inputs` name, and then the denoiser."""
@@ -126,6 +130,7 @@ class WorkerModel:
         with (
             self.streamer.unrecorded() if self.streamer else nullcontext(),
             loading_on_use(loaders),
+            self.loras_at_use.without_those_of_shards(),
             self.controlnets.for_proof(whole),
         ):
             yield
@@ -183,7 +188,9 @@ class WorkerModel:
 
         `lora_keys` name the other weights, which `apply_loras` loads afterwards.
         """
-        self._with_lora = {key.removeprefix(KEY_PREFIX) for key in lora_keys}
+        named = (self._weights[key.removeprefix(KEY_PREFIX)] for key in lora_keys)
+        self._with_lora = {weight.name for weight in named if not takes_loras_at_use(weight)}
+        self.loras_at_use.keep_only(set(lora_keys))
         self._is_placed, self._evicted = True, set()
         for weight in self._weights.values():
             if weight.name in self._with_lora or weight in self._unpatched:
@@ -204,12 +211,16 @@ class WorkerModel:
         """
         # With a stock patcher, the adapters, their rounding and new scales are ComfyUI's own.
         patcher = comfy.model_patcher.ModelPatcher(self._base_model, self._device, self._device)
-        patcher.patches = {key: list(map(restored, row)) for key, row in lora_patches.items()}
         patcher.backup = dict.fromkeys(lora_patches)  # It makes no backup of keys that are here.
-        for key in lora_patches:
+        for key, row in lora_patches.items():
             weight = self._weights[key.removeprefix(KEY_PREFIX)]
+            if takes_loras_at_use(weight):
+                self._on_weight()
+                self.loras_at_use.install(weight, row)
+                continue
             if self._is_streamed(weight) and not self._fills_buffer:
                 continue
+            patcher.patches[key] = list(map(restored, row))
             self._unpatched.discard(weight)
             weight.assign(self._moved(weight, weight.mapped, self._device))
             with failing_loudly(weight.name):
@@ -221,8 +232,8 @@ class WorkerModel:
                 weight.assign(shard)
 
     def load_weight(self, weight: RankWeight, lora_patches: Patches) -> None:
-        """Load one weight of a model that is not placed, with its LoRAs if it has any."""
-        if weight.key in lora_patches:
+        """Load one weight of a model that is not placed, with any LoRAs that merge into it."""
+        if weight.key in lora_patches and not takes_loras_at_use(weight):
             self.apply_loras({weight.key: lora_patches[weight.key]})
         else:
             weight.assign(self._moved(weight, weight.cut(weight.mapped), self._device))
@@ -238,7 +249,7 @@ class WorkerModel:
         for weight in reversed(self._resident()):
             if nbytes <= 0:
                 break
-            nbytes -= stored_bytes(weight.current)
+            nbytes -= stored_bytes(weight.current) + self.loras_at_use.remove(weight)
             weight.unload()
             self._unpatched.discard(weight)
             self._evicted.add(weight.ref)
@@ -249,6 +260,7 @@ class WorkerModel:
         """Free all that this model has on the device. Its file stays mapped."""
         self._stop_streaming()
         self.controlnets.keep({})
+        self.loras_at_use.keep_only(())
         self._is_placed, self._unpatched = False, set()
         for weight in self._weights.values():
             weight.unload()
@@ -282,6 +294,7 @@ class WorkerModel:
         """Return `tensor` on `device`, in the dtype and memory format that `weight` takes."""
         self._on_weight()
         tensor = format_of(tensor).moved(tensor, device, weight.dtype)
-        if tensor.ndim == 4 and comfy.model_management.force_channels_last():
+        is_convolution = tensor.ndim == 4 and not is_quantised(tensor)
+        if is_convolution and comfy.model_management.force_channels_last():
             return tensor.contiguous(memory_format=torch.channels_last)
         return tensor

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from ...layers.tensor.sharding import INPUT_GROUP
 from .base import WeightFormat, is_quantised, stored_bytes, stored_values
 from .block_scaled import MXFP8, NVFP4
+from .gguf import GGUF
 from .scaled import EarlyFP8, OtherLayout, Scaled
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
 
 # A weight has the first format that recognises it. The last one takes any tensor.
 FORMATS: tuple[WeightFormat, ...] = (
+    GGUF(),
     EarlyFP8(),
     Scaled(),
     NVFP4(),

@@ -16,6 +16,7 @@ from ...layers.tensor.shard_spec import ShardSpec
 from .blocks import dequantise
 
 _ATEN = torch.ops.aten
+_DATA_TAG = "gguf weight"
 # These operators look at a tensor's shape, dtype and device alone.
 _FACTORIES = {_ATEN.empty_like, _ATEN.zeros_like, _ATEN.new_empty, _ATEN.new_zeros}
 
@@ -111,10 +112,13 @@ class GGUFWeight(Tensor):
         if operator is _ATEN.to:  # In inference mode torch leaves this step to the subclass.
             return func.decompose(*args, **kwargs)
         if isinstance(first, cls):
-            if operator is _ATEN.detach:
-                # Torch ties the result to `first`. ComfyUI unloads models outside inference mode.
+            if func.is_view:
+                # Torch ties a view to its base, which must both be of inference mode or both not.
+                # ComfyUI loads models within that mode, and unloads them outside it.
                 with torch.inference_mode(first.is_inference()):
-                    return first._with_blocks(first.blocks)
+                    if operator is _ATEN.detach:
+                        return first._with_blocks(first.blocks)
+                    return func(first.dequantised(), *args[1:], **kwargs)
             if operator is _ATEN.clone:
                 return first._with_blocks(first.blocks.clone())
             if operator is _ATEN._to_copy:
@@ -142,6 +146,24 @@ class GGUFWeight(Tensor):
         moved = self._on(device or self.device, non_blocking)
         only_moves = moved.device != self.device and dtype in (None, self.dtype)
         return moved if only_moves else moved.dequantised(dtype)
+
+
+def as_data(tensor: Tensor) -> object:
+    """Return a whole GGUF weight as plain data that can travel, and any other tensor as it is."""
+    if not isinstance(tensor, GGUFWeight):
+        return tensor
+    layout = tensor.block_layout
+    return (_DATA_TAG, tensor.blocks, layout.kind, layout.shape, tensor.dtype)
+
+
+def from_data(value: Any) -> Any:
+    """Undo `as_data` throughout nested lists and tuples."""
+    if not isinstance(value, list | tuple):
+        return value
+    if value and isinstance(value[0], str) and value[0] == _DATA_TAG:
+        _, blocks, kind, shape, dtype = value
+        return GGUFWeight(blocks, Layout(kind, tuple(shape)), dtype)
+    return type(value)(map(from_data, value))
 
 
 def values_of(tensor: Tensor) -> Tensor:

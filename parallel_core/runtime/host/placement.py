@@ -11,7 +11,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from ...comfyui.lora import Patches, in_batches, portable
+from ...comfyui.gguf.file import is_gguf
+from ...comfyui.lora import Patches, in_batches, portable, size_of
 from ...env import memory_limit
 from ...hardware.devices import is_cpu, machine_of
 from ...hardware.memory import available_ram, gigabytes
@@ -65,7 +66,8 @@ class WeightPlacement:
         self._ranks, self._shard_fractions = range(len(job.devices)), _shard_fractions(job.plan)
         self._record = WeightsRecord(streamed_blocks=(0,) * len(self._ranks))
         self._controlnets = PlacedControlNets(self.model_id, self._ask)
-        self._sized_for: Plan | None = None  # `sizes` holds for this plan.
+        self._sizes_without_loras: list[WeightSizes] = []
+        self._sized_for: Plan | None = None  # Those sizes hold for this plan.
         # This is the key of the last load, or None once some of that load has been evicted.
         self._loaded_for: _LoadKey | None = None
         # For each rank, these are the bytes that are free, and those that this model holds.
@@ -174,6 +176,9 @@ class WeightPlacement:
         advance = (lambda: None) if is_placed else self._host.progress(ticks)
         if self._sized_for != job.plan:
             self._ask_for_sizes(job, advance)
+        # LoRAs merge into other weights, but stay on the device beside those of a GGUF file.
+        loras = size_of(job.lora_patches) if is_gguf(job.source.path) else 0
+        self.sizes = [replace(own, total=own.total + loras) for own in self._sizes_without_loras]
         self._free_devices(job, need, other_models)
         pairs = zip(self._usable_bytes, self.sizes, strict=True)
         spare = min(usable - sizes.total - need.preferred_bytes for usable, sizes in pairs)
@@ -211,11 +216,11 @@ class WeightPlacement:
             self._pool.ask(open_requests(job, check_cancel), check_cancel, advance)
         self._sized_for = None  # After a cancel, the workers may be on either plan.
         asked = request(Requests.weight_sizes, model=self.model_id, plan=asdict(job.group_plan))
-        self.sizes = [WeightSizes(**sizes) for sizes in self._ask(asked).values()]
+        self._sizes_without_loras = [WeightSizes(**sizes) for sizes in self._ask(asked).values()]
         self._sized_for = job.plan
         if must_open:
             self._enter(State.MAPPED)
-            size = max(sizes.total for sizes in self.sizes) / 1e6
+            size = max(sizes.total for sizes in self._sizes_without_loras) / 1e6
             log.info("Distri: opened %s, up to %.0f MB of weights for each worker", self.name, size)
 
     def _free_devices(
