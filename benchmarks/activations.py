@@ -1,46 +1,18 @@
 """Peaks of memory: counted from a call's operators, or sampled from a process."""
 
 import threading
-import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from torch.utils._python_dispatch import TorchDispatchMode
-
-from parallel_core import nested
+from parallel_core.planning.tally import Tally
 
 
 def peak_bytes(call: Callable[[], object]) -> int:
     """Count the peak of the tensors that `call` makes, without any kernel's scratch space."""
-    with _Tally() as tally:
+    with Tally() as tally:
         call()
-    return tally.peak
-
-
-class _Tally(TorchDispatchMode):
-    """Follows the storages that one call's operators make, until each is freed."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.peak = 0
-        self._alive: dict[int, int] = {}
-
-    def __torch_dispatch__(
-        self,
-        func: Callable[..., object],
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
-    ) -> object:
-        output = func(*args, **kwargs or {})
-        given = [tensor.untyped_storage() for tensor in nested.tensors([args, kwargs])]
-        for storage in (tensor.untyped_storage() for tensor in nested.tensors(output)):
-            if id(storage) not in self._alive and not any(storage is old for old in given):
-                self._alive[id(storage)] = storage.nbytes()
-                weakref.finalize(storage, self._alive.pop, id(storage))
-        self.peak = max(self.peak, sum(self._alive.values()))
-        return output
+    return tally.peak_bytes
 
 
 def process_bytes(pid: int, field: str) -> int:

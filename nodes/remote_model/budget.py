@@ -11,6 +11,7 @@ from comfy.model_base import BaseModel
 from torch import Tensor
 
 from ...parallel_core import nested
+from ...parallel_core.comfyui.dequantising import dequantised_bytes
 from ...parallel_core.comfyui.setup import compute_dtype
 from ...parallel_core.engine.model_plan import ModelPlan
 from ...parallel_core.hardware.devices import is_cpu
@@ -49,6 +50,8 @@ class Budget:
         self._controlnets = [ControlNetSize(c.nbytes, c.blocks, c.width) for c in job.controlnets]
         self._min_activations = 0 if is_cpu(job.devices[0]) else MIN_ACTIVATIONS_ON_A_GPU
         self._prompts = math.ceil(max(len(conds), 1) / job.plan.cfg)  # A replica has these.
+        dtype = compute_dtype(model)
+        self._dequantised = dequantised_bytes(model.diffusion_model, dtype, job.lora_patches)
 
         entries = [cond for row in conds.values() for cond in row]
         self._text_tokens = _longest_text(entries)
@@ -69,7 +72,12 @@ class Budget:
         counted = footprint_of(
             model_plan, shape, itemsize, text_tokens=self._text_tokens, growth=self._growth
         )
-        own = replace(counted, activations=self._activations, min_activations=self._min_activations)
+        own = replace(
+            counted,
+            activations=self._activations,
+            min_activations=self._min_activations,
+            dequantised=self._dequantised,
+        )
         return with_controlnets(own, model_plan, shape, self._controlnets)
 
     def activations(self, shape: Shape, **conds: object) -> float:

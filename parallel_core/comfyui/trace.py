@@ -21,6 +21,7 @@ from ..planning.model_plans import ModelPlans
 from ..planning.trace import trace
 from ..planning.work import By, Load, Work
 from ..planning.workload import weight_bytes
+from .dequantising import dequantising_loads
 from .formats import format_of, is_quantised
 from .loader import network_of, seam_of
 
@@ -57,6 +58,11 @@ def work_of(denoiser: nn.Module, model_plan: ModelPlan, inputs: Inputs) -> Work 
     attention = comfy.ldm.modules.attention.attention_pytorch
     options = {OVERRIDE: lambda _, *args, **kwargs: attention(*args, **kwargs)}
     inputs = inputs | {"transformer_options": options | {"cond_or_uncond": [0]}}
+    dequantising = dequantising_loads(network, nested.tensors(inputs)[0].dtype)
+
+    def forward(named: Inputs) -> object:
+        return own_forward(denoiser, **named)
+
     with deferring_cancel() as overrides:
         call_all_linears(network, overrides)
         # Some layers pass no options on, so the names that they call are replaced too.
@@ -64,7 +70,7 @@ def work_of(denoiser: nn.Module, model_plan: ModelPlan, inputs: Inputs) -> Work 
             for name in vars(module).keys() & COMFY_KERNELS:
                 overrides.set(module, name, attention)
         try:
-            return trace(network, model_plan, lambda named: own_forward(denoiser, **named), inputs)
+            return trace(network, model_plan, forward, inputs, dequantising)
         except Exception as error:  # A model's code may fail in any way on the meta device.
             log.info("Distri: the work of %s can only be guessed (%r)", model_plan.family, error)
             return None
@@ -74,7 +80,8 @@ def guessed_work(network: nn.Module, inputs: Inputs) -> Work:
     """Take the model for linears on tokens of 2 by 2 latent pixels, which only CFG divides."""
     latent, work = nested.tensors(inputs)[0], Work()
     tokens = latent[:, 0].numel() / 4
-    work.loads[By.NONE] = Load(matmul=2 * tokens * sum(w.numel() for w in network.parameters()))
+    products = Load(matmul=2 * tokens * sum(w.numel() for w in network.parameters()))
+    work.loads[By.NONE] = sum(dequantising_loads(network, latent.dtype).values(), products)
     return work
 
 

@@ -3,6 +3,7 @@
 A `Footprint` says what one prompt takes in the unsplit model. `RankMemory` divides that by a plan:
 
 - Weights shrink by tensor parallel. Offload replaces blocks by its two device buffers.
+- A layer that is dequantised at each use shrinks by tensor parallel, and by nothing else.
 - Activations and cached features shrink with a rank's tokens. They do not by tensor parallel,
   under which the residual stream stays whole. Micro-batches add to them.
 - Stale keys and values shrink by tensor parallel and by a codec. They do not with a rank's tokens,
@@ -75,6 +76,7 @@ class Footprint:
     Attributes:
         activations: The bytes at the peak of a call.
         min_activations: The bytes to allow for them, however few tokens a rank has.
+        dequantised: The most bytes that a layer takes to dequantise its weight, if any does.
         keys: The number of values in the keys of all self-attention layers, by head size.
         itemsize: The bytes of one such value.
         cached: The bytes that the feature cache keeps.
@@ -88,6 +90,7 @@ class Footprint:
 
     activations: float = 0
     min_activations: float = 0
+    dequantised: float = 0
     keys: Mapping[int, int] = field(default_factory=dict)
     itemsize: int = 2
     cached: float = 0
@@ -192,12 +195,13 @@ class RankMemory:
         fraction = self.token_fraction + MICRO_BATCH_FRACTION * (micro_batches_of(self._plan) > 1)
         one_prompt = footprint.activations * fraction * self.picture_fraction
         lasting = state_bytes + sum(footprint.controlnets) * self._tp_fraction
+        dequantised = footprint.dequantised * self._tp_fraction
         return MemoryNeed(
             # If memory is short, ComfyUI runs the prompts one after another.
-            min_bytes=max(one_prompt, footprint.min_activations) + lasting,
+            min_bytes=max(one_prompt, footprint.min_activations) + dequantised + lasting,
             # A CUDA graph shares no memory with eager calls, so activations count twice.
-            preferred_bytes=2 * prompts * one_prompt + lasting,
-            fixed_bytes=footprint.min_activations + lasting,
+            preferred_bytes=2 * (prompts * one_prompt + dequantised) + lasting,
+            fixed_bytes=footprint.min_activations + dequantised + lasting,
             pictures=footprint.pictures,
         )
 

@@ -5,7 +5,7 @@ inputs on to its outputs. So a family needs nothing for the planner but its poli
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial, reduce
 from itertools import groupby
@@ -38,13 +38,18 @@ from .work import BlockWork, By, Load, Loads, SelfAttention, TensorSum, Work
 
 
 def trace(
-    network: nn.Module, model_plan: ModelPlan, forward: Callable[[Inputs], object], inputs: Inputs
+    network: nn.Module,
+    model_plan: ModelPlan,
+    forward: Callable[[Inputs], object],
+    inputs: Inputs,
+    dequantising: Mapping[nn.Module, Load] | None = None,
 ) -> Work:
     """Count the work of `forward(inputs)`, without reading a weight.
 
     `model_plan` must split the tokens if the model allows that: see `with_tokens_split`.
+    `dequantising` has the work that a layer spends on its weight's format at each use.
     """
-    inputs, policy = meta_inputs(inputs), model_plan.policy
+    inputs, policy, dequantising = meta_inputs(inputs), model_plan.policy, dequantising or {}
     latent = nested.tensors(inputs)[0]
     tracer = _Tracer(latent.dtype)
     layers = split_layers([network], policy.shards if policy else ())
@@ -60,8 +65,10 @@ def trace(
         tracer.mark(latent, By.TOKENS)
     with Overrides() as overrides:
         for layer in network.modules():
-            if layer in roles or is_linear(layer):
+            if layer in roles or is_linear(layer) or layer in dequantising:
                 inner = partial(meta_linear, layer) if is_linear(layer) else layer.forward
+                if layer in dequantising:
+                    inner = partial(tracer.run_dequantising, dequantising[layer], inner)
                 role = roles.get(layer, "")
                 overrides.set(layer, "forward", partial(tracer.run_layer, role, inner))
         for block in model_plan.blocks:
@@ -135,6 +142,13 @@ class _Tracer(OnMeta):
             self.work.sums[tensor_sum] += 1
             self._add_to_block(tensor_sum)
         return output
+
+    def run_dequantising(self, load: Load, forward: Callable[..., Tensor], *args: object) -> Tensor:
+        """Tensor parallel divides this work with the weight. A split of the tokens does not."""
+        by = (By.HEADS if self._role else By.NONE) | self._sharing(self._role)
+        self.work.loads[by] += load
+        self._loads[by] += load
+        return forward(*args)
 
     def run_block(self, block: Block, run: BlockForward, arguments: Inputs) -> object:
         """Tokens are split from a stack's first block to its last."""

@@ -24,7 +24,7 @@ class Load:
     convolution: float = 0  # FLOP
     attention: float = 0  # FLOP of cross-attention
     memory: float = 0  # All other operators read and write this many bytes.
-    weights: float = 0  # This many bytes of weights are read, once for a whole batch.
+    weights: float = 0  # Reading and dequantising weights moves these bytes, once for a batch.
     operators: int = 0  # Each launches a kernel.
 
     def __add__(self, other: "Load") -> "Load":

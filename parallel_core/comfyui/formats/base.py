@@ -1,7 +1,7 @@
 """What the pack must know of the format in which a weight is stored."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...layers.tensor.shard_spec import ShardSpec
 from ...offload.packing import stored_tensors
@@ -15,6 +15,8 @@ class WeightFormat:
     in offload's buffers follow from those, so a format need not say more about either.
     """
 
+    takes_loras_at_use = False  # Otherwise a LoRA is merged into the weight as that is loaded.
+
     def recognises(self, weight: Tensor) -> bool:
         return True
 
@@ -25,6 +27,14 @@ class WeightFormat:
     def moved(self, weight: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
         """Return the weight on `device`, converted to `dtype` as the stock loader would have."""
         return weight.to(device).to(dtype)
+
+    def dequantises_in(self, layer: nn.Module) -> bool:
+        """Whether `layer` dequantises such a weight at each use, which takes time and memory."""
+        return False
+
+    def dequantised(self, weight: Tensor) -> Tensor:
+        """Return the values as such a layer makes them. It must work on the meta device."""
+        return weight
 
     def input_group(self, weight: Tensor) -> int:
         """Return how many input channels a shard should keep together, if the layer allows that."""

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...layers.tensor.shard_spec import ShardSpec
 from .scaled import Layout, QuantizedTensor
@@ -19,6 +19,13 @@ class _BlockScaled(Layout):
     block: int  # So many inputs share a scale.
     values_per_byte: int
     scales_field: str  # The blocks' scales have this name among the layout's parameters.
+
+    def dequantises_in(self, layer: nn.Module) -> bool:
+        # ComfyUI sets this on cards before Blackwell, which have no kernels for these formats.
+        return getattr(layer, "_full_precision_mm", False)
+
+    def dequantised(self, weight: Tensor) -> Tensor:
+        return weight.dequantize()
 
     def input_group(self, weight: Tensor) -> int:
         # The kernels want rows of a multiple of 16 bytes, which for NVFP4 is two blocks.
