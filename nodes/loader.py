@@ -45,9 +45,7 @@ class DistriLoadModel:
             "required": {
                 "model_name": (
                     list(_models()),
-                    {
-                        "tooltip": "A checkpoint, diffusion model, GGUF file or diffusers folder."
-                    },
+                    {"tooltip": "A checkpoint, diffusion model, GGUF file or diffusers folder."},
                 ),
                 "weight_dtype": (
                     list(_WEIGHT_DTYPES),

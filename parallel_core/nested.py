@@ -3,10 +3,13 @@
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from types import CellType, FunctionType
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+
+from .foreign_code import code_as_written, is_foreign
 
 Inputs = dict[str, Any]  # These are a call's arguments by name, the latent first.
 # This entry of `Inputs` lists the arguments of each ControlNet that runs within the call.
@@ -90,8 +93,17 @@ def join_samples(parts: Sequence[object]) -> Any:
 
 
 def signature_of(owner: object, method: str = "forward") -> inspect.Signature:
-    """The signature of a method as the class has it, since a wrapper on the instance hides that."""
-    return inspect.signature(partial(getattr(type(owner), method), None))
+    """The signature of a method as the class has it, since a wrapper on the instance hides that.
+
+    So does a pack's wrapper on the class that takes `*args`. The class's file then has the names.
+    """
+    function = getattr(type(owner), method)
+    signature = inspect.signature(partial(function, None))
+    has_no_names = any(p.kind is p.VAR_POSITIONAL for p in signature.parameters.values())
+    if has_no_names and is_foreign(function) and (code := code_as_written(type(owner), method)):
+        cells = tuple(CellType() for _ in code.co_freevars)
+        return inspect.signature(partial(FunctionType(code, {}, closure=cells), None))
+    return signature
 
 
 def name_arguments(signature: inspect.Signature, args: Sequence[object], kwargs: Inputs) -> Inputs:

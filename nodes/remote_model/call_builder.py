@@ -60,7 +60,7 @@ class CallBuilder:
 
     def build(self, job: Job, inputs: Inputs) -> Call:
         """Raises a ValueError that names the node, if workers cannot honour all of `inputs`."""
-        inputs = self._without_unread_objects(_with_records_as_data(inputs))
+        inputs = self._without_unread_objects(job, _with_records_as_data(inputs))
         sited = model_patches_in(inputs)
         model_patches = [patch for *_, patch in sited]
         at_unknown_sites = [patch for site, _, patch in sited if site not in self._model_plan.sites]
@@ -118,8 +118,9 @@ class CallBuilder:
         if model_patches_in(inputs):
             code["patches"] = {name: data.pop(name) for name in _PATCH_LISTS if name in data}
         else:
-            data = {name: value for name, value in data.items() if name not in _MODEL_PATCH_OPTIONS}
-        if not code:
+            unread = _MODEL_PATCH_OPTIONS - _names_in_replacements(job)
+            data = {name: value for name, value in data.items() if name not in unread}
+        if not (code or job.replacements):
             return {name: value for name, value in data.items() if self._model_reads(name)}, code
         # Other nodes' code may read any option, so all objects go with it, as far as they can.
         names = [name for name in data if name != "uuids" and objects_in(data[name])]
@@ -132,12 +133,16 @@ class CallBuilder:
             return self._model_plan.reads_schedule
         return option in self._read_names.options
 
-    def _without_unread_objects(self, inputs: Inputs) -> Inputs:
+    def _without_unread_objects(self, job: Job, inputs: Inputs) -> Inputs:
         """Drop the objects that would only end in the model's `**kwargs`."""
 
         def is_unread(name: str, value: object) -> bool:
             is_keyword = name not in ("transformer_options", CONTROLNETS) and not name.isdigit()
-            return is_keyword and bool(objects_in(value)) and name not in self._read_names.arguments
+            if not (is_keyword and objects_in(value)):
+                return False
+            return name not in self._read_names.arguments and name not in _names_in_replacements(
+                job
+            )
 
         return {name: value for name, value in inputs.items() if not is_unread(name, value)}
 
@@ -179,6 +184,10 @@ def step_info_of(options: Options, run_id: int) -> StepInfo:
     between = max(schedule[step] - sigma, 0) / gap if gap > 0 else 0.0
     branch, prompts = _branch_of(options), _prompts_of(options)
     return StepInfo(run_id, step, sigma, branch, between, len(schedule) - 1, prompts=prompts)
+
+
+def _names_in_replacements(job: Job) -> frozenset[str]:
+    return job.replacements.names if job.replacements else frozenset()
 
 
 def _branch_of(options: Options) -> Hashable:

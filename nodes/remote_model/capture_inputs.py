@@ -28,12 +28,14 @@ class Step:
         prompts: The number of prompts in the step.
         options: ComfyUI's `transformer_options`.
         is_guided: Whether the run has a ControlNet, or GLIGEN, which is code.
+        has_replacements: Whether a pack has replaced some of the model's code.
     """
 
     inputs: Inputs
     prompts: int
     options: dict[str, Any]
     is_guided: bool = False
+    has_replacements: bool = False
 
     @property
     def latent(self) -> Tensor:
@@ -62,7 +64,7 @@ class Step:
     @property
     def has_code(self) -> bool:
         """Whether other nodes have put functions of their own into the model's call."""
-        return bool(self.model_patches) or OVERRIDE in self.options
+        return bool(self.model_patches) or OVERRIDE in self.options or self.has_replacements
 
     @property
     def stays_on_this_machine(self) -> bool:

@@ -39,9 +39,9 @@ def serialize_patches(
     serializer: PatchSerializer, entries: dict[str, Options]
 ) -> SerializedPatches:
     """Pickle options that hold code. `entries` has them by kind, as "override" or "patches"."""
-    with _nodes_by_value():
+    with nodes_by_value():
         try:
-            return serializer.serialize(entries, _check_part)
+            return serializer.serialize(entries, check_part)
         except Exception as error:
             # Try each part by itself, so that the error names the right node.
             for kind, values in entries.items():
@@ -55,20 +55,20 @@ def withholding_unfit(options: Options) -> Options:
 
     def travelling(name: str, value: object) -> object:
         try:
-            try_pickling(value, partial(_check_part, "patches"))
+            try_pickling(value, partial(check_part, "patches"))
         except Exception:  # An object's own code takes part in pickling, and may raise anything.
             return Withheld(name, type(value).__name__, callable(value))
         return value
 
-    with _nodes_by_value() if options else nullcontext():
+    with nodes_by_value() if options else nullcontext():
         return {name: travelling(name, value) for name, value in options.items()}
 
 
 def _check_serializable(kind: str, value: object) -> None:
     try:
-        try_pickling(value, partial(_check_part, kind))
+        try_pickling(value, partial(check_part, kind))
     except Exception as error:
-        reason = str(error) if isinstance(error, _CannotTravel) else f"cannot be pickled ({error})"
+        reason = str(error) if isinstance(error, CannotTravel) else f"cannot be pickled ({error})"
         if kind == "override":
             refusals.refuse(
                 f"the attention override of {node_names.node_of(value)}, which {reason}"
@@ -76,23 +76,23 @@ def _check_serializable(kind: str, value: object) -> None:
         refusals.refuse_model_patches([value], reason)
 
 
-class _CannotTravel(Exception):
+class CannotTravel(Exception):
     """A copy of this object would not act as the original does. The message says why."""
 
 
-def _check_part(kind: str, part: object) -> None:
+def check_part(kind: str, part: object) -> None:
     """The serializer calls this for each object that it pickles."""
     if isinstance(part, ModelPatcher):
-        raise _CannotTravel("runs a model of its own, which ComfyUI loads and unloads")
+        raise CannotTravel("runs a model of its own, which ComfyUI loads and unloads")
     if type(part).__module__.startswith("comfy_aimdo"):  # Its objects hold the host's addresses.
-        raise _CannotTravel(
+        raise CannotTravel(
             "has weights that ComfyUI pages, unless it runs with --disable-dynamic-vram"
         )
     if isinstance(part, nn.Module) and part in _HOST_LAYERS:
-        raise _CannotTravel("holds layers of the model itself")
+        raise CannotTravel("holds layers of the model itself")
     # cloudpickle would give each function its own copy of a variable that two of them share.
     if kind == "patches" and isinstance(part, FunctionType) and _assigns_nonlocal(part.__code__):
-        raise _CannotTravel("keeps state in its node's variables")
+        raise CannotTravel("keeps state in its node's variables")
 
 
 @lru_cache(maxsize=1024)
@@ -102,7 +102,7 @@ def _assigns_nonlocal(code: CodeType) -> bool:
 
 
 @contextmanager
-def _nodes_by_value() -> Iterator[None]:
+def nodes_by_value() -> Iterator[None]:
     """Pickle the code of packs and of ComfyUI's extra nodes, whose modules no worker can import."""
     extras = Path(comfy.cli_args.__file__).resolve().parents[1] / "comfy_extras"
     folders = (*folder_paths.get_folder_paths("custom_nodes"), str(extras))

@@ -92,6 +92,10 @@ class WorkerModel:
         self._pins = Pins()
 
     @property
+    def denoiser(self) -> nn.Module:
+        return self._denoiser
+
+    @property
     def weights(self) -> Collection[RankWeight]:
         return self._weights.values()
 

@@ -65,9 +65,7 @@ class Streamer:
         # This order is a guess that each call corrects. The next call's first block comes last.
         self._next = dict(zip(blocks, [*blocks[1:], blocks[0]], strict=True))
         self._previous: Streamed | None = None
-        for block in blocks:
-            streamed = partial(self._run, block, block.module.forward)
-            self._overrides.set(block.module, "forward", streamed)
+        self._wrap()
 
     @property
     def buffer_bytes(self) -> int:
@@ -90,10 +88,25 @@ class Streamer:
             self.refresh()
             self.copied_bytes = copied
 
+    @contextmanager
+    def unwrapped(self) -> Iterator[None]:
+        """Within this the blocks' own forwards can be replaced. Streaming then wraps those."""
+        self._check_innermost()
+        self._overrides.undo()
+        try:
+            yield
+        finally:
+            self._wrap()
+
     def close(self) -> None:
         self._check_innermost()
         self._copies.drain()  # A prefetch may still be writing to a buffer.
         self._overrides.undo()
+
+    def _wrap(self) -> None:
+        for block in self._blocks:
+            streamed = partial(self._run, block, block.module.forward)
+            self._overrides.set(block.module, "forward", streamed)
 
     def _check_innermost(self) -> None:
         if any(_WRAPPED in vars(module) for module in self._modules):

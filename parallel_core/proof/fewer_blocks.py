@@ -124,7 +124,7 @@ def replaced_forward(layer: nn.Module) -> str | None:
     forward: Any = vars(layer).get("forward")
     while isinstance(forward, partial):
         # Offload wraps some blocks and not others, and passes the forward as its last argument.
-        is_offload = ".offload." in forward.func.__module__
+        is_offload = ".offload." in str(getattr(forward.func, "__module__", ""))
         forward = forward.args[-1] if is_offload else forward.func
     if forward is None or getattr(forward, "__func__", None) is type(layer).forward:
         return None

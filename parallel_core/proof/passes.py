@@ -16,6 +16,7 @@ from ..engine.engine import Denoiser
 from ..engine.mode import ExecutionMode
 from ..engine.split_model import SplitModel
 from ..hardware.memory import is_out_of_memory
+from ..layers.model_patches import PatchRejected
 from ..nested import Inputs
 from ..overrides import Overrides
 from ..plan import Plan
@@ -23,6 +24,7 @@ from .activations import Activations, Distances, measuring, recording_activation
 from .fewer_blocks import Shortcuts, learn_shortcuts, take_shortcuts
 
 OUT_OF_MEMORY = "there is too little free memory for its proof"
+REJECTED = "its replaced code "  # A `PatchRejected`'s reason follows this.
 
 
 class Provable(Denoiser, Protocol):
@@ -57,6 +59,7 @@ def run_whole(
     inputs: Inputs,
     parts: Sequence[Inputs] = (),
     controlnets: Mapping[int, nn.Module] | None = None,
+    all_blocks: bool = False,
 ) -> Reference | str:
     """Run the whole model on one rank alone. If it gives nothing to compare with, return why.
 
@@ -64,7 +67,7 @@ def run_whole(
     """
     networks = _together(model, controlnets)
     # A block that is left out may have had an effect that later ones need, so all are tried too.
-    for leaves_out in (True, False):
+    for leaves_out in (False,) if all_blocks else (True, False):
         try:
             with model.for_proof(whole=True):
                 reference = _reference(model, networks, inputs, parts, leaves_out)
@@ -186,6 +189,8 @@ def _checked(output: list[Tensor]) -> list[Tensor]:
 def _cause_of(error: Exception) -> str:
     if is_out_of_memory(error):
         return OUT_OF_MEMORY
+    if isinstance(error, PatchRejected):
+        return f"{REJECTED}{error}"
     return str(error) if isinstance(error, _NoResult) else f"the model raised {error!r}"
 
 

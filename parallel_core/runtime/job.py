@@ -16,6 +16,7 @@ from ..nested import Inputs
 from ..plan import Plan, replica_plan, tp_ratios
 from .patch_serializer import SerializedPatches
 from .payloads import BatchSlice, Fields, ModelId
+from .replacements import Replacements
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +50,7 @@ class Job:
     devices: tuple[str, ...]  # There is one for each rank.
     resident_percent: int | None = None  # None keeps as many blocks on the device as fit.
     controlnets: tuple[ControlNetSpec, ...] = ()
+    replacements: Replacements | None = None
 
     @property
     def group_plan(self) -> Plan:

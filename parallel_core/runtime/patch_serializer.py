@@ -4,14 +4,17 @@ They are pickled at every call, since their pack may change them. Their tensors 
 travel only when they are new, so a patch with weights costs little after its first call.
 """
 
+import importlib
 import io
 import itertools
 import pickle
 import random
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from types import FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -20,6 +23,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..comm.downloads import differs, download
+from ..foreign_code import is_foreign, is_foreign_module
 from ..layers.model_patches import PatchRejected
 from .messages import is_plain_tensor
 from .withheld import Tripwire, Withheld, tripwire_for
@@ -40,6 +44,17 @@ class _Pickler(cloudpickle.Pickler):
     def persistent_id(self, value: object) -> object:
         return self.reference(value)
 
+    def reducer_override(self, value: object) -> object:
+        # A pack's wrapper may bear a stock function's names, by which a worker finds the original.
+        is_a_packs = type(value) is FunctionType and is_foreign(value)
+        if is_a_packs and not is_foreign_module(str(value.__module__)):
+            return self._dynamic_function_reduce(value)
+        # cloudpickle knows no subclass of a module, such as `torch.backends`.
+        name = getattr(value, "__name__", "") if isinstance(value, ModuleType) else ""
+        if type(value) is not ModuleType and name and sys.modules.get(name) is value:
+            return importlib.import_module, (name,)
+        return super().reducer_override(value)
+
 
 class _Unpickler(pickle.Unpickler):
     """Loads one such pickle in a worker. `resolve` turns each stand-in into its object."""
@@ -58,7 +73,7 @@ def _dumps(value: object, reference: Callable[[object], object]) -> bytes:
     return stream.getvalue()
 
 
-def try_pickling(value: object, inspect: Callable[[object], None]) -> None:
+def try_pickling(value: object, inspect: Callable[[object], object]) -> None:
     """Raise what serializing `value` would, without copying a tensor."""
 
     def reference(part: object) -> object:
@@ -82,9 +97,12 @@ class PatchSerializer:
         self._known = WeakIdKeyDictionary()
 
     def serialize(
-        self, values: Mapping[str, object], inspect: Callable[[str, object], None]
+        self, values: Mapping[str, object], inspect: Callable[[str, object], _Reference | None]
     ) -> SerializedPatches:
-        """`values` are by kind. `inspect` sees every part of them, with its kind, and may raise."""
+        """`values` are by kind. `inspect` sees every part of them, with its kind, and may raise.
+
+        It may also return a reference to stand for the part, which `deserialize` is to `find`.
+        """
         tensors: dict[int, Tensor] = {}
         self._forget_changed()
 
@@ -96,8 +114,7 @@ class PatchSerializer:
                 return ("device",)
             if isinstance(value, Withheld):
                 return ("withheld", *value)
-            inspect(kind, value)
-            return None
+            return inspect(kind, value)
 
         pickles = {kind: _dumps(value, partial(reference, kind)) for kind, value in values.items()}
         alive = frozenset(number for number, _ in self._known.values())
@@ -132,6 +149,10 @@ class PatchDeserializer:
         self._sources: dict[str, tuple[int, bytes]] = {}
         self._options: dict[str, dict[str, object]] = {}
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        return list(self._tensors.values())
+
     def receive(self, tensors: Mapping[int, tuple[Tensor, bool] | None]) -> None:
         """Take the `tensors` of `EncodedPatches`, and drop all others."""
         received = {}
@@ -144,32 +165,39 @@ class PatchDeserializer:
                     received[number] = tensor.to(self._device if was_on_gpu else "cpu", copy=True)
         self._tensors = received
 
-    def deserialize(self, kind: str, pickled: bytes, run: int) -> dict[str, object]:
+    def deserialize(
+        self, kind: str, pickled: bytes, run: int, find: Callable[..., object] | None = None
+    ) -> Any:
         """Return entries for `transformer_options`: the same objects, while nothing has changed."""
         if self._sources.get(kind) != (run, pickled):
             unpickler = _Unpickler(io.BytesIO(pickled))
-            unpickler.resolve = self._resolve
+            unpickler.resolve = partial(self._resolve, find)
             with torch.inference_mode(False):
                 self._options[kind] = unpickler.load()
             self._sources[kind] = (run, pickled)
             # A first pickling leaves notes on classes, which `requiring_purity` would take for a
             # change. So that one is done here.
-            _dumps(self._options[kind], lambda part: 0 if isinstance(part, _OPAQUE) else None)
+            if find is None:  # Otherwise the caller does it, as it knows what to leave out.
+                _dumps(self._options[kind], lambda part: 0 if isinstance(part, _OPAQUE) else None)
         return self._options[kind]
 
-    def _resolve(self, reference: _Reference) -> object:
+    def _resolve(self, find: Callable[..., object] | None, reference: _Reference) -> object:
         kind, *details = reference
         if kind == "device":
             return self._device
         if kind == "withheld":
             return tripwire_for(Withheld(*details))
+        if find and kind != "tensor":
+            return find(*reference)
         number, is_parameter = details
         tensor = self._tensors[number]
         return nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor
 
 
 @contextmanager
-def requiring_purity(patches: object, device: torch.device) -> Iterator[None]:
+def requiring_purity(
+    patches: object, device: torch.device, is_left_out: Callable[[object], bool] = lambda _: False
+) -> Iterator[None]:
     """Raise `PatchRejected` if `patches` change within the block, or random numbers are drawn.
 
     The host's own copy would know nothing of either, and its nodes may count on both.
@@ -180,7 +208,7 @@ def requiring_purity(patches: object, device: torch.device) -> Iterator[None]:
         if isinstance(part, Tripwire):
             return type(part).trip() if type(part).was_used else 0
         if not isinstance(part, Tensor):
-            return None
+            return id(part) if is_left_out(part) else None
         seen.append(part)
         return (id(part), 0 if part.is_inference() else part._version)
 

@@ -28,6 +28,7 @@ from .payloads import (
     BatchSlice,
     CallResult,
     EncodedInputs,
+    EncodedPatches,
     Eviction,
     Fields,
     GpuMemory,
@@ -148,6 +149,12 @@ class Requests(Protocol):
     def fill_controlnet(self, *, model: ModelId, number: int, weights: dict[str, Tensor]) -> None:
         """Place some weights of a ControlNet."""
 
+    @_request(local_only=True)
+    def replace_code(
+        self, *, model: ModelId, code: EncodedPatches | None, names: frozenset[str]
+    ) -> None:
+        """Run the model with these replacements from now on. `names` are all names in them."""
+
     # Running.
 
     @_request()
@@ -192,7 +199,7 @@ class Requests(Protocol):
 
     @_request()
     def prove_whole(
-        self, *, model: ModelId, inputs: EncodedInputs, parts: list[EncodedInputs]
+        self, *, model: ModelId, inputs: EncodedInputs, parts: list[EncodedInputs], all_blocks: bool
     ) -> Reference | str:
         """Run the whole model, also on any `parts` of the batch, or say why that cannot be done."""
 

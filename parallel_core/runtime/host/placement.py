@@ -29,6 +29,7 @@ from .interface import Host
 from .offload_buffers import OffloadBuffers
 from .placement_decision import Action, Decision, State, WeightsRecord, decide
 from .pool import Pool
+from .sent_replacements import SentReplacements
 
 _Result = TypeVar("_Result")
 
@@ -66,6 +67,7 @@ class WeightPlacement:
         self._ranks, self._shard_fractions = range(len(job.devices)), _shard_fractions(job.plan)
         self._record = WeightsRecord(streamed_blocks=(0,) * len(self._ranks))
         self._controlnets = PlacedControlNets(self.model_id, self._ask)
+        self.replacements = SentReplacements(self.model_id, self._ask)
         self._sizes_without_loras: list[WeightSizes] = []
         self._sized_for: Plan | None = None  # Those sizes hold for this plan.
         # This is the key of the last load, or None once some of that load has been evicted.
@@ -117,6 +119,7 @@ class WeightPlacement:
             self._mark_used()
         else:
             self._load(job, self._last_need, other_models, mid_run=True)
+        self.replacements.update(job.replacements)
 
     def trim(self) -> None:
         """Free the graphs, stale buffers and caches."""

@@ -67,6 +67,9 @@ class Claim:
         return describe(replace(self.plan, shares=()))
 
 
+_Verdicts = dict[Claim, Verdict]
+
+
 class Prover:
     """Proves the plans of one model. It lives in the host as long as the model, held weakly."""
 
@@ -100,11 +103,20 @@ class Prover:
         An exception in a worker ends them all. `reload` starts new ones, if they are needed.
         """
         verdicts: dict[Claim, Verdict] = {}
-        for inputs in proof_inputs(model_plan, _without_code(call), chunks):
-            small = replace(call, inputs=inputs, serialized_patches=None, model_patches=())
+        # Replaced code may act on one block alone, however alike they look. And it may read the
+        # objects among the options, which travel with the model patches.
+        is_replaced = call.job.replacements is not None
+        objects = call.serialized_patches if is_replaced else None
+
+        def attempt(claims: Sequence[Claim], inputs: Inputs, all_blocks: bool) -> _Verdicts:
+            own = replace(call, inputs=inputs, serialized_patches=objects, model_patches=())
             if not self._session.devices:
                 reload()
-            verdicts = self._attempt(claims, small, chunks, model_plan.has_inferred_policy)
+            return self._attempt(claims, own, chunks, model_plan.has_inferred_policy, all_blocks)
+
+        candidates = proof_inputs(model_plan, _without_code(call), chunks)
+        for inputs in candidates:
+            verdicts = attempt(claims, inputs, all_blocks=is_replaced)
             if Verdict("unverified", OUT_OF_MEMORY) in verdicts.values():
                 break  # The other inputs are larger.
             # Our own small input may be what makes a split raise. With an inferred policy that is
@@ -113,12 +125,16 @@ class Prover:
             may_be_the_input = "raised" in outcomes and not model_plan.has_inferred_policy
             if not ("unverified" in outcomes or may_be_the_input):
                 break
+        # Such code may also begin to act at some size. The last input has the real one.
+        passed = [claim for claim in claims if verdicts[claim].outcome == "verified"]
+        if is_replaced and passed and (larger := list(candidates)):
+            verdicts |= _at_both_sizes(verdicts, attempt(passed, larger[-1], all_blocks=False))
         if not self._session.devices and all(v.outcome != "raised" for v in verdicts.values()):
             reload()
         return verdicts
 
     def _attempt(
-        self, claims: Sequence[Claim], call: Call, chunks: int, is_inferred: bool
+        self, claims: Sequence[Claim], call: Call, chunks: int, is_inferred: bool, all_blocks: bool
     ) -> dict[Claim, Verdict]:
         dtype = nested.tensors(call.inputs)[0].dtype
         least = least_limit(self._network, dtype, self._quantises_attention)
@@ -129,7 +145,7 @@ class Prover:
                 parts = cut_call(call, chunks, [claim.axis]) if claim.axis else []
                 # The parts of a cut run along with the reference. Other claims share the last one.
                 if parts or reference is None:
-                    reference = self._run_whole(call, parts)
+                    reference = self._run_whole(call, parts, all_blocks)
                 if isinstance(reference, str):
                     return dict.fromkeys(claims, Verdict("unverified", reference)) | verdicts
                 rounding = partial(self._run_rounding, call, reference)
@@ -155,12 +171,15 @@ class Prover:
             return verdicts
         return dict.fromkeys(claims, verdict) | verdicts
 
-    def _run_whole(self, call: Call, parts: Sequence[CallPart]) -> Reference | str:
+    def _run_whole(
+        self, call: Call, parts: Sequence[CallPart], all_blocks: bool
+    ) -> Reference | str:
         message = request(
             Requests.prove_whole,
             model=call.job.model_id,
             inputs=_encoded(call),
             parts=[_encoded(part.call) for part in parts],
+            all_blocks=all_blocks,
         )
         return self._session.ask_for_proof(call.job, {0: message})[0]
 
@@ -201,7 +220,8 @@ class Prover:
         # Another file of the same structure runs the same code, and so shares the verdict.
         source = {name: value for name, value in vars(job.source).items() if name != "path"}
         flags = torch_flags.current()
-        return [self._structure, source, is_cpu(job.devices[0]), str(claim), kind, flags]
+        code = job.replacements and job.replacements.digest
+        return [self._structure, source, code, is_cpu(job.devices[0]), str(claim), kind, flags]
 
     @cached_property
     def _structure(self) -> str:
@@ -222,6 +242,18 @@ class Prover:
 
 class _WorkerRaised(Exception):
     """The split has raised on an input that the whole model takes."""
+
+
+def _at_both_sizes(small: _Verdicts, real: _Verdicts) -> _Verdicts:
+    """A card may hold its part of the real size and not all of it. The small input must do then."""
+    return {
+        claim: replace(
+            small[claim], text=f"{small[claim].text}, and at its real size {OUT_OF_MEMORY}"
+        )
+        if OUT_OF_MEMORY in verdict.text
+        else verdict
+        for claim, verdict in real.items()
+    }
 
 
 def _in_batch_order(measured: Measured, parts: Sequence[CallPart]) -> Measured:

@@ -222,6 +222,9 @@ class Session:
             reports = self._pool.ask(dict.fromkeys(self.worker_group.ranks, finish))
             self.reports = list(reports.values())
             self.memory.update({rank: report["memory"] for rank, report in reports.items()})
+            if job.replacements and (placement := self._placements.get(job.model_id)):
+                # Their tensors take memory on the devices.
+                placement.replacements.update(None, cancellable=False)
             log_run(job, self.reports)
             if warning := warning_of_idle_half(job, self.reports):
                 self.status.note_warning(warning)

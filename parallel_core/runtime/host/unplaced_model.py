@@ -9,6 +9,7 @@ from ..payloads import MethodCall
 from ..protocol import Requests, request
 from .placement import open_requests
 from .pool import Pool
+from .sent_replacements import SentReplacements
 
 
 class UnplacedModel:
@@ -24,6 +25,9 @@ class UnplacedModel:
         self._model_id = (job.model_id, "unplaced")
         self._is_open = False
         self._read_keys: set[str] = set()
+        self._replacements = SentReplacements(
+            self._model_id, lambda message, _: pool.ask({0: message}, check_cancel)
+        )
 
     def serves(self, pool: Pool, job: Job) -> bool:
         is_same_model = job.model_id == self._model_id[0] and job.source == self._source
@@ -38,6 +42,7 @@ class UnplacedModel:
             whole = Job(self._model_id, job.source, None, {}, Plan(), (self._pool.devices[0],))
             self._pool.ask(open_requests(whole, self._check_cancel), self._check_cancel)
             self._is_open = True
+        self._replacements.update(job.replacements)
         while True:
             sent = {key: row for key, row in job.lora_patches.items() if key in self._read_keys}
             asked = request(

@@ -4,6 +4,7 @@ import gc
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -24,6 +25,7 @@ from ...engine.model_plan import ModelPlan, sharding_for
 from ...engine.sdpa_autotune import FastestAttention
 from ...hardware.gpus import free_on_card
 from ...hardware.memory import return_freed_ram
+from ...layers.attention import OVERRIDE
 from ...layers.batch_padding import BatchPadding
 from ...layers.branch_state import StepInfo
 from ...layers.compiled import uncompiled
@@ -43,6 +45,7 @@ from ..payloads import (
     BatchSlice,
     CallResult,
     EncodedInputs,
+    EncodedPatches,
     Eviction,
     Fields,
     GpuMemory,
@@ -55,8 +58,10 @@ from ..payloads import (
     UnplacedResult,
 )
 from ..protocol import Requests
+from ..replacements import EAGER_BECAUSE
 from . import tasks
 from .groups import ProcessGroups
+from .replaced_code import CheckedModel, ReplacedCode
 
 if TYPE_CHECKING:
     from ...comfyui.worker_model import WorkerModel
@@ -76,6 +81,7 @@ class Worker(Requests):
         """
         self._vote, self._advance = vote, advance
         self._models: dict[ModelId, WorkerModel] = {}
+        self._replaced: dict[ModelId, ReplacedCode] = {}
         self._engines: dict[ModelId, Engine] = {}
         # An engine serves one plan, and one reason for running eagerly.
         self._engine_keys: dict[ModelId, tuple[Plan, str | None]] = {}
@@ -146,6 +152,7 @@ class Worker(Requests):
             lambda network: sharding_for(network, group_plan, tp_rank).specs,
             self._advance,
         )
+        self._replaced[model] = ReplacedCode(opened.denoiser, self._device)
         for module in opened.network.modules():
             if is_block(module):
                 module.register_forward_pre_hook(partial(uncompiled, self._advance))
@@ -187,6 +194,14 @@ class Worker(Requests):
     def fill_controlnet(self, model: ModelId, number: int, weights: dict[str, Tensor]) -> None:
         self._models[model].controlnets.fill(number, weights)
 
+    def replace_code(
+        self, model: ModelId, code: EncodedPatches | None, names: frozenset[str]
+    ) -> None:
+        self._close_engine(model)
+        streamer = self._models[model].streamer
+        with streamer.unwrapped() if streamer else nullcontext():
+            self._replaced[model].replace(code, names)
+
     # Running.
 
     def call(
@@ -210,7 +225,8 @@ class Worker(Requests):
         forward = partial(engine.call, step_info=info, agree=vote, unsplit=unsplit)
         output, rejection = None, None
         try:
-            output = self._checking_patches(forward, arguments, model_patches, batch_slice)
+            with self._replaced[model].in_force(), self._replaced[model].requiring_purity():
+                output = self._checking_patches(forward, arguments, model_patches, batch_slice)
         except PatchRejected as error:
             rejection = str(error)
         if self._device.type == "cuda":
@@ -252,11 +268,12 @@ class Worker(Requests):
     # Proving a split.
 
     def prove_whole(
-        self, model: ModelId, inputs: EncodedInputs, parts: list[EncodedInputs]
+        self, model: ModelId, inputs: EncodedInputs, parts: list[EncodedInputs], all_blocks: bool
     ) -> Reference | str:
         with self._proving(model) as opened:
-            whole, *cut = (self._for_proof(opened, encoded) for encoded in (inputs, *parts))
-            return run_whole(opened, whole, cut, opened.controlnets.networks)
+            whole, *cut = (self._for_proof(model, encoded) for encoded in (inputs, *parts))
+            checked = CheckedModel(opened, self._replaced[model])
+            return run_whole(checked, whole, cut, opened.controlnets.networks, all_blocks)
 
     def prove_split(
         self,
@@ -268,7 +285,7 @@ class Worker(Requests):
         shortcuts: Shortcuts,
     ) -> Measured:
         with self._proving(model) as opened:
-            arguments, networks = self._for_proof(opened, inputs), opened.controlnets.networks
+            arguments, networks = self._for_proof(model, inputs), opened.controlnets.networks
             mesh = self._groups.mesh
             return run_split(
                 opened, Plan(**plan), mesh, arguments, unsplit, activations, shortcuts, networks
@@ -278,7 +295,7 @@ class Worker(Requests):
         self, model: ModelId, inputs: EncodedInputs, activations: Activations, shortcuts: Shortcuts
     ) -> Measured | str:
         with self._proving(model) as opened:
-            arguments = self._for_proof(opened, inputs)
+            arguments = self._for_proof(model, inputs)
             return run_rounding(
                 opened, arguments, activations, shortcuts, opened.controlnets.networks
             )
@@ -326,7 +343,7 @@ class Worker(Requests):
     def close(self, model: ModelId) -> None:
         if model in self._models:
             self.drop_offload_buffer(model)
-            del self._models[model]
+            del self._models[model], self._replaced[model]
             self.trim(model)
             return_freed_ram()
 
@@ -387,18 +404,28 @@ class Worker(Requests):
         """A new kind of call may come in mid-run, so the engine is set aside and not closed."""
         suspended = self._engines[model].suspended() if model in self._engines else nullcontext()
         # Timing each attention kernel at the proof's sizes could take longer than the proof.
-        with suspended, self._attention_routing.suspended():
+        with (
+            suspended,
+            self._attention_routing.suspended(),
+            self._replaced[model].in_force(),
+            self._replaced[model].leaving_no_trace(),
+        ):
             yield self._models[model]
         torch.cuda.empty_cache()
 
-    def _for_proof(self, opened: "WorkerModel", encoded: EncodedInputs) -> Inputs:
-        # Model patches are never unpickled here, so this request is safe from another machine.
-        inputs, _ = InputDecoder(self._device).decode(encoded | {"patches": None}, run=0)
-        return opened.controlnets.with_features(inputs)
+    def _for_proof(self, model: ModelId, encoded: EncodedInputs) -> Inputs:
+        # Only replaced code needs the objects among the options. Another machine can send no such
+        # code, so nothing that it sends is ever unpickled here.
+        patches = encoded["patches"] if self._replaced[model] else None
+        inputs, _ = InputDecoder(self._device).decode(encoded | {"patches": patches}, run=0)
+        for name in ("patches", "patches_replace", OVERRIDE) if patches else ():
+            inputs["transformer_options"].pop(name, None)
+        return self._models[model].controlnets.with_features(inputs)
 
     def _run_method(self, model: ModelId, call: MethodCall) -> object:
         on_device = nested.map_tensors(lambda tensor: tensor.to(self._device), call)
-        return self._models[model].call_method(**on_device)
+        with self._replaced[model].in_force():
+            return self._models[model].call_method(**on_device)
 
     def _checking_patches(
         self,
@@ -422,14 +449,17 @@ class Worker(Requests):
         return output
 
     def _engine_for(self, model: ModelId, plan: Plan, eager_because: str | None) -> Engine:
+        if self._replaced[model]:  # A graph or a compiler would freeze what that code decides.
+            plan, eager_because = replace(plan, compile=False), EAGER_BECAUSE
         if model in self._engines and self._engine_keys[model] != (plan, eager_because):
             self.trim(model)
         if model not in self._engines:
             opened, mesh = self._models[model], self._groups.mesh
             self._engine_keys[model] = (plan, eager_because)
-            engine = self._engines[model] = Engine(
-                opened, plan, mesh, self._device, controlnets=opened.controlnets.networks
-            )
+            with self._replaced[model].in_force():  # Its wrappers keep the forwards that they find.
+                engine = self._engines[model] = Engine(
+                    opened, plan, mesh, self._device, controlnets=opened.controlnets.networks
+                )
             # If one rank streams, all stay eager, or that one would miss their vote on a capture.
             if not mesh.cpu_group.all_true(opened.streamer is None):
                 engine.run_eagerly("weights are streamed")
