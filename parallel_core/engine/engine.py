@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any, Protocol
 
@@ -39,6 +39,15 @@ class Denoiser(Protocol):
     def forward(self, inputs: Inputs) -> object: ...
 
 
+@dataclass
+class RunRecord:
+    """What an engine has done in one run. One that takes its place in mid-run goes on with it."""
+
+    run: int = -1
+    counts: Counter[str] = field(default_factory=Counter)
+    tally: Tally = field(default_factory=Tally)
+
+
 class Engine:
     """Decides how each call goes, runs or replays it, and counts what it did.
 
@@ -68,10 +77,7 @@ class Engine:
                 self.run_eagerly(reason)
         policy = self.model_plan.policy
         self._replayed_blocks = stack_replay.blocks_to_replay(model.network, policy)
-        # The counts and the tally belong to this run, and start again with the next.
-        self._run = -1
-        self._counts: Counter[str] = Counter()
-        self._tally = Tally()
+        self.record = RunRecord()
         self._last_mode = ExecutionMode().name
         self._image_tokens: int | None = None
         # For each mode's name, the traffic of the last pass that Python ran. Replays move the same.
@@ -85,8 +91,8 @@ class Engine:
         The result may be a graph's own buffer, so it is valid only until the next call.
         """
         self._take_over_breaks()
-        if step_info.run != self._run:  # A cancelled run has left its counts unreported.
-            self._run, self._counts, self._tally = step_info.run, Counter(), Tally()
+        if step_info.run != self.record.run:  # A cancelled run has left its counts unreported.
+            self.record = RunRecord(step_info.run)
 
         run = partial(self._run_or_replay, inputs, step_info)
         if unsplit:
@@ -97,11 +103,11 @@ class Engine:
 
         self._last_mode = mode.name
         self._image_tokens = None if replayed or unsplit else self._split.image_tokens
-        self._counts[mode.name] += 1
-        self._counts["replayed"] += replayed
+        self.record.counts[mode.name] += 1
+        self.record.counts["replayed"] += replayed
         if self.plan.cache != "none":
             method = describe_cache(self.model_plan, inputs)
-            self._tally.add(method, step_info.step, mode.name == "skipped")
+            self.record.tally.add(method, step_info.step, mode.name == "skipped")
         return output
 
     def run_unsplit(self, function: Callable[[], object]) -> object:
@@ -122,7 +128,8 @@ class Engine:
 
     def report(self) -> EngineReport:
         """Say what has happened in this run since the last report."""
-        counts, tally, self._counts, self._tally = self._counts, self._tally, Counter(), Tally()
+        counts, tally = self.record.counts, self.record.tally
+        self.record = RunRecord(self.record.run)
         return {
             "exact": counts["exact"],
             "stale": counts["stale"],

@@ -20,7 +20,7 @@ from ...comfyui.setup import HostDescription
 from ...comfyui.source import Source
 from ...comm.group import Group
 from ...comm.rendezvous import Rendezvous
-from ...engine.engine import Engine
+from ...engine.engine import Engine, RunRecord
 from ...engine.model_plan import ModelPlan, sharding_for
 from ...engine.sdpa_autotune import FastestAttention
 from ...hardware.gpus import free_on_card
@@ -85,6 +85,8 @@ class Worker(Requests):
         self._engines: dict[ModelId, Engine] = {}
         # An engine serves one plan, and one reason for running eagerly.
         self._engine_keys: dict[ModelId, tuple[Plan, str | None]] = {}
+        # Code may be replaced in mid-run. The record of that run then waits for the next engine.
+        self._records: dict[ModelId, RunRecord] = {}
         self._attention_routing = Overrides()
         self._most_samples = 0  # This is for the report of the present run.
         self._use_device(torch.device("cpu"))
@@ -197,6 +199,8 @@ class Worker(Requests):
     def replace_code(
         self, model: ModelId, code: EncodedPatches | None, names: frozenset[str]
     ) -> None:
+        if model in self._engines:
+            self._records[model] = self._engines[model].record
         self._close_engine(model)
         streamer = self._models[model].streamer
         with streamer.unwrapped() if streamer else nullcontext():
@@ -460,6 +464,7 @@ class Worker(Requests):
                 engine = self._engines[model] = Engine(
                     opened, plan, mesh, self._device, controlnets=opened.controlnets.networks
                 )
+            engine.record = self._records.pop(model, engine.record)
             # If one rank streams, all stay eager, or that one would miss their vote on a capture.
             if not mesh.cpu_group.all_true(opened.streamer is None):
                 engine.run_eagerly("weights are streamed")
