@@ -12,6 +12,7 @@ from ..comfyui.lora import Patches
 from ..comfyui.source import Source
 from ..layers.branch_state import StepInfo
 from ..layers.patch.bands import Bands
+from ..layout import Axis
 from ..nested import Inputs
 from ..plan import Plan, replica_plan, tp_ratios
 from .patch_serializer import SerializedPatches
@@ -73,5 +74,6 @@ class Call:
     # In a transformer the residual with this index is added after the gather, so it stays whole.
     last_block: int | None = None
     unsplit: bool = False  # If set, every rank computes all bands or tokens.
+    uncut_axes: frozenset[Axis] = frozenset()  # Replaced code mixes the batch along these.
     batch_slice: BatchSlice | None = None  # It is set only if model patches see a cut batch.
     is_snapshot: bool = False  # If set, nothing will ever write into the tensors of `inputs`.
