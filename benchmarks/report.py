@@ -61,6 +61,8 @@ def main(user: argparse.Namespace) -> None:
     plans = [parse_plan(text) for text in user.plan]
     if name not in FAMILIES and (user.count_only or not Path(name).is_file()):
         raise ValueError(f"--model {name}: use a file, or one of {', '.join(FAMILIES)}")
+    if user.gguf and (name not in FAMILIES or user.count_only):
+        raise ValueError("--gguf times a random model, so it takes no file and no --count-only")
     if min(user.repeats, user.pictures) < 1 or min(user.link) <= 0:
         raise ValueError("--repeats, --pictures and --link must be above zero")
 
@@ -81,6 +83,7 @@ def main(user: argparse.Namespace) -> None:
 
     import against_plain
     import controlnet
+    import gguf_speed
     import own_split
     from timing import Timing
 
@@ -94,6 +97,11 @@ def main(user: argparse.Namespace) -> None:
         if case:
             path = Path(folder, "diffusion_models", "random.safetensors")
             source = Source("diffusion_models", str(random_models.write_model_quickly(path, name)))
+            if user.gguf:
+                source = gguf_speed.converted(source, user.gguf)
+                return for_each_plan(
+                    partial(gguf_speed.compare, source, case, repeats=user.repeats)
+                )
             stock = comfy.sd.load_diffusion_model(source.path)
         else:
             source = Source("checkpoints", str(Path(name).resolve()))

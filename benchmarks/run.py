@@ -40,6 +40,8 @@ def parse_arguments() -> argparse.Namespace:
         help="only the rank share, against that without compression and micro-batches")  # fmt: skip
     add("--controlnet", action="store_true",
         help="whole steps, with one ControlNet and without")  # fmt: skip
+    add("--gguf", choices=["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1"],
+        help="quantise the random model, and time each plan against one worker")  # fmt: skip
     add("--same-attention", action="store_true",
         help="on a CPU, give stock torch's attention, as the workers have")  # fmt: skip
     add("--cpu", action="store_true", help="even if there is a GPU")

@@ -71,6 +71,16 @@ def test_benchmark_labels_each_kind_of_figure():
 
 
 @pytest.mark.full
+def test_benchmark_times_a_gguf_model_against_one_worker():
+    options = ["--model=flux-small", "--size=64", "--gguf=Q8_0", "--repeats=1"]
+    printed = benchmark(*options, "--plan=tp=2")
+    assert re.search(r"measured .* against one worker's .* times", printed)
+    shard, whole = map(int, re.findall(r"(\d+) MB on the largest rank, of (\d+) MB", printed)[0])
+    in_fp32 = 4e-6 * sum(w.numel() for w in random_models.build("flux-small").parameters())
+    assert shard < whole < in_fp32 / 2
+
+
+@pytest.mark.full
 def test_benchmark_times_a_rank_share_against_the_plain_one():
     plans = ["ring=2,compression=residual", "ulysses=2,micro_batches=2", "tp=2,micro_batches=2"]
     options = ["--model=flux-small", "--size=128", "--against-plain", "--repeats=1"]
