@@ -11,7 +11,7 @@ from comfy.model_base import BaseModel
 from torch import Tensor
 
 from ...parallel_core import nested
-from ...parallel_core.comfyui.dequantising import dequantised_bytes
+from ...parallel_core.comfyui.dequantising import adapted_bytes, dequantised_bytes
 from ...parallel_core.comfyui.setup import compute_dtype
 from ...parallel_core.engine.model_plan import ModelPlan
 from ...parallel_core.hardware.devices import is_cpu
@@ -51,7 +51,8 @@ class Budget:
         self._min_activations = 0 if is_cpu(job.devices[0]) else MIN_ACTIVATIONS_ON_A_GPU
         self._prompts = math.ceil(max(len(conds), 1) / job.plan.cfg)  # A replica has these.
         dtype = compute_dtype(model)
-        self._dequantised = dequantised_bytes(model.diffusion_model, dtype, job.lora_patches)
+        self._dequantised = dequantised_bytes(model.diffusion_model, dtype)
+        self._adapted = adapted_bytes(model.diffusion_model, dtype, job.lora_patches)
 
         entries = [cond for row in conds.values() for cond in row]
         self._text_tokens = _longest_text(entries)
@@ -77,6 +78,7 @@ class Budget:
             activations=self._activations,
             min_activations=self._min_activations,
             dequantised=self._dequantised,
+            adapted=self._adapted,
         )
         return with_controlnets(own, model_plan, shape, self._controlnets)
 

@@ -3,7 +3,7 @@
 The format's own code is run on the meta device and counted, once for each type and shape.
 """
 
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -12,10 +12,13 @@ from torch import Tensor, nn
 from ..planning.tally import Tally
 from ..planning.work import Load
 from .formats import format_of, is_quantised
+from .gguf.lora import as_low_rank
+from .lora import Patches
 from .rank_weights import KEY_PREFIX
 
-# ComfyUI makes an adapter's difference in fp32, scales that, and casts it to the weight's dtype.
-_LORA_BYTES_PER_VALUE = 8
+# ComfyUI makes an adapter's difference in fp32 and scales it, beside up to three tensors in the
+# weight's dtype.
+_ADAPTER_BYTES_PER_VALUE = 8
 
 
 @dataclass(frozen=True)
@@ -32,14 +35,23 @@ def dequantising_loads(network: nn.Module, dtype: torch.dtype) -> dict[nn.Module
     return {layer: _cost(weight, dtype).load for _, layer, weight in _layers(network)}
 
 
-def dequantised_bytes(denoiser: nn.Module, dtype: torch.dtype, lora_keys: Container[str]) -> int:
-    """Return the most memory that any layer takes while it runs, beside its stored weight."""
-    largest = 0
-    for path, _, weight in _layers(denoiser):
-        largest = max(largest, _cost(weight, dtype).peak_bytes)
-        if f"{KEY_PREFIX}{path}.weight" in lora_keys and format_of(weight).takes_loras_at_use:
-            largest = max(largest, weight.numel() * (2 * dtype.itemsize + _LORA_BYTES_PER_VALUE))
-    return largest
+def dequantised_bytes(network: nn.Module, dtype: torch.dtype) -> int:
+    """Return the most memory that any layer takes to dequantise its weight."""
+    return max((_cost(weight, dtype).peak_bytes for _, _, weight in _layers(network)), default=0)
+
+
+def adapted_bytes(denoiser: nn.Module, dtype: torch.dtype, lora_patches: Patches) -> int:
+    """Return the most memory that any layer takes to apply its adapters at each use.
+
+    A plain LoRA takes none, since it is added to the dequantised weight in place.
+    """
+    values = [
+        weight.numel()
+        for path, _, weight in _layers(denoiser)
+        for patch in lora_patches.get(f"{KEY_PREFIX}{path}.weight", ())
+        if format_of(weight).takes_loras_at_use and not as_low_rank(weight.shape, patch)
+    ]
+    return max(values, default=0) * (3 * dtype.itemsize + _ADAPTER_BYTES_PER_VALUE)
 
 
 def _layers(network: nn.Module) -> Iterator[tuple[str, nn.Module, Tensor]]:

@@ -77,6 +77,8 @@ class Footprint:
         activations: The bytes at the peak of a call.
         min_activations: The bytes to allow for them, however few tokens a rank has.
         dequantised: The most bytes that a layer takes to dequantise its weight, if any does.
+        adapted: The most that one takes to apply an adapter at each use, such as LoKr. That may
+            work at the whole weight's size even on a shard.
         keys: The number of values in the keys of all self-attention layers, by head size.
         itemsize: The bytes of one such value.
         cached: The bytes that the feature cache keeps.
@@ -91,6 +93,7 @@ class Footprint:
     activations: float = 0
     min_activations: float = 0
     dequantised: float = 0
+    adapted: float = 0
     keys: Mapping[int, int] = field(default_factory=dict)
     itemsize: int = 2
     cached: float = 0
@@ -195,7 +198,7 @@ class RankMemory:
         fraction = self.token_fraction + MICRO_BATCH_FRACTION * (micro_batches_of(self._plan) > 1)
         one_prompt = footprint.activations * fraction * self.picture_fraction
         lasting = state_bytes + sum(footprint.controlnets) * self._tp_fraction
-        dequantised = footprint.dequantised * self._tp_fraction
+        dequantised = max(footprint.dequantised * self._tp_fraction, footprint.adapted)
         return MemoryNeed(
             # If memory is short, ComfyUI runs the prompts one after another.
             min_bytes=max(one_prompt, footprint.min_activations) + dequantised + lasting,

@@ -26,10 +26,12 @@ class Tally(TorchDispatchMode):
     def __torch_dispatch__(
         self,
         func: OpOverload,
-        types: object,
+        types: Sequence[type],
         args: Sequence[object] = (),
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
+        if any(hasattr(kind, "__tensor_flatten__") for kind in types):
+            return NotImplemented  # A quantised weight then runs operators on what it stores.
         output = func(*args, **kwargs or {})
         given, made = nested.tensors([args, kwargs]), nested.tensors(output)
         old, writes = [tensor.untyped_storage() for tensor in given], func._schema.is_mutable

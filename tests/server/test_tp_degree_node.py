@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 import random_models
 from comfy_server import PromptFailed
@@ -12,6 +12,7 @@ from environment import comfyui_has
 from parallel_core.comfyui.formats import format_of
 from parallel_core.comfyui.source import Source
 from parallel_core.layers.tensor.shard_spec import ShardSpec
+from support.adapters import adapter, with_lora
 from support.quantised import BLOCKS, FLUX, packed, quantised
 from support.tolerance import TOLERANCE, relative_error
 from support.weights import fraction_held
@@ -73,42 +74,6 @@ def test_new_strengths_keep_the_model_and_zero_gives_it_back(server):
         assert relative_error(server.sample(workflow, tp(3)), latent) < TOLERANCE
     assert torch.equal(server.sample(FLUX.but(lora=0.0), tp(3)), base)
     assert server.log().count("Distri: opened flux-small") == opened > 0
-
-
-def with_lora(server, name, tensors):
-    save_file(tensors, server.models / "loras" / f"{name}.safetensors")
-    lora = {"lora_name": f"{name}.safetensors", "strength_model": 0.7}
-    return lambda graph, model: graph.add("LoraLoaderModelOnly", model=model, **lora)
-
-
-def adapter(kind, outputs, inputs):
-    def random(*shape, scale=0.1):
-        return torch.randn(shape) * scale
-
-    lora = {"lora_up.weight": random(outputs, 4), "lora_down.weight": random(4, inputs)}
-    return {
-        "dora": lambda: lora | {"dora_scale": 1 + random(outputs, 1)},
-        "loha": lambda: {
-            f"hada_w{i}_{side}": random(*shape, scale=0.3)
-            for i in (1, 2)
-            for side, shape in (("a", (outputs, 4)), ("b", (4, inputs)))
-        },
-        "lokr": lambda: {
-            "lokr_w1": random(8, 8, scale=0.3),
-            "lokr_w2": random(outputs // 8, inputs // 8),
-        },
-        "glora": lambda: {
-            **{"a1.weight": random(inputs, 4), "a2.weight": random(4, inputs)},
-            **{"b1.weight": random(outputs, 4), "b2.weight": random(4, inputs)},
-        },
-        "oft": lambda: {"oft_blocks": random(outputs // 16, 16, 16), "alpha": torch.tensor(0.0)},
-        "boft": lambda: {
-            "oft_blocks": random(2, outputs // 16, 16, 16),
-            "alpha": torch.tensor(0.0),
-        },
-        "diff": lambda: {"diff": random(outputs, inputs, scale=0.02), "diff_b": random(outputs)},
-        "set": lambda: {"set_weight": random(outputs, inputs, scale=0.03)},
-    }[kind]()
 
 
 @pytest.mark.parametrize("kind", ["dora", "loha", "lokr", "glora", "oft", "boft", "diff", "set"])

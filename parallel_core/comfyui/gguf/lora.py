@@ -87,7 +87,7 @@ class LorasAtUse:
 
         self._row, self._device = nested.map_leaves(move, self._row), device
         self.nbytes = sum(tensor.nbytes for tensor in moved)
-        found = list(filter(None, map(partial(_as_low_rank, self._shape), self._row)))
+        found = list(filter(None, map(partial(as_low_rank, self._shape), self._row)))
         self._low_ranks = found if len(found) == len(self._row) else None
 
     @torch.compiler.disable
@@ -98,7 +98,7 @@ class LorasAtUse:
             )
 
 
-def _as_low_rank(shape: torch.Size, patch: LoraPatch) -> _LowRank | None:
+def as_low_rank(shape: torch.Size, patch: LoraPatch) -> _LowRank | None:
     """Return the patch as a product to add, if it is no more than that and fits the weight."""
     strength, adapter, model_strength, offset, function = patch
     if type(adapter) is not LoRAAdapter or model_strength != 1 or function:

@@ -6,14 +6,16 @@ from functools import partial
 import torch
 
 from ...overrides import Overrides
+from ..formats import format_of
 from ..lora import LoraPatch, failing_loudly, restored
 from ..rank_weights import RankWeight
 from .lora import LorasAtUse
-from .weight import GGUFWeight
+from .lora_shards import cut_patches
+from .weight import values_of
 
 
 def takes_loras_at_use(weight: RankWeight) -> bool:
-    return isinstance(weight.mapped, GGUFWeight)
+    return format_of(weight.mapped).takes_loras_at_use
 
 
 class RankLoras:
@@ -33,6 +35,9 @@ class RankLoras:
     def prepared(self, weight: RankWeight, travelled: Iterable[LoraPatch]) -> LorasAtUse:
         """Bring the patches for this rank's shard of `weight` to the device."""
         row = list(map(restored, travelled))
+        if weight.spec:
+            whole = format_of(weight.mapped).moved(weight.mapped, self._device, torch.float32)
+            row = cut_patches(weight.name, row, values_of(whole), weight.spec)
         shard = weight.cut(weight.mapped.to("meta"))
         watching = partial(failing_loudly, weight.name)
         return LorasAtUse(weight.key, row, shard, self._device, watching)
