@@ -1,14 +1,19 @@
 """GGUF models through a real ComfyUI. Each must equal stock on its dequantised weights."""
 
+import shutil
+
 import pytest
 
+from comfy_server import PromptFailed
+from support.audio_video import AV_WORKFLOWS
+from support.features import hooked, with_node
 from support.gguf_models import gguf_pair
 from support.tolerance import TOLERANCE, relative_error
-from support.workflows import sequence, workflow_of
+from support.workflows import CFG, auto, batch, offload, patch, sequence, workflow_of
 
 full = pytest.mark.full
 pytestmark = pytest.mark.keeps_models
-FLUX = workflow_of("flux-small")
+FLUX, WAN, SD15 = map(workflow_of, ("flux-small", "wan-small", "sd15-small"))
 WITH_LORA = 2e-3
 
 
@@ -47,3 +52,88 @@ def test_flux_equals_stock_and_stays_quantised(server, kind, split):
     assert held(server) == plain
     dequantised = gguf_pair(server, FLUX, kind)[1]
     assert relative_error(server.stock(dequantised.but(lora=0.8)), server.stock(dequantised)) > 0.05
+
+
+@pytest.mark.older
+def test_streamed_blocks_get_their_loras_on_every_rank(server):
+    for workflow in (WAN.but(lora=0.8), WAN):
+        assert error(server, workflow, "Q5_0", offload(0), CFG) < TOLERANCE
+    size = file_bytes(server, WAN, "Q5_0")
+    for report in server.last_reports():
+        assert 0 < report["streamed_bytes"] / report["exact"] < size
+
+
+@full
+@pytest.mark.parametrize(
+    ("workflow", "kind", "split"),
+    [
+        (SD15, "Q4_K", []),
+        (SD15, "Q8_0", [patch(3)]),
+        (SD15, "Q3_K", [CFG, offload(50)]),
+        (SD15.but(shape=(2, 4, 9, 5)), "Q4_1", [batch(2)]),
+        (workflow_of("sdxl-small"), "Q5_1", [patch(2)]),
+        (WAN, "Q6_K", [sequence(3)]),
+        (WAN, "Q2_K", [sequence(ring=2, micro_batches=2), offload(0)]),
+        (WAN, "BF16", [patch(2)]),
+        (FLUX, "Q4_0", [patch(2), CFG]),
+        (FLUX, "F16", [sequence(2)]),
+        (workflow_of("ltx23-small"), "Q8_0", [sequence(2)]),
+    ],
+)
+def test_each_family_and_split_equals_stock(server, workflow, kind, split):
+    assert error(server, workflow.but(lora=0.8), kind, *split) < TOLERANCE
+    reports = server.last_reports()
+    assert len(reports) > 1 or not split
+    assert server.status()["run"]["verified"] is True or not split
+
+
+@full
+def test_hook_loras_follow_their_prompt_and_keyframes(server):
+    server.lora(FLUX.family)
+    workflow = hooked(FLUX.but(lora=0.5), keyframes=True)
+    for split in ([sequence(2)], [offload(0)]):
+        assert error(server, workflow, "Q8_0", *split) < TOLERANCE
+    assert error(server, FLUX, "Q8_0", sequence(2)) < TOLERANCE
+
+
+@full
+def test_a_text_refiner_runs_before_auto_has_a_plan(server, hardware):
+    hardware(1, 1)
+    workflow = AV_WORKFLOWS["minimax, keyframes"].but(lora=0.8)
+    assert error(server, workflow, "Q8_0", auto()) < TOLERANCE
+
+
+@full
+@pytest.mark.parametrize(
+    "workflow", [FLUX, SD15, workflow_of("wan-humo-small", shape=(1, 16, 3, 10, 6))]
+)
+def test_auto_traces_the_model_and_infers_a_policy_if_it_must(server, hardware, workflow):
+    hardware(1, 1)
+    assert error(server, workflow.but(sampler=(("cfg", 1.0),)), "Q8_0", auto()) < TOLERANCE
+    assert len(server.last_reports()) == 2
+    assert server.status()["run"]["verified"] is True
+    assert "can only be guessed" not in server.log()
+
+
+@full
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+def test_blocks_compile_with_their_loras(server):
+    quantised, dequantised = gguf_pair(server, WAN.but(lora=0.8), "Q4_K")
+    compiled = quantised.but(model=with_node("TorchCompileModel", backend="inductor"))
+    latent = server.sample(compiled)
+    assert server.last_reports()[0]["compiled"] > 0
+    assert "torch.compile failed" not in server.log()
+    assert relative_error(latent, server.stock(dequantised)) < TOLERANCE
+
+
+@pytest.mark.older
+def test_our_loader_alone_lists_gguf_files_and_names_a_bad_one(server):
+    (path := server.models / "unet" / "cut" / "Short.GGUF").parent.mkdir(parents=True)
+    path.write_bytes((server.models / gguf_pair(server, WAN, "Q5_0")[0].file).read_bytes()[:-99])
+    try:
+        for node, listed in (("DistriLoadModel", True), ("UNETLoader", False)):
+            assert ("Short.GGUF" in str(server.request(f"/object_info/{node}"))) == listed
+        with pytest.raises(PromptFailed, match=r"DistriLoadModel: Short\.GGUF .* truncated"):
+            server.sample(WAN.but(file="diffusion_models/cut/Short.GGUF"))
+    finally:
+        shutil.rmtree(path.parent, ignore_errors=True)

@@ -16,10 +16,11 @@ from environment import ROOT
 from support.audio_video import AV_WORKFLOWS
 from support.decoding import SHAPES, decoded
 from support.features import TRANSFORMER, UNET
+from support.gguf_models import gguf_pair
 from support.network import SECRET, Network
 from support.processes import eventually, gone
 from support.server import Server
-from support.tolerance import TOLERANCE
+from support.tolerance import TOLERANCE, relative_error
 from support.workflows import (
     CFG,
     Workflow,
@@ -95,6 +96,14 @@ def test_ring_and_cfg_go_across_and_equal_stock(site, hosts):
     assert any("far models" in entry.path for entry in far.memory_maps())
     with pytest.raises(PromptFailed, match="AfterBlocks is code, and only data travels"):
         site.sample(TRANSFORMER["after blocks, wan"], CFG)
+
+
+@full
+def test_a_gguf_model_and_its_lora_go_across(site):
+    quantised, dequantised = gguf_pair(site, WAN.but(lora=0.7), "Q4_K")
+    shutil.copy(site.models / quantised.file, site.copy_of(quantised.file))
+    assert relative_error(site.sample(quantised, CFG), site.stock(dequantised)) < TOLERANCE
+    assert site.used() == ["cpu", "attic/cpu"]
 
 
 @full

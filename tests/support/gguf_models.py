@@ -48,8 +48,6 @@ def write_gguf(path, weights, kind, architecture="flux", metadata=None):
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     writer, values = gguf.GGUFWriter(path, architecture), {}
-    if architecture is None:
-        del writer.kv_data[0]["general.architecture"]
     for key, text in (metadata or {}).items():
         writer.add_string(key, text)
     for seed, (name, weight) in enumerate(weights.items()):
