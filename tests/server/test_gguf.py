@@ -6,7 +6,7 @@ import pytest
 
 from comfy_server import PromptFailed
 from support.audio_video import AV_WORKFLOWS
-from support.features import hooked, with_node
+from support.features import controlled, hooked, with_node
 from support.gguf_models import gguf_pair
 from support.tolerance import TOLERANCE, relative_error
 from support.workflows import CFG, auto, batch, offload, patch, sequence, workflow_of
@@ -69,6 +69,7 @@ def test_streamed_blocks_get_their_loras_on_every_rank(server):
     [
         (SD15, "Q4_K", []),
         (SD15, "Q8_0", [patch(3)]),
+        (controlled(SD15, ("lora", 0, 1)), "Q8_0", [patch(2)]),
         (SD15, "Q3_K", [CFG, offload(50)]),
         (SD15.but(shape=(2, 4, 9, 5)), "Q4_1", [batch(2)]),
         (workflow_of("sdxl-small"), "Q5_1", [patch(2)]),

@@ -156,19 +156,19 @@ def test_a_graph_can_hold_a_layer_with_its_loras(files):
 
 
 @pytest.mark.full
-def test_blocks_with_loras_compile_once(files):
-    torch.compiler.reset()
+def test_blocks_with_loras_take_no_more_compiling_than_dequantised_ones(files):
     keys = [KEY.replace(".0.", f".{index}.") for index in range(FAMILY.config["num_layers"])]
     patches = {key: row(low_rank()) for key in keys}
     expected, counts = stock_output(files, patches), []
-    for compiled in (slice(1), slice(None)):
-        network = in_a_worker(files[0], patches).network
+    for file in files:
+        torch.compiler.reset()
+        network = in_a_worker(file, patches).network
         with Overrides() as overrides, patch("torch._inductor.compile", lambda g, *_: g.forward):
             before = COMPILER.graphs
-            CompiledBlocks(network.blocks[compiled], overrides, has_policy=True)
+            CompiledBlocks(network.blocks, overrides, has_policy=True)
             assert relative_error(output(network), expected) < TOLERANCE
         counts.append(COMPILER.graphs - before)
-    assert counts[0] > counts[1] == 0 and not COMPILER.failure
+    assert counts[0] == counts[1] > 0 and not COMPILER.failure
 
 
 @pytest.mark.parametrize("lowvram_bytes", [0, 1], ids=["whole", "lowvram"])

@@ -113,7 +113,7 @@ def _streamed_blocks(
         raise torch.cuda.OutOfMemoryError(
             f"With {count} of its {len(sizes.blocks)} blocks streamed, this model still needs "
             f"{gigabytes(sizes.on_device(count))} on {job.devices[rank]}, which has "
-            f"{gigabytes(max(usable_bytes, 0))}. {remedy} an fp8 weight_dtype, tensor parallel or "
-            "a device with more free memory."
+            f"{gigabytes(max(usable_bytes, 0))}. {remedy} an fp8 weight_dtype or a smaller GGUF "
+            "file, tensor parallel or a device with more free memory."
         )
     return count
