@@ -1,8 +1,9 @@
 """The Set nodes. Each returns a clone of its model with one part of the plan changed."""
 
 from collections.abc import Callable
-from typing import ClassVar
+from typing import Any, ClassVar
 
+from comfy.model_management import InterruptProcessingException
 from comfy.model_patcher import ModelPatcher
 
 from ..parallel_core.caching.decision import warn_of_unused
@@ -35,13 +36,35 @@ from .inputs import (
     with_micro_batches_input,
 )
 from .prestart import Prompt, start_workers
+from .remote_model import passed_on, refusals
 from .remote_model.adopt import as_remote
+from .remote_model.auto_limits import message_of
 from .remote_model.host import current_host
 from .remote_model.patcher import RemotePatcher
+from .remote_model.workflow_key import prompt_has_auto
 
 
 def _remote(model: ModelPatcher) -> RemotePatcher:
-    return as_remote(model, current_host())
+    if isinstance(model, RemotePatcher):
+        return model
+    if message := passed_on.obstacle_of(model):
+        raise ValueError(message)
+    remote = as_remote(model, current_host())
+    # What earlier nodes have added acts on the stock loader's network, which only now is at hand.
+    refusals.check_patcher(remote, wants_patched_weights=False)
+    remote.remote.fallback.stand_in_for(model.model.diffusion_model)
+    return remote
+
+
+def _remote_or_passed_on(model: ModelPatcher) -> ModelPatcher:
+    if passed_on.obstacle_of(model):
+        return model
+    try:
+        return _remote(model)
+    except InterruptProcessingException:
+        raise
+    except Exception as error:
+        return passed_on.pass_on(model, current_host(), message_of(error))
 
 
 class _SetNode:
@@ -55,6 +78,7 @@ class _SetNode:
     OPTIONAL: ClassVar[dict[str, InputSpec]] = {}
     # This maps a degree of the plan to its widget, so that workers can start before the node runs.
     DEGREE_WIDGETS: ClassVar[dict[str, str]] = {}
+    SPLITS = True  # Under Auto, a node that asks for no split stops no run.
     apply: Callable[..., tuple[RemotePatcher]]
 
     @classmethod
@@ -72,7 +96,7 @@ class _SetNode:
     # `check_lazy_status` first, and the workers start while those nodes run.
     async def execute(
         self, prompt: Prompt | None = None, node_id: str | None = None, **inputs: object
-    ) -> tuple[RemotePatcher]:
+    ) -> tuple[ModelPatcher]:
         return self.run(node_id, **inputs)
 
     def check_lazy_status(
@@ -82,9 +106,14 @@ class _SetNode:
         start_workers(current_host(), prompt or {}, node_id, widgets)
         return ["model"]
 
-    def run(self, node_id: str | None = None, **inputs: object) -> tuple[RemotePatcher]:
+    def run(self, node_id: str | None = None, **inputs: Any) -> tuple[ModelPatcher]:
+        model, is_auto = inputs.pop("model"), isinstance(self, DistriAutoParallel)
+        if is_auto or (not self.SPLITS and prompt_has_auto()):
+            model = _remote_or_passed_on(model)
+            if passed_on.obstacle_of(model):
+                return (passed_on.through_node(model, node_id, SET_NODES[type(self)], is_auto),)
         with current_host().session.status.noting_errors():
-            (model,) = self.apply(**inputs)
+            (model,) = self.apply(model, **inputs)
         return (model.with_settings(node_ids=(*model.settings.node_ids, node_id)),)
 
 
@@ -92,7 +121,8 @@ class DistriAutoParallel(_SetNode):
     DESCRIPTION = (
         "Measures your cards and their links once, and then picks the fastest split that fits, "
         "for each model, size and CFG. It uses fewer cards when that is faster. The Distri panel "
-        "and the log give its choice and the reason."
+        "and the log give its choice and the reason. What the workers cannot do, it leaves to "
+        "ComfyUI."
     )
     REQUIRED: ClassVar = {
         "allow_approximate": switch_input(
@@ -103,7 +133,9 @@ class DistriAutoParallel(_SetNode):
     }
 
     def apply(self, model: ModelPatcher, allow_approximate: bool) -> tuple[RemotePatcher]:
-        return (_remote(model).with_settings(auto=True, allow_approximate=allow_approximate),)
+        auto = _remote(model).with_settings(auto=True, allow_approximate=allow_approximate)
+        auto.cached_patcher_init = (passed_on.open_as_stock, (auto.remote.source,))
+        return (auto,)
 
 
 class DistriSetTPDegree(_SetNode):
@@ -212,6 +244,7 @@ class DistriSetBatchParallel(_SetNode):
 
 
 class DistriDevices(_SetNode):
+    SPLITS = False
     DESCRIPTION = "Chooses the workers' devices and shares. Without it, ComfyUI's GPU is first."
     REQUIRED: ClassVar = {
         "devices": text_input("auto, or one device for each worker, such as: cuda:1, cuda:2")
@@ -232,6 +265,7 @@ class DistriDevices(_SetNode):
 
 
 class DistriFeatureCache(_SetNode):
+    SPLITS = False
     DESCRIPTION = (
         "Skips the blocks of a transformer at some steps, and predicts what they would give. "
         "Approximate: it trades detail for speed, and harms runs of few steps."
@@ -274,6 +308,7 @@ class DistriFeatureCache(_SetNode):
 
 
 class DistriOffload(_SetNode):
+    SPLITS = False
     DESCRIPTION = (
         "Fixes how much of the model stays on each card; the rest streams from RAM at every step. "
         "Exact. Without this node, as much stays as fits."

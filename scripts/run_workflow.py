@@ -120,7 +120,8 @@ def save(server: str, outputs: Outputs, folder: Path) -> None:
 def print_plan(server: str) -> None:
     if run := json.loads(fetch(f"{server}/distri/status"))["run"]:
         devices = ", ".join(part["device"] for part in run["split"])
-        print(f"Plan: {run['plan']} on {devices} ({'exact' if run['exact'] else 'approximate'})")
+        plan = f"{run['plan']} on {devices}" if devices else run["plan"]
+        print(f"Plan: {plan} ({'exact' if run['exact'] else 'approximate'})")
         for remark in filter(None, (run["reason"], run["warning"])):
             print(remark)
 

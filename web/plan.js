@@ -13,13 +13,16 @@ export const planView = (run) =>
       proofTag(run),
     ),
     box("distri-muted", run.model),
-    run.reason && box("", run.reason),
+    // After a fallback the warning begins with the reason.
+    run.reason && !run.warning?.includes(run.reason) && box("", run.reason),
     run.verified === false && box("distri-notice", run.proof),
     run.warning && box("distri-notice", run.warning),
-    splitView(run),
+    usesWorkers(run) && splitView(run),
     run.predicted_speedup && row("Predicted speed-up", `${run.predicted_speedup.toFixed(1)}×`),
-    pathView(run),
+    usesWorkers(run) && pathView(run),
   );
+
+const usesWorkers = ({ split }) => split.length > 0;
 
 // Until a call is split there is nothing to prove, and `verified` is null.
 function proofTag({ verified, proof }) {

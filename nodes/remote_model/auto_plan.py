@@ -26,6 +26,7 @@ from ...parallel_core.planning.work import Work
 from ...parallel_core.planning.workload import Workload, build_workload
 from ...parallel_core.runtime.host.worker_group import groups_key
 from ...parallel_core.runtime.job import Job
+from .auto_limits import Level, Limit
 from .auto_obstacles import failures_as_clauses, obstacle_to, with_clauses
 from .budget import Budget
 from .capture_inputs import Step
@@ -47,6 +48,16 @@ class Auto:
     devices: tuple[str, ...]  # The planner chooses among these.
     approximate: bool
     shares: tuple[float, ...] = ()  # The user may have given one for each device.
+    limit: Limit | None = None  # A failure has ruled the larger plans out.
+
+    def within(self, limit: Limit | None) -> "Auto":
+        """One worker takes the first device, so that no other has to start or to be measured."""
+        count = 1 if limit and limit.level >= Level.ONE_WORKER else None
+        return Auto(self.devices[:count], self.approximate, self.shares[:count], limit)
+
+
+class NoPlanFits(ValueError):
+    """The planner has found no plan for which the devices have the memory."""
 
 
 class AutoPlanner:
@@ -67,6 +78,7 @@ class AutoPlanner:
         self._session, self._profiler = host.session, host.profiler
         self._traces: dict[tuple[tuple[torch.Size, torch.dtype], ...], Work | None] = {}
         self.last_choice: Option | None = None
+        self.forced_by: str | None = None  # This sentence says what has kept that from a split.
         self._quantises_attention = quantises_attention
         # Both hold what runs had to give up, by their first step's kind and size.
         self._failed_micro_batches: dict[Hashable, str] = {}  # Each value says why.
@@ -181,6 +193,8 @@ class AutoPlanner:
         lacks_room = step.kind_and_size in self._without_room_for_bases
 
         def allows(plan: Plan) -> bool:
+            if auto.limit and not auto.limit.allows(plan):
+                return False
             if self._obstacle(step, plan) or (lacks_room and compression_of(plan) == "residual"):
                 return False
             failed.update(own := failures(plan))
@@ -204,19 +218,29 @@ class AutoPlanner:
             advice = choose(workload, machine, allowed, self._loaded(shares), forbidden)
         except ValueError as error:
             self._profiler.forget_free_bytes()  # The user may free some memory before the next try.
-            raise ValueError(with_clauses(str(error), failures_as_clauses(failed))) from None
+            earlier = [auto.limit.cause] if auto.limit else failures_as_clauses(failed)
+            raise NoPlanFits(with_clauses(str(error), earlier)) from None
+        if auto.limit:
+            self.forced_by = auto.limit.cause
+            return replace(advice, reason=auto.limit.reason, warning=auto.limit.warning)
         plan, causes = advice.option.plan, failures_as_clauses(failed)
+        forcing = causes[:1]
         if lacks_room and auto.approximate:
             causes.append(_NO_ROOM_FOR_BASES)
         if not splits_image(plan) and plan.batch == 1 and len(machine.devices) > 1:
             causes = causes + self._why_not_split(job, step, machine)
+            forcing = forcing or [self._obstacle(step, self._split_by_tokens) or ""]
+        self.forced_by = with_clauses("", [*filter(None, forcing)]).lstrip() or None
         return replace(advice, reason=with_clauses(advice.reason or "", causes))
+
+    @property
+    def _split_by_tokens(self) -> Plan:
+        policy = self._model_plans.checked(Plan()).policy
+        return Plan(patch=2) if policy and policy.banding else Plan(ulysses=2)
 
     def _why_not_split(self, job: Job, step: Step, machine: Machine) -> list[str]:
         """Name what has ruled splits of the image out. `choose` tells of those that are slower."""
-        policy = self._model_plans.checked(Plan()).policy
-        by_tokens = Plan(patch=2) if policy and policy.banding else Plan(ulysses=2)
-        causes = [self._obstacle(step, plan) for plan in (by_tokens, Plan(tp=2))]
+        causes = [self._obstacle(step, plan) for plan in (self._split_by_tokens, Plan(tp=2))]
         if any(map(machine_of, machine.names)) and step.stays_on_this_machine:
             causes.append("a ControlNet or a node's code cannot go to another machine")
         if self._other_job(job):

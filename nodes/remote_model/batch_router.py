@@ -131,6 +131,10 @@ class BatchRouter:
         if self._pair and self._pair.state is _PairState.HOLDING_FIRST:
             self._pair.state = _PairState.DROPPED
 
+    def unpair(self) -> None:
+        """After a failure, have the rest of this step's calls go one by one."""
+        self._pair, self._cfg_rank = None, 0
+
     def call(self, call: Call, chunks: int) -> object:
         """Return the output of a call whose batch holds `chunks` conditionings."""
         pair = self._pair

@@ -104,7 +104,9 @@ class ComfyAdapter:
 
     def _must_stay(self, patcher: ModelPatcher) -> bool:
         """Unloading a Distri model would undo the object patches of the run in progress."""
-        return hasattr(patcher, "remote") or patcher in self._host_models
+        if hasattr(patcher, "remote"):
+            return not patcher.remote.fallback.is_idle_in_comfyui
+        return patcher in self._host_models
 
 
 def server() -> "PromptServer | None":

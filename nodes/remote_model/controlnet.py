@@ -13,7 +13,7 @@ import math
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import comfy.controlnet
@@ -61,6 +61,7 @@ class _DeferredChain(NamedTuple):
 
     residuals: Residuals | None  # These are from the ControlNets that have run in the host.
     arguments: list[Inputs]  # These are the others', in the order in which their residuals add up.
+    in_host: Callable[[], Residuals]  # This runs those in the host after all, and gives the sum.
 
 
 _MODEL_WRAPPER_OPTIONS = ("model_function_wrapper", "sampler_calc_cond_batch_function")
@@ -74,17 +75,39 @@ class _ArgumentRecorder:
 
     def __init__(self, controlnet: ControlNet) -> None:
         self.dtype = controlnet.control_model.dtype
-        self._controlnet = controlnet
+        self._controlnet, self._network = controlnet, controlnet.control_model
+        self._last_arguments: Inputs = {}
         self._number, config, _ = _descriptions[controlnet.control_model]
         self._denoiser_argument = RECIPES[config["class"]].denoiser_argument
         # This makes a kind of call, and so a proof, of each architecture.
         self._structure = hashlib.sha256(repr(config).encode()).hexdigest()[:16]
 
     def __call__(self, **arguments: object) -> Inputs:
+        self._last_arguments = arguments
         own = {name: value for name, value in arguments.items() if name != self._denoiser_argument}
         # The strength is read only now, as Qwen's Fun ControlNet changes it around this call.
         strength = self._controlnet.strength
         return own | {"number": self._number, "strength": strength, "structure": self._structure}
+
+    def append_to_chain(
+        self,
+        arguments: Inputs,
+        earlier: _DeferredChain | Residuals | None,
+        output_dtype: torch.dtype | None,
+    ) -> _DeferredChain:
+        """Replaces `ControlBase.control_merge`, which would add the residuals."""
+        controlnet, given = self._controlnet, self._last_arguments
+
+        def in_host() -> Residuals:
+            before = residuals_in_host(earlier)
+            with Overrides() as overrides:
+                overrides.set(controlnet, "strength", arguments["strength"])
+                own = self._network(**given)
+                return ControlBase.control_merge(controlnet, own, before, output_dtype)
+
+        if isinstance(earlier, _DeferredChain):
+            return _DeferredChain(earlier.residuals, [*earlier.arguments, arguments], in_host)
+        return _DeferredChain(earlier, [arguments], in_host)
 
 
 def controlnets_of(rows: Iterable[Sequence[Cond] | None]) -> list[ControlBase]:
@@ -162,8 +185,9 @@ def deferring(rows: Iterable[list[Cond] | None], model_options: Options, job: Jo
         )
 
     for controlnet in _after_the_hosts(controlnets_of(rows), is_placed):
-        overrides.set(controlnet, "control_model", _ArgumentRecorder(controlnet))
-        overrides.set(controlnet, "control_merge", _append_to_chain)
+        recorder = _ArgumentRecorder(controlnet)
+        overrides.set(controlnet, "control_model", recorder)
+        overrides.set(controlnet, "control_merge", recorder.append_to_chain)
     return overrides
 
 
@@ -172,6 +196,11 @@ def with_deferred_arguments(inputs: Inputs) -> Inputs:
     if isinstance(chain := inputs.get("control"), _DeferredChain):
         return inputs | {"control": chain.residuals, nested.CONTROLNETS: chain.arguments}
     return inputs
+
+
+def residuals_in_host(argument: Any) -> Any:
+    """Run what `deferring` has left in a denoiser's argument, for a call that ComfyUI makes."""
+    return argument.in_host() if isinstance(argument, _DeferredChain) else argument
 
 
 def _chain(controlnet: ControlBase | None) -> Iterator[ControlBase]:
@@ -186,15 +215,6 @@ def _after_the_hosts(
     """Return those that can go to the workers, and whose residuals none in the host reads."""
     staying = {earlier for c in controlnets if not can_go(c) for earlier in _chain(c)}
     return [controlnet for controlnet in controlnets if controlnet not in staying]
-
-
-def _append_to_chain(
-    arguments: Inputs, earlier: _DeferredChain | Residuals | None, output_dtype: torch.dtype | None
-) -> _DeferredChain:
-    """Replaces `ControlBase.control_merge`, which would add the residuals."""
-    if isinstance(earlier, _DeferredChain):
-        return _DeferredChain(earlier.residuals, [*earlier.arguments, arguments])
-    return _DeferredChain(earlier, [arguments])
 
 
 def _spec_of(network: nn.Module, uses: int) -> ControlNetSpec:

@@ -4,7 +4,9 @@ import inspect
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from comfy.model_base import BaseModel
 from torch import Tensor
@@ -16,7 +18,9 @@ from ...parallel_core.comfyui.source import Source
 from ...parallel_core.comfyui.trace import model_plans_of
 from ...parallel_core.comm.downloads import upload
 from ...parallel_core.engine.model_plan import ModelPlan
+from ...parallel_core.nested import Inputs
 from ...parallel_core.plan import Plan
+from ...parallel_core.runtime.host.pool import WorkerError
 from ...parallel_core.runtime.host.prover import Prover
 from ...parallel_core.runtime.job import ControlNetSpec, Job
 from ...parallel_core.runtime.payloads import MethodCall
@@ -25,6 +29,7 @@ from .auto_plan import AutoPlanner
 from .budget import Budget, is_packed
 from .capture_inputs import step_from_call, step_from_conds
 from .comfy_types import CondsByPrompt, Options, StepConds
+from .fallback import Fallback
 from .fewer_ranks import fitted_to
 from .host import HostServices
 from .outside_forward import redirect_methods
@@ -33,6 +38,7 @@ from .patch_pickling import register_host_layers
 from .policy_inference import PolicyInference
 from .reservation import LastStateBytes
 from .run import LoadedClone, Run
+from .stock_reports import timing_step
 
 _model_ids = itertools.count()
 
@@ -61,11 +67,12 @@ class RemoteDenoiser:
         self.last_state_bytes: LastStateBytes = {}
         self._base_model = weakref.ref(base_model)
         self._clone: LoadedClone | None = None
+        self.fallback = Fallback(self, base_model)
 
-        seam = seam_of(denoiser)
+        self._seam = seam = seam_of(denoiser)
         self._signature = inspect.signature(getattr(denoiser, seam))
         setattr(denoiser, seam, self._forward)
-        redirect_methods(denoiser, self._call_method)
+        redirect_methods(denoiser, self._call_method, self.fallback)
         # The workers' model has these alterations too, since the same loader builds it.
         self.alterations_at_load = refusals.alterations(denoiser)
         register_host_layers(base_model)
@@ -77,13 +84,13 @@ class RemoteDenoiser:
         """What the patcher that ComfyUI loaded last asks for."""
         if self._clone is None:
             raise RuntimeError("A Distri model was called before ComfyUI loaded it. Use a sampler.")
-        return self._clone
+        return self.fallback.limited(self._clone)
 
     def use_clone(self, clone: LoadedClone) -> None:
         """Calls follow `clone` from now on, as a stock model has the patches last loaded."""
         self._clone = clone
         if self.run:
-            self.run.use_clone(self._fitted(clone, self.run.latent_shape))
+            self.run.use_clone(self._fitted(self.clone, self.run.latent_shape))
 
     def model_plan(self, plan: Plan) -> ModelPlan:
         """Raises a ValueError if the model cannot be split by `plan`, as far as is known yet."""
@@ -120,7 +127,19 @@ class RemoteDenoiser:
     def end_run(self) -> None:
         """Close the open run, and tell the workers, which may also have had calls outside a run."""
         self.drop_run()
-        self.host.session.finish()
+        try:
+            self._finish_in_workers()
+        finally:
+            self.fallback.end()
+
+    def leave_workers(self) -> None:
+        """Close the open run and free the workers' memory, so that ComfyUI can go on with it."""
+        session = self.host.session
+        self.drop_run()
+        if not session.job or session.job.model_id == self.model_id:  # A guider may have two.
+            self._finish_in_workers()
+        with session.status.holding_back_errors():
+            session.release(self.model_id)
 
     def evaluate(
         self,
@@ -137,16 +156,23 @@ class RemoteDenoiser:
         def evaluate_prompts(chosen: StepConds) -> list[Tensor]:
             return stock(model, chosen, x, sigma, model_options, *more)
 
-        run = self.run
-        with self.host.session.status.noting_errors():
-            if run is None:
-                return evaluate_prompts(conds)
-            # The plan decides how ComfyUI batches the prompts, so it must come before that.
-            if run.awaits_first_step:
+        def plan() -> None:
+            if (run := self.run) and run.awaits_first_step:
                 step = step_from_conds(model, conds, x, sigma, model_options, run.conds)
                 if step:
                     run.plan(step)
-            return run.evaluate(evaluate_prompts, conds, x, sigma, model_options)
+
+        def in_workers() -> list[Tensor]:
+            # The plan decides how ComfyUI batches the prompts, so it must come before that.
+            if self.run and self.run.awaits_first_step:
+                self.fallback.attempt(plan, lambda: None)
+            if self.run is None:
+                return evaluate_prompts(conds)
+            return self.run.evaluate(evaluate_prompts, conds, x, sigma, model_options)
+
+        status = self.host.session.status
+        with status.noting_errors(), timing_step(status, sigma, model_options):
+            return self.fallback.evaluate(in_workers, partial(evaluate_prompts, conds))
 
     @property
     def _model(self) -> BaseModel:
@@ -159,8 +185,29 @@ class RemoteDenoiser:
         job, warning = fitted_to(latent_shape, clone.job, self.model_plan)
         return replace(clone, job=job, warnings=(*clone.warnings, warning)) if warning else clone
 
+    def _finish_in_workers(self) -> None:
+        """Under Auto, a worker that fails after its last call costs only its report."""
+        session = self.host.session
+        if not self.fallback.is_allowed:
+            return session.finish()
+        with suppress(WorkerError), session.status.holding_back_errors():
+            session.finish()
+
     def _forward(self, *args: object, **kwargs: object) -> object:
         inputs = nested.name_arguments(self._signature, args, kwargs)
+        return self.fallback.attempt(
+            partial(self._forward_in_workers, inputs),
+            partial(self._forward_in_comfyui, args, kwargs),
+        )
+
+    def _forward_in_comfyui(self, args: Sequence[object], kwargs: Inputs) -> object:
+        denoiser = self._model.diffusion_model
+        args = [controlnet.residuals_in_host(value) for value in args]
+        kwargs = {name: controlnet.residuals_in_host(value) for name, value in kwargs.items()}
+        with self.fallback.calling_in_comfyui():
+            return getattr(type(denoiser), self._seam)(denoiser, *args, **kwargs)
+
+    def _forward_in_workers(self, inputs: Inputs) -> object:
         run = self.run
         if run and run.awaits_first_step:  # This sampler calls the model without `evaluate`.
             run.plan(step_from_call(inputs))
@@ -186,6 +233,8 @@ class RemoteDenoiser:
 
     def _memory_required(self, input_shape: Sequence[int], **conds: object) -> float:
         """Replaces `BaseModel.memory_required`."""
+        if self.fallback.is_in_comfyui:
+            return type(self._model).memory_required(self._model, input_shape, **conds)
         if self.run is None:
             return 0  # The host runs no layer, and a run frees memory for the workers by itself.
         return self.run.memory_required(input_shape, **conds)

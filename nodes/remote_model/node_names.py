@@ -28,7 +28,7 @@ def nodes_of(values: Iterable[object], *words: str) -> str:
 
     `words`, such as an option's key, are looked for where a value itself leads to no node.
     """
-    prompt, names = _running_prompt(), []
+    prompt, names = running_prompt(), []
     for value in map(_unpacked, values):
         pack, clues = pack_of(value), clues_to(value)
         names += (
@@ -42,13 +42,13 @@ def nodes_of(values: Iterable[object], *words: str) -> str:
 
 def nodes_mentioning(*words: str) -> str:
     """Name the nodes whose class is one of `words` or whose code has one, or else their packs."""
-    prompt = _running_prompt()
+    prompt = running_prompt()
     return _either(_titles_with(set(words), prompt) or _packs_with(set(words), prompt))
 
 
 def running_node() -> str:
     """Name the node that ComfyUI is executing."""
-    prompt, context = _running_prompt(), get_executing_context()
+    prompt, context = running_prompt(), get_executing_context()
     return _title(context.node_id, prompt) if context and context.node_id in prompt else "this node"
 
 
@@ -129,7 +129,7 @@ def _upstream(prompt: Prompt) -> set[str]:
     return found
 
 
-def _running_prompt() -> Prompt:
+def running_prompt() -> Prompt:
     """Return the prompt that ComfyUI is executing. It is empty where ComfyUI is a library."""
     page = server()
     running = page.prompt_queue.get_current_queue_volatile()[0] if page else []

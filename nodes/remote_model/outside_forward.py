@@ -7,13 +7,15 @@ of its layers starts in the host, and is stopped before it computes with a weigh
 - One that needs no weight, such as a patchifier, runs to its end in the host.
 - One of the denoiser, or of a child of it, then runs in the workers.
 - Any other is refused by name. A layer within a block may be a shard, or be offloaded.
+
+Under Auto, what the workers cannot do runs in ComfyUI, which then holds real weights.
 """
 
 import inspect
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache
-from typing import Any, NoReturn
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +28,10 @@ from ...parallel_core.nested import Inputs
 from ...parallel_core.policies.comfy_host import STATEFUL_METHODS
 from ...parallel_core.runtime.payloads import MethodCall
 from .call_builder import objects_in
+from .refusals import RefusedUnderAnyPlan
+
+if TYPE_CHECKING:
+    from .fallback import Fallback
 
 # An `InWorkers` has the workers run a method, and returns its output.
 InWorkers = Callable[[MethodCall], object]
@@ -33,7 +39,9 @@ InWorkers = Callable[[MethodCall], object]
 _IS_REAL = "distri_is_real"
 
 
-def redirect_methods(denoiser: nn.Module, in_workers: InWorkers) -> None:
+def redirect_methods(
+    denoiser: nn.Module, in_workers: InWorkers, fallback: "Fallback | None" = None
+) -> None:
     """Wrap the methods of the host's denoiser and of its layers, for as long as it lives."""
     family = type(denoiser).__name__
     for path, layer in denoiser.named_modules():
@@ -44,7 +52,7 @@ def redirect_methods(denoiser: nn.Module, in_workers: InWorkers) -> None:
             # The denoiser's forward runs ComfyUI's wrappers in the host, on its way to the seam.
             is_forward = layer is denoiser and name in ("forward", seam_of(denoiser))
             if not is_forward and name not in vars(layer):
-                setattr(layer, name, _Method(family, layer, path, name, in_workers))
+                setattr(layer, name, _Method(family, layer, path, name, in_workers, fallback))
 
 
 def mark_as_real(weight: Tensor) -> None:
@@ -69,10 +77,17 @@ class _Method:
     """Stands for one method of one of the host's layers. It holds the layer weakly."""
 
     def __init__(
-        self, family: str, layer: nn.Module, layer_path: str, name: str, in_workers: InWorkers
+        self,
+        family: str,
+        layer: nn.Module,
+        layer_path: str,
+        name: str,
+        in_workers: InWorkers,
+        fallback: "Fallback | None",
     ) -> None:
         self._family, self._layer, self._in_workers = family, weakref.ref(layer), in_workers
         self._name, self._path = name, f"{layer_path}.{name}".lstrip(".")
+        self._fallback = fallback
 
     @property
     def __wrapped__(self) -> Callable[..., object]:
@@ -85,8 +100,10 @@ class _Method:
         return getattr, (self._layer(), self._name)
 
     def __call__(self, *args: object, **kwargs: object) -> object:
+        if self._fallback and self._fallback.is_in_comfyui:
+            return self.__wrapped__(*args, **kwargs)
         if self._name in STATEFUL_METHODS:
-            self._refuse("makes state that the model changes from call to call")
+            return self._leave_to_workers([*args], kwargs)
         # Another mode than ours is a trace on the meta device, which reads no weight's values.
         if mode := _get_current_dispatch_mode():
             if isinstance(mode, _StopAtWeights) and self._name == "forward":
@@ -99,9 +116,17 @@ class _Method:
                 return self(*args, **kwargs)
         except _NeedsWeights:
             pass
-        return self._call_in_workers(*input_objects.as_data(given))
+        return self._leave_to_workers(*given)
+
+    def _leave_to_workers(self, args: list[object], kwargs: Inputs) -> object:
+        in_workers = partial(self._call_in_workers, *input_objects.as_data([args, kwargs]))
+        if self._fallback is None:
+            return in_workers()
+        return self._fallback.attempt(in_workers, partial(self.__wrapped__, *args, **kwargs))
 
     def _call_in_workers(self, args: list[object], kwargs: Inputs) -> object:
+        if self._name in STATEFUL_METHODS:
+            self._refuse("makes state that the model changes from call to call")
         if self._path.count(".") > 1:
             self._refuse("is a layer within the model, which the workers may hold only a part of")
         if objects := objects_in([args, kwargs]):
@@ -116,7 +141,7 @@ class _Method:
         return layer.parameters(recurse=False)
 
     def _refuse(self, reason: str) -> NoReturn:
-        raise ValueError(
+        raise RefusedUnderAnyPlan(
             f"A node or sampler calls {self._family}.{self._path} outside the model's forward. "
             f"That {reason}. Bypass the node, or run this workflow without Distri's nodes."
         )

@@ -1,7 +1,10 @@
 """The MODEL that our nodes return: a `ModelPatcher` whose weights live in the workers."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import partial, wraps
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar, cast
 
 import comfy.lora
 import comfy.model_management
@@ -17,12 +20,17 @@ from ...parallel_core.hardware.devices import machine_of
 from ...parallel_core.plan import Plan, describe
 from ...parallel_core.runtime.host.session import Session
 from ...parallel_core.runtime.job import Job
-from . import compiling, dtypes, node_names, refusals
+from . import compiling, dtypes, node_names, passed_on, refusals
 from .denoiser import RemoteDenoiser
+from .fallback import Fallback
 from .host import HostServices
 from .run import LoadedClone
 from .sampling_wrappers import calc_cond_batch, prepare_sampling
 from .settings import Settings
+from .stock_reports import StockNotice, nodes_for_workers
+from .workflow_key import History, after_cloning, prompt_has_auto
+
+Method = TypeVar("Method", bound=Callable[..., object])
 
 _KEY = "distri"
 # These attributes hold all that nodes add to a patcher. The others describe its model's weights.
@@ -41,12 +49,27 @@ class _Backup(NamedTuple):
     inplace_update: bool
 
 
+def _unless_in_comfyui(method: Method) -> Method:
+    """While Auto has ComfyUI run the model, the stock patcher's method acts in this one's place."""
+
+    @wraps(method)
+    def choose(patcher: "RemotePatcher", *args: object, **kwargs: object) -> object:
+        if patcher.remote.fallback.is_in_comfyui:
+            return getattr(super(RemotePatcher, patcher), method.__name__)(*args, **kwargs)
+        return method(patcher, *args, **kwargs)
+
+    return cast(Method, choose)
+
+
 class RemotePatcher(ModelPatcher):
     """A patcher that never moves or patches a weight, but tells its `RemoteDenoiser` what to load.
 
     It lives in the host, and each node that changes the model makes a clone. Its size, to ComfyUI's
-    memory manager, is what the workers hold on ComfyUI's own device.
+    memory manager, is what the workers hold on ComfyUI's own device. Only after Auto has fallen
+    back to ComfyUI does it act as a stock patcher.
     """
+
+    history: History = {}  # noqa: RUF012  Each clone gets a new one, and none is ever changed.
 
     # Loading a stock model merges its LoRAs into its weights, and DiffControlNetLoader loads one
     # to read them. Ours would be the file's. So this is true from a `load` outside a run until the
@@ -61,6 +84,7 @@ class RemotePatcher(ModelPatcher):
         model.distri_remote = RemoteDenoiser(loaded, source, host)
         patcher = cls(model, loaded.patcher.load_device, torch.device("cpu"))
         patcher._add_settings_and_wrappers()
+        patcher._fallback.follow(patcher)
         return patcher
 
     @property
@@ -119,6 +143,13 @@ class RemotePatcher(ModelPatcher):
         """Whether workers hold some of this model on another device than ComfyUI's."""
         return self._session.holds_on_other_devices(self.remote.model_id, str(self.load_device))
 
+    def notice_of(self, message: str) -> StockNotice:
+        """What to tell the user if the failure with that message leaves a run to ComfyUI."""
+        unused = nodes_for_workers(self.settings, self.model_options)
+        return StockNotice(
+            message, Path(self.remote.source.path).name, self.settings.node_ids, unused
+        )
+
     # These override how nodes add to a patcher, and how they read it.
 
     def clone(self, *args: object, **kwargs: object) -> "RemotePatcher":
@@ -128,7 +159,12 @@ class RemotePatcher(ModelPatcher):
         as they do after a failed prompt.
         """
         clone = super().clone(*args, **kwargs)
-        clone.parent = self.parent or self
+        if clone.model is not self.model:  # A node has had `passed_on.open_as_stock` make a copy.
+            clone.__class__, clone.size = ModelPatcher, 0
+            message = f"A copy of the model for {node_names.running_node()} has no workers."
+            passed_on.report_copy(clone, self.remote.host, self.notice_of(message))
+            return clone
+        clone.parent, clone.history = self.parent or self, after_cloning(self.history)
         return clone
 
     def add_patches(
@@ -149,9 +185,11 @@ class RemotePatcher(ModelPatcher):
         if key != compiling.WRAPPER:  # The workers compile, and the host does not.
             super().add_wrapper_with_key(wrapper_type, key, wrapper)
 
-    def add_weight_wrapper(self, *_: object) -> None:
-        # Refuse at once, before that node alters the model.
-        refusals.refuse(f"the weight wrappers of {node_names.running_node()}")
+    def add_weight_wrapper(self, *args: object, **kwargs: object) -> None:
+        if not (self.settings.auto or prompt_has_auto()):
+            # Refuse at once, before that node alters the model.
+            refusals.refuse(f"the weight wrappers of {node_names.running_node()}")
+        super().add_weight_wrapper(*args, **kwargs)
 
     def apply_hooks(self, hooks: HookGroup | None, *args: object, **kwargs: object) -> object:
         if run := self.remote.run:
@@ -159,7 +197,12 @@ class RemotePatcher(ModelPatcher):
         return super().apply_hooks(hooks, *args, **kwargs)
 
     def patch_hooks(self, hooks: HookGroup | None) -> None:
-        self.current_hooks = hooks  # The workers patch the weights.
+        if self._fallback.is_in_comfyui:
+            # ComfyUI writes hook LoRAs into the weights.
+            self._fallback.weights.make_writable(self.get_combined_hook_patches(hooks))
+            super().patch_hooks(hooks)
+        else:
+            self.current_hooks = hooks  # The workers patch the weights.
 
     def get_key_patches(self, *args: object, **kwargs: object) -> dict[str, list[object]]:
         self.caller_expects_patched_weights = False
@@ -167,26 +210,34 @@ class RemotePatcher(ModelPatcher):
 
     def model_state_dict(self, *args: object, **kwargs: object) -> dict[str, torch.Tensor]:
         if self.caller_expects_patched_weights and self.patches:
-            refusals.refuse(
-                f"reading weights with their LoRAs, as {node_names.running_node()} does"
-            )
+            subject = f"reading weights with their LoRAs, as {node_names.running_node()} does"
+            self._fallback.attempt(partial(refusals.refuse, subject), lambda: None)
         return super().model_state_dict(*args, **kwargs)
 
     # These override how ComfyUI's memory manager loads and unloads a model.
 
     def model_size(self) -> int:
-        return self.loaded_size()
+        return self._fallback.weights.nbytes if self._fallback.is_in_comfyui else self.loaded_size()
 
+    @_unless_in_comfyui
     def loaded_size(self) -> int:
         return self._session.held_bytes(self.remote.model_id, str(self.load_device))
 
     def partially_load(
         self, device_to: torch.device, extra_memory: float = 0, force_patch_weights: bool = False
     ) -> int:
-        self.unpatch_model(unpatch_weights=bool(self.backup))  # Undo what another clone has set.
-        self.patch_model(device_to, force_patch_weights=force_patch_weights)
-        return 0
+        def for_workers() -> int:
+            # This undoes what another clone has set.
+            self.unpatch_model(unpatch_weights=bool(self.backup))
+            self.patch_model(device_to, force_patch_weights=force_patch_weights)
+            return 0
 
+        self._fallback.leave_comfyui_if_idle()
+        self._fallback.follow(self)
+        in_comfyui = partial(super().partially_load, device_to, extra_memory, force_patch_weights)
+        return self._fallback.attempt(for_workers, in_comfyui, is_load=True)
+
+    @_unless_in_comfyui
     def load(self, device_to: torch.device | None = None, *_: object, **kwargs: object) -> None:
         """Make this clone's job the one that calls use. The workers load it when a run begins."""
         remote, settings, host_device = self.remote, self.settings, self.load_device
@@ -221,9 +272,15 @@ class RemotePatcher(ModelPatcher):
             self._show_patched_shape(key, weights[key], row)
         self.model.device = device_to
 
+    @_unless_in_comfyui
     def unpatch_model(self, device_to: object = None, unpatch_weights: bool = True) -> None:
         super().unpatch_model(None, unpatch_weights)  # Views of the file must not be moved.
 
+    def pin_weight_to_device(self, key: str) -> None:
+        if not self._fallback.weights.is_mapped(key):  # CUDA cannot pin a read-only mapping.
+            super().pin_weight_to_device(key)
+
+    @_unless_in_comfyui
     def partially_unload(self, device_to: object, memory_to_free: float = 0, **_: object) -> int:
         """Only ranks on ComfyUI's device give up weights, and only as many as ComfyUI asks for."""
         before = self.loaded_size()
@@ -233,7 +290,7 @@ class RemotePatcher(ModelPatcher):
     def detach(self, unpatch_all: bool = True) -> object:
         # ComfyUI passes False before every repeated run, and when a clone is deleted.
         if unpatch_all:
-            self._session.release(self.remote.model_id)
+            self._release()
         return super().detach(unpatch_all)
 
     def cleanup(self) -> None:
@@ -241,11 +298,19 @@ class RemotePatcher(ModelPatcher):
         self.remote.end_run()
         # ComfyUI may have unloaded the model in mid-run, unaware that the next call reloaded it.
         if not any(self.is_clone(other) for other in comfy.model_management.loaded_models()):
-            self._session.release(self.remote.model_id)
+            self._release()
+
+    @property
+    def _fallback(self) -> Fallback:
+        return self.remote.fallback
 
     @property
     def _session(self) -> Session:
         return self.remote.host.session
+
+    def _release(self) -> None:
+        self._session.release(self.remote.model_id)
+        self._fallback.leave_comfyui_if_idle()
 
     def _add_settings_and_wrappers(self) -> None:
         self.set_attachments(_KEY, Settings())

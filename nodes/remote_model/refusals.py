@@ -17,6 +17,10 @@ _KNOWN_CODE = ("comfy.", "torch.nn.", f"{__package__}.")
 OUR_HOOK = "distri"  # A forward pre-hook under this key is no alteration either.
 
 
+class RefusedUnderAnyPlan(ValueError):
+    """Not even one worker could honour this, so Auto need not try its smaller plans."""
+
+
 def check_patcher(patcher: ModelPatcher, wants_patched_weights: bool) -> None:
     """Refuse the additions to a patcher that act on the host's model, which computes nothing."""
     if patcher.force_cast_weights:
@@ -64,7 +68,7 @@ def check_unaltered(
     by_patcher = tuple(key for key in object_patches if key.startswith("diffusion_model"))
     for change in sorted(alterations(model.diffusion_model) - at_load):
         if not change.startswith(by_patcher):
-            raise ValueError(
+            raise RefusedUnderAnyPlan(
                 f"A node has changed {change} in the loaded model itself, as seamless-tiling nodes "
                 "do, and the workers' model would not have that. Remove that node and load the "
                 "model anew, or run this workflow without Distri's nodes."
@@ -80,7 +84,9 @@ def check_override(override: object, plan: Plan) -> None:
 
 
 def refuse_model_patches(patches: Iterable[object], reason: str) -> NoReturn:
-    refuse(f"the model patch of {nodes_of(patches)}: it {reason}")
+    """Refuse patches for what they are. Those that only a split is in the way of use `refuse`."""
+    subject = f"the model patch of {nodes_of(patches)}: it {reason}"
+    raise RefusedUnderAnyPlan(f"Distri does not support {subject}. {_REMEDY}")
 
 
 def refuse_across_machines(patches: Iterable[object]) -> NoReturn:

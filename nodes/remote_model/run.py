@@ -124,7 +124,7 @@ class Run:
         self._machine: Machine | None = None  # `begin` measures it for `plan`.
         self._first_step: Step | None = None  # It is kept, as the run may have to choose again.
         self._needs_inference = model.inference.is_needed(clone.job.plan, clone.auto is not None)
-        self._is_plan_chosen = False  # True once the planner has replaced the clone's plan.
+        self.is_plan_chosen = False  # True once the planner has replaced the clone's plan.
         self._warnings = RunWarnings(self._session.status)
         self._set_up_for_plan()
         send = partial(send_calls, self._session, self._warnings)
@@ -187,6 +187,15 @@ class Run:
         self._show_plan(advice)
         self.phase = Phase.RUNNING
 
+    def plan_anew(self, clone: LoadedClone) -> None:
+        """After a failure in any phase, go back to PLANNING with what is left of Auto's choices."""
+        self._clone, self.is_plan_chosen, self.phase = clone, False, Phase.PLANNING
+        self._router.unpair()
+        self._set_job(replace(clone.job, controlnets=self.job.controlnets))
+        self._machine = self._model.planner.machine_for(self.job, clone.auto)
+        if self._first_step:
+            self._plan_again()
+
     def close(self) -> None:
         """Undo what the run has changed in the host. It may come in any phase."""
         self.phase = Phase.CLOSED
@@ -204,7 +213,7 @@ class Run:
     def use_clone(self, clone: LoadedClone) -> None:
         """Follow a clone that a node has loaded in mid-run, as a stock model's weights would."""
         job = replace(clone.job, controlnets=self.job.controlnets)
-        if self._is_plan_chosen:
+        if self.is_plan_chosen:
             job = replace(job, plan=self.job.plan, devices=self.job.devices)
         self._clone = clone
         self._set_job(job)
@@ -313,7 +322,7 @@ class Run:
             return False
         devices = devices or self.job.devices
         self._set_job(replace(self._job_without_hooks, plan=plan, devices=devices))
-        self._is_plan_chosen = True
+        self.is_plan_chosen = True
         self._set_up_for_plan()
         return True
 
@@ -367,6 +376,8 @@ class Run:
         job = self.job
         self._show_plan()
         line = f"{describe(job.plan)} on {', '.join(job.devices)}"
+        if self._clone.auto and (cause := self._model.planner.forced_by):
+            line = f"{line}. {cause}"
         self._host.comfy.show_plan(self._clone.node_ids, line)
         self._reservation.load(job, self._model_plan, self._budget, self._budget.state_bytes())
 

@@ -10,7 +10,7 @@ from comfy.patcher_extension import WrapperExecutor
 from torch import Tensor
 
 from . import controlnet
-from .comfy_types import CondsByPrompt
+from .comfy_types import CondsByPrompt, Options
 from .controlnet_shared_layers import load_shared_layers
 
 if TYPE_CHECKING:
@@ -54,24 +54,43 @@ def _begin_run(
     *args: Any,
     **kwargs: Any,
 ) -> Prepared:
-    remote = patcher.remote
+    def prepare(loaded: "RemotePatcher") -> Prepared:
+        return stock(loaded, latent_shape, conds, *args, **kwargs)  # This calls `load`.
+
+    remote, fallback = patcher.remote, patcher.remote.fallback
     remote.drop_run()  # A run is still open if it failed before ComfyUI would clean up.
     options = kwargs.get("model_options") or (args[0] if args else None) or patcher.model_options
+    in_workers = partial(_begin_in_workers, prepare, patcher, latent_shape, conds, options)
+    try:
+        with remote.host.session.status.noting_errors():
+            if patcher.settings.auto:  # No fallback makes up for a mistake in Set Devices.
+                patcher.settings.resolved(patcher.load_device, remote.host.joined_devices())
+            fallback.begin(patcher, latent_shape, prepare)
+            return fallback.attempt(in_workers, fallback.prepare_in_comfyui, is_load=True)
+    except BaseException:
+        remote.end_run()  # ComfyUI cleans up only after a preparation that has succeeded.
+        raise
+
+
+def _begin_in_workers(
+    prepare: Callable[["RemotePatcher"], Prepared],
+    patcher: "RemotePatcher",
+    latent_shape: Sequence[int],
+    conds: CondsByPrompt,
+    options: Options,
+) -> Prepared:
+    remote = patcher.remote
+    remote.drop_run()
     in_workers = []
     if controlnet.controlnets_of(conds.values()):
         denoiser = patcher.model.diffusion_model
         in_workers = controlnet.for_workers(conds, denoiser, options, *patcher.devices_and_dtype())
 
     with controlnet.leaving_unloaded(in_workers):
-        prepared = stock(patcher, latent_shape, conds, *args, **kwargs)  # This calls `load`.
+        prepared = prepare(patcher)
     patcher.caller_expects_patched_weights = False
-    try:
-        with remote.host.session.status.noting_errors():
-            run = remote.open_run(latent_shape, conds, controlnet.specs_of(in_workers))
-            controlnet.load_on_demand(in_workers, run.overrides)
-            load_shared_layers(remote.host.comfy, patcher, conds, run.overrides)
-            run.begin(host_patchers=prepared[2])
-    except BaseException:
-        remote.end_run()  # ComfyUI cleans up only after a preparation that has succeeded.
-        raise
+    run = remote.open_run(latent_shape, conds, controlnet.specs_of(in_workers))
+    controlnet.load_on_demand(in_workers, run.overrides)
+    load_shared_layers(remote.host.comfy, patcher, conds, run.overrides)
+    run.begin(host_patchers=prepared[2])
     return prepared

@@ -138,9 +138,13 @@ def test_auto_runs_what_the_set_nodes_run(server, hardware, name):
 def test_when_nothing_fits_it_says_by_how_much_and_what_would(server, hardware, limit):
     hardware(1, 1)
     limit(1e6)
-    with pytest.raises(PromptFailed, match=r"No plan fits.*lacks [\d.]+ GB on cpu.*would fit with"):
-        server.sample(WAN, auto())
-    assert "No plan fits" in server.status()["last_error"]["message"]
+    assert server.error(WAN, auto()) < TOLERANCE
+    run = server.status()["run"]
+    assert run["plan"] == "stock ComfyUI"
+    assert re.search(r"No plan fits.*lacks [\d.]+ GB on cpu.*would fit with", run["warning"])
+    limit(1e12)
+    assert server.error(WAN, auto()) < TOLERANCE
+    assert degrees(server) == {"cfg": 2}
 
 
 @full

@@ -51,6 +51,10 @@ class CaptureError(WorkerError):
     """A capture failed in a way that has left its worker unfit to go on."""
 
 
+class WorkerHung(WorkerError):
+    """No worker has advanced for as long as the hang timeout."""
+
+
 class WorkerInfo(NamedTuple):
     device: str
     pid: int
@@ -301,7 +305,7 @@ class Pool:
     def _hang_error(self, seconds: float) -> Exception:
         (rank, doing), *others = sorted(self._watchdog.suspects(self._busy_ranks()).items())
         doubts = "".join(f"It may be waiting for worker {n}, which {text}. " for n, text in others)
-        return WorkerError(
+        return WorkerHung(
             f"{self._name(rank)} hangs: it {doing}, and nothing has advanced for {seconds:.0f} s. "
             f"{doubts}{_AFTERWARDS} If it was only slow, raise DISTRI_HANG_SECONDS."
         )

@@ -22,6 +22,7 @@ from ..job import Job
 from ..payloads import CallResult
 from .pool import Pool, WorkerError
 
+STOCK_COMFYUI = "stock ComfyUI"  # This is the plan of a run that uses no worker.
 _STEPS_KEPT = 1000
 
 
@@ -94,6 +95,12 @@ class Status:
         self._link: Link | None = None
         self._exposed = 1.0  # The planner expects no compute to hide this part of the transfers.
         self._error: ErrorStatus | None = None
+        self._holds_back_errors = False
+        self._has_output = False  # A call under the present plan has given the sampler a result.
+
+    @property
+    def runs_in_comfyui(self) -> bool:
+        return self._run is not None and self._run["plan"] == STOCK_COMFYUI
 
     @contextmanager
     def doing(self, activity: str, workers: int) -> Iterator[None]:
@@ -109,15 +116,37 @@ class Status:
         try:
             yield
         except (ValueError, WorkerError, torch.cuda.OutOfMemoryError) as error:
-            self.note_error(str(error))
+            if not self._holds_back_errors:
+                self.note_error(str(error))
             raise
+
+    @contextmanager
+    def holding_back_errors(self) -> Iterator[None]:
+        """Within this no error is noted, since the caller may yet get round it."""
+        earlier, self._holds_back_errors = self._holds_back_errors, True
+        try:
+            yield
+        finally:
+            self._holds_back_errors = earlier
+
+    @contextmanager
+    def continuing(self) -> Iterator[None]:
+        """A record that begins within this goes on from the steps that the run has made so far."""
+        earlier, steps = self._run, self._steps
+        goes_on = earlier is not None and earlier["running"] and self._has_output
+        try:
+            yield
+        finally:
+            if goes_on and earlier and self._run:
+                self._steps, self._has_output = steps, True
+                self._run["exact"] &= earlier["exact"]
 
     def note_error(self, message: str) -> None:
         self._error = ErrorStatus(message=message, time=time.time())
 
     def begin(self, job: Job, advice: Advice | None = None, pictures: int = 1) -> None:
         plan = job.plan
-        self._steps = deque(maxlen=_STEPS_KEPT)
+        self._steps, self._has_output = deque(maxlen=_STEPS_KEPT), False
         self._link = advice.option.machine.link_for(plan) if advice else None
         self._exposed = advice.option.prediction.exposed_fraction if advice else 1
         self._run = RunStatus(
@@ -137,6 +166,32 @@ class Status:
             eager_because=None,
             steps=[],  # `snapshot` fills this in.
         )
+
+    def begin_in_comfyui(self, model: str, reason: str, warning: str) -> None:
+        """Begin the record of a run in which ComfyUI itself runs the model."""
+        self._steps, self._has_output = deque(maxlen=_STEPS_KEPT), False
+        self._run = RunStatus(
+            model=model,
+            plan=STOCK_COMFYUI,
+            exact=True,
+            verified=None,
+            proof=None,
+            running=True,
+            degrees=dict.fromkeys(DEGREES, 1),
+            split=[],
+            reason=reason,
+            warning=warning,
+            predicted_speedup=None,
+            waiting_is="measured",
+            fast_path=False,
+            eager_because=None,
+            steps=[],
+        )
+
+    def note_step_in_comfyui(self, step: int, seconds: float) -> None:
+        entry = self._entry_for(step)
+        entry["seconds"] += seconds
+        entry["skipped"] = False
 
     def note_warning(self, text: str) -> None:
         """Add a sentence to the run's warning, unless that has it already."""
@@ -160,9 +215,8 @@ class Status:
             waiting = max(waiting_seconds(Traffic(**own["traffic"]), self._link) for own in stats)
             waiting *= self._exposed
             self._run["waiting_is"] = "estimated"
-        if not self._steps or self._steps[-1]["step"] != step:
-            self._steps.append(StepStatus(step=step, seconds=0.0, waiting=0.0, skipped=True))
-        entry, seconds = self._steps[-1], max(result["seconds"] for result in results)
+        self._has_output |= not any(result["rejection"] for result in results)
+        entry, seconds = self._entry_for(step), max(result["seconds"] for result in results)
         entry["seconds"] += seconds
         entry["waiting"] += min(waiting, seconds)
         entry["skipped"] &= all(own["skipped"] for own in stats)
@@ -197,6 +251,11 @@ class Status:
             run=run,
             last_error=self._error,
         )
+
+    def _entry_for(self, step: int) -> StepStatus:
+        if not self._steps or self._steps[-1]["step"] != step:
+            self._steps.append(StepStatus(step=step, seconds=0.0, waiting=0.0, skipped=True))
+        return self._steps[-1]
 
     def _state_of(self, rank: int) -> str:
         if rank < self._active_workers:

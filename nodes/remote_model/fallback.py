@@ -1,0 +1,300 @@
+"""Keeps a run under Auto going after any failure: with a smaller plan, and last in ComfyUI.
+
+    any plan --> batch and CFG parallel --> one worker --> ComfyUI
+
+Only the piece of work that has failed is done again, so the sampler never notices. Failures are
+caught where the host hands work to the workers, whatever their kind. One that stock would meet too
+comes again in ComfyUI, and there it is raised.
+"""
+
+import logging
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import comfy.model_management
+import torch
+from comfy.model_base import BaseModel
+from torch import nn
+
+from ...parallel_core.runtime.host.pool import WorkerError, WorkerHung
+from .auto_limits import Level, Limit, first_sentence, message_of
+from .auto_plan import NoPlanFits
+from .host_weights import HostWeights
+from .refusals import RefusedUnderAnyPlan
+from .run import LoadedClone, Run
+from .workflow_key import prompt_has_auto, workflow_key
+
+if TYPE_CHECKING:
+    from .denoiser import RemoteDenoiser
+    from .patcher import RemotePatcher
+
+Result = TypeVar("Result")
+# Has ComfyUI load a patcher and the run's other models, with memory left for the run.
+Prepare = Callable[["RemotePatcher"], object]
+
+_WORKFLOWS_KEPT = 32
+
+log = logging.getLogger("distri")
+
+
+@dataclass
+class _Sampling:
+    """One sampler invocation under Auto. Unlike its `Run`, it goes on in ComfyUI."""
+
+    key: Hashable
+    prepare: Prepare
+    limit: Limit | None
+    restart: str | None = None  # If set, the run has had new workers once, for this reason.
+    fails_in_comfyui: bool = False
+
+
+class Fallback:
+    """Decides where one model's work is done. It lives in the host, as long as the model.
+
+    A model that has run in ComfyUI stays loaded there, as a stock one would, until ComfyUI unloads
+    it or a run can use the workers.
+
+    Attributes:
+        weights: Those of the host's denoiser.
+    """
+
+    def __init__(self, remote: "RemoteDenoiser", model: BaseModel) -> None:
+        self.weights = HostWeights(model.diffusion_model, remote.dtypes)
+        self._remote: RemoteDenoiser = weakref.proxy(remote)
+        self._model: BaseModel = weakref.proxy(model)
+        self._host, self._status = remote.host, remote.host.session.status
+        self._limits: dict[Hashable, Limit] = {}  # The keys are those of `workflow_key`.
+        self._sampling: _Sampling | None = None
+        # These are the patcher that ComfyUI has loaded last, and the one that outlives all clones.
+        self._patchers: Sequence[weakref.ref[RemotePatcher]] = ()
+        self._stock_denoiser: Callable[[], nn.Module | None] = lambda: None
+        self._must_refuse = False  # A sampler runs a MODEL that has not come through Auto.
+        self._is_attempting = False
+        self._awaits_load = False  # ComfyUI has loaded the model for the workers, and not since.
+
+    @property
+    def is_in_comfyui(self) -> bool:
+        return self.weights.are_real
+
+    @property
+    def is_idle_in_comfyui(self) -> bool:
+        return self.is_in_comfyui and not (self._sampling or self._is_attempting)
+
+    @property
+    def is_allowed(self) -> bool:
+        """Whether a failure may be got round. A Set node's user has asked for that very split."""
+        if self._sampling or self._must_refuse:
+            return not self._must_refuse
+        return self._patcher.settings.auto or prompt_has_auto()
+
+    def follow(self, patcher: "RemotePatcher") -> None:
+        """Take note of the patcher whose LoRAs and settings hold from now on."""
+        self._patchers = (weakref.ref(patcher), weakref.ref(patcher.parent or patcher))
+
+    def stand_in_for(self, stock_denoiser: nn.Module) -> None:
+        """Take note of the stock loader's network, which nodes before ours may refer to."""
+        self._stock_denoiser = weakref.ref(stock_denoiser)
+
+    def limited(self, clone: LoadedClone) -> LoadedClone:
+        """Return `clone` with what is left of Auto's choices in this run."""
+        if not (clone.auto and (sampling := self._sampling)):
+            return clone
+        if sampling.restart:
+            clone = replace(clone, warnings=(*clone.warnings, sampling.restart))
+        return replace(clone, auto=clone.auto.within(sampling.limit))
+
+    def begin(self, patcher: "RemotePatcher", shape: Sequence[int], prepare: Prepare) -> None:
+        """Begin a sampler's run where the last run of this workflow has ended up."""
+        self.follow(patcher)
+        self._sampling, limit, self._must_refuse = None, None, not patcher.settings.auto
+        if patcher.settings.auto:
+            key = workflow_key(patcher.history, shape)
+            limit = self._limits.get(key)
+            self._sampling = _Sampling(key, prepare, limit)
+        if limit and limit.level is Level.COMFYUI:
+            self._enter_comfyui(limit.message)
+        else:
+            self._leave_comfyui()
+
+    def end(self) -> None:
+        sampling, self._sampling, self._must_refuse = self._sampling, None, False
+        if sampling and sampling.fails_in_comfyui:
+            self._limits.pop(sampling.key, None)  # The workers were not at fault.
+
+    def attempt(
+        self,
+        in_workers: Callable[[], Result],
+        in_comfyui: Callable[[], Result],
+        is_load: bool = False,
+    ) -> Result:
+        """Do a piece of work in the workers, under ever smaller plans, or else in ComfyUI.
+
+        Of nested attempts only the outermost acts on a failure. So under CFG parallel, where the
+        second prompt's call comes within the first one's, both are made again in stock's order.
+        """
+        if self._is_attempting:
+            return in_comfyui() if self.is_in_comfyui else in_workers()
+        if not (self.is_in_comfyui or self.is_allowed):
+            return in_workers()
+        patcher = self._model.current_patcher
+        hooks = patcher.current_hooks if patcher else None
+
+        def restore_hooks() -> None:
+            if patcher:
+                patcher.apply_hooks(hooks)
+
+        with self._attempting():
+            has_failed = False
+            while not self.is_in_comfyui:
+                try:
+                    with self._status.holding_back_errors():
+                        if has_failed and not is_load and (run := self._remote.run):
+                            self._plan_anew(run)
+                            restore_hooks()
+                        return in_workers()
+                except Exception as error:
+                    self._step_back(error)
+                    has_failed = True
+            with self._noting_failure():
+                if self._awaits_load and not is_load:
+                    self._load_in_comfyui()
+                    restore_hooks()
+                return in_comfyui()
+
+    def evaluate(
+        self, in_workers: Callable[[], Result], in_comfyui: Callable[[], Result]
+    ) -> Result:
+        """Evaluate a step. Its calls make their own attempts, but the host's part may fail too.
+
+        A ControlNet may lack the memory that a worker holds, or a wrapper may read a weight.
+        """
+        if not self._sampling:
+            return in_workers()
+        if not self.is_in_comfyui:
+            try:
+                with self._status.holding_back_errors():
+                    return in_workers()
+            except Exception as error:
+                self._raise_if_cancelled(error)
+                if not self.is_in_comfyui:
+                    self._set_limit(Limit(Level.COMFYUI, message_of(error)))
+        with self._noting_failure():
+            if self._awaits_load:
+                self._load_in_comfyui()
+            return in_comfyui()
+
+    @contextmanager
+    def calling_in_comfyui(self) -> Iterator[None]:
+        stock = self._stock_denoiser()
+        with self.weights.standing_in_for(stock) if stock else nullcontext():
+            yield
+
+    def prepare_in_comfyui(self) -> Any:
+        """Have ComfyUI load the model for the sampler's run, as it would a stock one."""
+        assert self._sampling
+        self._awaits_load = False
+        return self._sampling.prepare(self._patcher)
+
+    def leave_comfyui_if_idle(self) -> None:
+        if self.is_idle_in_comfyui:
+            self._leave_comfyui()
+
+    @property
+    def _patcher(self) -> "RemotePatcher":
+        return next(patcher for reference in self._patchers if (patcher := reference()))
+
+    @contextmanager
+    def _attempting(self) -> Iterator[None]:
+        self._is_attempting = True
+        try:
+            with self._status.noting_errors():
+                yield
+        finally:
+            self._is_attempting = False
+
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        has_failed = False
+        try:
+            yield
+        except Exception as error:
+            has_failed = not _is_cancel(error)
+            raise
+        finally:
+            if self._sampling:
+                self._sampling.fails_in_comfyui = has_failed
+
+    def _raise_if_cancelled(self, error: Exception) -> None:
+        if _is_cancel(error) or (isinstance(error, WorkerError) and self._host.session.was_stopped):
+            raise error
+
+    def _step_back(self, error: Exception) -> None:
+        """Rule out what has failed."""
+        self._raise_if_cancelled(error)
+        sampling, run, message = self._sampling, self._remote.run, message_of(error)
+        if not (sampling and run) or isinstance(error, RefusedUnderAnyPlan | NoPlanFits):
+            # Free memory changes between runs, and the planner's answer takes no time.
+            return self._set_limit(Limit(Level.COMFYUI, message), not isinstance(error, NoPlanFits))
+        if _may_not_recur(error) and not sampling.restart:
+            sampling.restart = f"Auto has gone on with new workers. {first_sentence(message)}"
+            return None
+        level = Level(sampling.limit.level + 1 if sampling.limit else Level.WHOLE_IMAGE)
+        if run.is_plan_chosen:
+            level = max(level, Level.below(run.job.plan))
+        self._set_limit(Limit(level, message))
+
+    def _set_limit(self, limit: Limit, is_lasting: bool = True) -> None:
+        if sampling := self._sampling:
+            sampling.limit = limit
+            if is_lasting:
+                self._limits = dict(list(self._limits.items())[-_WORKFLOWS_KEPT:])
+                self._limits[sampling.key] = limit
+        if limit.level is Level.COMFYUI:
+            self._enter_comfyui(limit.message)
+
+    def _plan_anew(self, run: Run) -> None:
+        with self._status.continuing():
+            run.plan_anew(self._remote.clone)
+
+    def _enter_comfyui(self, message: str) -> None:
+        """Free the workers' memory, and give the host weights that ComfyUI can load."""
+        remote, patcher = self._remote, self._patcher
+        notice = patcher.notice_of(message)
+        notice.announce(self._host, patcher.load_device)
+        with self._status.continuing():
+            remote.leave_workers()
+            if self._sampling:
+                notice.begin_run(self._status)
+        if not self.is_in_comfyui:
+            patcher.unpatch_model()
+            self._model.manual_cast_dtype = remote.source.cast  # The workers may have had another.
+            self._model.device = patcher.offload_device
+            self.weights.make_real()
+            self._awaits_load = True
+
+    def _leave_comfyui(self) -> None:
+        """Have the host hold no weights again."""
+        if self.is_in_comfyui:
+            self._patcher.unpatch_model(None)
+            self.weights.restore_views()
+
+    def _load_in_comfyui(self) -> None:
+        patcher, self._awaits_load = self._patcher, False
+        if self._sampling:
+            self.prepare_in_comfyui()
+        elif patcher in comfy.model_management.loaded_models():
+            comfy.model_management.load_models_gpu([patcher])
+
+
+def _is_cancel(error: Exception) -> bool:
+    return isinstance(error, comfy.model_management.InterruptProcessingException)
+
+
+def _may_not_recur(error: Exception) -> bool:
+    """After a lack of memory or a broken capture, the session gives new workers an easier task."""
+    if isinstance(error, WorkerError):
+        return error.summary is None and not isinstance(error, WorkerHung)
+    return isinstance(error, torch.cuda.OutOfMemoryError)
