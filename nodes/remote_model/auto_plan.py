@@ -10,6 +10,8 @@ import torch
 from comfy.model_base import BaseModel
 
 from ...parallel_core import nested
+from ...parallel_core.comfyui.gguf.file import is_gguf
+from ...parallel_core.comfyui.lora import size_of
 from ...parallel_core.comfyui.setup import compute_dtype, obstacle_to_graphs
 from ...parallel_core.comfyui.trace import guessed_work, placed_weight_bytes, work_of
 from ...parallel_core.env import wants_eager
@@ -267,13 +269,18 @@ class AutoPlanner:
             work or guessed_work(model_plans.network, step.inputs),
             step.latent,
             step.prompts,
-            weights=self._weights,
+            weights=self._weights_of(job),
             footprint=budget.footprint(model_plans.with_tokens_split(job.plan), step.latent.shape),
             steps=step.steps,
             resident_percent=job.resident_percent,
             uses_graphs=not (step.has_code or obstacle_to_graphs() or wants_eager()),
             quantises_attention=self._quantises_attention,
         )
+
+    def _weights_of(self, job: Job) -> WeightBytes:
+        """A GGUF model's LoRAs stay on the device beside its weights, also under offload."""
+        own, loras = self._weights, size_of(job.lora_patches) if is_gguf(job.source.path) else 0
+        return replace(own, total=own.total + loras, min_resident=own.min_resident + loras)
 
     @cached_property
     def _weights(self) -> WeightBytes:
