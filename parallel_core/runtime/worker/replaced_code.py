@@ -42,6 +42,7 @@ class ReplacedCode:
         self._owners: dict[int, object] = {}  # These are the layers and their classes, by id.
         self._own_parts: dict[int, object] = {}  # These are the objects that have travelled, by id.
         self._earlier: _Attributes = {}  # This has all that has been set on layers since.
+        self._written: set[tuple[object, str]] = set()  # The code itself has set these of them.
         self._rejection: str | None = None  # The code's state may be spoilt, so a rejection lasts.
         self._loads = 0
 
@@ -52,7 +53,7 @@ class ReplacedCode:
         """Take these replacements in place of the last. The layers must have no wrappers."""
         _restore(self._earlier)
         self._replacements, self._earlier, self._rejection = [], {}, None
-        self._names, self._own_parts = names, {}
+        self._names, self._own_parts, self._written = names, {}, set()
         if code is None:
             self._deserializer = PatchDeserializer(self._device)
             return
@@ -101,12 +102,12 @@ class ReplacedCode:
     @contextmanager
     def leaving_no_trace(self) -> Iterator[None]:
         """Take off the layers what the code writes on them within the block, as in a proof."""
-        before, earlier = self._named_attributes(), dict(self._earlier)
+        before, earlier, written = self._named_attributes(), dict(self._earlier), set(self._written)
         try:
             yield
         finally:
             _restore(_changes(before, self._named_attributes()))
-            self._earlier = earlier
+            self._earlier, self._written = earlier, written
 
     def _install(self) -> None:
         layers = list(self._denoiser.modules())
@@ -157,7 +158,8 @@ class ReplacedCode:
         for place, earlier in _changes(before, after).items():
             value = after.get(place)
             is_own = id(value) in self._own_parts or _is_setting(value)
-            is_pure = is_pure and is_own and place not in self._earlier
+            is_pure = is_pure and is_own and place not in self._written
+            self._written.add(place)
             self._earlier.setdefault(place, earlier)
         return is_pure
 
