@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import random_models
+from environment import comfyui_has
 from families import FAMILIES
 from parallel_core.comfyui.gguf.weight import GGUFWeight
 from parallel_core.comfyui.lora import portable, size_of
@@ -179,7 +180,8 @@ def test_comfyui_can_run_it_with_loras(files, keeps_blocks, lowvram_bytes):
     patcher = opened(files[0])
     patcher = patcher.clone() if keeps_blocks else ModelPatcher(patcher.model, CPU, CPU)
     network = patcher.model.diffusion_model
-    assert patcher.model_size() == pytest.approx(files[0].stat().st_size, rel=0.01)
+    if comfyui_has("comfy/model_management.py", "t.nbytes"):  # An older one counts the values.
+        assert patcher.model_size() == pytest.approx(files[0].stat().st_size, rel=0.01)
     for patches in ({KEY: row(low_rank()) + ROWS["a segment"](files) + ROWS["LoHa"](files)}, {}):
         patcher.patches, expected = patches, stock_output(files, patches)
         patcher.patch_model(CPU, lowvram_bytes)

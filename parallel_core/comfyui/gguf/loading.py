@@ -58,6 +58,8 @@ def fit_to_layers(
     Only linears and convolutions keep a quantised weight. Models read the others, such as norms,
     embeddings and modulation tables, without the layer that would apply a LoRA, and they are small.
     """
+    # An older ComfyUI leaves gradients on. Torch could then not move a quantised weight.
+    model.diffusion_model.requires_grad_(False)
     layers = dict(model.diffusion_model.named_modules(remove_duplicate=False))
     for name, weight in weights.items():
         path, _, attribute = name.rpartition(".")

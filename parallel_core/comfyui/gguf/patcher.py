@@ -64,8 +64,9 @@ class GGUFPatcher(ModelPatcher):
             loras = LorasAtUse(key, self.patches[key], layers[key].weight, self.offload_device)
             wrappers[key] = [loras, *wrappers.get(key, ())]
         with Overrides() as overrides:
-            overrides.set(self, "patches", merged)
-            overrides.set(self, "weight_wrapper_patches", wrappers)
+            if len(merged) < len(self.patches):
+                overrides.set(self, "patches", merged)
+                overrides.set(self, "weight_wrapper_patches", wrappers)
             yield
 
     def _remove(self, kind: type) -> None:
