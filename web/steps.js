@@ -32,19 +32,25 @@ function column({ step, seconds, waiting, skipped }, longest) {
 
 const key = (name) => box("", box(`distri-swatch distri-${name}`), name);
 
-export function stepsView({ steps, waiting_is }) {
+export function stepsView({ steps, waiting_is, split }) {
   const drawn = steps.slice(-MOST_COLUMNS);
   const longest = Math.max(...drawn.map((step) => step.seconds));
   const computed = steps.filter((step) => !step.skipped);
   const skipped = steps.length - computed.length;
   const waiting = share(total(steps, "waiting"), total(steps, "seconds"));
+  const hasLinks = split.length > 0 || waiting > 0; // A run in ComfyUI has no workers.
   return section(
     drawn.length < steps.length ? `Steps (the last ${drawn.length} are drawn)` : "Steps",
     box("distri-chart", drawn.map((step) => column(step, longest))),
-    box("distri-legend distri-muted", key("computing"), key("waiting"), skipped && key("skipped")),
+    box(
+      "distri-legend distri-muted",
+      key("computing"),
+      hasLinks && key("waiting"),
+      skipped && key("skipped"),
+    ),
     row(steps.length === 1 ? "1 step" : `${steps.length} steps`, duration(total(steps, "seconds"))),
     computed.length && row("Median computed step", duration(median(computed))),
-    row(`Waiting on links (${waiting_is})`, percent(waiting)),
+    hasLinks && row(`Waiting on links (${waiting_is})`, percent(waiting)),
     skipped && row("Skipped", `${skipped} of ${steps.length}`),
   );
 }

@@ -13,6 +13,7 @@ from support.processes import eventually, gone
 from support.tolerance import TOLERANCE
 from support.workflows import (
     CFG,
+    FALLS_BACK,
     Workflow,
     auto,
     cache,
@@ -138,7 +139,7 @@ def test_auto_runs_what_the_set_nodes_run(server, hardware, name):
 def test_when_nothing_fits_it_says_by_how_much_and_what_would(server, hardware, limit):
     hardware(1, 1)
     limit(1e6)
-    assert server.error(WAN, auto()) < TOLERANCE
+    assert server.error(WAN, FALLS_BACK, auto()) < TOLERANCE
     run = server.status()["run"]
     assert run["plan"] == "stock ComfyUI"
     assert re.search(r"No plan fits.*lacks [\d.]+ GB on cpu.*would fit with", run["warning"])

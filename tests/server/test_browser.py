@@ -12,7 +12,7 @@ from environment import comfyui_dir
 from support.browser import Frontend, chromium
 from support.processes import eventually, gone
 from support.templates import NAMES, api_workflow, ids_of, shrunk, template
-from support.workflows import Workflow, patch
+from support.workflows import FALLS_BACK, Workflow, auto, patch
 
 pytestmark = pytest.mark.full
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -148,6 +148,22 @@ def test_markup_in_a_file_name_and_in_an_error_stays_text(front, server):
         server.sample(workflow.but(model=failing), patch(2))
     expect(front.panel.locator(".distri-error")).to_contain_text(f"{MARKUP} went wrong")
     assert front.panel.locator("img").count() == 0
+
+
+def test_panel_tells_of_a_run_in_comfyui(front, server):
+    def random(graph, model):
+        return graph.add("LateNoiseInUNet", model=model, start=0)
+
+    front.show_panel()
+    server.sample(Workflow(model=random), FALLS_BACK, auto())
+    expect(front.panel.locator(".distri-notice")).to_contain_text("LateNoiseInUNet")
+    expect(front.panel.locator(".distri-chart > div")).to_have_count(2)
+    expect(front.panel.locator(".distri-tag")).to_have_text(["exact"])
+    expect(front.panel.locator(".distri-split, .distri-error")).to_have_count(0)
+    text = front.panel.text_content()
+    assert text.count("fallen back to stock ComfyUI") == 1
+    assert "Fast path" not in text and "Waiting on links" not in text
+    assert front.errors == []
 
 
 NOTHING = {"transport": None, "workers": [], "run": None, "last_error": None}

@@ -11,6 +11,7 @@ from support.features import SD15, with_node
 from support.server import TELLS_FILES
 from support.tolerance import TOLERANCE, relative_error
 from support.workflows import (
+    FALLS_BACK,
     LAST,
     STOCK,
     auto,
@@ -41,7 +42,7 @@ def host(server):
 def check_fallback(server, workflow, split, cause, plan=IN_COMFYUI):
     """Check that the result is stock's, and that the log, the line and the status tell why."""
     stock, earlier = server.stock(workflow), len(server.log())
-    assert relative_error(server.sample(workflow, *split), stock) < TOLERANCE
+    assert relative_error(server.sample(workflow, FALLS_BACK, *split), stock) < TOLERANCE
     status, line = server.status(), host(server)["line"]
     run = status["run"]
     assert (run["plan"], run["exact"], run["running"]) == (plan, True, False)
@@ -146,7 +147,7 @@ def test_a_node_that_needs_a_copy_of_the_model(server):
 def test_a_node_that_reads_merged_weights_leaves_the_run_to_the_workers(server):
     workflow = WAN.but(model=with_node("ReadsMergedWeights"))
     check_changes_stock(server, workflow)
-    check_plain_run(server, workflow)
+    check_plain_run(server, workflow, FALLS_BACK)
     assert re.search("fallen back.*ReadsMergedWeights", server.log())
 
 
@@ -241,7 +242,7 @@ def test_what_fails_in_every_worker_is_paid_for_once(server, how, cause):
 @pytest.mark.parametrize("how", ["death", "memory"])
 def test_a_failure_that_does_not_recur_leaves_the_run_split(server, how, tmp_path):
     stock = server.stock(failing(how))
-    latent = server.sample(failing(how, str(tmp_path / "has failed")), auto())
+    latent = server.sample(failing(how, str(tmp_path / "has failed")), FALLS_BACK, auto())
     assert relative_error(latent, stock) < TOLERANCE
     status = server.status()
     assert len(status["run"]["split"]) == len(server.last_reports()) == 2
@@ -267,7 +268,7 @@ def test_workers_that_cannot_start(server):
 @full
 def test_a_run_that_began_with_a_cache_stays_approximate(server):
     workflow = WAN.but(model=with_node("LatePatch", start=5), sampler=(("steps", 7),))
-    latent = server.sample(workflow, auto(), cache("taylorseer"))
+    latent = server.sample(workflow, FALLS_BACK, auto(), cache("taylorseer"))
     run = server.status()["run"]
     assert torch.isfinite(latent).all() and any(step["skipped"] for step in run["steps"])
     assert (run["plan"], run["exact"], len(run["steps"])) == (IN_COMFYUI, False, 7)

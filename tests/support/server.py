@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import time
 from functools import cached_property
 from pathlib import Path
@@ -17,13 +18,14 @@ from environment import comfyui_has
 from families import FAMILIES
 from support.processes import eventually
 from support.tolerance import relative_error
-from support.workflows import LAST, STOCK
+from support.workflows import FALLS_BACK, LAST, STOCK
 
 # An older ComfyUI does not record which file a stock loader's model came from.
 TELLS_FILES = comfyui_has("comfy/sd.py", "cached_patcher_init")
 # An older ComfyUI takes any Flux to have the real number of heads.
 NARROW_FLUX = comfyui_has("comfy/model_detection.py", 'sum(dit_config["axes_dim"])')
 _HELPERS = [Path(__file__).with_name("helper_nodes"), HELPER_NODES]
+_MARKS = (STOCK, LAST, FALLS_BACK)
 _nonces = itertools.count()  # A new nonce makes ComfyUI run a node that it has cached.
 
 
@@ -137,7 +139,7 @@ class Server(ComfyServer):
         if ours_come_last:
             model = workflow.model(graph, model)
         sampler, sampler_inputs = "KSampler", {}
-        for node, inputs in (entry for entry in split or () if entry not in (STOCK, LAST)):
+        for node, inputs in (entry for entry in split or () if entry not in _MARKS):
             if node.endswith("Sampler"):
                 sampler, sampler_inputs = node, inputs
             else:
@@ -203,7 +205,14 @@ class Server(ComfyServer):
 
     def sample(self, workflow, *split):
         """Return the latent that our loader and the nodes of `split` give."""
-        return self.latent(self.graph(workflow, split))
+        if FALLS_BACK in split or all(node != "DistriAutoParallel" for node, _ in split):
+            return self.latent(self.graph(workflow, split))
+        # A fallback equals stock whatever is wrong with the workers, so none may go unnoticed.
+        earlier = len(self.whole_log())
+        latent = self.latent(self.graph(workflow, split))
+        fallback = re.search(r"Auto has (fallen|given up|gone on).*", self.whole_log()[earlier:])
+        assert not fallback, fallback[0]
+        return latent
 
     def error(self, workflow, *split):
         """Return the relative error of our latent against the stock one."""

@@ -102,6 +102,7 @@ def auto(approximate=False):
 
 
 CFG = ("DistriSetCFGParallel", {"enabled": True})
-# These two are no nodes. Among the nodes of a split, they tell `Server.graph` how to build it.
+# These three are no nodes. Among the nodes of a split, they tell `Server.graph` how to build it.
 STOCK = ("the stock loader, where ComfyUI tells its file", {})
+FALLS_BACK = ("Auto may leave the run to ComfyUI", {})
 LAST = ("our nodes come after the workflow's", {})
