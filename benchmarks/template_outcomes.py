@@ -10,7 +10,7 @@ import importlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
-from functools import cache, partial
+from functools import cache
 from types import CodeType
 from typing import Any
 
@@ -24,6 +24,7 @@ from official_templates import Node, Template, denoiser_of, takes
 from workload import pack_module
 
 _ONLY_IN_THE_PAGE = {"Note", "MarkdownNote", "Reroute", "PrimitiveNode"}
+_KEEP_STATE = {"SUPIRApply"}  # Only running their patches shows that, and then they are refused.
 
 
 class Outcome(Enum):
@@ -74,6 +75,8 @@ def _judge_model(file: str, nodes: tuple[Node, ...]) -> Finding:
 
     sites: dict[str, str] = {}  # This maps each site of a model patch to a node that uses it.
     for node in (node for node in nodes if takes(node, "MODEL")):
+        if node["type"] in _KEEP_STATE:
+            return Finding(Outcome.REFUSED, f"the node {node['type']}")
         patcher = _patched_as_by(node, denoiser)
         options = patcher.model_options["transformer_options"]
         try:
@@ -82,6 +85,9 @@ def _judge_model(file: str, nodes: tuple[Node, ...]) -> Finding:
         except ValueError:
             return Finding(Outcome.REFUSED, f"the node {node['type']}")
         used = [*options.get("patches", ()), *options.get("patches_replace", ())]
+        if takes(node, "MODEL_PATCH"):  # It chooses its sites by the family of that second model.
+            called = pack_module("nodes.remote_model.read_names").names_read_by(denoiser).options
+            used = [site for site in used if site in called]
         sites |= dict.fromkeys(used, node["type"])
 
     policy = pack_module("parallel_core.policies").policy_for(denoiser)
@@ -102,6 +108,7 @@ def _without_layers(name: str) -> nn.Module | None:
         return None
     denoiser = cls.__new__(cls)
     nn.Module.__init__(denoiser)
+    denoiser.num_heads = 1  # Anima's policy reads this for its sites.
     return denoiser
 
 
@@ -110,9 +117,7 @@ def _patched_as_by(node: Node, denoiser: nn.Module) -> Any:
     from comfy.model_patcher import ModelPatcher
 
     cpu = torch.device("cpu")
-    patcher, second_model = (ModelPatcher(model, cpu, cpu) for model in (denoiser, nn.Identity()))
-    # The model patch of a node with a MODEL_PATCH input holds that second model, to run it.
-    stand_in = partial(print, second_model) if takes(node, "MODEL_PATCH") else print
+    patcher, stand_in = ModelPatcher(denoiser, cpu, cpu), print
     words = _words_of(node["type"])
     for word in words:
         if word == "set_model_options_patch_replace":

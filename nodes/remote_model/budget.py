@@ -47,7 +47,9 @@ class Budget:
         # The instance's own method has been replaced by one that asks this budget.
         self._estimate = type(model).memory_required
         self._model_plan, self._plan = model_plan, job.plan
-        self._controlnets = [ControlNetSize(c.nbytes, c.blocks, c.width) for c in job.controlnets]
+        self._controlnets = [
+            ControlNetSize(c.nbytes, c.blocks, c.width, c.is_second_model) for c in job.controlnets
+        ]
         self._min_activations = 0 if is_cpu(job.devices[0]) else MIN_ACTIVATIONS_ON_A_GPU
         self._prompts = math.ceil(max(len(conds), 1) / job.plan.cfg)  # A replica has these.
         dtype = compute_dtype(model)

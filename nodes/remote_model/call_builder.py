@@ -17,14 +17,15 @@ from ...parallel_core.layers.model_patches import model_patches_in
 from ...parallel_core.nested import CONTROLNETS, Inputs
 from ...parallel_core.plan import token_degree
 from ...parallel_core.runtime.job import Call, Job
-from ...parallel_core.runtime.patch_serializer import PatchSerializer
+from ...parallel_core.runtime.patch_serializer import PatchSerializer, Reference
 from ...parallel_core.runtime.snapshots import Snapshots
-from . import node_names, refusals
+from . import host_vae, node_names, refusals
 from .comfy_types import Options
 from .context_windows import MovingWindows
 from .patch_pickling import serialize_patches, withholding_unfit
 from .read_names import ReadNames, names_read_by
 from .run_warnings import RunWarnings
+from .second_models import SecondModelReferences
 
 _PLAIN_TYPES = (*nested.PLAIN_TYPES, torch.dtype)
 # These options have done their work in the host by the time that a call is built.
@@ -48,6 +49,7 @@ class CallBuilder:
         self._model_plan, self._warnings = model_plan, warnings
         self._run_id = next(_run_ids)
         self._serializer = PatchSerializer()
+        self._second_models: SecondModelReferences | None = None
         self._snapshots = Snapshots()
         self._windows: MovingWindows | None = None
         self._has_seen_options = False
@@ -70,7 +72,7 @@ class CallBuilder:
             if any(map(machine_of, job.devices)):
                 overrides = code.get("override", {}).values()
                 refusals.refuse_across_machines([*model_patches, *overrides])
-            serialized = serialize_patches(self._serializer, code)
+            serialized = serialize_patches(self._serializer, code, partial(self._refer, job))
         if at_unknown_sites and job.plan.tp > 1:
             reason = "would see only some heads under tensor parallel"
             refusals.refuse_model_patches(at_unknown_sites, reason)
@@ -124,9 +126,15 @@ class CallBuilder:
             return {name: value for name, value in data.items() if self._model_reads(name)}, code
         # Other nodes' code may read any option, so all objects go with it, as far as they can.
         names = [name for name in data if name != "uuids" and objects_in(data[name])]
-        if objects := withholding_unfit({name: data.pop(name) for name in names}):
+        if objects := {name: data.pop(name) for name in names}:
+            objects = withholding_unfit(objects, partial(self._refer, job))
             code["patches"] = code.get("patches", {}) | objects
         return data, code
+
+    def _refer(self, job: Job, part: object) -> Reference | None:
+        """A VAE stays in the host, and a second model is in the workers already."""
+        self._second_models = self._second_models or SecondModelReferences(job.controlnets)
+        return host_vae.reference_to(part) or self._second_models(part)
 
     def _model_reads(self, option: str) -> bool:
         if option in _SCHEDULE_OPTIONS:

@@ -42,7 +42,7 @@ from ...parallel_core.plan import Plan
 from ...parallel_core.planning.controlnets import stack_size
 from ...parallel_core.policies import policy_for
 from ...parallel_core.policies.policy import class_name
-from ...parallel_core.runtime.job import ControlNetSpec, Job
+from ...parallel_core.runtime.job import ControlNetSpec, Job, controlnet_numbers
 from . import refusals
 from .call_builder import objects_in
 from .comfy_types import Cond, CondsByPrompt, Options
@@ -66,7 +66,6 @@ class _DeferredChain(NamedTuple):
 
 _MODEL_WRAPPER_OPTIONS = ("model_function_wrapper", "sampler_calc_cond_batch_function")
 _OWNERS = {getattr(comfy.controlnet, recipe.owner, None) for recipe in RECIPES.values()}
-_numbers = itertools.count()
 _descriptions: WeakKeyDictionary[nn.Module, _Description] = WeakKeyDictionary()
 
 
@@ -249,7 +248,7 @@ def _describe(controlnet: ControlNet) -> _Description:
             except ValueError:
                 config = {}
         as_built = refusals.alterations(build(config)) if config else set()
-        _descriptions[network] = _Description(next(_numbers), config, as_built)
+        _descriptions[network] = _Description(next(controlnet_numbers), config, as_built)
     return _descriptions[network]
 
 

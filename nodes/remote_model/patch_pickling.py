@@ -2,8 +2,8 @@
 
 import dis
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache, partial
 from pathlib import Path
 from types import CodeType, FunctionType
@@ -19,12 +19,16 @@ from torch import nn
 from ...parallel_core import nested
 from ...parallel_core.runtime.patch_serializer import (
     PatchSerializer,
+    Reference,
     SerializedPatches,
     try_pickling,
 )
 from ...parallel_core.runtime.withheld import Withheld
 from . import node_names, refusals
 from .comfy_types import Options
+
+# It returns what stands for a part in the pickle, or None. It may raise `CannotTravel`.
+Refer = Callable[[object], Reference | None]
 
 # No model patch may take a layer of a host's denoiser along, since the copy would lack its LoRAs.
 _HOST_LAYERS: WeakSet[nn.Module] = WeakSet()
@@ -36,37 +40,43 @@ def register_host_layers(base_model: BaseModel) -> None:
 
 
 def serialize_patches(
-    serializer: PatchSerializer, entries: dict[str, Options]
+    serializer: PatchSerializer, entries: dict[str, Options], refer: Refer = lambda _: None
 ) -> SerializedPatches:
     """Pickle options that hold code. `entries` has them by kind, as "override" or "patches"."""
     with nodes_by_value():
         try:
-            return serializer.serialize(entries, check_part)
+            return serializer.serialize(entries, partial(_inspect, refer))
         except Exception as error:
             # Try each part by itself, so that the error names the right node.
             for kind, values in entries.items():
                 for leaf in nested.leaves(values):
-                    _check_serializable(kind, leaf)
+                    _check_serializable(refer, kind, leaf)
             raise error
 
 
-def withholding_unfit(options: Options) -> Options:
+def withholding_unfit(options: Options, refer: Refer) -> Options:
     """Return `options` with a `Withheld` for each value that cannot travel."""
 
     def travelling(name: str, value: object) -> object:
         try:
-            try_pickling(value, partial(check_part, "patches"))
+            try_pickling(value, partial(_inspect, refer, "patches"))
         except Exception:  # An object's own code takes part in pickling, and may raise anything.
             return Withheld(name, type(value).__name__, callable(value))
         return value
 
-    with nodes_by_value() if options else nullcontext():
+    with nodes_by_value():
         return {name: travelling(name, value) for name, value in options.items()}
 
 
-def _check_serializable(kind: str, value: object) -> None:
+def _inspect(refer: Refer, kind: str, part: object) -> Reference | None:
+    if (reference := refer(part)) is None:
+        check_part(kind, part)
+    return reference
+
+
+def _check_serializable(refer: Refer, kind: str, value: object) -> None:
     try:
-        try_pickling(value, partial(check_part, kind))
+        try_pickling(value, partial(_inspect, refer, kind))
     except Exception as error:
         reason = str(error) if isinstance(error, CannotTravel) else f"cannot be pickled ({error})"
         if kind == "override":
@@ -83,7 +93,7 @@ class CannotTravel(Exception):
 def check_part(kind: str, part: object) -> None:
     """The serializer calls this for each object that it pickles."""
     if isinstance(part, ModelPatcher):
-        raise CannotTravel("runs a model of its own, which ComfyUI loads and unloads")
+        raise CannotTravel("holds a model of ComfyUI that it does not list in its models()")
     if type(part).__module__.startswith("comfy_aimdo"):  # Its objects hold the host's addresses.
         raise CannotTravel(
             "has weights that ComfyUI pages, unless it runs with --disable-dynamic-vram"

@@ -9,7 +9,8 @@ from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrapperExecutor
 from torch import Tensor
 
-from . import controlnet
+from ...parallel_core.hardware.devices import machine_of
+from . import controlnet, second_models
 from .comfy_types import CondsByPrompt, Options
 from .controlnet_shared_layers import load_shared_layers
 
@@ -89,7 +90,10 @@ def _begin_in_workers(
     with controlnet.leaving_unloaded(in_workers):
         prepared = prepare(patcher)
     patcher.caller_expects_patched_weights = False
-    run = remote.open_run(latent_shape, conds, controlnet.specs_of(in_workers))
+    specs = controlnet.specs_of(in_workers)
+    if not any(map(machine_of, remote.clone.job.devices)):  # There the first call refuses a patch.
+        specs += second_models.specs_of(options)
+    run = remote.open_run(latent_shape, conds, specs)
     controlnet.load_on_demand(in_workers, run.overrides)
     load_shared_layers(remote.host.comfy, patcher, conds, run.overrides)
     run.begin(host_patchers=prepared[2])

@@ -6,18 +6,22 @@ from dataclasses import replace
 from ...parallel_core.layers.model_patches import PatchRejected
 from ...parallel_core.runtime.host.session import Session
 from ...parallel_core.runtime.job import Call
-from . import node_names, refusals
+from . import host_vae, node_names, refusals
 from .run_warnings import RunWarnings
+
+# A patch of Z-Image's asks up to four times. One whose question keeps changing would never end.
+_MAX_QUESTIONS = 32
 
 
 def send_calls(
-    session: Session, warnings: RunWarnings, calls: dict[int, Call]
+    session: Session, warnings: RunWarnings, calls: dict[int, Call], questions: int = 0
 ) -> dict[int, object]:
     """Run one call on each replica named in `calls`, and return the outputs by replica.
 
     A call whose model patch resizes a feature map is sent again, unsplit. Where a patch mixes the
     samples of a cut batch, the output is that `PatchRejected`, for `BatchRouter`, which has the
-    whole batch. Any other rejection is an error that names the node.
+    whole batch. A call whose patch needs its VAE is sent again with the answer, and has had so many
+    `questions` before. Any other rejection is an error that names the node.
     """
     by_weights: dict[Hashable, dict[int, Call]] = {}
     for replica, call in calls.items():
@@ -27,14 +31,20 @@ def send_calls(
         rounds = [send_calls(session, warnings, alike) for alike in by_weights.values()]
         return {replica: output for outputs in rounds for replica, output in outputs.items()}
     outputs: dict[int, object] = dict(session.call(calls))
-    reasons = {
-        replica: str(output)
+    rejections = {
+        replica: output
         for replica, output in outputs.items()
         if isinstance(output, PatchRejected) and str(output) != PatchRejected.MIXES_SAMPLES
     }
-    unsplit_calls = {}
-    for replica, reason in reasons.items():
-        call = calls[replica]
+    again = {}
+    for replica, rejection in rejections.items():
+        call, reason = calls[replica], str(rejection)
+        if rejection.question and call.serialized_patches and questions < _MAX_QUESTIONS:
+            answers, key = call.serialized_patches.answers, rejection.question["key"]
+            if key not in answers:  # Another replica may have asked the same.
+                answers[key] = host_vae.answer(rejection.question)
+            again[replica] = call
+            continue
         if reason.startswith(PatchRejected.READS_OPTION):
             option = reason.removeprefix(PatchRejected.READS_OPTION)
             refusals.refuse(
@@ -44,7 +54,7 @@ def send_calls(
         if reason != PatchRejected.CHANGES_SIZE:
             refusals.refuse_model_patches(call.model_patches, reason)
         warnings.warn_unsplit(f"{node_names.nodes_of(call.model_patches)} {reason}")
-        unsplit_calls[replica] = replace(call, unsplit=True)
-    if unsplit_calls:
-        outputs |= send_calls(session, warnings, unsplit_calls)
+        again[replica] = replace(call, unsplit=True)
+    if again:
+        outputs |= send_calls(session, warnings, again, questions + 1)
     return outputs

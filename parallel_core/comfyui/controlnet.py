@@ -21,6 +21,7 @@ from ..offload.packing import WeightRef
 from ..overrides import Overrides
 from .controlnet_config import RECIPES, UNET, Config, build
 from .on_demand import loading_on_use
+from .second_model import SECOND_MODEL, SecondModel
 
 # Given a network, it returns the shards that this rank keeps of its weights.
 SpecsFor = Callable[[nn.Module], Mapping[WeightRef, ShardSpec]]
@@ -158,11 +159,15 @@ class ControlNets:
     """The ControlNets of one model in a worker, by the numbers that the host gave them.
 
     It lives as long as its `WorkerModel`. The host says before each run which ones to `keep`.
+
+    Attributes:
+        second_models: Those that a model patch holds and runs. No split enters them.
     """
 
     def __init__(self, denoiser: nn.Module, device: torch.device, specs_for: SpecsFor) -> None:
         self._denoiser, self._device, self._specs_for = denoiser, device, specs_for
         self._open: dict[int, _WorkerControlNet] = {}
+        self.second_models: dict[int, SecondModel] = {}
 
     @property
     def networks(self) -> dict[int, nn.Module]:
@@ -171,17 +176,24 @@ class ControlNets:
     @property
     def nbytes(self) -> int:
         weights = (weight for network in self.networks.values() for weight in network.parameters())
-        return sum(weight.nbytes for weight in weights if not weight.is_meta)
+        whole = sum(model.nbytes for model in self.second_models.values())
+        return whole + sum(weight.nbytes for weight in weights if not weight.is_meta)
 
     def keep(self, configs: Mapping[int, Config]) -> None:
         """Hold these ControlNets and no others. New ones have no weights until `fill`."""
+        self.second_models = {
+            number: self.second_models.get(number) or SecondModel(config, self._device)
+            for number, config in configs.items()
+            if config["class"] == SECOND_MODEL
+        }
         self._open = {
             number: self._open.get(number) or self._new(config)
             for number, config in configs.items()
+            if number not in self.second_models
         }
 
     def fill(self, number: int, weights: dict[str, Tensor]) -> None:
-        self._open[number].fill(weights)
+        (self._open.get(number) or self.second_models[number]).fill(weights)
 
     def for_proof(self, whole: bool) -> AbstractContextManager[None]:
         """Within this, each weight that is cut has made-up values, `whole` or as its shard.

@@ -143,6 +143,9 @@ class SplitModel:
     def _may_keep_state(self, inputs: Inputs) -> bool:
         if not self.model_plan.keeps_state:
             return False
+        # A cache would hold what a model patch adds between blocks, which it would then add twice.
+        if any(s.between_blocks for s in model_patches.sites_in(inputs, self.model_plan.sites)):
+            return False
         # A model patch in a block's place may run the block or not, so no state would line up.
         sites = (site for site, *_ in model_patches.model_patches_in(inputs))
         return model_patches.BLOCKS not in sites

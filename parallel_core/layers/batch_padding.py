@@ -5,7 +5,7 @@ NaN reaches this replica's result, the model patch did not use them, and the res
 A comparison can swallow NaN, so at a run's first step it also runs beside finite samples.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any, TypeGuard
@@ -16,7 +16,8 @@ from torch import Tensor
 from .. import nested
 from ..batch_part import BatchPart
 from ..nested import Inputs
-from .model_patches import ModelPatch, Options, PatchRejected, adapted, changed_options
+from .model_patches import ModelPatch, Options, PatchRejected, Site, adapted, changed_options
+from .patch_state import rolling_back
 
 
 class BatchPadding:
@@ -35,9 +36,13 @@ class BatchPadding:
         # Each of these is a boolean on the device, which is true if the padding reached a result.
         self._tainted: list[Tensor] = []
 
-    def adapt(self, inputs: Inputs) -> Inputs:
+    def adapt(self, inputs: Inputs, sites: Mapping[str, Site]) -> Inputs:
         """Return the call with each of its model patches wrapped."""
-        return adapted(inputs, lambda _, __, model_patch: partial(self._run, model_patch))
+
+        def wrap(site: str, _: Hashable, model_patch: ModelPatch) -> ModelPatch:
+            return partial(self._run, sites.get(site, Site()), model_patch)
+
+        return adapted(inputs, wrap)
 
     def check(self) -> None:
         """Raise if a model patch has mixed the samples.
@@ -47,12 +52,15 @@ class BatchPadding:
         if any(map(bool, self._tainted)):
             raise PatchRejected(PatchRejected.MIXES_SAMPLES)
 
-    def _run(self, model_patch: ModelPatch, *args: object, **kwargs: object) -> object:
-        output, written = self._run_padded(torch.nan, model_patch, args, kwargs)
+    def _run(self, site: Site, model_patch: ModelPatch, *args: Any, **kwargs: object) -> object:
+        shared = [args[0][key] for key in site.shared if len(args[0].get(key, ())) == 1]
+        trial = None
         if self._is_first_step:
-            again = self._run_padded(1.0, model_patch, args, kwargs)
-            for a, b in zip(*map(nested.tensors, ((output, written), again)), strict=False):
-                self._tainted.append((a != b).any() if a.shape == b.shape else torch.tensor(True))
+            with rolling_back(model_patch):
+                trial = self._run_padded(1.0, model_patch, args, kwargs, shared)
+        output, written = self._run_padded(torch.nan, model_patch, args, kwargs, shared)
+        for a, b in zip(*map(nested.tensors, ((output, written), trial)), strict=False):
+            self._tainted.append((a != b).any() if a.shape == b.shape else torch.tensor(True))
         for argument, values in written:  # The model may go on using the argument.
             argument.copy_(values)
         return output
@@ -63,13 +71,16 @@ class BatchPadding:
         model_patch: ModelPatch,
         args: tuple[object, ...],
         kwargs: dict[str, object],
+        shared: Sequence[Tensor],
     ) -> tuple[object, list[tuple[Tensor, Tensor]]]:
         """Return this part's result, and each argument that was written into, with its values."""
+        size = self._samples.size
         unpadded: list[Tensor] = []
         padded: dict[int, tuple[Tensor, Tensor]] = {}
 
         def pad(value: object) -> object:
-            if isinstance(value, Tensor) and value.shape[:1] == (self._samples.size,):
+            is_shared = any(value is tensor for tensor in shared)
+            if isinstance(value, Tensor) and value.shape[:1] == (size,) and not is_shared:
                 if id(value) not in padded:
                     padded[id(value)] = (value, self._padded(value, filler))
                 return padded[id(value)][1]

@@ -8,8 +8,9 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
+import torch
 from torch import Tensor
 
 from ..comm.group import Group
@@ -49,11 +50,20 @@ class Site:
 
     Attributes:
         banded: How many of the first arguments are feature maps, or their tokens.
+        tokens: For a site within a transformer's block, the keys that hold the image's tokens,
+            in the keywords, in a dict of arguments and in the result.
+        between_blocks: Whether the model calls it after each block, with that block's result.
+        shared: The keys in a dict of arguments whose one entry serves all samples of the batch.
+        heads: The layer's number of heads, if its options tell that and no argument has heads.
         by_head: Whether the first three arguments are queries, keys and values.
         blocks: How the model patches are called, if they replace a transformer's blocks.
     """
 
     banded: int = 0
+    tokens: tuple[str, ...] = ()
+    between_blocks: bool = False
+    shared: tuple[str, ...] = ()
+    heads: int | None = None
     by_head: bool = False
     blocks: BlockSite | None = None
 
@@ -61,7 +71,10 @@ class Site:
 class PatchRejected(Exception):
     """A model patch has done something that a split cannot reproduce, so the call is given up.
 
-    The one argument is one of the reasons below. In a message it follows the name of a node.
+    Its text is a reason, such as those below. In a message it follows the name of a node.
+
+    Attributes:
+        question: With `NEEDS_VAE`, what the host must compute before it sends the call again.
     """
 
     CHANGES_SIZE = "changes the size of a feature map"
@@ -69,6 +82,12 @@ class PatchRejected(Exception):
     KEEPS_STATE = "keeps state from call to call, which ComfyUI would not get back"
     USES_RANDOMNESS = "draws random numbers, which would differ from ComfyUI's"
     READS_OPTION = "reads the option "  # The option's key follows.
+    # The host answers this one, and shows it only when it gives up.
+    NEEDS_VAE = "needs the VAE again and again within one call"
+
+    def __init__(self, reason: str, question: Any = None) -> None:
+        super().__init__(reason)
+        self.question = question
 
 
 def model_patches_in(inputs: Inputs) -> list[tuple[str, Hashable, ModelPatch]]:
@@ -77,6 +96,11 @@ def model_patches_in(inputs: Inputs) -> list[tuple[str, Hashable, ModelPatch]]:
     added = ((site, dict(enumerate(row))) for site, row in options.get("patches", {}).items())
     rows = [*added, *options.get("patches_replace", {}).items()]
     return [(site, key, function) for site, row in rows for key, function in row.items()]
+
+
+def sites_in(inputs: Inputs, sites: Mapping[str, Site]) -> list[Site]:
+    """Return those of the model's `sites` at which the call has a model patch."""
+    return [sites[site] for site, *_ in model_patches_in(inputs) if site in sites]
 
 
 def adapted(inputs: Inputs, adapt: Callable[[str, Hashable, ModelPatch], ModelPatch]) -> Inputs:
@@ -126,7 +150,13 @@ def on_all_heads(inputs: Inputs, sites: Mapping[str, Site], group: Group, parts:
         qkv = (group.gather(t[..., : widths[group.rank]], 2, widths) for t in (query, key, value))
         return model_patch(*qkv, options)[..., own.start * size : own.stop * size].contiguous()
 
+    def tell_heads(heads: int, model_patch: ModelPatch, *args: object, **kwargs: Any) -> object:
+        with changed_options(kwargs["extra_options"], n_heads=lambda _: heads):
+            return model_patch(*args, **kwargs)
+
     def adapt(site: str, _: Hashable, model_patch: ModelPatch) -> ModelPatch:
+        if heads := sites[site].heads:
+            return partial(tell_heads, heads, model_patch)
         return partial(run, model_patch) if sites[site].by_head else model_patch
 
     return inputs if group.size == 1 else adapted(inputs, adapt)
@@ -175,9 +205,9 @@ def on_all_bands(inputs: Inputs, sites: Mapping[str, Site], group: Group, bands:
 def on_all_tokens(
     inputs: Inputs, sites: Mapping[str, Site], stacks: SplitStacks, blocks: Sequence[Block]
 ) -> Inputs:
-    """Under a split of the tokens, show whole streams to the model patches that replace a block.
+    """Under a split of the tokens, show all of them to model patches in a block or in its place.
 
-    If such a model patch calls the block, the block still runs on this rank's tokens alone.
+    If a model patch calls the block, the block still runs on this rank's tokens alone.
     """
 
     def run(
@@ -207,7 +237,7 @@ def on_all_tokens(
             )
 
         args = without_tuples(args, kinds)
-        if block.first:
+        if stacks.begins_at(block):
             stacks.enter(block, dict(zip(block.streams, map(args.get, kinds), strict=True)))
         else:
             args = map_streams(stacks.gathered, args)
@@ -217,18 +247,56 @@ def on_all_tokens(
         with changed_options(options, **{names.image_range: lambda _: image_range}):
             output = model_patch(with_tuples(args), extra | {"original_block": original_block})
         output = map_streams(cut, without_tuples(output, kinds))
-        if block.last:
+        if stacks.ends_at(block):
             streams = stacks.leave(block, tuple(output[name] for name in kinds))
             output |= dict(zip(kinds, streams, strict=True))
         return with_tuples(output)
 
     def adapt(site: str, key: Hashable, model_patch: ModelPatch) -> ModelPatch:
+        if site in sites and sites[site].tokens:
+            return partial(_within_block, sites[site], stacks, model_patch)
         names = sites.get(site, Site()).blocks
         if names is None or (block := _by_key(names, blocks).get(key)) is None:
             return model_patch
         return partial(run, names, block, model_patch)
 
     return adapted(inputs, adapt)
+
+
+@torch.compiler.disable
+def _within_block(
+    site: Site, stacks: SplitStacks, model_patch: ModelPatch, *args: Any, **kwargs: Any
+) -> object:
+    """Run a model patch whose arguments hold tokens, as `[B, tokens, ...]`, on all of them."""
+    current = stacks.current
+    tables = {id(own): whole for whole, own in current.arguments.values()}  # RoPE's is one.
+    gathered: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def whole_of(own: Tensor) -> object:
+        if id(own) not in tables and id(own) not in gathered:
+            gathered[id(own)] = (own, stacks.gathered_along_tokens(own))
+        return tables[id(own)] if id(own) in tables else gathered[id(own)][1]
+
+    def cut(whole: Tensor) -> Tensor:
+        if known := [own for table, own in current.arguments.values() if table is whole]:
+            return cast(Tensor, known[0])
+        is_grid = list(whole.shape[1:-1]) == list(current.grid)
+        flat = whole.flatten(1, -2) if is_grid else whole
+        if flat.shape[1] != current.tokens.lengths[IMAGE]:
+            raise PatchRejected(PatchRejected.CHANGES_SIZE)
+        own = current.tokens.cut(flat, IMAGE, 1)
+        return current.stack.shaped(own, whole) if is_grid else own
+
+    def mapped(change: Callable[[Tensor], object], named: object) -> Any:
+        if not isinstance(named, dict):
+            return named
+        return named | {k: change(named[k]) for k in site.tokens if named.get(k) is not None}
+
+    positional = [*map(whole_of, args[: site.banded]), *args[site.banded :]]
+    output = model_patch(*(mapped(whole_of, a) for a in positional), **mapped(whole_of, kwargs))
+    for own, whole in gathered.values():  # The model patch may have written into an argument.
+        own.copy_(cut(whole))
+    return cut(output) if isinstance(output, Tensor) else mapped(cut, output)
 
 
 def _by_key(names: BlockSite, blocks: Sequence[Block]) -> dict[Hashable, Block]:

@@ -181,7 +181,8 @@ def _seconds_to_change(workload: Workload, old: Option, new: Option) -> float:
     before, after = old.machine.names, new.machine.names
     if before == after and tp_ratios(old.plan) == tp_ratios(new.plan):
         return 0  # Every rank keeps the weights that it has.
-    seconds = (workload.weights.total + sum(workload.footprint.controlnets)) / _LOADING_RATE
+    beside = sum(workload.footprint.controlnets) + workload.footprint.second_models
+    seconds = (workload.weights.total + beside) / _LOADING_RATE
     if need_other_workers(before, after):
         seconds += _START_SECONDS
     return seconds

@@ -19,6 +19,7 @@ class ControlNetSize(NamedTuple):
     nbytes: int
     blocks: int  # A call runs so many, and each leaves a residual.
     width: int
+    is_second_model: bool = False
 
 
 def stack_size(network: nn.Module) -> tuple[int, int]:
@@ -37,7 +38,10 @@ def with_controlnets(
     controlnets: Sequence[ControlNetSize],
 ) -> Footprint:
     """Add the weights, attention layers and residuals of `controlnets`, for a latent of `shape`."""
-    footprint = replace(footprint, controlnets=tuple(c.nbytes for c in controlnets))
+    whole = sum(c.nbytes for c in controlnets if c.is_second_model)
+    controlnets = [controlnet for controlnet in controlnets if not controlnet.is_second_model]
+    cut = tuple(controlnet.nbytes for controlnet in controlnets)
+    footprint = replace(footprint, controlnets=cut, second_models=whole)
     blocks = sum(controlnet.blocks for controlnet in controlnets)
     if not (blocks and model_plan.policy):
         return replace(footprint, controlnet_layers=CONTROLNET_FRACTION * len(controlnets))

@@ -84,6 +84,7 @@ class Footprint:
         cached: The bytes that the feature cache keeps.
         controlnets: The bytes of each ControlNet's weights.
         controlnet_layers: Their attention layers together, as a fraction of the model's.
+        second_models: The bytes of those that model patches hold. They run whole, on all tokens.
         rows: The height of the latent if the model is a UNet, and otherwise 0.
         halvings: How often that UNet halves its feature maps.
         keeps_all_tokens: Whether every rank keeps all tokens, as when attention alone is split.
@@ -103,6 +104,7 @@ class Footprint:
     keeps_all_tokens: bool = False
     pictures: int = 1
     controlnet_layers: float = 0
+    second_models: float = 0
 
 
 class StateBytes(NamedTuple):
@@ -175,7 +177,7 @@ class RankMemory:
             position = layout_of(plan).position(rank)
             band, shard = bands[position.tokens], shards[position.tp]
         self.token_fraction, self._tp_fraction = band / sum(bands), shard / sum(shards)
-        if footprint.keeps_all_tokens:
+        if footprint.keeps_all_tokens or footprint.second_models:
             self.token_fraction = 1.0
         self.picture_fraction = picture_fraction(plan, footprint.pictures, rank)
         # A buffer has one slot for each band, and every slot is as large as the largest band.
@@ -198,6 +200,7 @@ class RankMemory:
         fraction = self.token_fraction + MICRO_BATCH_FRACTION * (micro_batches_of(self._plan) > 1)
         one_prompt = footprint.activations * fraction * self.picture_fraction
         lasting = state_bytes + sum(footprint.controlnets) * self._tp_fraction
+        lasting += footprint.second_models
         dequantised = max(footprint.dequantised * self._tp_fraction, footprint.adapted)
         return MemoryNeed(
             # If memory is short, ComfyUI runs the prompts one after another.

@@ -1,14 +1,17 @@
 """ComfyUI's Cosmos Predict2, and Anima, which adds an adapter for the text to it."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ..caching.signals import Signal
+from ..layers.model_patches import Site
 from ..layers.sequence.follow import along
 from ..layers.sequence.stack import Stack
 from ..layers.sequence.tokens import IMAGE, Tokens
 from ..layers.tensor.sharding import Shard
-from .policy import Policy, count_tokens
+from .policy import Policy, count_tokens, transformer_sites
 
 
 def _by_token(tokens: Tokens, value: Tensor) -> Tensor:
@@ -17,6 +20,16 @@ def _by_token(tokens: Tokens, value: Tensor) -> Tensor:
         return value
     own, frame_tokens = tokens.image, tokens.lengths[IMAGE] // value.shape[1]
     return value[:, torch.arange(own.start, own.stop, device=value.device) // frame_tokens]
+
+
+def _sites(model: Any) -> dict[str, Site]:
+    """An attention's patches get its inputs before their projections, so they have no heads."""
+    return {
+        **transformer_sites(model),
+        "attn1_patch": Site(banded=3, tokens=("q", "k", "v", "pe"), heads=model.num_heads),
+        "attn2_patch": Site(banded=1, tokens=("q", "pe"), heads=model.num_heads),
+        "mlp_patch": Site(tokens=("x",)),
+    }
 
 
 POLICIES = (
@@ -49,6 +62,7 @@ POLICIES = (
             ),
         ),
         signal=Signal("blocks.0.self_attn"),
+        sites=_sites,
         tokens=lambda model, shape: count_tokens(
             shape, (model.patch_temporal, model.patch_spatial, model.patch_spatial)
         ),

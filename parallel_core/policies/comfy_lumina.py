@@ -3,11 +3,14 @@
 from typing import Any
 
 from ..caching.signals import Signal
+from ..layers.model_patches import Site
 from ..layers.sequence.follow import along, boundaries
 from ..layers.sequence.stack import Stack
 from ..layers.sequence.tokens import IMAGE
 from ..layers.tensor.sharding import Shard
-from .policy import Policy
+from .policy import Policy, sites_with
+
+_AFTER_BLOCKS = Site(between_blocks=True, shared=("pe",))
 
 
 def _qkv(layer: Any) -> list[int]:
@@ -32,6 +35,7 @@ POLICIES = (
             Shard(of="FeedForward", columns=("w1", "w3"), rows=("w2",)),
         ),
         signal=Signal("noise_refiner.0.attention"),
+        sites=sites_with(noise_refiner=_AFTER_BLOCKS, double_block=_AFTER_BLOCKS),
         # In `layers` the text is in the image's stream, and is cut with it.
         stacks=tuple(
             Stack(

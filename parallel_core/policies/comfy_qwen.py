@@ -1,11 +1,12 @@
 """ComfyUI's Qwen-Image."""
 
 from ..caching.signals import Signal
+from ..layers.model_patches import Site
 from ..layers.sequence.follow import along, boundaries
 from ..layers.sequence.stack import Stack
 from ..layers.sequence.tokens import IMAGE, JOINT, TEXT
 from ..layers.tensor.sharding import Shard
-from .policy import Policy
+from .policy import Policy, sites_with
 
 POLICIES = (
     Policy(
@@ -34,6 +35,7 @@ POLICIES = (
             ),
         ),
         signal=Signal("transformer_blocks.0.attn"),
+        sites=sites_with(double_block=Site(between_blocks=True)),
         residuals=("control",),
         references=("ref_latents",),
     ),

@@ -7,12 +7,13 @@ embedding. Their thresholds are from the ComfyUI-TeaCache pack.
 from typing import Any
 
 from ..caching.signals import PLAIN_TIME, Curve, Signal
+from ..layers.model_patches import Site
 from ..layers.sequence.follow import along, per_frame
 from ..layers.sequence.stack import Stack
 from ..layers.sequence.tokens import IMAGE
 from ..layers.tensor.sharding import Shard
 from ..nested import Inputs
-from .policy import Policy
+from .policy import Policy, sites_with
 
 # fmt: off
 FIT_1B = Curve(
@@ -56,6 +57,7 @@ POLICIES = (
             Shard(of="WanAttentionBlock", columns=("ffn.0",), rows=("ffn.2",)),
         ),
         signal=Signal("time_projection", _curve, is_output=True),
+        sites=sites_with(double_block=Site(between_blocks=True), attn2_patch=Site(tokens=("x",))),
         cpu_factories=("sinusoidal_embedding_1d",),
         stacks=(
             Stack(

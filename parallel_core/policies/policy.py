@@ -35,6 +35,11 @@ def transformer_sites(model: nn.Module) -> Mapping[str, Site]:
     return {"post_input": Site(), BLOCKS: Site(blocks=COMFY_BLOCKS)}
 
 
+def sites_with(**others: Site) -> Callable[[nn.Module], Mapping[str, Site]]:
+    """For a transformer that calls model patches at other sites too."""
+    return lambda model: {**transformer_sites(model), **others}
+
+
 def count_tokens(shape: Sequence[int], patch_size: int | Sequence[int]) -> int:
     """Return how many tokens a latent of `shape` makes. One number is a square on each frame."""
     sides = [patch_size, patch_size] if isinstance(patch_size, int) else list(patch_size)

@@ -6,12 +6,13 @@ conditioning crosses the pipe once in a run, and the latent at every step. A run
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
 from .. import nested
+from ..comfyui.second_model import SecondModel
 from ..comm.downloads import differs, upload
 from ..nested import Inputs, Residuals
 from ..plan import layout_of, split, token_ratios
@@ -29,6 +30,7 @@ class InputEncoder:
         self._entries: dict[Hashable, int] = {}  # Each branch has one entry.
         self._sent: dict[tuple[int, int], list[Tensor]] = {}  # The key is (replica, entry).
         self._patch_tensors: defaultdict[int, set[int]] = defaultdict(set)  # The key is replica.
+        self._answers: defaultdict[int, set[str]] = defaultdict(set)  # So is this one's.
 
     def encode(
         self, replica: int, call: Call, image_tokens: int | None = None
@@ -81,7 +83,13 @@ class InputEncoder:
         kept = self._patch_tensors[replica] & patches.alive
         self._patch_tensors[replica] = kept | patches.tensors.keys()
         new = {number: (tensor, not tensor.is_cpu) for number, tensor in patches.tensors.items()}
-        return EncodedPatches(pickles=patches.pickles, tensors=new | dict.fromkeys(kept))
+        sent, self._answers[replica] = self._answers[replica], set(patches.answers)
+        answers = {
+            key: None if key in sent else (answer, any(t.is_cuda for t in nested.tensors(answer)))
+            for key, answer in patches.answers.items()
+        }
+        tensors = new | dict.fromkeys(kept)
+        return EncodedPatches(pickles=patches.pickles, tensors=tensors, answers=answers)
 
 
 class InputDecoder:
@@ -92,7 +100,15 @@ class InputDecoder:
         self._entries: dict[int, list[Tensor]] = {}
         self._deserializer = PatchDeserializer(device)
 
-    def decode(self, encoded: EncodedInputs, run: int) -> tuple[Inputs, object]:
+    def forget_patches(self) -> None:
+        self._deserializer.forget()
+
+    def decode(
+        self,
+        encoded: EncodedInputs,
+        run: int,
+        second_models: Mapping[int, SecondModel] | None = None,
+    ) -> tuple[Inputs, object]:
         """Return the call's arguments, and the model patches among them, if there are any."""
         entry, patches = encoded["entry"], encoded["patches"]
         tensors = self._entries[entry] = [
@@ -108,6 +124,8 @@ class InputDecoder:
         if not patches:
             return inputs, None
         self._deserializer.receive(patches["tensors"])
+        self._deserializer.receive_answers(patches["answers"])
+        self._deserializer.second_models = second_models or {}
         options = {
             kind: self._deserializer.deserialize(kind, pickled, run)
             for kind, pickled in patches["pickles"].items()

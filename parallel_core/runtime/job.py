@@ -3,6 +3,7 @@
 These objects stay in the host. `input_cache.py` and `host/placement.py` turn them into requests.
 """
 
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
@@ -19,6 +20,8 @@ from .patch_serializer import SerializedPatches
 from .payloads import BatchSlice, Fields, ModelId
 from .replacements import Replacements
 
+controlnet_numbers = itertools.count()
+
 
 @dataclass(frozen=True, eq=False)
 class ControlNetSpec:
@@ -32,10 +35,11 @@ class ControlNetSpec:
     # leaves a residual of this width. A UNet's ControlNet has zeros here.
     blocks: int = 0
     width: int = 0
+    is_second_model: bool = False  # If set, a model patch holds and runs it, and it is never cut.
 
     def largest_shard_bytes(self, plan: Plan) -> float:
         """The bytes on the rank that has the largest shard."""
-        ratios = tp_ratios(plan)
+        ratios = [1] if self.is_second_model else tp_ratios(plan)
         return self.nbytes * max(ratios) / sum(ratios)
 
 

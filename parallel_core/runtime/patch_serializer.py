@@ -12,7 +12,7 @@ import random
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
@@ -22,16 +22,18 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .. import nested
+from ..comfyui import second_model
+from ..comfyui.second_model import SecondModel
 from ..comm.downloads import differs, download
 from ..foreign_code import is_foreign, is_foreign_module
 from ..layers.model_patches import PatchRejected
 from .messages import is_plain_tensor
+from .remote_vae import RemoteVae, VaeOutline
 from .withheld import Tripwire, Withheld, tripwire_for
 
 # A pickle refers to some parts by their kind, and then what a worker needs to find or make them.
-_Reference = tuple[Any, ...]
-
-_OPAQUE = (Tensor, Tripwire)  # A worker never pickles the contents of these.
+Reference = tuple[Any, ...]
 
 _numbers = itertools.count()
 
@@ -59,9 +61,9 @@ class _Pickler(cloudpickle.Pickler):
 class _Unpickler(pickle.Unpickler):
     """Loads one such pickle in a worker. `resolve` turns each stand-in into its object."""
 
-    resolve: Callable[[_Reference], object]
+    resolve: Callable[[Reference], object]
 
-    def persistent_load(self, reference: _Reference) -> object:
+    def persistent_load(self, reference: Reference) -> object:
         return self.resolve(reference)
 
 
@@ -87,6 +89,8 @@ class SerializedPatches:
     pickles: dict[str, bytes]  # There is one for each kind: "patches" and "override".
     tensors: dict[int, Tensor]  # The pickles refer to these by their numbers.
     alive: frozenset[int]  # A later call may refer to these numbers, so workers keep them.
+    # These are the VAE's answers by their question's key. All calls of a run share the one dict.
+    answers: dict[str, object] = field(default_factory=dict)
 
 
 class PatchSerializer:
@@ -95,9 +99,10 @@ class PatchSerializer:
     def __init__(self) -> None:
         # Each tensor has its number, and a copy or an address by which a change is found.
         self._known = WeakIdKeyDictionary()
+        self._answers: dict[str, object] = {}
 
     def serialize(
-        self, values: Mapping[str, object], inspect: Callable[[str, object], _Reference | None]
+        self, values: Mapping[str, object], inspect: Callable[[str, object], Reference | None]
     ) -> SerializedPatches:
         """`values` are by kind. `inspect` sees every part of them, with its kind, and may raise.
 
@@ -106,7 +111,7 @@ class PatchSerializer:
         tensors: dict[int, Tensor] = {}
         self._forget_changed()
 
-        def reference(kind: str, value: object) -> _Reference | None:
+        def reference(kind: str, value: object) -> Reference | None:
             if is_plain_tensor(value):
                 tensors[number := self._number(value)] = value
                 return ("tensor", number, isinstance(value, nn.Parameter))
@@ -118,7 +123,7 @@ class PatchSerializer:
 
         pickles = {kind: _dumps(value, partial(reference, kind)) for kind, value in values.items()}
         alive = frozenset(number for number, _ in self._known.values())
-        return SerializedPatches(pickles, tensors, alive)
+        return SerializedPatches(pickles, tensors, alive, self._answers)
 
     def _forget_changed(self) -> None:
         """Inference tensors count no versions, so all are compared by value, in one read."""
@@ -145,6 +150,8 @@ class PatchDeserializer:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._tensors: dict[int, Tensor] = {}
+        self._answers: dict[str, object] = {}
+        self.second_models: Mapping[int, SecondModel] = {}  # They belong to the call's model.
         # Each kind has its last options, with the run and the pickle that they came from.
         self._sources: dict[str, tuple[int, bytes]] = {}
         self._options: dict[str, dict[str, object]] = {}
@@ -165,6 +172,19 @@ class PatchDeserializer:
                     received[number] = tensor.to(self._device if was_on_gpu else "cpu", copy=True)
         self._tensors = received
 
+    def receive_answers(self, answers: Mapping[str, tuple[object, bool] | None]) -> None:
+        """Take the `answers` of `EncodedPatches`, and drop all others."""
+        for key in self._answers.keys() - answers.keys():
+            del self._answers[key]
+        for key, new in answers.items():
+            if new is not None:
+                device = self._device if new[1] else torch.device("cpu")
+                self._answers[key] = nested.map_tensors(partial(Tensor.to, device=device), new[0])
+
+    def forget(self) -> None:
+        """Have the next call start from the host's objects, as this one has stopped halfway."""
+        self._sources.clear()
+
     def deserialize(
         self, kind: str, pickled: bytes, run: int, find: Callable[..., object] | None = None
     ) -> Any:
@@ -178,20 +198,32 @@ class PatchDeserializer:
             # A first pickling leaves notes on classes, which `requiring_purity` would take for a
             # change. So that one is done here.
             if find is None:  # Otherwise the caller does it, as it knows what to leave out.
-                _dumps(self._options[kind], lambda part: 0 if isinstance(part, _OPAQUE) else None)
+                _dumps(self._options[kind], lambda part: 0 if _is_opaque(part) else None)
         return self._options[kind]
 
-    def _resolve(self, find: Callable[..., object] | None, reference: _Reference) -> object:
+    def _resolve(self, find: Callable[..., object] | None, reference: Reference) -> object:
         kind, *details = reference
         if kind == "device":
             return self._device
         if kind == "withheld":
             return tripwire_for(Withheld(*details))
+        if kind == "vae":
+            return RemoteVae(VaeOutline(*details), self._answers)
+        if kind == second_model.SECOND_MODEL:
+            number, path = details
+            return self.second_models[number].part(path)
         if find and kind != "tensor":
             return find(*reference)
         number, is_parameter = details
         tensor = self._tensors[number]
         return nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor
+
+
+def _is_opaque(part: object) -> bool:
+    """Whether a worker leaves out the contents of this part, when it pickles patches again."""
+    if isinstance(part, Tensor | Tripwire | RemoteVae):
+        return True
+    return isinstance(part, nn.Module) and part in second_model.LAYERS
 
 
 @contextmanager
@@ -200,13 +232,19 @@ def requiring_purity(
 ) -> Iterator[None]:
     """Raise `PatchRejected` if `patches` change within the block, or random numbers are drawn.
 
-    The host's own copy would know nothing of either, and its nodes may count on both.
+    The host's own copy would know nothing of either, and its nodes may count on both. Only a patch
+    that has encoded an image may change, to keep the result: the host's copy would encode it too.
     """
     seen: list[Tensor] = []  # Holding them keeps their ids from being used again.
+    encodings: dict[RemoteVae, int] = {}
 
     def reference(part: object) -> object:
         if isinstance(part, Tripwire):
             return type(part).trip() if type(part).was_used else 0
+        if isinstance(part, RemoteVae):
+            return encodings.setdefault(part, part.encodings)
+        if isinstance(part, nn.Module) and part in second_model.LAYERS:
+            return repr(second_model.settings_of(part))
         if not isinstance(part, Tensor):
             return id(part) if is_left_out(part) else None
         seen.append(part)
@@ -220,5 +258,6 @@ def requiring_purity(
     yield
     if generator_states() != generators:
         raise PatchRejected(PatchRejected.USES_RANDOMNESS)
-    if _dumps(patches, reference) != state:
+    has_changed = _dumps(patches, reference) != state
+    if has_changed and all(vae.encodings == earlier for vae, earlier in encodings.items()):
         raise PatchRejected(PatchRejected.KEEPS_STATE)

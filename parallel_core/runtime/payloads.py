@@ -26,6 +26,17 @@ class EncodedPatches(TypedDict):
     # Each tensor that the pickles refer to by number, with whether it was on a GPU. None stands
     # for one that the worker already has. The worker drops those that are not listed.
     tensors: dict[int, tuple[Tensor, bool] | None]
+    answers: dict[str, tuple[object, bool] | None]  # The same goes for these, by a question's key.
+
+
+class Question(TypedDict):
+    """A model patch's call of a method of its VAE, which only the host can run."""
+
+    key: str  # This is a digest of all that follows.
+    vae: int
+    method: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
 
 class EncodedInputs(TypedDict):
@@ -49,7 +60,8 @@ class BatchSlice(TypedDict):
 class CallResult(TypedDict):
     """One rank's answer to a call."""
 
-    output: object  # Only a replica's first rank sends it, since all have the same.
+    # Only a replica's first rank sends it, since all have the same. It may be a `Question`.
+    output: object
     rejection: str | None  # If a model patch stopped the call, this is `PatchRejected`'s reason.
     seconds: float
     waited: float  # The part of those seconds that the rank's CPU waited for other ranks.

@@ -43,6 +43,7 @@ def test_each_outcome_is_told_from_the_nodes_that_would_run(tmp_path):
     written = ("split, by a written policy", "flux.model.Flux")
     no_model = ("set aside, as it samples no model", "API nodes, detectors, upscalers and the like")
     controlnet = ("QwenImageDiffsynthControlnet", "MODEL", "MODEL_PATCH")
+    stateful = ("SUPIRApply", "MODEL", "MODEL_PATCH")
     cases = {
         "plain": ([loader(FLUX), node("KSampler", "MODEL")], written),
         "in_a_subgraph": ([node("outer")], written),
@@ -50,10 +51,11 @@ def test_each_outcome_is_told_from_the_nodes_that_would_run(tmp_path):
         "api_only": ([node("SaveImage", "IMAGE")], no_model),
         "detector": ([loader("sam3.1_multiplex_fp16.safetensors")], no_model),
         "served_patch": ([loader(FLUX), node("SkipLayerGuidanceDiT", "MODEL")], written),
-        "bypassed_patch": ([loader(FLUX), node(*controlnet, mode=BYPASSED)], written),
+        "bypassed_patch": ([loader(FLUX), node(*stateful, mode=BYPASSED)], written),
+        "stateful_patch": ([loader(FLUX), node(*stateful)], ("refused", "the node SUPIRApply")),
         "second_model": (
-            [loader(FLUX), node(*controlnet)],
-            ("refused", "the node QwenImageDiffsynthControlnet"),
+            [loader("qwen_image_fp8_e4m3fn.safetensors"), node(*controlnet)],
+            ("split, by a written policy", "qwen_image.model.QwenImageTransformer2DModel"),
         ),
         "object_patch": (
             [loader(FLUX), node("FluxKVCache", "MODEL")],
@@ -84,7 +86,7 @@ def test_each_outcome_is_told_from_the_nodes_that_would_run(tmp_path):
 
     printed = coverage("--templates", tmp_path, "--list")
     assert outcomes_by_template(printed) == {name: case[1] for name, case in cases.items()}
-    assert re.search(r"split in all +5 +55.6% +160 +80.0%", printed)
+    assert re.search(r"split in all +6 +60.0% +170 +81.0%", printed)
 
 
 @pytest.mark.full

@@ -16,7 +16,7 @@ def _random(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(len(shape)))
 
 
-def _filled(model):
+def filled(model):
     weights = random_models.random_weights(model.state_dict(), dtype=torch.float32)
     model.load_state_dict(weights, assign=True)
     return model.eval().requires_grad_(False)
@@ -53,7 +53,7 @@ def _comfy(name, size=(6, 4), batch=2, arguments=None, tokens=7, frames=3, adjus
             family, batch, (frames, *size) if family.video else size, torch.float32
         )
         model = random_models.build(family)
-        model = _filled(adjust(model) if adjust else model)
+        model = filled(adjust(model) if adjust else model)
         time = list(inspect.signature(model.forward).parameters)[1]
         named = {"x": x, time: timestep, **named, "transformer_options": {}} | (arguments or {})
         return model, _caller(named, time, _one_tensor)
@@ -65,7 +65,7 @@ def _diffusers(name, inputs, **config):
     def make():
         import diffusers
 
-        model = _filled(getattr(diffusers, name)(**config))
+        model = filled(getattr(diffusers, name)(**config))
         return model, _caller(inputs | {"return_dict": False}, "timestep", lambda out: out[0])
 
     return make
@@ -76,7 +76,7 @@ def _unet(kind, **changes):
 
 
 def _block(build, *shapes):
-    return lambda: (_filled(build()), lambda model: model(*(_random(*shape) for shape in shapes)))
+    return lambda: (filled(build()), lambda model: model(*(_random(*shape) for shape in shapes)))
 
 
 def resnet(**options):
@@ -104,7 +104,7 @@ def _controlnet():
         residuals = model(prompt.x, hint, torch.full((2,), 500.0), prompt.context)
         return torch.cat([r.flatten() for stack in residuals.values() for r in stack])
 
-    return _filled(ControlNet(hint_channels=3, **config)), call
+    return filled(ControlNet(hint_channels=3, **config)), call
 
 
 def _transformer_block():
@@ -391,3 +391,5 @@ LONG = {
     ),
     "wan": _comfy("wan-small", (32, 42), 1, dim=640, ffn_dim=1728, num_heads=40, num_layers=2),
 }
+# Z-Image's ControlNet counts on the real number of blocks.
+PATCHED = {"z-image": _comfy("zimage-small", (14, 10), **_Z_IMAGE | {"n_layers": 30})}

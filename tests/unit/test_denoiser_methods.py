@@ -118,7 +118,7 @@ def encoded_steps(model):
     named["minimax_payload"] = {"seed": 1, "layout": layout}
     for step in (1, 2):
         inputs = {"x": [step * part for part in latents], "timestep": torch.tensor([9.0 / step])}
-        call = builder.build(mock.Mock(plan=plan), inputs | named)
+        call = builder.build(mock.Mock(plan=plan, replacements=None), inputs | named)
         ((_, encoded),) = encoder.encode(0, call)
         yield encoded
 

@@ -41,7 +41,7 @@ class Pipe:
         self.device.place([inputs, options])
         self.device.reads.clear()
         with self.device:
-            job = mock.Mock(plan=self._plan, devices=("cpu",))
+            job = mock.Mock(plan=self._plan, devices=("cpu",), replacements=None, controlnets=())
             call = self._builder.build(job, inputs | {"transformer_options": options})
             ((_, encoded),) = self._encoder.encode(0, call)
             frames = messages.encode(encoded)

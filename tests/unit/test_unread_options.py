@@ -25,7 +25,9 @@ def test_a_samplers_changing_notes_cost_no_graph_and_can_cross_a_network():
         notes = {"guard": threading.Lock(), "stage": step, "history": torch.zeros(step + 1)}
         options = notes | {"cache_device": torch.device("cpu"), "rope_options": {"scale_x": 2.0}}
         inputs = {"x": torch.ones(1, 16, 1, 4, 4), "handle": object()}
-        call = builder.build(mock.Mock(plan=plan), inputs | {"transformer_options": options})
+        call = builder.build(
+            mock.Mock(plan=plan, replacements=None), inputs | {"transformer_options": options}
+        )
         assert call.serialized_patches is None
         arrived = wire.decode(list(map(bytearray, wire.encode(call.inputs))))
         assert nested.tree_spec(arrived) == {

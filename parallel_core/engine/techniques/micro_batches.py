@@ -6,6 +6,7 @@ from typing import NoReturn
 
 from ...caching.skipping import Phase
 from ...layers.micro_batches.queue import BlockQueue
+from ...layers.model_patches import sites_in
 from ...layers.sequence.tokens import check_micro_batch_count
 from ...layers.tensor.sharding import split_layers
 from ...nested import Inputs
@@ -56,6 +57,9 @@ class MicroBatches(Technique):
     def run(self, forward: Forward, inputs: Inputs, mode: ExecutionMode) -> object:
         # A probe ends within its first block, where it compares all of the rank's tokens.
         if mode.unsplit or mode.phase is Phase.PROBE:
+            return forward(inputs)
+        # These model patches need all tokens at every block, so no micro-batch could run ahead.
+        if any(s.tokens or s.between_blocks for s in sites_in(inputs, self._model_plan.sites)):
             return forward(inputs)
         with self._queue.serving():
             return forward(inputs)

@@ -81,8 +81,9 @@ class TokenSplit(Technique):
         model_plan = self._model_plan
         given = [name for name in model_plan.residuals if inputs.get(name) is not None]
         inputs = inputs | {name: copy_lists(inputs[name]) for name in given}
-        with self._stacks.serving(attention, copies):
-            sites, blocks = model_plan.sites, model_plan.blocks
+        sites, blocks = model_plan.sites, model_plan.blocks
+        gathers_each = any(site.between_blocks for site in model_patches.sites_in(inputs, sites))
+        with self._stacks.serving(attention, copies, gathers_each):
             return forward(model_patches.on_all_tokens(inputs, sites, self._stacks, blocks))
 
 

@@ -65,7 +65,7 @@ class SplitStacks:
         self._head_counts: Sequence[int] | None = None  # The head has yet to gather these tokens.
         # Each pair is a list of residuals that the model reads, and the uncut values of that list.
         self._residuals: list[tuple[list[object], list[object]]] = []
-        self._unsplit = self.is_inside_model_patch = False
+        self._unsplit = self.is_inside_model_patch = self._gathers_each = False
 
     def wrap_attention(self, overrides: Overrides) -> None:
         """Send each block's self-attention to the function that `serving` is given."""
@@ -90,8 +90,14 @@ class SplitStacks:
             overrides.set(head, "forward", partial(self._run_head, head.forward))
 
     @contextmanager
-    def serving(self, attend: SplitAttention, residuals: list[list[object]]) -> Iterator[None]:
-        """Serve one call. The lists of `residuals`, read between blocks, are cut in place."""
+    def serving(
+        self, attend: SplitAttention, residuals: list[list[object]], gathers_each: bool = False
+    ) -> Iterator[None]:
+        """Serve one call. The lists of `residuals`, read between blocks, are cut in place.
+
+        With `gathers_each` every block is a stack of its own, so all between them is whole.
+        """
+        self._gathers_each = gathers_each
         self._split_attention, self._residuals = attend, [(row, row.copy()) for row in residuals]
         try:
             yield
@@ -102,6 +108,7 @@ class SplitStacks:
         finally:
             self._split_attention, self._pass, self._residuals = None, None, []
             self._ended_pass = self._head_counts = None
+            self._gathers_each = False
 
     @contextmanager
     def unsplit(self) -> Iterator[None]:
@@ -134,6 +141,12 @@ class SplitStacks:
     def tokens(self) -> Tokens:
         return self.current.tokens
 
+    def begins_at(self, block: Block) -> bool:
+        return block.first or self._gathers_each
+
+    def ends_at(self, block: Block) -> bool:
+        return block.last or self._gathers_each
+
     def cut(self, whole: Tensor, kind: Kind) -> Tensor:
         """Return this rank's part of a stream, in the form in which the blocks take it."""
         if kind is SIDE:
@@ -150,10 +163,17 @@ class SplitStacks:
         whole = layout.in_order(self._group.gather(real, 1, layout.counts), 1)
         return current.stack.shaped_as(kind, whole, own, current.grid if kind is IMAGE else ())
 
+    def gathered_along_tokens(self, own: Tensor) -> Tensor:
+        """Join all ranks' image tokens, which are in a stream's form or `[B, tokens, channels]`."""
+        if own.ndim > 3:
+            return self.gathered(own, IMAGE)
+        return self._group.gather(own, 1, self.tokens.image_counts)
+
     def _run_block(self, block: Block, run: BlockForward, arguments: Inputs) -> BlockOutput:
         if self._unsplit:
             return run(arguments)
-        first, last = (end and not self.is_inside_model_patch for end in (block.first, block.last))
+        ends = self.begins_at(block), self.ends_at(block)
+        first, last = (end and not self.is_inside_model_patch for end in ends)
         if first and self._split_attention is not None:
             self.enter(block, arguments)
         output = run(self._own_arguments(block, arguments, first))
@@ -229,7 +249,7 @@ class SplitStacks:
         if block.stack.keeps_tokens:
             self._pass = None
             return output
-        if block.stack.gathers_text:
+        if block.stack.gathers_text or self._gathers_each:
             output = self._with_whole_text(block, output)
         self._ended_pass = self._pass if block.stack.second else None
         tokens, grid, self._pass = self.tokens, self.current.grid, None

@@ -1,12 +1,16 @@
 """Sends a model's ControlNets to its workers, and drops those that no run uses."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ...comfyui.lora import in_batches
+from ...hardware.memory import gigabytes
 from ..job import ControlNetSpec, Job
 from ..payloads import ModelId
 from ..protocol import Request, Requests, request
+
+log = logging.getLogger("distri")
 
 
 class PlacedControlNets:
@@ -52,6 +56,10 @@ class PlacedControlNets:
         model, configs = self._model_id, {spec.number: spec.config for spec in wanted}
         self._ask_all(request(Requests.keep_controlnets, model=model, configs=configs))
         for spec in new:
+            if spec.is_second_model:
+                log.info(
+                    "Distri: sending a second model of %s to each worker", gigabytes(spec.nbytes)
+                )
             for batch in in_batches(spec.weights.items()):
                 self._ask_all(
                     request(

@@ -172,7 +172,8 @@ class Session:
                 if (tokens := own[0]["stats"]["image_tokens"]) and (key := residual_key(call)):
                     self._image_tokens[key] = tokens
                 reasons = [result["rejection"] for result in own if result["rejection"]]
-                outputs[replica] = PatchRejected(reasons[-1]) if reasons else own[0]["output"]
+                output = own[0]["output"]
+                outputs[replica] = PatchRejected(reasons[-1], output) if reasons else output
             return outputs
 
     def ask_for_proof(

@@ -16,6 +16,7 @@ from ...batch_part import BatchPart
 from ...comfyui import setup as comfy_setup
 from ...comfyui.lora import Patches
 from ...comfyui.on_demand import OnDemandWeights
+from ...comfyui.second_model import keeping_models_loaded
 from ...comfyui.setup import HostDescription
 from ...comfyui.source import Source
 from ...comm.group import Group
@@ -29,7 +30,7 @@ from ...layers.attention import OVERRIDE
 from ...layers.batch_padding import BatchPadding
 from ...layers.branch_state import StepInfo
 from ...layers.compiled import uncompiled
-from ...layers.model_patches import PatchRejected
+from ...layers.model_patches import PatchRejected, Site, model_patches_in
 from ...nested import Inputs
 from ...offload.residency import OffloadBuffer
 from ...overrides import Overrides
@@ -222,17 +223,23 @@ class Worker(Requests):
         mesh, info = self._groups.mesh, StepInfo(**step_info)
         started, waited_before = time.perf_counter(), mesh.waits.seconds
         engine = self._engine_for(model, Plan(**plan), eager_because)
-        arguments, model_patches = self._inputs.decode(inputs, info.run)
-        arguments = self._models[model].controlnets.with_features(arguments)
+        controlnets = self._models[model].controlnets
+        arguments, model_patches = self._inputs.decode(inputs, info.run, controlnets.second_models)
+        arguments = controlnets.with_features(arguments)
         self._most_samples = max(self._most_samples, len(nested.tensors(arguments)[0]))
         vote = self._vote if shares_batch else bool
         forward = partial(engine.call, step_info=info, agree=vote, unsplit=unsplit)
         output, rejection = None, None
         try:
             with self._replaced[model].in_force(), self._replaced[model].requiring_purity():
-                output = self._checking_patches(forward, arguments, model_patches, batch_slice)
+                output = self._checking_patches(
+                    forward, arguments, model_patches, batch_slice, engine.model_plan.sites
+                )
         except PatchRejected as error:
-            rejection = str(error)
+            output, rejection = error.question, str(error)
+            self._inputs.forget_patches()
+            if error.question:  # The call will come again, and must not find its own half.
+                engine.forget()
         if self._device.type == "cuda":
             torch.cuda.current_stream().synchronize()
         return CallResult(
@@ -437,8 +444,11 @@ class Worker(Requests):
         inputs: Inputs,
         model_patches: object,
         batch_slice: BatchSlice | None,
+        sites: Mapping[str, Site],
     ) -> object:
         """Run `forward`. Raises `PatchRejected` if a model patch would act otherwise in ComfyUI."""
+        if not model_patches:
+            return forward(inputs)
         padding = None
         if batch_slice:
             padding = BatchPadding(
@@ -446,8 +456,12 @@ class Worker(Requests):
                 batch_slice["cond_or_uncond"],
                 batch_slice["is_first_step"],
             )
-        with requiring_purity(model_patches, self._device) if model_patches else nullcontext():
-            output = forward(padding.adapt(inputs) if padding else inputs)
+        each = [patch for *_, patch in model_patches_in(inputs)]
+        with (
+            requiring_purity(model_patches, self._device),
+            keeping_models_loaded(each, self._device),
+        ):
+            output = forward(padding.adapt(inputs, sites) if padding else inputs)
         if padding:
             padding.check()
         return output
