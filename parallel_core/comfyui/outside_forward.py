@@ -1,45 +1,24 @@
 """A worker's side of work outside the forward, such as a text refiner that `extra_conds` calls."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from .. import nested
 from ..nested import Inputs
 from ..overrides import Overrides
 from . import input_objects
 
-if TYPE_CHECKING:
-    from .rank_weights import RankWeight
 
-_NEED_THEIR_DTYPE = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
-
-
-@contextmanager
-def taking_any_dtype(weights: Iterable["RankWeight"]) -> Iterator[None]:
-    """Within this, no layer raises because a node has chosen another dtype than its weight's.
-
-    The weight is cast to the input's, as it is wherever ComfyUI pages weights. But the host's
-    weights show the file's dtype, so a node that takes that one means the model's.
-    """
-
-    def run(
-        weight: "RankWeight", forward: Callable[..., object], x: Tensor, *args: Any, **kwargs: Any
-    ) -> object:
-        return forward(x.to(weight.dtype) if x.dtype == weight.mapped.dtype else x, *args, **kwargs)
-
-    with Overrides() as overrides:
-        for weight in weights:
-            layer, name = weight.ref
-            casts = getattr(layer, "comfy_cast_weights", True)
-            if name == "weight" and isinstance(layer, _NEED_THEIR_DTYPE) and not casts:
-                overrides.set(layer, "comfy_cast_weights", True)
-                overrides.set(layer, "forward", partial(run, weight, layer.forward))
-        yield
+def casting_weights(denoiser: nn.Module) -> Overrides:
+    """Have each layer take any dtype that a node chooses, as where ComfyUI pages weights."""
+    overrides = Overrides()
+    for layer in denoiser.modules():
+        is_strict = isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d)
+        if is_strict and not getattr(layer, "comfy_cast_weights", True):
+            overrides.set(layer, "comfy_cast_weights", True)
+    return overrides
 
 
 def run_method(denoiser: nn.Module, path: str, args: list[Any], kwargs: Inputs) -> object:

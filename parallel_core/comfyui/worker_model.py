@@ -37,7 +37,7 @@ from .formats import format_of, is_quantised, stored_bytes
 from .gguf.rank_loras import RankLoras, takes_loras_at_use
 from .lora import Patches, failing_loudly, restored
 from .on_demand import loading_on_use
-from .outside_forward import run_method, taking_any_dtype
+from .outside_forward import casting_weights, run_method
 from .rank_weights import KEY_PREFIX, RankWeight, weights_of_rank
 from .source import Source
 
@@ -115,7 +115,7 @@ class WorkerModel:
 
     def call_method(self, path: str, args: list[object], kwargs: Inputs) -> object:
         """Run one of the denoiser's methods that the host calls outside the forward."""
-        with taking_any_dtype(self.weights):
+        with casting_weights(self._denoiser):
             return run_method(self._denoiser, path, args, kwargs)
 
     @contextmanager
