@@ -8,7 +8,7 @@ from comfy_server import PromptFailed
 from support.adapters import adapter, with_lora
 from support.gguf_models import gguf_pair
 from support.tolerance import TOLERANCE, relative_error
-from support.workflows import CFG, offload, sequence, tp, workflow_of
+from support.workflows import CFG, auto, offload, sequence, tp, workflow_of
 
 full = pytest.mark.full
 pytestmark = pytest.mark.keeps_models
@@ -107,3 +107,12 @@ def test_an_inferred_policy_cuts_the_blocks(server):
     assert error(server, humo, "Q4_K", tp(2)) < TOLERANCE
     assert server.status()["run"]["verified"] is True
     assert all(report["traffic"]["exact"]["all_reduces"] for report in server.last_reports())
+
+
+@full
+@pytest.mark.parametrize("family", ["flux-small", "sd15-small"])
+def test_auto_cuts_the_weights_when_dequantising_is_most_of_the_work(server, hardware, family):
+    """With slow memory and a free link, no other split of one prompt gains as much."""
+    hardware(1, 1, link=1e13, matmul=1e14, convolution=1e14, attention=1e14, memory=1e8)
+    assert error(server, workflow_of(family, sampler=(("cfg", 1.0),)), "Q4_K", auto()) < TOLERANCE
+    assert server.status()["run"]["plan"] == "tensor parallel 2"

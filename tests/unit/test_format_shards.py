@@ -11,9 +11,11 @@ from parallel_core.comfyui.gguf.weight import GGUFWeight, Layout
 from parallel_core.layers.tensor.shard_spec import ShardSpec
 from parallel_core.layers.tensor.sharding import Shard, Sharding
 from parallel_core.offload.packing import stored_tensors
+from parallel_core.overrides import Overrides
+from parallel_core.proof.activations import round_anew
 from support.adapters import adapter
 from support.gguf_models import QUANTISED_TYPES, encoded
-from support.quantised import packed
+from support.quantised import FORMATS, packed
 from support.tolerance import relative_error
 
 BLOCK_SCALED = ["TensorCoreNVFP4Layout", "TensorCoreMXFP8Layout"]
@@ -79,6 +81,45 @@ def test_heads_of_72_channels_are_shared_out_in_whole_blocks(layout):
     rule = Shard(of="ModuleDict", units="heads", columns=("to_q",), rows=("to_out",))
     specs = [Sharding(attention, [rule], rank, 3).specs[row, "weight"] for rank in range(3)]
     assert [shard_of(row.weight, spec).shape[1] // 72 for spec in specs] == [8, 4, 4]
+
+
+def quantising_linear(stored):
+    """Return ComfyUI's layer as a Blackwell card has it, with a stand-in for the kernel."""
+    import comfy.ops
+
+    layer = comfy.ops.mixed_precision_ops({}, torch.float32).Linear(1024, 64, bias=False)
+    layer.load_state_dict(dict(stored), strict=False)
+    layer._forward = lambda x, weight, _: x.dequantize() @ weight.dequantize().T
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("kind", "extras", "rounds_alike"),
+    [
+        ("mxfp8", {}, True),
+        ("nvfp4", {"input_scale": torch.tensor(0.1)}, True),
+        ("nvfp4", {}, False),
+    ],
+)
+@torch.inference_mode()
+def test_a_row_rounds_its_inputs_as_the_whole_does_or_as_the_proof_expects(
+    kind, extras, rounds_alike
+):
+    """Without a stored scale, NVFP4 scales the inputs by their largest, which one rank has."""
+    stored, x = FORMATS[kind](torch.randn(64, 1024)) | extras, torch.randn(48, 1024)
+    x[:, 5] *= 40
+    whole, parts = quantising_linear(stored), []
+    for own in (range(1), range(1, 2)):
+        spec, row = ShardSpec.of_segments(1, [1024], own, 2), quantising_linear(stored)
+        row.weight = nn.Parameter(shard_of(whole.weight, spec), requires_grad=False)
+        parts.append(row(spec.take(x)))
+    expected = whole(x)
+    assert relative_error(expected, x @ whole.weight.dequantize().T) > 0.01
+    with Overrides() as overrides:
+        round_anew(whole, overrides)
+        rounding = relative_error(whole(x), expected)
+    difference = relative_error(sum(parts), expected)
+    assert difference < 1e-5 if rounds_alike else 1e-3 < difference < rounding
 
 
 @pytest.mark.parametrize("kind", QUANTISED_TYPES)

@@ -6,6 +6,7 @@ from dataclasses import replace
 import gguf
 import pytest
 import torch
+from torch import nn
 
 import random_models
 from families import FAMILIES
@@ -19,6 +20,7 @@ from parallel_core.planning.machine import Device, Speed
 from parallel_core.planning.memory import Footprint, RankMemory
 from parallel_core.planning.tally import Tally
 from support.gguf_models import write_pair
+from support.quantised import packed
 from support.server import NARROW_FLUX
 from workload import Case, as_one_rank, busiest_rank
 
@@ -68,6 +70,20 @@ def test_two_ranks_hold_little_more_than_half_of_a_full_size_flux(tmp_path, kind
         held = sum(stored_bytes(w.cut(w.mapped.to(META))) for w in model.weights)
         assert 0.5 < held / path.stat().st_size <= 0.55
         assert held == model.shard_bytes
+
+
+@torch.inference_mode()
+def test_nvfp4_is_dequantised_only_on_cards_without_its_kernels():
+    layer = nn.Linear(256, 128)
+    layer.weight = nn.Parameter(packed(layer.weight, "TensorCoreNVFP4Layout"), requires_grad=False)
+    from parallel_core.comfyui.dequantising import dequantised_bytes, dequantising_loads
+
+    assert stored_bytes(layer.weight) == 128 * (256 // 2 + 256 // 16) + 4
+    assert not dequantising_loads(layer, torch.bfloat16)
+    layer._full_precision_mm = True
+    assert dequantised_bytes(layer, torch.bfloat16) == 2 * 128 * 256
+    moved = dequantising_loads(layer, torch.bfloat16)[layer].weights
+    assert moved == stored_bytes(layer.weight) + 2 * 128 * 256
 
 
 @pytest.fixture(scope="module")
