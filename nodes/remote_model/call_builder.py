@@ -74,8 +74,10 @@ class CallBuilder:
                 refusals.refuse_across_machines([*model_patches, *overrides])
             serialized = serialize_patches(self._serializer, code, partial(self._refer, job))
         if at_unknown_sites and job.plan.tp > 1:
-            reason = "would see only some heads under tensor parallel"
-            refusals.refuse_model_patches(at_unknown_sites, reason)
+            nodes = node_names.nodes_of(at_unknown_sites)
+            refusals.refuse(
+                f"the model patch of {nodes}: it would see only some heads under tensor parallel"
+            )
         for name, value in [*data.items(), *inputs.items()]:
             if name not in ("uuids", "transformer_options") and (objects := objects_in(value)):
                 nodes = node_names.nodes_of(objects, name)
