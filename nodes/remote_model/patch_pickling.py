@@ -93,7 +93,7 @@ class CannotTravel(Exception):
 def check_part(kind: str, part: object) -> None:
     """The serializer calls this for each object that it pickles."""
     if isinstance(part, ModelPatcher):
-        raise CannotTravel("holds a model of ComfyUI that it does not list in its models()")
+        raise CannotTravel("holds a model of its own, and does not list it for ComfyUI to load")
     if type(part).__module__.startswith("comfy_aimdo"):  # Its objects hold the host's addresses.
         raise CannotTravel(
             "has weights that ComfyUI pages, unless it runs with --disable-dynamic-vram"

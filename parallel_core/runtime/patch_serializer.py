@@ -242,6 +242,8 @@ def requiring_purity(
         if isinstance(part, Tripwire):
             return type(part).trip() if type(part).was_used else 0
         if isinstance(part, RemoteVae):
+            if part.rejection:
+                raise part.rejection
             return encodings.setdefault(part, part.encodings)
         if isinstance(part, nn.Module) and part in second_model.LAYERS:
             return repr(second_model.settings_of(part))

@@ -32,12 +32,14 @@ class RemoteVae:
 
     Attributes:
         encodings: How often it has encoded. A patch may keep the result, and so change.
+        rejection: What it has raised, in case the patch has caught it.
     """
 
     def __init__(self, outline: VaeOutline, answers: Mapping[str, object]) -> None:
         """`answers` are by their question's key, and grow during the run."""
         self._outline, self._answers = outline, answers
         self.encodings = 0
+        self.rejection: PatchRejected | None = None
 
     def __getattr__(self, name: str) -> object:
         if name in self._outline.values:
@@ -45,7 +47,8 @@ class RemoteVae:
         if name in self._outline.methods:
             return partial(self._ask, name)
         if name in self._outline.objects:
-            raise PatchRejected(f"uses the VAE's {name}, which stays in ComfyUI")
+            self.rejection = PatchRejected(f"uses the VAE's {name}, which stays in ComfyUI")
+            raise self.rejection
         raise AttributeError(name)
 
     def _ask(self, method: str, /, *args: object, **kwargs: object) -> object:
@@ -56,6 +59,7 @@ class RemoteVae:
             digest.update(tensor_frame(tensor))
         if (key := digest.hexdigest()) not in self._answers:
             question = Question(key=key, vae=number, method=method, args=args, kwargs=kwargs)
-            raise PatchRejected(PatchRejected.NEEDS_VAE, question)
+            self.rejection = self.rejection or PatchRejected(PatchRejected.NEEDS_VAE, question)
+            raise self.rejection
         self.encodings += method.startswith("encode")
         return nested.map_tensors(Tensor.clone, self._answers[key])  # A patch may write into it.
