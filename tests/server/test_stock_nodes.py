@@ -12,7 +12,7 @@ from support import features
 from support.features import FLUX, SD3, SD15, SDXL, WAN
 from support.server import NARROW_FLUX, TELLS_FILES
 from support.tolerance import TOLERANCE
-from support.workflows import CFG, LAST, STOCK, patch, tp
+from support.workflows import CFG, LAST, STOCK, patch, tp, workflow_of
 
 # The model that a node is made for, where the small SD3 will not do.
 WORKFLOWS = {
@@ -23,7 +23,10 @@ WORKFLOWS = {
     **dict.fromkeys(
         ["Flux*", "USO*", "ScaleROPE", "ModelSamplingFlux"], FLUX if NARROW_FLUX else SD3
     ),
-    **dict.fromkeys(["Wan*", "*ContextWindows*", "ARVideo*"], WAN),
+    # Its patch takes one prompt at a time.
+    "WanInfiniteTalk*": WAN.but(sampler=(("cfg", 1.0),)),
+    **dict.fromkeys(["Wan*", "*ContextWindows*", "ARVideo*", "QwenImageDiff*", "ZImageFun*"], WAN),
+    "Anima*": workflow_of("anima-small"),
 }
 _VALUES = {"ratio": 0.6, "q": 1.2, "cross_temporal": 1.2, "scale_x": 1.5, "strength_clip": 0.0}
 _VALUES |= {"double_layers": "0", "layers": "1", "mode": "single_speaker", "steps": 1}

@@ -7,33 +7,28 @@ import torch
 from torch import nn
 
 from .basics import ANY, node
+from .second_models import PoolingVae, second_model
 
-
-class _AudioProjection:
-    seq_len = 5
-
-    def __call__(self, *_):
-        return torch.zeros(1, 2, 4, 8)
+_SECOND_MODELS = {
+    **dict.fromkeys(["QwenImageDiffsynthControlnet", "ZImageFunControlnet"], "blockwise for wan"),
+    "AnimaLLLiteApply": "lllite",
+    "USOStyleReference": "style",
+    "WanUni3CControlnetApply": "uni3c",
+    "WanInfiniteTalkToVideo": "infinite talk",
+}
 
 
 def _model_patch(asker):
+    if asker in _SECOND_MODELS:
+        return second_model(_SECOND_MODELS[asker])
     network = nn.Module()
-    if "Uni3C" in asker:
-        from comfy.ldm.wan.uni3c import WanUni3CControlnet
-
-        network.__class__ = WanUni3CControlnet
-    vars(network).update(
-        additional_in_dim=0,
-        cond_in_channels=3,
-        project_modules=[],
-        controlnet_blocks=[Namespace(norm1=Namespace(linear=Namespace(in_features=512)))],
-        process_input_latent_image=torch.clone,
-        audio_proj=_AudioProjection(),
-    )
+    network.project_modules = []
     return comfy.model_patcher.ModelPatcher(network, *[torch.device("cpu")] * 2)
 
 
 def _vae(asker):
+    if asker in _SECOND_MODELS:
+        return PoolingVae(has_frames=True)
     frames = [1] * asker.startswith(("Wan", "ARVideo"))
     return Namespace(
         encode=lambda _: torch.ones(1, 4 if "SUPIR" in asker else 16, *frames, 6, 4),
@@ -45,13 +40,15 @@ def _vae(asker):
 
 @node((ANY,), kind="STRING", asker="STRING")
 def StandIn(kind, asker):
-    hidden = torch.zeros(1, 20, 2, 8)
+    generator = torch.Generator().manual_seed(0)
+    hidden = torch.randn(1, 20, 2, 8, generator=generator)
+    sound = torch.randn(13, 1, 24, 768, generator=generator)
     made = {
         "MODEL_PATCH": _model_patch,
         "VAE": _vae,
         "LORA_MODEL": lambda _: {"diffusion_model.final_layer.linear.diff_b": torch.ones(64)},
         "AUDIO": lambda _: {"sample_rate": 44100, "waveform": torch.zeros(1, 1, 8)},
-        "AUDIO_ENCODER_OUTPUT": lambda _: {"encoded_audio_all_layers": [hidden[0, None, :, 0]] * 3},
+        "AUDIO_ENCODER_OUTPUT": lambda _: {"encoded_audio_all_layers": list(sound)},
         "CLIP_VISION_OUTPUT": lambda _: Namespace(
             all_hidden_states=hidden, penultimate_hidden_states=hidden[:, 0]
         ),
