@@ -108,6 +108,7 @@ def use(flags: Mapping[str, object]) -> None:
 def _read(name: str) -> Value | None:
     """An older torch lacks some flags, and an older flag raises if a newer one contradicts it."""
     try:
-        return _FLAGS[name].read()
+        value = _FLAGS[name].read()
     except (AttributeError, RuntimeError):
         return None
+    return "ieee" if value == "none" else value  # An fp32 precision that is unset means that one.

@@ -1,22 +1,21 @@
-"""Makes a `RemotePatcher` of a stock loader's MODEL, with all that nodes have added to it."""
+"""Makes a `RemotePatcher` of a loader's MODEL, with all that nodes have added to it."""
 
 import logging
 from pathlib import Path
-from typing import Any
 from weakref import WeakKeyDictionary
 
-import comfy.sd
 from comfy.model_base import BaseModel
 from comfy.model_patcher import ModelPatcher
 
 from ...parallel_core.comfyui import loader as comfy_loader
 from ...parallel_core.comfyui.source import Source
-from . import refusals
+from . import dtypes, gguf_pack, refusals
+from .file_weights import other_weights
 from .host import HostServices
+from .model_files import USE_OURS, check_built_by_comfyui, sources_of
 from .patch_pickling import register_host_layers
 from .patcher import RemotePatcher
 
-_USE_OURS = "Load it with Distri Load Model."
 # A stock model is shared by all its clones, so it cannot be changed. We open its file a second
 # time, as views. That copy lives as long as the stock model, so a new LoRA reloads nothing.
 _remote_copies: WeakKeyDictionary[BaseModel, RemotePatcher] = WeakKeyDictionary()
@@ -28,40 +27,54 @@ def as_remote(model: ModelPatcher, host: HostServices) -> RemotePatcher:
     """Return a patcher whose denoiser runs in the workers. `model` is left as it was."""
     if isinstance(model, RemotePatcher):
         return model
-    source = _source_of(model)
-    if model.model not in _remote_copies:
-        _remote_copies[model.model] = RemotePatcher.adopt(comfy_loader.load(source), source, host)
+    check_built_by_comfyui(model)
+    copy = _remote_copies.get(model.model)
+    if copy is None or copy.remote.source.has_changed:
+        copy = _remote_copies[model.model] = _open_again(model, host)
         register_host_layers(model.model)
         if model.offload_device.type != "cpu":
-            log.warning("Distri: the stock loader keeps its own copy on the GPU. %s", _USE_OURS)
-    copy = _remote_copies[model.model]
-    at_load = copy.remote.alterations_at_load
-    refusals.check_unaltered(model.model, at_load, model.object_patches_backup)
-    return copy.with_patches_of(model)
+            log.warning("Distri: the stock loader keeps its own copy on the GPU. %s", USE_OURS)
+    at_load, classes = copy.remote.alterations_at_load, gguf_pack.layer_classes(model)
+    refusals.check_unaltered(model.model, at_load, model.object_patches_backup, classes)
+    copy.remote.fallback.leave_comfyui_if_idle()
+    copy.remote.weights.check()
+    clone = copy.with_patches_of(model)
+    dtypes.take_over_compute_dtype(model, clone)
+    if gguf_pack.is_from_gguf_pack(model):
+        return clone.with_settings(warnings=gguf_pack.warnings_of(model))
+    return clone
 
 
-def _source_of(model: ModelPatcher) -> Source:
-    """Find the file and the options from which ComfyUI loaded `model`."""
-    kind = type(model).__name__
-    if "GGUF" in kind:
-        raise ValueError(
-            "This is a GGUF model, whose weights Distri cannot split. Use a safetensors file; one "
-            "in fp8 with Set TP Degree or Set Offload takes about as little memory."
-        )
-    arguments: Any
-    loader, arguments, *_ = getattr(model, "cached_patcher_init", None) or (None, ())
-    if not type(model).__module__.startswith("comfy."):
-        raise ValueError(f"This MODEL is another pack's {kind}. {_USE_OURS}")
-    if loader is comfy.sd.load_diffusion_model:
-        folder, options = "diffusion_models", arguments[1]
-    elif loader is comfy.sd.load_checkpoint_guess_config:
-        folder, options = "checkpoints", arguments[6]
-    else:
-        raise ValueError(
-            "ComfyUI does not tell which file this MODEL came from, so the workers cannot open it. "
-            f"Older releases never do, nor do most other packs' loaders. {_USE_OURS}"
-        )
-    if unknown := sorted(options.keys() - {"dtype", "fp8_optimizations"}):
-        raise ValueError(f"This MODEL's loader sets {unknown[0]}, as workers cannot. {_USE_OURS}")
-    path = str(Path(arguments[0]).absolute())
-    return Source(folder, path, options.get("dtype"), options.get("fp8_optimizations", False))
+def _open_again(model: ModelPatcher, host: HostServices) -> RemotePatcher:
+    """Open the first of the possible files that has the model's weights."""
+    errors = []
+    for source in sources_of(model):
+        try:
+            return _open_as(model, source, host)
+        except ValueError as error:
+            errors.append(str(error))
+        except OSError as error:
+            errors.append(f"{Path(source.path).name} can no longer be read ({error}). Restore it.")
+    raise ValueError(errors[0])
+
+
+def _open_as(model: ModelPatcher, source: Source, host: HostServices) -> RemotePatcher:
+    loaded = comfy_loader.load(source)
+    if difference := _difference_in_settings(model.model, loaded.patcher.model):
+        raise other_weights(source, difference)
+    copy = RemotePatcher.adopt(loaded, source, host)
+    copy.remote.weights.compare_with(model)
+    copy.remote.weights.check()
+    return copy
+
+
+def _difference_in_settings(model: BaseModel, of_file: BaseModel) -> str | None:
+    """A loader may build another model of the same weights, as by leaving out their metadata."""
+    config, file_config = model.model_config, of_file.model_config
+    if type(config) is not type(file_config):
+        return f"is a {type(config).__name__}, where the file has a {type(file_config).__name__}"
+    own, expected = ({**c.unet_config, **c.optimizations} for c in (config, file_config))
+    for name in sorted(own.keys() | expected.keys()):
+        if own.get(name) != expected.get(name):
+            return f"has {name} = {own.get(name)}, where the file gives {expected.get(name)}"
+    return None

@@ -31,6 +31,7 @@ from .capture_inputs import step_from_call, step_from_conds
 from .comfy_types import CondsByPrompt, Options, StepConds
 from .fallback import Fallback
 from .fewer_ranks import fitted_to
+from .file_weights import WeightChecks
 from .host import HostServices
 from .outside_forward import redirect_methods
 from .outside_run import call_outside_run
@@ -55,9 +56,9 @@ class RemoteDenoiser:
         base_model = loaded.patcher.model
         denoiser = base_model.diffusion_model
         self.host, self.model_id, self.dtypes = host, next(_model_ids), loaded.dtypes
-        self.source = replace(
-            source, dtype=denoiser.dtype, cast=base_model.manual_cast_dtype, settled=True
-        )
+        dtype, cast = denoiser.dtype, base_model.manual_cast_dtype
+        self.source = replace(source, dtype=dtype, cast=cast, settled=True, stamp=loaded.stamp)
+        self.weights = WeightChecks(loaded, self.source)
         self.run: Run | None = None
         self.model_plans = model_plans_of(denoiser)
         is_quantised = quantises_attention(host.comfy.describe()["flags"])
@@ -102,6 +103,7 @@ class RemoteDenoiser:
     def check_unaltered(self) -> None:
         """Raises a ValueError if a node has changed the host's layers since they were loaded."""
         refusals.check_unaltered(self._model, self.alterations_at_load)
+        self.weights.check()
 
     def open_run(
         self,

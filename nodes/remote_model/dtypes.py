@@ -1,6 +1,7 @@
 """Chooses one compute dtype for all workers, whatever their devices.
 
-ComfyUI chooses a dtype for its own device. These functions ask its rules about the others.
+ComfyUI or a node chooses a dtype for its own device. These functions ask ComfyUI's rules about
+the others.
 """
 
 import logging
@@ -10,9 +11,11 @@ from dataclasses import replace
 import comfy.model_management
 import torch
 from comfy.model_base import BaseModel
+from comfy.model_patcher import ModelPatcher
 from comfy.sd import VAE
 
-from ...parallel_core.comfyui.setup import compute_dtype
+from ...parallel_core.comfyui.loader import pages_weights
+from ...parallel_core.comfyui.setup import cast_at_use, compute_dtype
 from ...parallel_core.comfyui.source import Source
 from ...parallel_core.hardware.devices import RemoteDevice
 from ...parallel_core.hardware.gpus import describing_hidden
@@ -21,7 +24,28 @@ from .auto_plan import Auto
 # Gives the dtype that a device needs in place of the first argument, or None if that one will do.
 Fallback = Callable[[torch.dtype, torch.device, Sequence[torch.dtype]], torch.dtype | None]
 
+_CAST = "manual_cast_dtype"  # `set_model_compute_dtype` makes an object patch of this attribute.
+
 log = logging.getLogger("distri")
+
+
+def with_nodes_choice(source: Source, patcher: ModelPatcher) -> Source:
+    """Return `source` with the compute dtype that nodes have set on `patcher`, if they have."""
+    if _CAST in patcher.object_patches:
+        chosen = patcher.object_patches[_CAST] or source.dtype
+        source = replace(
+            source, compute=None if chosen == (source.cast or source.dtype) else chosen
+        )
+    # ComfyUI's patcher for paged weights does not pass this on to the layers.
+    is_paged = pages_weights() and patcher.load_device.type != "cpu"
+    return replace(source, force_cast=bool(patcher.force_cast_weights) and not is_paged)
+
+
+def take_over_compute_dtype(stock: ModelPatcher, ours: ModelPatcher) -> None:
+    """Give `ours` the dtype that a node has set on the stock model itself, if one has."""
+    own = stock.object_patches_backup.get(_CAST, stock.model.manual_cast_dtype)
+    if own != stock.model.model_config.manual_cast_dtype:
+        ours.object_patches.setdefault(_CAST, own)
 
 
 def common_cast(
@@ -55,10 +79,13 @@ def apply_common_cast(
 
     The host's model computes nothing, but ComfyUI converts the denoiser's inputs by its cast.
     """
-    model.manual_cast_dtype = source.cast  # An earlier choice was for other devices.
+    model.manual_cast_dtype = source.compute or source.cast  # An earlier one was for other devices.
     if cast := common_cast(model, devices, host_device):
         log.info("Distri: all workers compute in %s, which each of their devices has", cast)
         model.manual_cast_dtype = cast
+    if source.compute:
+        cast_at_use(model)  # The planner traces these layers.
+        return replace(source, compute=model.manual_cast_dtype)
     return replace(source, cast=model.manual_cast_dtype)
 
 
@@ -66,7 +93,7 @@ def without_devices_that_need_a_cast(
     auto: Auto, model: BaseModel, source: Source, host_device: torch.device
 ) -> Auto:
     """Keep Auto from devices that would make all workers compute in another dtype than stock."""
-    model.manual_cast_dtype = source.cast  # An earlier choice was for other devices.
+    model.manual_cast_dtype = source.compute or source.cast  # An earlier one was for other devices.
     able = [i for i, d in enumerate(auto.devices) if not common_cast(model, [d], host_device)]
     if not 0 < len(able) < len(auto.devices):
         return auto

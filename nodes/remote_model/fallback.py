@@ -19,10 +19,12 @@ import torch
 from comfy.model_base import BaseModel
 from torch import nn
 
+from ...parallel_core.comfyui.source import OtherWeights
 from ...parallel_core.runtime.host.pool import WorkerError, WorkerHung
 from .auto_limits import Level, Limit, first_sentence, message_of
 from .auto_plan import NoPlanFits
 from .host_weights import HostWeights
+from .lora_shapes import UnfitLora
 from .refusals import RefusedUnderAnyPlan
 from .run import LoadedClone, Run
 from .workflow_key import prompt_has_auto, workflow_key
@@ -178,7 +180,7 @@ class Fallback:
                 with self._status.holding_back_errors():
                     return in_workers()
             except Exception as error:
-                self._raise_if_cancelled(error)
+                self._raise_if_final(error)
                 if not self.is_in_comfyui:
                     self._set_limit(Limit(Level.COMFYUI, message_of(error)))
         with self._noting_failure():
@@ -227,13 +229,16 @@ class Fallback:
             if self._sampling:
                 self._sampling.fails_in_comfyui = has_failed
 
-    def _raise_if_cancelled(self, error: Exception) -> None:
+    def _raise_if_final(self, error: Exception) -> None:
+        """Nothing gets round a cancel, a useless LoRA, or a file that the host's model maps too."""
+        if isinstance(error, UnfitLora | OtherWeights):
+            raise error
         if _is_cancel(error) or (isinstance(error, WorkerError) and self._host.session.was_stopped):
             raise error
 
     def _step_back(self, error: Exception) -> None:
         """Rule out what has failed."""
-        self._raise_if_cancelled(error)
+        self._raise_if_final(error)
         sampling, run, message = self._sampling, self._remote.run, message_of(error)
         if not (sampling and run) or isinstance(error, RefusedUnderAnyPlan | NoPlanFits):
             # Free memory changes between runs, and the planner's answer takes no time.

@@ -8,6 +8,8 @@ from comfy.model_patcher import ModelPatcher
 from torch import Tensor
 
 from ...parallel_core.comfyui.lora import Patches
+from .lora_shapes import fitted, no_layer_fits
+from .node_names import nodes_mentioning
 
 
 class HookedLoras(NamedTuple):
@@ -15,6 +17,7 @@ class HookedLoras(NamedTuple):
 
     lora_patches: Patches
     id: Hashable
+    warnings: tuple[str, ...] = ()
 
 
 def identity(hooks: HookGroup | None) -> tuple[Hashable, ...]:
@@ -32,7 +35,14 @@ def combine(own: Patches, patcher: ModelPatcher, hooks: HookGroup) -> HookedLora
     for key in added.keys() & weights.keys():
         parts = (part for patch in added[key] for part in _as_ordinary_patches(patch, weights[key]))
         lora_patches[key] = [*lora_patches.get(key, ()), *parts]
-    return HookedLoras(lora_patches, (patcher.patches_uuid, identity(hooks)))
+    # A LoRA that enlarges a weight has left the file's in the backup.
+    weights |= {key: entry.weight for key, entry in patcher.backup.items()}
+    kept = fitted(lora_patches, weights)
+    if kept.warnings and all(
+        len(row) == len(own.get(key, ())) for key, row in kept.patches.items()
+    ):
+        raise no_layer_fits(patcher, f"The hook LoRA of {nodes_mentioning('create_hook_lora')}")
+    return HookedLoras(kept.patches, (patcher.patches_uuid, identity(hooks)), kept.warnings)
 
 
 def _as_ordinary_patches(patch: tuple, file_weight: Tensor) -> list[tuple]:
@@ -43,6 +53,11 @@ def _as_ordinary_patches(patch: tuple, file_weight: Tensor) -> list[tuple]:
     strength, value, model_strength, *rest = patch
     if not (isinstance(value, tuple) and len(value) == 2 and value[0] == "model_as_lora"):
         return [patch]
+    if value[1][0].shape != file_weight.shape:  # Stock stops here too, and skips nothing.
+        raise ValueError(
+            f"The model that {nodes_mentioning('create_hook_model_as_lora')} takes as a LoRA has "
+            "layers of another shape than this one. Choose a model of the same kind."
+        )
     return [
         (strength, ("diff", value[1]), model_strength, *rest),
         (-strength, ("diff", (file_weight,)), 1.0, *rest),

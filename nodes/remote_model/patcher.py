@@ -20,7 +20,7 @@ from ...parallel_core.hardware.devices import machine_of
 from ...parallel_core.plan import Plan, describe
 from ...parallel_core.runtime.host.session import Session
 from ...parallel_core.runtime.job import Job
-from . import compiling, dtypes, node_names, passed_on, refusals
+from . import compiling, dtypes, lora_shapes, node_names, passed_on, refusals
 from .denoiser import RemoteDenoiser
 from .fallback import Fallback
 from .host import HostServices
@@ -76,6 +76,11 @@ class RemotePatcher(ModelPatcher):
     # caller shows that it does not rely on the merge: it samples, or it asks for the LoRAs by
     # `get_key_patches`. While it is true, `model_state_dict` refuses a model with LoRAs.
     caller_expects_patched_weights = False
+    # There is an entry for each clone, up to this one, to which a node has added LoRA patches.
+    _additions: tuple[lora_shapes.Addition, ...] = ()
+    _has_added = False
+    # These are the patches that fit, and the uuid of the patches that they were chosen from.
+    _fitted: tuple[object, lora_shapes.Fitted] | None = None
 
     @classmethod
     def adopt(cls, loaded: Loaded, source: Source, host: HostServices) -> "RemotePatcher":
@@ -85,6 +90,7 @@ class RemotePatcher(ModelPatcher):
         patcher = cls(model, loaded.patcher.load_device, torch.device("cpu"))
         patcher._add_settings_and_wrappers()
         patcher._fallback.follow(patcher)
+        patcher.remote.weights.follow(patcher)
         return patcher
 
     @property
@@ -101,6 +107,7 @@ class RemotePatcher(ModelPatcher):
         for name in _ADDED_BY_NODES:
             setattr(sharing, name, getattr(stock, name))
         clone = sharing.clone()  # Cloning copies the containers, so `stock` keeps its own.
+        clone._additions = lora_shapes.additions_of(stock)
         clone.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, compiling.WRAPPER)
         clone._add_settings_and_wrappers()
         return clone
@@ -134,10 +141,11 @@ class RemotePatcher(ModelPatcher):
         joined = self.remote.host.joined_devices()
         with self._session.status.noting_errors():
             devices = self.settings.devices_from(self.load_device, joined)
-        source = dtypes.apply_common_cast(self.model, self.remote.source, devices, self.load_device)
+        source = dtypes.with_nodes_choice(self.remote.source, self)
+        source = dtypes.apply_common_cast(self.model, source, devices, self.load_device)
         if self.settings.auto and (auto := self.settings.resolved(self.load_device, joined)[2]):
             devices = (*devices, *(device for device in auto.devices if not machine_of(device)))
-        return devices, source.cast or source.dtype
+        return devices, source.compute or source.cast or source.dtype
 
     def lies_on_other_cards(self) -> bool:
         """Whether workers hold some of this model on another device than ComfyUI's."""
@@ -165,6 +173,7 @@ class RemotePatcher(ModelPatcher):
             passed_on.report_copy(clone, self.remote.host, self.notice_of(message))
             return clone
         clone.parent, clone.history = self.parent or self, after_cloning(self.history)
+        clone._additions, clone._fitted = self._additions, self._fitted
         return clone
 
     def add_patches(
@@ -175,10 +184,10 @@ class RemotePatcher(ModelPatcher):
     ) -> list[object]:
         # A LoRA for the text encoder alone is not empty here: it arrives with that encoder's keys.
         if not patches and strength_patch != 0:
-            raise ValueError(
-                f"This LoRA has no layer in common with the model ({type(self.model).__name__}), "
-                "so it would do nothing. Use one that was made for this model, or bypass the node."
-            )
+            raise lora_shapes.no_layer_fits(self, "This LoRA")
+        if not self._has_added:
+            self._additions += (lora_shapes.addition_to(self, node_names.running_node()),)
+            self._has_added = True
         return super().add_patches(patches, strength_patch, strength_model)
 
     def add_wrapper_with_key(self, wrapper_type: str, key: str, wrapper: object) -> None:
@@ -241,10 +250,12 @@ class RemotePatcher(ModelPatcher):
     def load(self, device_to: torch.device | None = None, *_: object, **kwargs: object) -> None:
         """Make this clone's job the one that calls use. The workers load it when a run begins."""
         remote, settings, host_device = self.remote, self.settings, self.load_device
+        weights = dict(self.model.named_parameters()) if self.patches else {}
         try:
             with self._session.status.noting_errors():
                 refusals.check_patcher(self, bool(kwargs.get("force_patch_weights")))
                 remote.check_unaltered()
+                lora_patches, lora_warnings = self._fitted_patches(weights)
                 plan, devices, auto = settings.resolved(host_device, remote.host.joined_devices())
                 if compiling.wants_compiled(self.model_options):
                     plan = replace(plan, compile=True)
@@ -252,21 +263,17 @@ class RemotePatcher(ModelPatcher):
             # ComfyUI has struck this model off its list by now, and could never unload it.
             self._session.release(remote.model_id)
             raise
-        # Stock applies patches to parameters alone, though a merge lists buffers too.
-        weights = dict(self.model.named_parameters()) if self.patches else {}
-        lora_patches = {key: row for key, row in self.patches.items() if key in weights}
         # Without LoRAs every clone has the same weights, whatever its uuid.
         lora_id = self.patches_uuid if lora_patches else "none"
+        source = dtypes.with_nodes_choice(remote.source, self)
         if auto:
-            auto = dtypes.without_devices_that_need_a_cast(
-                auto, self.model, remote.source, host_device
-            )
+            auto = dtypes.without_devices_that_need_a_cast(auto, self.model, source, host_device)
         candidates = auto.devices if auto else devices
-        source = dtypes.apply_common_cast(self.model, remote.source, candidates, host_device)
+        source = dtypes.apply_common_cast(self.model, source, candidates, host_device)
         percent = settings.resident_percent
         job = Job(remote.model_id, source, lora_id, lora_patches, plan, devices, percent)
-        is_open = settings.micro_batches == 0
-        remote.use_clone(LoadedClone(job, auto, settings.node_ids, is_open, settings.warnings))
+        is_open, warnings = settings.micro_batches == 0, (*settings.warnings, *lora_warnings)
+        remote.use_clone(LoadedClone(job, auto, settings.node_ids, is_open, warnings))
         self.caller_expects_patched_weights = remote.run is None
         for key, row in lora_patches.items():
             self._show_patched_shape(key, weights[key], row)
@@ -319,6 +326,13 @@ class RemotePatcher(ModelPatcher):
             WrappersMP.PREPARE_SAMPLING, _KEY, prepare_sampling, self.model_options, True
         )
         self.add_wrapper_with_key(WrappersMP.CALC_COND_BATCH, _KEY, calc_cond_batch)
+
+    def _fitted_patches(self, weights: dict[str, torch.Tensor]) -> lora_shapes.Fitted:
+        if not self._fitted or self._fitted[0] != self.patches_uuid:
+            weights = lora_shapes.patched_by_stock(weights)
+            lora_shapes.check_each_lora_fits(self, self._additions, weights)
+            self._fitted = (self.patches_uuid, lora_shapes.fitted(self.patches, weights))
+        return self._fitted[1]
 
     def _show_patched_shape(self, key: str, weight: torch.Tensor, patches: list[object]) -> None:
         """Put a placeholder of the new shape in place of a weight that its LoRAs enlarge.

@@ -1,6 +1,6 @@
 """Refuses, by its node's name, whatever the workers could not do as ComfyUI would."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NoReturn
 
 from comfy.model_base import BaseModel
@@ -23,8 +23,6 @@ class RefusedUnderAnyPlan(ValueError):
 
 def check_patcher(patcher: ModelPatcher, wants_patched_weights: bool) -> None:
     """Refuse the additions to a patcher that act on the host's model, which computes nothing."""
-    if patcher.force_cast_weights:
-        refuse("ModelComputeDtype, or a SelectModelDevice that changes the dtype")
     if inside := [key for key in patcher.object_patches if key.startswith("diffusion_model")]:
         if inside[0].endswith("default_ref_method"):
             refuse(f"the key and value cache of {nodes_mentioning('FluxKVCache')}")
@@ -41,12 +39,12 @@ def check_patcher(patcher: ModelPatcher, wants_patched_weights: bool) -> None:
         refuse(f"saving a model with its LoRAs or merges, as {running_node()} does")
 
 
-def alterations(denoiser: nn.Module) -> set[str]:
+def alterations(denoiser: nn.Module, known_classes: Collection[type] = ()) -> set[str]:
     """Name all that has been set on the denoiser's layers directly, and not through a patcher."""
     found = set()
     for name, layer in denoiser.named_modules(prefix="diffusion_model"):
         own = vars(layer)
-        if not type(layer).__module__.startswith(_KNOWN_CODE):
+        if not (type(layer).__module__.startswith(_KNOWN_CODE) or type(layer) in known_classes):
             found.add(f"{name}'s class to {type(layer).__name__}")
         if own.get("padding_mode", "zeros") != "zeros":
             found.add(f"{name}.padding_mode")
@@ -59,14 +57,17 @@ def alterations(denoiser: nn.Module) -> set[str]:
 
 
 def check_unaltered(
-    model: BaseModel, at_load: set[str], object_patches: Iterable[str] = ()
+    model: BaseModel,
+    at_load: set[str],
+    object_patches: Iterable[str] = (),
+    known_classes: Collection[type] = (),
 ) -> None:
     """Refuse a model that has other `alterations` than those it had `at_load`.
 
     `object_patches` are the keys that some clone of a stock patcher has in force. They are excused.
     """
     by_patcher = tuple(key for key in object_patches if key.startswith("diffusion_model"))
-    for change in sorted(alterations(model.diffusion_model) - at_load):
+    for change in sorted(alterations(model.diffusion_model, known_classes) - at_load):
         if not change.startswith(by_patcher):
             raise RefusedUnderAnyPlan(
                 f"A node has changed {change} in the loaded model itself, as seamless-tiling nodes "

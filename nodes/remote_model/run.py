@@ -208,6 +208,7 @@ class Run:
         if self._hooks_id and self._hooks_id not in self._loras_by_hooks:
             own_loras = self._clone.job.lora_patches
             self._loras_by_hooks[self._hooks_id] = hook_loras.combine(own_loras, patcher, hooks)
+            self._show_warnings()
         self._set_job(self._job_without_hooks)
 
     def use_clone(self, clone: LoadedClone) -> None:
@@ -369,7 +370,13 @@ class Run:
     def _show_plan(self, advice: Advice | None = None) -> None:
         """Start the panel's record of the run afresh, with the job as it is now."""
         self._session.status.begin(self.job, advice, pictures=self.latent_shape[0])
-        for warning in self._clone.warnings:
+        self._show_warnings()
+
+    def _show_warnings(self) -> None:
+        of_hooks = (
+            w for hooked in self._loras_by_hooks.values() if hooked for w in hooked.warnings
+        )
+        for warning in (*self._clone.warnings, *of_hooks):
             self._warnings.warn_in_panel(warning)
 
     def _load_workers(self) -> None:

@@ -26,7 +26,8 @@ from .gguf import file as gguf_file
 from .gguf.loading import fit_to_layers, load_quantised
 from .mapped_file import CopyOnWrite, DamagedFile, MappedFile
 from .placeholders import Placeholders
-from .source import Source
+from .setup import cast_at_use
+from .source import Source, Stamp, stamp_of
 
 _CPU = torch.device("cpu")
 
@@ -41,6 +42,9 @@ class Loaded:
         vae: The VAE, likewise.
         dtypes: The dtype that the stock loader would have given each weight. A view has the file's.
         copied_bytes: The size of the weights that are no views, and so take RAM in each process.
+        read_only: The addresses of the views into which nothing can write.
+        missing: The names of the denoiser's weights that the file lacks.
+        stamp: The file as it was when it was opened.
     """
 
     patcher: ModelPatcher = None
@@ -48,6 +52,9 @@ class Loaded:
     vae: VAE | None = None
     dtypes: dict[str, torch.dtype] = field(default_factory=dict)
     copied_bytes: int = 0
+    read_only: set[int] = field(default_factory=set)
+    missing: list[str] = field(default_factory=list)
+    stamp: Stamp | None = None
 
 
 def load(
@@ -70,7 +77,9 @@ def load(
 
 
 def _load(source: Source, companions: bool, embeddings: list[str] | None) -> Loaded:
-    loaded, path = Loaded(), Path(source.path)
+    path = Path(source.path)
+    source.check_unchanged()
+    loaded = Loaded(stamp=stamp_of(path))
     options: dict[str, object] = {"fp8_optimizations": source.fast_fp8}
     if source.dtype:
         options["dtype"] = source.dtype
@@ -78,9 +87,11 @@ def _load(source: Source, companions: bool, embeddings: list[str] | None) -> Loa
     folder = diffusers_folder.Folder(path) if source.kind == "diffusers" else None
     file = folder.unet_file if folder else path
     weights, metadata = read_weights(file)
+    source.check_unchanged()
     in_file = [] if comfy.utils.DISABLE_MMAP else list(map(stored_values, weights.values()))
     views = {data.data_ptr() for data in in_file}
     read_only = in_file if _is_safetensors(file) or gguf_file.is_gguf(file) else ()
+    loaded.read_only = views if read_only else set()
 
     with _mapping_weights(loaded, source), CopyOnWrite(read_only):
         if folder:
@@ -112,6 +123,8 @@ def _load(source: Source, companions: bool, embeddings: list[str] | None) -> Loa
             f"ComfyUI ignores weight_dtype for {path.name}, which is no full checkpoint. "
             "Move it to diffusion_models, or set weight_dtype to default."
         )
+    if source.compute or source.force_cast:
+        cast_at_use(loaded.patcher.model, source.force_cast)
     note_input_groups(loaded.patcher.model.diffusion_model)
     stored = map(stored_values, tensors_of(loaded.patcher.model.diffusion_model).values())
     loaded.copied_bytes = sum(data.nbytes for data in stored if data.data_ptr() not in views)
@@ -127,10 +140,14 @@ def read_weights(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str] | 
     # This check is made in any case, as ComfyUI's reader does not compare header and length.
     file = MappedFile(path)
     # Under dynamic VRAM ComfyUI's reader maps read-only too, and speeds a text encoder's load up.
-    is_dynamic = getattr(getattr(comfy, "memory_management", None), "aimdo_enabled", False)
-    if is_dynamic or comfy.utils.DISABLE_MMAP:
+    if pages_weights() or comfy.utils.DISABLE_MMAP:
         return comfy.utils.load_torch_file(str(path), return_metadata=True)
     return file.tensors(), file.metadata
+
+
+def pages_weights() -> bool:
+    """Whether ComfyUI runs with dynamic VRAM."""
+    return getattr(getattr(comfy, "memory_management", None), "aimdo_enabled", False)
 
 
 def _is_safetensors(path: Path) -> bool:
@@ -222,6 +239,7 @@ def _mapping_weights(loaded: Loaded, source: Source) -> Overrides:
             with unconverted(denoiser, weights, loaded.dtypes):
                 keys = copy_in(weights, **options | {"assign": True})
             placeholders.check_replaced(denoiser)
+            loaded.missing = keys.missing_keys
             return keys
 
         with Overrides() as assigning:

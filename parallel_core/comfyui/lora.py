@@ -5,6 +5,7 @@ The host does not apply them for a worker. It makes them plain data with `portab
 """
 
 import logging
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -76,24 +77,35 @@ def restored(patch: LoraPatch) -> LoraPatch:
 
 
 @contextmanager
-def failing_loudly(name: str) -> Iterator[None]:
-    """Raise if a patch does not fit the weight `name`. ComfyUI would log that and go on."""
+def noting_complaints(are_logged: bool = True) -> Iterator[list[str]]:
+    """Collect ComfyUI's warnings on this thread. It logs a patch that fails, and goes on."""
     complaints: list[str] = []
+    thread = threading.get_ident()
 
     def note(record: logging.LogRecord) -> bool:
+        if record.thread != thread:
+            return True
         if record.levelno >= logging.WARNING:
             complaints.append(record.getMessage())
-        return True
+        return are_logged
 
     logging.root.addFilter(note)
     try:
-        yield
-    except (RuntimeError, IndexError) as error:
-        if means_out_of_memory(str(error)):
-            raise
-        complaints.append(str(error))
+        yield complaints
     finally:
         logging.root.removeFilter(note)
+
+
+@contextmanager
+def failing_loudly(name: str) -> Iterator[None]:
+    """Raise if a patch of the weight `name` fails. The host has left out those of other shapes."""
+    with noting_complaints() as complaints:
+        try:
+            yield
+        except (RuntimeError, IndexError) as error:
+            if means_out_of_memory(str(error)):
+                raise
+            complaints.append(str(error))
     if complaints:
         if any(map(means_out_of_memory, complaints)):
             raise MemoryError(f"There is no room to apply a LoRA to {name}: {complaints[0]}")

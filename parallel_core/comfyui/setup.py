@@ -75,6 +75,16 @@ def compute_dtype(base_model: "BaseModel") -> torch.dtype:
     return base_model.manual_cast_dtype or base_model.get_dtype()
 
 
+def cast_at_use(base_model: "BaseModel", force: bool = False) -> None:
+    """Have each layer cast its weights to its input's dtype, which a node has chosen.
+
+    With `force` a quantised layer does so too, where it would use a kernel for its format.
+    """
+    for layer in base_model.modules():
+        if hasattr(layer, "comfy_cast_weights"):
+            vars(layer).update(comfy_cast_weights=True, comfy_force_cast_weights=force)
+
+
 def for_the_cpu(flags: Flags) -> dict[str, object]:
     """Prefer torch's attention. ComfyUI's default on a CPU takes over twice as long."""
     is_chosen = any(flags.get(name) for name in _PLAIN_ATTENTION)

@@ -209,7 +209,10 @@ def test_patches_that_cannot_be_right_are_refused_by_name(server, kind, message)
 
 @pytest.mark.parametrize(
     ("node", "message"),
-    [("AsGguf", "is a GGUF model"), ("OfUnknownOrigin", "not tell which file.*Distri Load Model")],
+    [
+        ("WithOwnPatcher", "another pack's OwnPatcher, from WithOwnPatcher.*Distri Load Model"),
+        ("OfUnknownOrigin", "not tell which file.*Distri Load Model"),
+    ],
 )
 def test_models_that_workers_cannot_open(server, node, message):
     def ours_after(graph, model):

@@ -109,18 +109,17 @@ def test_name_outside_the_model_folders(server, refused, name, linked):
     refused(graph, "DistriLoadModel", "not in ComfyUI's model folders.*choose it")
 
 
-@pytest.mark.parametrize("split", [patch(2), tp(2)], ids=["patch", "tp"])
-def test_lora_that_does_not_fit(server, refused, split):
-    good, bad = "time_embed.0.weight", "middle_block.0.in_layers.2.weight"
-    layers = [(good, torch.zeros(1280, 320)), (bad, torch.zeros(7, 9))]
+def test_lora_of_which_no_layer_fits(server, refused):
+    names = ("time_embed.0.weight", "middle_block.0.in_layers.2.weight")
+    layers = [(name, torch.zeros(7, 9)) for name in names]
     random_models.write_lora(server.models / "loras/misfit.safetensors", layers)
 
     def misfit(graph, model):
         lora = {"lora_name": "misfit.safetensors", "strength_model": 1.0}
         return graph.add("LoraLoaderModelOnly", model=model, **lora)
 
-    graph = server.graph(SD15.but(model=misfit), [split])
-    refused(graph, "KSampler", f"LoRA or merge does not fit the layer {bad}")
+    graph = server.graph(SD15.but(model=misfit), [patch(2)])
+    refused(graph, "KSampler", "LoRA of LoraLoaderModelOnly has no layer in common with the model")
 
 
 def test_lora_of_another_model(server, refused):

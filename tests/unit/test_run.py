@@ -283,7 +283,7 @@ def test_hook_loras_hold_only_while_their_hooks_do(model):
     run = begin(with_lora(model))
     own = run.job
     hooks = SimpleNamespace(hooks=[SimpleNamespace(hook_ref="hook", strength=0.5)])
-    patch = (0.5, (torch.ones(1),), 1.0, None, None)
+    patch = (0.5, (torch.ones_like(model.model.get_parameter(BIAS)),), 1.0, None, None)
     with mock.patch.object(model, "get_combined_hook_patches", return_value={BIAS: [patch]}):
         run.use_hooks(model, hooks)
     assert [strength for strength, *_ in run.job.lora_patches[BIAS]] == [1.0, 0.5]

@@ -218,7 +218,7 @@ class Prover:
 
     def _facts(self, job: Job, claim: Claim, kind: str) -> list[object]:
         # Another file of the same structure runs the same code, and so shares the verdict.
-        source = {name: value for name, value in vars(job.source).items() if name != "path"}
+        source = replace(job.source, path="", stamp=None)
         flags = torch_flags.current()
         code = job.replacements and job.replacements.digest
         return [self._structure, source, code, is_cpu(job.devices[0]), str(claim), kind, flags]

@@ -238,7 +238,7 @@ class _RelayedWorker:
             file_name, digest = local["source"]["path"]
             path = offer.models.find(local["source"]["kind"], file_name, digest, self._advance)
             self._files[model] = (path, digest)
-            local["source"] |= {"path": str(path)}
+            local["source"] |= {"path": str(path), "stamp": None}  # The digest stands for that.
         if method in (Requests.limit_memory, Requests.place):  # Every run sends the first.
             self._check_unchanged(model)
         if method is Requests.place and local["buffer"]:

@@ -179,10 +179,9 @@ def AlteredInPlace(model, kind):
 
 
 @node(("MODEL",), model="MODEL")
-def AsGguf(model):
-    """ComfyUI-GGUF's loader returns a patcher of a class with this name."""
+def WithOwnPatcher(model):
     model = model.clone()
-    model.__class__ = type("GGUFModelPatcher", (type(model),), {})
+    model.__class__ = type("OwnPatcher", (type(model),), {"__module__": __name__})
     return (model,)
 
 
