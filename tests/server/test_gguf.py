@@ -9,7 +9,7 @@ from support.audio_video import AV_WORKFLOWS
 from support.features import controlled, hooked, with_node
 from support.gguf_models import gguf_pair
 from support.tolerance import TOLERANCE, relative_error
-from support.workflows import CFG, auto, batch, offload, patch, sequence, workflow_of
+from support.workflows import CFG, FALLS_BACK, auto, batch, offload, patch, sequence, workflow_of
 
 full = pytest.mark.full
 pytestmark = pytest.mark.keeps_models
@@ -114,6 +114,19 @@ def test_auto_traces_the_model_and_infers_a_policy_if_it_must(server, hardware, 
     assert len(server.last_reports()) == 2
     assert server.status()["run"]["verified"] is True
     assert "can only be guessed" not in server.log()
+
+
+@full
+def test_it_stays_quantised_when_auto_falls_back_to_comfyui(server, hardware):
+    hardware(1, 1)
+    server.lora(WAN.family)
+    noisy = with_node("LateNoise", start=1, prompt=-1)
+    workflow = hooked(WAN.but(lora=0.8, model=noisy), keyframes=True)
+    assert error(server, workflow, "Q4_K", auto(), FALLS_BACK) < TOLERANCE
+    assert server.status()["run"]["plan"] == "stock ComfyUI"
+    private = server.request("/testing/fallback")["private_bytes"]
+    assert private < 1.1 * file_bytes(server, WAN, "Q4_K")
+    assert error(server, WAN.but(lora=0.8), "Q4_K", auto()) < TOLERANCE
 
 
 @full

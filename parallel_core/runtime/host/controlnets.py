@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from ...comfyui.gguf.weight import values_of
 from ...comfyui.lora import in_batches
 from ...hardware.memory import gigabytes
 from ..job import ControlNetSpec, Job
@@ -60,7 +61,8 @@ class PlacedControlNets:
                 log.info(
                     "Distri: sending a second model of %s to each worker", gigabytes(spec.nbytes)
                 )
-            for batch in in_batches(spec.weights.items()):
+            # A Control-LoRA shares the model's weights, which may be a GGUF file's.
+            for batch in in_batches((name, values_of(w)) for name, w in spec.weights.items()):
                 self._ask_all(
                     request(
                         Requests.fill_controlnet, model=model, number=spec.number, weights=batch
