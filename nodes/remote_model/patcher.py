@@ -14,6 +14,7 @@ from comfy.hooks import HookGroup
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrappersMP, add_wrapper_with_key
 
+from ...parallel_core.comfyui.gguf.patcher import GGUFPatcher
 from ...parallel_core.comfyui.loader import Loaded
 from ...parallel_core.comfyui.source import Source
 from ...parallel_core.hardware.devices import machine_of
@@ -61,12 +62,12 @@ def _unless_in_comfyui(method: Method) -> Method:
     return cast(Method, choose)
 
 
-class RemotePatcher(ModelPatcher):
+class RemotePatcher(GGUFPatcher):
     """A patcher that never moves or patches a weight, but tells its `RemoteDenoiser` what to load.
 
     It lives in the host, and each node that changes the model makes a clone. Its size, to ComfyUI's
     memory manager, is what the workers hold on ComfyUI's own device. Only after Auto has fallen
-    back to ComfyUI does it act as a stock patcher.
+    back to ComfyUI does it act as a stock patcher, which keeps any GGUF weights quantised.
     """
 
     history: History = {}  # noqa: RUF012  Each clone gets a new one, and none is ever changed.
@@ -168,7 +169,7 @@ class RemotePatcher(ModelPatcher):
         """
         clone = super().clone(*args, **kwargs)
         if clone.model is not self.model:  # A node has had `passed_on.open_as_stock` make a copy.
-            clone.__class__, clone.size = ModelPatcher, 0
+            clone.__class__, clone.size = GGUFPatcher, 0
             message = f"A copy of the model for {node_names.running_node()} has no workers."
             passed_on.report_copy(clone, self.remote.host, self.notice_of(message))
             return clone

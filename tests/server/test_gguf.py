@@ -122,10 +122,11 @@ def test_it_stays_quantised_when_auto_falls_back_to_comfyui(server, hardware):
     server.lora(WAN.family)
     noisy = with_node("LateNoise", start=1, prompt=-1)
     workflow = hooked(WAN.but(lora=0.8, model=noisy), keyframes=True)
+    server.stock(gguf_pair(server, workflow, "Q4_K")[1])  # Run later, it would unload ours.
     assert error(server, workflow, "Q4_K", auto(), FALLS_BACK) < TOLERANCE
     assert server.status()["run"]["plan"] == "stock ComfyUI"
-    private = server.request("/testing/fallback")["private_bytes"]
-    assert private < 1.1 * file_bytes(server, WAN, "Q4_K")
+    host, size = server.request("/testing/fallback"), file_bytes(server, WAN, "Q4_K")
+    assert host["private_bytes"] < 1.1 * size and host["counted_bytes"] > 0.9 * size
     assert error(server, WAN.but(lora=0.8), "Q4_K", auto()) < TOLERANCE
 
 
