@@ -27,6 +27,7 @@ from .remote_model import refusals
 from .remote_model.comfy_types import Latent
 from .remote_model.dtypes import common_vae_dtype
 from .remote_model.host import HostServices, current_host
+from .remote_model.model_code import runs_replaced_code
 
 # The workers keep a decoder between prompts, and know it by the id that it gets here.
 _vae_ids: WeakKeyDictionary[torch.nn.Module, int] = WeakKeyDictionary()
@@ -115,7 +116,7 @@ def _check_vae(vae: VAE) -> None:
     patched = vae.patcher.patches or vae.patcher.object_patches
     # The convolutions' padding is in the outline. Some layers around them have a mode of their own.
     altered = any("padding_mode" not in change for change in refusals.alterations(model.decoder))
-    if replaced or patched or altered:
+    if replaced or patched or altered or runs_replaced_code(model.decoder):
         raise _CannotSplit("a node has changed this VAE, as the workers' would not be")
 
 

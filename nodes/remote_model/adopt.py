@@ -32,6 +32,9 @@ def as_remote(model: ModelPatcher, host: HostServices) -> RemotePatcher:
     if copy is None or copy.remote.source.has_changed:
         copy = _remote_copies[model.model] = _open_again(model, host)
         register_host_layers(model.model)
+        copy.remote.replacements.watch_stock(
+            model.model.diffusion_model, model.object_patches_backup
+        )
         if model.offload_device.type != "cpu":
             log.warning("Distri: the stock loader keeps its own copy on the GPU. %s", USE_OURS)
     at_load, classes = copy.remote.alterations_at_load, gguf_pack.layer_classes(model)

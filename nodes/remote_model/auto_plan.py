@@ -79,6 +79,7 @@ class AutoPlanner:
         self._model, self._dtypes, self._model_plans = weakref.proxy(model), dtypes, model_plans
         self._session, self._profiler = host.session, host.profiler
         self._traces: dict[tuple[tuple[torch.Size, torch.dtype], ...], Work | None] = {}
+        self._traced_code: str | None = None
         self.last_choice: Option | None = None
         self.forced_by: str | None = None  # This sentence says what has kept that from a split.
         self._quantises_attention = quantises_attention
@@ -146,6 +147,9 @@ class AutoPlanner:
 
         A review `chooses_micro_batches` if the user has left their number open.
         """
+        # A trace runs what has been replaced on classes, and may have failed on that alone.
+        if (code := job.replacements and job.replacements.digest) != self._traced_code:
+            self._traces, self._traced_code = {}, code
         work = self._trace(step.inputs)
         needs_link = splits_image(job.plan)
         if auto is None and (work is None or (needs_link and machine.link is None)):

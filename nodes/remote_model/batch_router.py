@@ -33,9 +33,10 @@ from ...parallel_core.layers.model_patches import PatchRejected
 from ...parallel_core.layout import Axis
 from ...parallel_core.plan import layout_of
 from ...parallel_core.runtime.host.batch_cut import CallPart, PartCopies, cut_call, pictures_in
-from ...parallel_core.runtime.job import Call
+from ...parallel_core.runtime.job import Call, Job
 from . import node_names
 from .comfy_types import StepConds
+from .replacement_refusals import nodes_behind
 from .run_warnings import RunWarnings
 
 # Runs calls on the workers. Both the calls and their outputs are keyed by replica.
@@ -135,6 +136,21 @@ class BatchRouter:
         """After a failure, have the rest of this step's calls go one by one."""
         self._pair, self._cfg_rank = None, 0
 
+    def send_at_once(self, job: Job) -> None:
+        """Do not pair the next call, around which a node has replaced code.
+
+        Were it held, the other prompts would run within that. And workers have one code at a time.
+        """
+        pair = self._pair
+        if pair and pair.state in (_PairState.AWAITING_FIRST, _PairState.HOLDING_FIRST):
+            is_first = pair.state is _PairState.AWAITING_FIRST
+            pair.state = _PairState.SENT if is_first else _PairState.DROPPED
+            nodes = nodes_behind(job.replacements.originals) if job.replacements else "A node"
+            self._warnings.warn_in_panel(
+                f"{nodes} replaces code around each call, so prompts that ComfyUI does not batch "
+                "run one after the other"
+            )
+
     def call(self, call: Call, chunks: int) -> object:
         """Return the output of a call whose batch holds `chunks` conditionings."""
         pair = self._pair
@@ -188,7 +204,8 @@ class BatchRouter:
 
     def _axes(self, outgoing: _Outgoing) -> Axes:
         """Choose the finest cut that the plan offers and the call's model patches may bear."""
-        offered, patches = _offered_axes(outgoing), outgoing.call.model_patches
+        offered = [axis for axis in _offered_axes(outgoing) if axis not in outgoing.call.uncut_axes]
+        patches = outgoing.call.model_patches
         if not (offered and patches):
             return frozenset(offered)
         cuts = [frozenset(offered), *(frozenset([axis]) for axis in offered)]
@@ -197,10 +214,15 @@ class BatchRouter:
         return untried[0] if untried and self._has_written_policy else frozenset()
 
     def _warn_of_lost_cuts(self, outgoing: _Outgoing, axes: Axes) -> None:
-        for samples, name in (_CUTS[axis] for axis in _offered_axes(outgoing) if axis not in axes):
+        call = outgoing.call
+        for axis in (axis for axis in _offered_axes(outgoing) if axis not in axes):
+            if axis in call.uncut_axes and call.job.replacements:
+                nodes = nodes_behind(call.job.replacements.originals)
+            else:
+                nodes = node_names.nodes_of(call.model_patches)
+            samples, name = _CUTS[axis]
             self._warnings.warn_in_panel(
-                f"{node_names.nodes_of(outgoing.call.model_patches)} may mix the {samples} of a "
-                f"batch, so {name} parallel leaves them together"
+                f"{nodes} may mix the {samples} of a batch, so {name} parallel leaves them together"
             )
 
 

@@ -46,6 +46,7 @@ from ...parallel_core.runtime.job import ControlNetSpec, Job, controlnet_numbers
 from . import refusals
 from .call_builder import objects_in
 from .comfy_types import Cond, CondsByPrompt, Options
+from .model_code import runs_replaced_code
 
 log = logging.getLogger("distri")
 
@@ -272,7 +273,7 @@ def _obstacle(controlnet: ControlBase) -> str | None:
     alterations = refusals.alterations(network) - description.as_built
     if not description.config:
         return f"there is no policy for this {type(network).__name__}"
-    if alterations or controlnet.control_model_wrapped.patches:
+    if alterations or controlnet.control_model_wrapped.patches or runs_replaced_code(network):
         return "a node has changed one"
     return _obstacle_in_use(controlnet)
 

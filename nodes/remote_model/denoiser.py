@@ -1,6 +1,5 @@
 """Stands in for a denoiser's innermost forward, and has the workers run it."""
 
-import inspect
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
@@ -33,12 +32,15 @@ from .fallback import Fallback
 from .fewer_ranks import fitted_to
 from .file_weights import WeightChecks
 from .host import HostServices
+from .node_names import nodes_mentioning
 from .outside_forward import redirect_methods
-from .outside_run import call_outside_run
+from .outside_run import call_method_outside_run, call_outside_run, may_be_partial
 from .patch_pickling import register_host_layers
 from .policy_inference import PolicyInference
+from .replacement_finder import ReplacementFinder
 from .reservation import LastStateBytes
 from .run import LoadedClone, Run
+from .shown_dtypes import show_dtypes
 from .stock_reports import timing_step
 
 _model_ids = itertools.count()
@@ -68,12 +70,16 @@ class RemoteDenoiser:
         self.last_state_bytes: LastStateBytes = {}
         self._base_model = weakref.ref(base_model)
         self._clone: LoadedClone | None = None
+        self.is_loaded = False  # If not, a stock model would have no LoRAs and no object patches.
         self.fallback = Fallback(self, base_model)
 
         self._seam = seam = seam_of(denoiser)
-        self._signature = inspect.signature(getattr(denoiser, seam))
+        self._signature = nested.signature_of(denoiser, seam)
         setattr(denoiser, seam, self._forward)
-        redirect_methods(denoiser, self._call_method, self.fallback)
+        object_patches: dict[str, object] = {}
+        redirect_methods(denoiser, self._call_method, self.fallback, object_patches)
+        show_dtypes(denoiser, loaded.dtypes)
+        self.replacements = ReplacementFinder(denoiser, object_patches)
         # The workers' model has these alterations too, since the same loader builds it.
         self.alterations_at_load = refusals.alterations(denoiser)
         register_host_layers(base_model)
@@ -89,7 +95,7 @@ class RemoteDenoiser:
 
     def use_clone(self, clone: LoadedClone) -> None:
         """Calls follow `clone` from now on, as a stock model has the patches last loaded."""
-        self._clone = clone
+        self._clone, self.is_loaded = clone, True
         if self.run:
             self.run.use_clone(self._fitted(self.clone, self.run.latent_shape))
 
@@ -102,7 +108,7 @@ class RemoteDenoiser:
 
     def check_unaltered(self) -> None:
         """Raises a ValueError if a node has changed the host's layers since they were loaded."""
-        refusals.check_unaltered(self._model, self.alterations_at_load)
+        self.replacements.check_layers()
         self.weights.check()
 
     def open_run(
@@ -123,6 +129,7 @@ class RemoteDenoiser:
         """Close the open run, if there is one, without a request to the workers."""
         run, self.run = self.run, None
         self.inference.end_run()
+        self.replacements.end_run()
         if run:
             run.close()
 
@@ -217,21 +224,24 @@ class RemoteDenoiser:
         if run:
             output = run.call(inputs)
         else:
-            output = call_outside_run(self.host.session, self, self.clone.job, inputs)
+            job = self.replacements.added_to(self.clone.job)
+            output = call_outside_run(self.host.session, self, job, inputs)
         device = nested.tensors(inputs)[0].device
         return nested.map_tensors(lambda tensor: upload(tensor, device), output)
 
     def _call_method(self, call: MethodCall) -> object:
         """Have the workers run a method that uses weights outside the forward."""
-        job, denoiser = self.run.job if self.run else self.clone.job, self._model.diffusion_model
-        layer = denoiser.get_submodule(call["path"].rpartition(".")[0])
-        if job.plan.tp > 1 and (layer, "weight") in self.model_plan(job.plan).sharding(0).specs:
-            refusals.refuse(f"calling {call['path']} by itself, a layer that tensor parallel cuts")
-        if self.run:
-            return self.run.call_method(call)
-        if self.inference.is_needed(job.plan):  # No call has shown yet how the model splits.
-            return self.host.session.call_method_unplaced(job, job.devices, call)
-        return self.host.session.call_method(job, call)
+        path, _, name = call["path"].rpartition(".")
+        layer = self._model.diffusion_model.get_submodule(path)
+        self.replacements.include_method(layer, name)
+        if not self.run:
+            return call_method_outside_run(self, layer, call)
+        if may_be_partial(self, self.run.job, layer, path):
+            refusals.refuse(
+                f"a call of {call['path']} by {nodes_mentioning('diffusion_model')} while it "
+                "samples, as the workers may hold only a part of that layer"
+            )
+        return self.run.call_method(call)
 
     def _memory_required(self, input_shape: Sequence[int], **conds: object) -> float:
         """Replaces `BaseModel.memory_required`."""

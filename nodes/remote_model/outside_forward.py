@@ -5,15 +5,14 @@ the text refiners of MiniMax H3 and Anima, and LTX's connectors. So each method 
 of its layers starts in the host, and is stopped before it computes with a weight:
 
 - One that needs no weight, such as a patchifier, runs to its end in the host.
-- One of the denoiser, or of a child of it, then runs in the workers.
-- Any other is refused by name. A layer within a block may be a shard, or be offloaded.
+- Any other then runs in the workers, and so does one that an object patch has replaced.
 
 Under Auto, what the workers cannot do runs in ComfyUI, which then holds real weights.
 """
 
 import inspect
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -40,9 +39,15 @@ _IS_REAL = "distri_is_real"
 
 
 def redirect_methods(
-    denoiser: nn.Module, in_workers: InWorkers, fallback: "Fallback | None" = None
+    denoiser: nn.Module,
+    in_workers: InWorkers,
+    fallback: "Fallback | None" = None,
+    replaced: Container[str] = (),
 ) -> None:
-    """Wrap the methods of the host's denoiser and of its layers, for as long as it lives."""
+    """Wrap the methods of the host's denoiser and of its layers, for as long as it lives.
+
+    `replaced` always has the paths of the methods that only the workers have in their present form.
+    """
     family = type(denoiser).__name__
     for path, layer in denoiser.named_modules():
         if next(layer.parameters(), None) is None:
@@ -52,7 +57,11 @@ def redirect_methods(
             # The denoiser's forward runs ComfyUI's wrappers in the host, on its way to the seam.
             is_forward = layer is denoiser and name in ("forward", seam_of(denoiser))
             if not is_forward and name not in vars(layer):
-                setattr(layer, name, _Method(family, layer, path, name, in_workers, fallback))
+                setattr(
+                    layer,
+                    name,
+                    RedirectedMethod(family, layer, path, name, in_workers, fallback, replaced),
+                )
 
 
 def mark_as_real(weight: Tensor) -> None:
@@ -73,8 +82,11 @@ def _methods_of(cls: Any) -> list[str]:
     return methods if cls.forward is nn.Module.forward else [*methods, "forward"]
 
 
-class _Method:
+class RedirectedMethod:
     """Stands for one method of one of the host's layers. It holds the layer weakly."""
+
+    # `functools.wraps` would copy a `__dict__` into a pack's wrapper, which then could not travel.
+    __slots__ = ("_fallback", "_family", "_in_workers", "_layer", "_path", "_replaced", "name")
 
     def __init__(
         self,
@@ -84,29 +96,36 @@ class _Method:
         name: str,
         in_workers: InWorkers,
         fallback: "Fallback | None",
+        replaced: Container[str],
     ) -> None:
         self._family, self._layer, self._in_workers = family, weakref.ref(layer), in_workers
-        self._name, self._path = name, f"{layer_path}.{name}".lstrip(".")
-        self._fallback = fallback
+        self.name, self._path = name, f"{layer_path}.{name}".lstrip(".")
+        self._fallback, self._replaced = fallback, replaced
+
+    @property
+    def layer(self) -> nn.Module | None:
+        return self._layer()
 
     @property
     def __wrapped__(self) -> Callable[..., object]:
         """The layer's own method. `inspect.signature` looks for it under this name."""
         layer = self._layer()
-        return getattr(type(layer), self._name).__get__(layer)
+        return getattr(type(layer), self.name).__get__(layer)
 
     def __reduce__(self) -> tuple[object, ...]:
         """Pickle as a bound method does, so that a model patch is seen to hold the layer."""
-        return getattr, (self._layer(), self._name)
+        return getattr, (self._layer(), self.name)
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         if self._fallback and self._fallback.is_in_comfyui:
             return self.__wrapped__(*args, **kwargs)
-        if self._name in STATEFUL_METHODS:
+        if self.name in STATEFUL_METHODS:
             return self._leave_to_workers([*args], kwargs)
         # Another mode than ours is a trace on the meta device, which reads no weight's values.
         if mode := _get_current_dispatch_mode():
-            if isinstance(mode, _StopAtWeights) and self._name == "forward":
+            if isinstance(mode, _StopAtWeights) and self._path in self._replaced:
+                raise _NeedsWeights
+            if isinstance(mode, _StopAtWeights) and self.name == "forward":
                 _stop_at_weights(self._own_weights())  # A quantised layer may skip the dispatcher.
             return self.__wrapped__(*args, **kwargs)
         # The attempt in the host may write into its arguments before it comes to a weight.
@@ -125,10 +144,8 @@ class _Method:
         return self._fallback.attempt(in_workers, partial(self.__wrapped__, *args, **kwargs))
 
     def _call_in_workers(self, args: list[object], kwargs: Inputs) -> object:
-        if self._name in STATEFUL_METHODS:
+        if self.name in STATEFUL_METHODS:
             self._refuse("makes state that the model changes from call to call")
-        if self._path.count(".") > 1:
-            self._refuse("is a layer within the model, which the workers may hold only a part of")
         if objects := objects_in([args, kwargs]):
             self._refuse(f"takes a {type(objects[0]).__name__}, which cannot travel to the workers")
         output = self._in_workers(MethodCall(path=self._path, args=args, kwargs=kwargs))

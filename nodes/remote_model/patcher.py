@@ -21,7 +21,7 @@ from ...parallel_core.hardware.devices import machine_of
 from ...parallel_core.plan import Plan, describe
 from ...parallel_core.runtime.host.session import Session
 from ...parallel_core.runtime.job import Job
-from . import compiling, dtypes, lora_shapes, node_names, passed_on, refusals
+from . import compiling, dtypes, lora_shapes, node_names, object_patches, passed_on, refusals
 from .denoiser import RemoteDenoiser
 from .fallback import Fallback
 from .host import HostServices
@@ -111,6 +111,7 @@ class RemotePatcher(GGUFPatcher):
         clone._additions = lora_shapes.additions_of(stock)
         clone.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, compiling.WRAPPER)
         clone._add_settings_and_wrappers()
+        object_patches.take_over_outer_forward(clone)
         return clone
 
     def configured(self, **plan_fields: Any) -> "RemotePatcher":
@@ -254,6 +255,7 @@ class RemotePatcher(GGUFPatcher):
         weights = dict(self.model.named_parameters()) if self.patches else {}
         try:
             with self._session.status.noting_errors():
+                remote.replacements.use_object_patches(object_patches.take_for_workers(self))
                 refusals.check_patcher(self, bool(kwargs.get("force_patch_weights")))
                 remote.check_unaltered()
                 lora_patches, lora_warnings = self._fitted_patches(weights)
@@ -317,6 +319,7 @@ class RemotePatcher(GGUFPatcher):
         return self.remote.host.session
 
     def _release(self) -> None:
+        self.remote.is_loaded = False
         self._session.release(self.remote.model_id)
         self._fallback.leave_comfyui_if_idle()
 

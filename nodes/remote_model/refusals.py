@@ -1,12 +1,15 @@
 """Refuses, by its node's name, whatever the workers could not do as ComfyUI would."""
 
+import inspect
 from collections.abc import Collection, Iterable
+from functools import reduce
 from typing import NoReturn
 
 from comfy.model_base import BaseModel
 from comfy.model_patcher import ModelPatcher
 from torch import nn
 
+from ...parallel_core.foreign_code import is_foreign
 from ...parallel_core.plan import Plan
 from .node_names import node_of, nodes_mentioning, nodes_of, running_node
 
@@ -23,10 +26,6 @@ class RefusedUnderAnyPlan(ValueError):
 
 def check_patcher(patcher: ModelPatcher, wants_patched_weights: bool) -> None:
     """Refuse the additions to a patcher that act on the host's model, which computes nothing."""
-    if inside := [key for key in patcher.object_patches if key.startswith("diffusion_model")]:
-        if inside[0].endswith("default_ref_method"):
-            refuse(f"the key and value cache of {nodes_mentioning('FluxKVCache')}")
-        refuse(f"the model patch on {inside[0]} ({node_of(patcher.object_patches[inside[0]])})")
     for key, injections in patcher.injections.items():
         if key == "bypass_lora":
             refuse(f"the bypass LoRA of {nodes_mentioning('load_bypass_lora_for_models')}")
@@ -50,8 +49,8 @@ def alterations(denoiser: nn.Module, known_classes: Collection[type] = ()) -> se
             found.add(f"{name}.padding_mode")
         if own["_forward_hooks"] or own["_forward_pre_hooks"].keys() - {OUR_HOOK}:
             found.add(f"{name}'s hooks")
-        for method in own.keys() & {"forward", "_forward", "forward_orig", "_conv_forward"}:
-            if not str(getattr(own[method], "__module__", "")).startswith(_KNOWN_CODE):
+        for method, value in own.items():
+            if callable(value) and _is_other_method(layer, method, value):
                 found.add(f"{name}.{method}")
     return found
 
@@ -66,14 +65,40 @@ def check_unaltered(
 
     `object_patches` are the keys that some clone of a stock patcher has in force. They are excused.
     """
-    by_patcher = tuple(key for key in object_patches if key.startswith("diffusion_model"))
-    for change in sorted(alterations(model.diffusion_model, known_classes) - at_load):
-        if not change.startswith(by_patcher):
-            raise RefusedUnderAnyPlan(
-                f"A node has changed {change} in the loaded model itself, as seamless-tiling nodes "
-                "do, and the workers' model would not have that. Remove that node and load the "
-                "model anew, or run this workflow without Distri's nodes."
-            )
+    changes = alterations(model.diffusion_model, known_classes) - at_load
+    if changes := without_object_patches(changes, object_patches):
+        refuse_alteration(model.diffusion_model, min(changes))
+
+
+def without_object_patches(changes: set[str], keys: Iterable[str]) -> set[str]:
+    """Leave out the `alterations` that lie at or within the object patches with these keys."""
+    within = tuple(key + sign for key in keys for sign in ".'")
+    return {change for change in changes if not f"{change}.".startswith(within)}
+
+
+def refuse_alteration(denoiser: nn.Module, change: str) -> NoReturn:
+    """`change` is one of the denoiser's `alterations`."""
+    path, _, what = change.removeprefix("diffusion_model").partition("'s ")
+    found = reduce(getattr, path.split(".")[1:], denoiser)
+    if what == "hooks":
+        node = nodes_of([*found._forward_hooks.values(), *found._forward_pre_hooks.values()])
+    else:
+        node = node_of(found, "__class__" if what else path.rpartition(".")[2])
+    raise RefusedUnderAnyPlan(
+        f"{node[0].upper()}{node[1:]} has changed {change} in the loaded model itself, and the "
+        "workers' model would not have that. Remove that node and load the model anew, or run this "
+        "workflow without Distri's nodes."
+    )
+
+
+def _is_other_method(layer: nn.Module, name: str, value: object) -> bool:
+    of_class = getattr(type(layer), name, None)
+    # Torch's own methods, but for the forward, only move or list weights.
+    if not inspect.isfunction(of_class) or (name != "forward" and hasattr(nn.Module, name)):
+        return False
+    if getattr(value, "__func__", None) is of_class:  # ComfyUI undoes an object patch by this.
+        return False
+    return is_foreign(value) or not str(getattr(value, "__module__", "")).startswith(_KNOWN_CODE)
 
 
 def check_override(override: object, plan: Plan) -> None:
@@ -86,7 +111,10 @@ def check_override(override: object, plan: Plan) -> None:
 
 def refuse_model_patches(patches: Iterable[object], reason: str) -> NoReturn:
     """Refuse patches for what they are. Those that only a split is in the way of use `refuse`."""
-    subject = f"the model patch of {nodes_of(patches)}: it {reason}"
+    refuse_under_any_plan(f"the model patch of {nodes_of(patches)}: it {reason}")
+
+
+def refuse_under_any_plan(subject: str) -> NoReturn:
     raise RefusedUnderAnyPlan(f"Distri does not support {subject}. {_REMEDY}")
 
 

@@ -37,7 +37,8 @@ from ...parallel_core.runtime.host.batch_cut import pictures_in
 from ...parallel_core.runtime.host.prover import Prover
 from ...parallel_core.runtime.job import Call, ControlNetSpec, Job
 from ...parallel_core.runtime.payloads import MethodCall
-from . import controlnet, hook_loras
+from ...parallel_core.runtime.replacements import Replacements
+from . import controlnet, hook_loras, replacement_refusals
 from .auto_plan import Auto, AutoPlanner
 from .batch_router import BatchRouter, EvaluatePrompts, PlanChanged
 from .budget import Budget
@@ -48,6 +49,7 @@ from .comfy_types import CondsByPrompt, Options, StepConds
 from .host import HostServices
 from .other_splits import advice_for_few_pictures
 from .policy_inference import PolicyInference, check_gain
+from .replacement_finder import ReplacementFinder
 from .replanning import Replanning
 from .reservation import LastStateBytes, Reservation
 from .run_proofs import ProofFailed, RunProofs
@@ -82,6 +84,7 @@ class RunModel(Protocol):
     prover: Prover
     inference: PolicyInference
     last_state_bytes: LastStateBytes
+    replacements: ReplacementFinder
 
     def model_plan(self, plan: Plan) -> ModelPlan: ...
 
@@ -119,6 +122,8 @@ class Run:
 
         self._hooks_id: Hashable = ()  # This names the hook LoRAs of the next call.
         self._loras_by_hooks: dict[Hashable, hook_loras.HookedLoras | None] = {}
+        self._replacements: Replacements | None = None  # These are in force for the next call.
+        self._replacements_between_calls: Replacements | None = None
         self._set_job(replace(clone.job, controlnets=controlnets))
 
         self._machine: Machine | None = None  # `begin` measures it for `plan`.
@@ -167,6 +172,9 @@ class Run:
         REVIEWING only the number of micro-batches may change, which moves no weight.
         """
         assert self.awaits_first_step
+        self._find_replacements()
+        if self._replacements:
+            first_step = replace(first_step, has_replacements=True)
         self._first_step = first_step
         if self._needs_inference:
             self._model.inference.begin_run(first_step)
@@ -232,14 +240,16 @@ class Run:
         with controlnet.deferring(conds, model_options, self.job):
             if self.job.plan.cfg == 1:
                 return evaluate_prompts(conds)
+            self._replacements_between_calls = self._model.replacements.find()
             return self._router.evaluate(evaluate_prompts, conds, x, sigma)
 
     def call(self, inputs: Inputs) -> object:
         """Have the workers run one forward of the denoiser."""
         assert self.phase is Phase.RUNNING
-        if not self._has_checked_model:  # Some packs alter a model only around its calls.
-            self._model.check_unaltered()
-            self._has_checked_model = True
+        self._find_replacements()
+        replacement_refusals.check_stays_on_this_machine(self.job)
+        if self._replacements is not self._replacements_between_calls:
+            self._router.send_at_once(self.job)
         shape = nested.tensors(inputs)[0].shape
         if self._replanning.gives_up_micro_batches_for(shape):
             self._plan_again()
@@ -252,11 +262,13 @@ class Run:
         cuts = self._router.cuts(call, chunks)
         is_optional = self._replanning.has_optional_micro_batches
         try:
-            self._proofs.require(call, chunks, cuts, reload, is_optional)
+            uncut = self._proofs.require(call, chunks, cuts, reload, is_optional)
         except ProofFailed as failure:
             self._replanning.after_failed_proof(failure)
             self._plan_again()
             return self.call(inputs)
+        call, cuts = replace(call, uncut_axes=uncut), cuts - uncut
+        call = replace(call, late_checks=self._check_model)
         self._warn_if_few_pictures(call, chunks)
         # Branches show only as their calls arrive, and the first two steps show them all.
         if self._model_plan.keeps_state and call.step_info.step <= 1 and not call.unsplit:
@@ -275,6 +287,7 @@ class Run:
 
     def call_method(self, call: MethodCall) -> object:
         """Have the workers run a method of the denoiser, as `extra_conds` asks before any step."""
+        self._find_replacements()
         if self.phase is not Phase.PLANNING:
             return self._call_method_of(self.job, call)
         # Placing the weights now would be wasted if the planner then chose other shards.
@@ -328,12 +341,27 @@ class Run:
         return True
 
     def _call_method_of(self, job: Job, call: MethodCall) -> object:
+        replacement_refusals.check_stays_on_this_machine(job)
         if self._model.model_plan(job.plan).has_inferred_policy and job.plan.tp > 1:
             # Inference and the proof see only the forward, so these layers' cuts are untested.
             return self._session.call_method_unplaced(job, job.devices, call)
         return self._session.call_method(job, call)
 
+    def _check_model(self) -> None:
+        """Some packs alter a model only around its calls, and some only around the later ones."""
+        if self._has_checked_model:
+            return self._model.replacements.check_layers()
+        self._model.check_unaltered()
+        self._has_checked_model = True
+
+    def _find_replacements(self) -> None:
+        self._replacements = self._model.replacements.find()
+        if self._replacements is not self.job.replacements:
+            self._set_job(self._job_without_hooks)
+
     def _set_job(self, job_without_hooks: Job) -> None:
+        if job_without_hooks.replacements is not self._replacements:
+            job_without_hooks = replace(job_without_hooks, replacements=self._replacements)
         self.job = self._job_without_hooks = self._model.inference.with_policy(job_without_hooks)
         if hooked := self._loras_by_hooks.get(self._hooks_id):
             self.job = replace(

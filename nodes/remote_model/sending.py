@@ -6,7 +6,7 @@ from dataclasses import replace
 from ...parallel_core.layers.model_patches import PatchRejected
 from ...parallel_core.runtime.host.session import Session
 from ...parallel_core.runtime.job import Call
-from . import host_vae, node_names, refusals
+from . import host_vae, node_names, refusals, replacement_refusals
 from .run_warnings import RunWarnings
 
 # A patch of Z-Image's asks up to four times. One whose question keeps changing would never end.
@@ -45,6 +45,8 @@ def send_calls(
                 answers[key] = host_vae.answer(rejection.question)
             again[replica] = call
             continue
+        if reason != PatchRejected.CHANGES_SIZE and call.job.replacements:
+            replacement_refusals.refuse_rejected(call, reason)
         if reason.startswith(PatchRejected.READS_OPTION):
             option = reason.removeprefix(PatchRejected.READS_OPTION)
             refusals.refuse(

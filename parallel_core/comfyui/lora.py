@@ -52,7 +52,7 @@ def _portable(patch: LoraPatch) -> LoraPatch:
     strength, value, *rest, function = patch
     if isinstance(value, list):  # A merge comes with a local function that dequantises it.
         weight, convert = value[0]
-        value = [convert(weight), *map(_portable, value[1:])]
+        value = [convert(weight).detach(), *map(_portable, value[1:])]
     elif type(value).__module__.startswith("comfy.weight_adapter."):
         value = {"adapter": type(value).__name__, "weights": value.weights}
     if function and (function.__module__, getattr(function, "__name__", "")) == _SWAP:

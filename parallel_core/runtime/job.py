@@ -79,5 +79,7 @@ class Call:
     last_block: int | None = None
     unsplit: bool = False  # If set, every rank computes all bands or tokens.
     uncut_axes: frozenset[Axis] = frozenset()  # Replaced code mixes the batch along these.
+    # The host makes these checks while the workers compute. If they raise, the output is dropped.
+    late_checks: Callable[[], None] = lambda: None
     batch_slice: BatchSlice | None = None  # It is set only if model patches see a cut batch.
     is_snapshot: bool = False  # If set, nothing will ever write into the tensors of `inputs`.

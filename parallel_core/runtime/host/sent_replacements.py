@@ -27,7 +27,7 @@ class SentReplacements:
                 number: None if number in kept else (tensor, not tensor.is_cpu)
                 for number, tensor in wanted.serialized.tensors.items()
             }
-            encoded = EncodedPatches(pickles=wanted.serialized.pickles, tensors=tensors)
+            encoded = EncodedPatches(pickles=wanted.serialized.pickles, tensors=tensors, answers={})
         self._is_known = False
         names = wanted.names if wanted else frozenset()
         asked = request(Requests.replace_code, model=self._model_id, code=encoded, names=names)

@@ -163,7 +163,7 @@ class Session:
             self.rounds += 1
             pool.voting_groups = _voting_groups(parts)
             requests = self._call_requests(run, parts, set().union(*pool.voting_groups))
-            results = self._ask_for_call(pool, first.job, requests)
+            results = self._ask_for_call(pool, first, requests)
             self._note_seconds(results)
             self.status.note_call(first.step_info.step, [*results.values()], pool.transport.backend)
             outputs: dict[int, object] = {}
@@ -406,19 +406,23 @@ class Session:
         return requests
 
     def _ask_for_call(
-        self, pool: Pool, job: Job, requests: Mapping[int, Request[CallResult]]
+        self, pool: Pool, call: Call, requests: Mapping[int, Request[CallResult]]
     ) -> dict[int, CallResult]:
         self._has_open_call = True
         try:
-            results = pool.ask(requests, self._host.check_cancel)
+            pool.send(requests)
+            try:
+                call.late_checks()
+            finally:
+                results = pool.collect(self._host.check_cancel)
+                self._has_open_call = False
         except CaptureError:
             self._failures.note_broken_capture()
             raise
         except torch.cuda.OutOfMemoryError:
-            self._failures.note_out_of_memory(job)
+            self._failures.note_out_of_memory(call.job)
             raise
-        self._has_open_call = False
-        return results
+        return {rank: results[rank] for rank in requests}
 
     def _note_seconds(self, results: Mapping[int, CallResult]) -> None:
         self.worker_seconds = max(result["seconds"] for result in results.values())

@@ -428,10 +428,11 @@ class Worker(Requests):
         # Only replaced code needs the objects among the options. Another machine can send no such
         # code, so nothing that it sends is ever unpickled here.
         patches = encoded["patches"] if self._replaced[model] else None
-        inputs, _ = InputDecoder(self._device).decode(encoded | {"patches": patches}, run=0)
+        decoder, controlnets = InputDecoder(self._device), self._models[model].controlnets
+        inputs, _ = decoder.decode(encoded | {"patches": patches}, 0, controlnets.second_models)
         for name in ("patches", "patches_replace", OVERRIDE) if patches else ():
             inputs["transformer_options"].pop(name, None)
-        return self._models[model].controlnets.with_features(inputs)
+        return controlnets.with_features(inputs)
 
     def _run_method(self, model: ModelId, call: MethodCall) -> object:
         on_device = nested.map_tensors(lambda tensor: tensor.to(self._device), call)
