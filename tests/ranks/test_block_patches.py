@@ -150,7 +150,7 @@ def check_split(names, fields):
 @pytest.mark.parametrize(
     ("size", "fields", "names"),
     [
-        (3, {"ulysses": 3}, ["z-image lite", "qwen", "qwen, mixing", "anima, mixing"]),
+        (3, {"ulysses": 3}, ["qwen, mixing", "anima, mixing"]),
         pytest.param(3, {"ulysses": 3}, list(CASES), marks=full),
         pytest.param(2, {"ring": 2, "micro_batches": 2}, list(CASES), marks=full),
         pytest.param(2, {"patch": 2, "patch_mode": "sync"}, list(CASES), marks=full),

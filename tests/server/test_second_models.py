@@ -80,7 +80,7 @@ WORKFLOWS = {
 
 
 def _matrix():
-    in_ci = {("uni3c", "ulysses 2"), ("anima", "ulysses 2")}
+    in_ci = {("uni3c", "ulysses 2")}
     for name in WORKFLOWS:
         for split in SPLITS:
             yield pytest.param(name, split, marks=() if (name, split) in in_ci else full)
@@ -142,6 +142,32 @@ def test_paged_and_fp8_networks_equal_stock(server, change):
 def test_networks_that_cannot_travel_are_refused_by_name(server, change, reason):
     with pytest.raises(PromptFailed, match=f"{QWEN_NODE}: it holds a second model with {reason}"):
         server.sample(blockwise(change=change), sequence(2))
+
+
+def _guide(habit):
+    return WAN.but(model=applying("GuideOfAPack", "blockwise for wan", "6 4", habit=habit))
+
+
+@full
+def test_another_packs_patch_of_this_kind_equals_stock(server):
+    workflow = _guide("none")
+    assert relative_error(server.stock(workflow), server.stock(WAN)) > 10 * TOLERANCE
+    assert server.error(workflow, CFG, sequence(2)) < TOLERANCE
+    assert [(r["most_samples"], r["unsplit"]) for r in server.last_reports()] == [(1, 0)] * 4
+
+
+@pytest.mark.parametrize(
+    ("habit", "reason"),
+    [
+        ("counts", "keeps state from call to call"),
+        pytest.param("counts in its network", "keeps state from call to call", marks=full),
+        pytest.param("opens the vae", "uses the VAE's first_stage_model", marks=full),
+    ],
+)
+def test_a_patch_that_does_more_than_keep_its_image_is_refused_by_name(server, habit, reason):
+    with pytest.raises(PromptFailed, match=f"GuideOfAPack: it {reason}"):
+        server.sample(_guide(habit), sequence(2))
+    assert server.error(WAN, sequence(2)) < TOLERANCE
 
 
 @full

@@ -20,10 +20,9 @@ WORKFLOWS = {
     **dict.fromkeys(["PatchModelAdd*", "NAG*", "ModelSamplingDiscrete", "ModelSamplingCon*"], SD15),
     **dict.fromkeys(["ModelSamplingStable*", "RescaleCFG", "Epsilon*", "Train*"], SD15),
     "FreeU*": SDXL,
-    **dict.fromkeys(
-        ["Flux*", "USO*", "ScaleROPE", "ModelSamplingFlux"], FLUX if NARROW_FLUX else SD3
-    ),
-    # Its patch takes one prompt at a time.
+    **dict.fromkeys(["Flux*", "ScaleROPE", "ModelSamplingFlux"], FLUX if NARROW_FLUX else SD3),
+    # In stock ComfyUI too, the patches of these two take only one prompt at a time.
+    "USO*": (FLUX if NARROW_FLUX else SD3).but(sampler=(("cfg", 1.0),)),
     "WanInfiniteTalk*": WAN.but(sampler=(("cfg", 1.0),)),
     **dict.fromkeys(["Wan*", "*ContextWindows*", "ARVideo*", "QwenImageDiff*", "ZImageFun*"], WAN),
     "Anima*": workflow_of("anima-small"),

@@ -148,3 +148,42 @@ class PoolingVae(comfy.sd.VAE):
 @node((ANY,), has_frames="BOOLEAN")
 def SmallVae(has_frames):
     return (PoolingVae(has_frames),)
+
+
+class _Guide:
+    """Another pack's patch with a second model, which carries its hints in a list."""
+
+    def __init__(self, model_patch, vae, image, habit):
+        self.model_patch, self.vae, self.image, self.habit = model_patch, vae, image, habit
+        self.hints, self.encoded, self.calls = [], None, 0
+
+    def __call__(self, args):
+        network, index = self.model_patch.model, args["block_index"]
+        if self.encoded is None:
+            try:
+                latent = self.vae.encode(self.image)
+            except Exception:  # Packs fall back like this when memory runs out.
+                latent = torch.zeros(1, 16, 1, 6, 4)
+            self.encoded = network.process_input_latent_image(latent).mean(1, keepdim=True)
+        if self.habit == "counts":
+            self.calls += 1
+        elif self.habit == "counts in its network":
+            network.additional_in_dim += 1
+        elif self.habit == "opens the vae":
+            self.vae.first_stage_model.eval()
+        hint = network.control_block(
+            args["img"], self.hints.pop() if index else self.encoded, index
+        )
+        if index < 2:
+            self.hints.append(hint)
+        return args | {"img": args["img"] + hint}
+
+    def models(self):
+        return [self.model_patch]
+
+
+@node(("MODEL",), model="MODEL", model_patch="MODEL_PATCH", vae=ANY, image="IMAGE", habit="STRING")
+def GuideOfAPack(model, model_patch, vae, image, habit):
+    model = model.clone()
+    model.set_model_double_block_patch(_Guide(model_patch, vae, image, habit))
+    return (model,)
