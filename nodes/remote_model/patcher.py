@@ -227,6 +227,12 @@ class RemotePatcher(GGUFPatcher):
 
     # These override how ComfyUI's memory manager loads and unloads a model.
 
+    @_unless_in_comfyui
+    def model_patches_models(self) -> list[ModelPatcher]:
+        """The workers hold the second models of model patches. Only a wrapper's run in ComfyUI."""
+        wrapper = self.model_options.get("model_function_wrapper")
+        return wrapper.models() if hasattr(wrapper, "models") else []
+
     def model_size(self) -> int:
         return self._fallback.weights.nbytes if self._fallback.is_in_comfyui else self.loaded_size()
 
