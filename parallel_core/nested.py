@@ -97,10 +97,11 @@ def signature_of(owner: object, method: str = "forward") -> inspect.Signature:
 
     So does a pack's wrapper on the class that takes `*args`. The class's file then has the names.
     """
-    function = getattr(type(owner), method)
+    cls: Any = type(owner)
+    function = getattr(cls, method)
     signature = inspect.signature(partial(function, None))
     has_no_names = any(p.kind is p.VAR_POSITIONAL for p in signature.parameters.values())
-    if has_no_names and is_foreign(function) and (code := code_as_written(type(owner), method)):
+    if has_no_names and is_foreign(function) and (code := code_as_written(cls, method)):
         cells = tuple(CellType() for _ in code.co_freevars)
         return inspect.signature(partial(FunctionType(code, {}, closure=cells), None))
     return signature

@@ -147,8 +147,9 @@ class AutoPlanner:
 
         A review `chooses_micro_batches` if the user has left their number open.
         """
+        code = job.replacements.digest if job.replacements else None
         # A trace runs what has been replaced on classes, and may have failed on that alone.
-        if (code := job.replacements and job.replacements.digest) != self._traced_code:
+        if code != self._traced_code:
             self._traces, self._traced_code = {}, code
         work = self._trace(step.inputs)
         needs_link = splits_image(job.plan)

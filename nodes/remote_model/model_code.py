@@ -183,8 +183,8 @@ def _is_replaced(owner: Owner, name: str, value: object) -> bool:
         return True
     module = owner.__module__ if isinstance(owner, type) else owner.__name__
     # A pack may put a library's kernel in the place of torch's, as SageAttention's often is.
-    is_torchs = module.partition(".")[0] == "torch" and isinstance(value, FunctionType)
-    if is_torchs and package_of(value) not in ("torch", *sys.stdlib_module_names):
+    package = package_of(value) if isinstance(value, FunctionType) else "torch"
+    if module.partition(".")[0] == "torch" and package not in ("torch", *sys.stdlib_module_names):
         return True
     earlier = _AT_IMPORT.get((owner.__name__, name), value)
     return earlier is not value and not is_foreign(earlier)

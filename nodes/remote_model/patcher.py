@@ -326,6 +326,8 @@ class RemotePatcher(GGUFPatcher):
 
     def _release(self) -> None:
         self.remote.is_loaded = False
+        if not self.remote.run:  # They may hold a stock loader's model, which must be free to go.
+            self.remote.replacements.use_object_patches({})
         self._session.release(self.remote.model_id)
         self._fallback.leave_comfyui_if_idle()
 

@@ -85,9 +85,9 @@ def refuse_alteration(denoiser: nn.Module, change: str) -> NoReturn:
     else:
         node = node_of(found, "__class__" if what else path.rpartition(".")[2])
     raise RefusedUnderAnyPlan(
-        f"{node[0].upper()}{node[1:]} has changed {change} in the loaded model itself, and the "
-        "workers' model would not have that. Remove that node and load the model anew, or run this "
-        "workflow without Distri's nodes."
+        f"The workers cannot follow {node}, which has changed {change} in the loaded model "
+        "itself. Remove that node and load the model anew, or run this workflow without "
+        "Distri's nodes."
     )
 
 

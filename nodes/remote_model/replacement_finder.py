@@ -6,8 +6,8 @@ replace those only while they sample, or only in some steps, so no earlier look 
 
 import weakref
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import replace
-from types import FunctionType
+from dataclasses import dataclass, field, replace
+from types import CodeType, FunctionType
 
 from torch import nn
 
@@ -22,8 +22,20 @@ from .node_names import node_of
 from .replacement_pickling import Pickled, ReplacementPickler, register_stock_layers
 
 
+@dataclass
+class _InThisRun:
+    """What is known of the replacements that a run has had so far."""
+
+    pickler: ReplacementPickler | None = None
+    last: Replacements | None = None
+    names: frozenset[str] = frozenset()
+    functions: dict[CodeType, FunctionType] = field(default_factory=dict)
+    # This is the model's code, and then the same with all that those functions lead to.
+    reached: tuple[ModelCode, ModelCode] | None = None
+
+
 class ReplacementFinder:
-    """It lives in the host as long as the model, which it holds weakly."""
+    """Finds one model's replacements. It lives as long as the model, and holds that weakly."""
 
     def __init__(self, denoiser: nn.Module, object_patches: dict[str, object]) -> None:
         """Make this once the host's own stand-ins are on the layers, which share that dict."""
@@ -41,7 +53,7 @@ class ReplacementFinder:
         }
         LayerWatch.begin(denoiser)
         self._names_at_load = _attribute_names(denoiser)
-        self.end_run()
+        self._run = _InThisRun()
 
     def watch_stock(self, stock: nn.Module, object_patches: Collection[str]) -> None:
         """Nodes before ours see the stock loader's network. It stands for the host's own copy.
@@ -76,16 +88,17 @@ class ReplacementFinder:
             self._code = self._code.read_anew()
         if not (self._code.replaced or self._object_patches or self._kept_by_layers):
             return None
-        self._pickler = self._pickler or ReplacementPickler(*self._networks())
+        run = self._run
+        run.pickler = run.pickler or ReplacementPickler(*self._networks())
         # Only a pickle shows what the replacements use, and that may have been replaced too.
         replacements = self._gathered()
-        while self._learn_from(pickled := self._pickler.pickle(replacements)):
+        while self._learn_from(pickled := run.pickler.pickle(replacements)):
             if len(more := self._gathered()) == len(replacements):
                 break
             replacements = more
-        if not (self._last and self._last.serialized.pickles == pickled.serialized.pickles):
-            self._last = Replacements(replacements, *pickled[:3])
-        return self._last
+        if not (run.last and run.last.serialized.pickles == pickled.serialized.pickles):
+            run.last = Replacements(replacements, pickled.serialized, pickled.digest, pickled.names)
+        return run.last
 
     def added_to(self, job: Job) -> Job:
         """Make all checks for a call outside a run, and return its job."""
@@ -95,45 +108,43 @@ class ReplacementFinder:
         return job
 
     def end_run(self) -> None:
-        self._pickler: ReplacementPickler | None = None
-        self._last: Replacements | None = None
-        # The replacements of this run have these names, and these functions by their code.
-        self._names: frozenset[str] = frozenset()
-        self._functions: dict[object, FunctionType] = {}
-        self._reached: tuple[ModelCode, ModelCode] | None = None
+        self._run = _InThisRun()
 
     def _networks(self) -> list[nn.Module]:
-        networks = (self._denoiser(), self._stock and self._stock())
+        networks = (self._denoiser(), self._stock() if self._stock else None)
         return [network for network in networks if network is not None]
 
     def _learn_from(self, pickled: Pickled) -> bool:
         """Return whether the pickle has any new name or code."""
         functions = {function.__code__: function for function in pickled.functions}
-        if pickled.names <= self._names and functions.keys() <= self._functions.keys():
+        if pickled.names <= self._run.names and functions.keys() <= self._run.functions.keys():
             return False
-        self._names, self._reached = self._names | pickled.names, None
-        self._functions |= functions
+        self._run.names, self._run.reached = self._run.names | pickled.names, None
+        self._run.functions |= functions
         return True
 
     def _gathered(self) -> list[Replacement]:
-        if not (self._reached and self._reached[0] is self._code and self._reached[1].is_current()):
-            self._reached = self._code, self._code.read_anew(self._functions.values())
-        on_owners = {**self._reached[1].replaced, **dict(self._added_to_classes())}
+        reached = self._run.reached
+        if not (reached and reached[0] is self._code and reached[1].is_current()):
+            reached = self._code, self._code.read_anew(self._run.functions.values())
+        self._run.reached = reached
+        on_owners = [*reached[1].replaced.items(), *self._added_to_classes()]
         on_layers = {
             **self._kept_by_layers,
             **dict(self._added_to_layers()),
             **self._object_patches,
         }
         # The code is read in no fixed order, and the digest must not depend on that.
-        found = sorted((Replacement(*p, v) for p, v in on_owners.items()), key=lambda r: r.place)
+        found = [Replacement(owner, name, value) for (owner, name), value in on_owners]
+        found.sort(key=lambda replacement: replacement.place)
         return found + [Replacement(None, path, value) for path, value in on_layers.items()]
 
     def _added_to_layers(self) -> Iterator[tuple[str, object]]:
         """Yield the attributes that a node has added directly, for its replaced code to read."""
         for network in reversed(self._networks()):
-            added = self._names & _attribute_names(network) - self._names_at_load
+            named = self._run.names & _attribute_names(network) - self._names_at_load
             # ComfyUI keeps its own notes on layers, as it loads a model.
-            added = {name for name in added if "comfy" not in name and not name.startswith("_")}
+            added = {name for name in named if "comfy" not in name and not name.startswith("_")}
             by_patcher = LayerWatch.of(network).object_patches
             for path, layer in network.named_modules() if added else ():
                 for name in sorted(added & {*vars(layer), *layer._modules}):
@@ -144,7 +155,7 @@ class ReplacementFinder:
     def _added_to_classes(self) -> Iterator[tuple[tuple[type, str], object]]:
         """Yield the values that replaced code may read from the classes of the model's family."""
         for cls in self._code.classes:
-            for name in self._names & vars(cls).keys():
+            for name in self._run.names & vars(cls).keys():
                 value = vars(cls)[name]
                 is_data = not (callable(value) or hasattr(value, "__get__") or name[0] == "_")
                 if is_data and cls.__module__.startswith("comfy.ldm."):

@@ -19,6 +19,7 @@ from ...parallel_core.comfyui.loader import seam_of
 from ...parallel_core.foreign_code import is_foreign, package_of
 from ...parallel_core.runtime.patch_serializer import (
     PatchSerializer,
+    Reference,
     SerializedPatches,
     try_pickling,
 )
@@ -85,7 +86,7 @@ class ReplacementPickler:
         """Raises a ValueError that names the node, if one of them cannot travel."""
         parts: list[object] = []
 
-        def inspect(_: str, part: object) -> object:
+        def inspect(_: str, part: object) -> Reference | None:
             reference = self._reference(part)
             parts.append(part)
             if reference:
@@ -108,7 +109,7 @@ class ReplacementPickler:
         functions = frozenset(part for part in parts if isinstance(part, FunctionType))
         return Pickled(serialized, digest, frozenset(names), functions)
 
-    def _reference(self, part: Any) -> tuple[object, ...] | None:
+    def _reference(self, part: Any) -> Reference | None:
         """Return what a worker needs to find its own `part`, or None if that must travel."""
         if isinstance(part, Tensor):  # The serializer takes plain ones by itself.
             self._check_tensors([part])
@@ -135,7 +136,7 @@ class ReplacementPickler:
             )
 
     def _refuse_first_unfit(self, replacements: Sequence[Replacement]) -> None:
-        def inspect(_: str, part: object) -> object:
+        def inspect(_: str, part: object) -> Reference | None:
             return self._reference(part)
 
         for replacement in replacements:

@@ -3,7 +3,6 @@
 import pytest
 
 import random_models
-from comfy_server import PromptFailed
 from support import conditioning
 from support.audio_video import AV_WORKFLOWS
 from support.features import with_node
@@ -87,7 +86,7 @@ def test_a_hook_lora_leaves_the_refiner_alone_as_in_stock(server):
         assert server.error(workflow, CFG) < TOLERANCE
 
 
-def test_a_node_may_call_a_child_of_the_denoiser_but_no_layer_of_a_block(server):
+def test_a_node_may_call_a_child_of_the_denoiser_or_a_layer_of_a_block(server):
     def calling(layer):
         def custom(graph, inputs):
             return graph.add("CallLayer", model=inputs["model"], layer=layer, width=512)
@@ -95,5 +94,4 @@ def test_a_node_may_call_a_child_of_the_denoiser_but_no_layer_of_a_block(server)
         return workflow_of("wan-small", lora=0.8, custom=custom)
 
     assert server.error(calling("time_projection")) < TOLERANCE
-    with pytest.raises(PromptFailed, match=r"WanModel\.blocks\.0\.ffn\.forward outside"):
-        server.sample(calling("blocks.0.ffn"))
+    assert server.error(calling("blocks.0.ffn"), tp(2)) < TOLERANCE

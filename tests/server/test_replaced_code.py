@@ -3,18 +3,21 @@
 import pytest
 
 from comfy_server import PromptFailed
-from support.features import with_node
+from support.features import SD15, controlled, with_node
+from support.gguf_models import gguf_pair
 from support.proofs import unproved_wan
 from support.server import TELLS_FILES
 from support.tolerance import TOLERANCE, relative_error
 from support.workflows import (
     CFG,
+    FALLS_BACK,
     LAST,
     STOCK,
     auto,
     batch,
     cache,
     offload,
+    patch,
     sequence,
     tp,
     workflow_of,
@@ -162,6 +165,17 @@ def test_replaced_code_that_cannot_be_right_is_refused_by_name(server, kind, rea
 
 
 @full
+@pytest.mark.parametrize("order", [(), BEFORE_OURS], ids=["after ours", "before ours"])
+def test_auto_runs_refused_code_in_comfyui(server, order):
+    def both(graph, model):
+        return after_feed_forward(WAN, "tensor").model(graph, GUIDED.model(graph, model))
+
+    assert server.error(WAN.but(model=both), *order, auto(), FALLS_BACK) < TOLERANCE
+    assert server.status()["run"]["plan"] == "stock ComfyUI"
+    assert server.error(CHUNKED, *order, auto()) < TOLERANCE
+
+
+@full
 def test_a_layer_in_the_place_of_another_is_refused_by_name(server):
     with pytest.raises(PromptFailed, match=r"OtherLayer, which replaces .*blocks\.0\.ffn"):
         server.sample(WAN.but(model=with_node("OtherLayer")), ULYSSES)
@@ -215,7 +229,7 @@ def test_code_that_is_replaced_only_in_later_steps_takes_effect(server, split):
 def test_a_prompts_call_does_not_run_within_the_code_that_is_replaced_for_another(server):
     replaced = with_node("ReplaceWhileSampling", places="method", below_sigma=2)
     assert server.error(WAN.but(negative_tokens=5, model=replaced), CFG) < TOLERANCE
-    assert "ReplaceWhileSampling replaces code around each call" in server.log()
+    assert "replaces code around each call" in server.log()
 
 
 @full
@@ -245,6 +259,27 @@ def test_code_at_import_that_cannot_be_right_is_refused(server, replacing, place
         server.sample(WAN, ULYSSES)
 
 
+@full
+def test_a_unet_and_its_controlnet_with_replaced_code_equal_stock(server, replacing):
+    workflow = controlled(SD15, ("unet", 0, 1))
+    plain = server.stock(workflow)
+    replacing("unet, controlnet")
+    stock = stock_now(server, workflow)
+    assert relative_error(stock, plain) > 10 * TOLERANCE
+    assert relative_error(server.sample(workflow, patch(2)), stock) < TOLERANCE
+    assert has_split_tokens(server) and "a node has changed one" in server.log()
+
+
+@full
+def test_replaced_code_takes_effect_in_a_gguf_model(server, replacing):
+    quantised, _ = gguf_pair(server, workflow_of("wan-small"), "Q8_0")
+    plain = server.sample(quantised)
+    replacing("method, ops")
+    alone = server.sample(quantised)
+    assert relative_error(alone, plain) > 10 * TOLERANCE
+    assert relative_error(server.sample(quantised, tp(2)), alone) < TOLERANCE
+
+
 @older
 def test_code_that_the_workers_never_run_raises_no_alarm(server, replacing):
     replacing("elsewhere")
@@ -257,7 +292,7 @@ def test_code_that_the_workers_never_run_raises_no_alarm(server, replacing):
 def test_a_stock_network_that_is_altered_around_later_calls_is_noticed(server, method):
     workflow = STEPS.but(model=with_node("AlterInLaterSteps", method=method))
     for order in (BEFORE_OURS, ()):
-        with pytest.raises(PromptFailed, match=f"AlterInLaterSteps has changed .*model.{method}"):
+        with pytest.raises(PromptFailed, match=f"AlterInLaterSteps, which .*model.{method}"):
             server.sample(workflow, *order, ULYSSES)
     assert server.error(STEPS, *BEFORE_OURS, ULYSSES) < TOLERANCE
 

@@ -35,6 +35,7 @@ def test_a_worker_answers_the_requests_of_the_table_and_no_others():
         ("run_function", {"module": "math", "name": "sqrt", "arguments": {}}),
         ("keep_controlnets", {"model": 0, "configs": {}}),
         ("call", {"model": 0, "inputs": {"patches": {"pickles": {}, "tensors": {}}}}),
+        ("replace_code", {"model": 0, "code": None, "names": frozenset()}),
         ("_use_device", {}),
     ],
 )

@@ -117,7 +117,7 @@ class ReplacedCode:
                 *parents, name = path.split(".")
                 self._set(reduce(getattr, parents, self._denoiser), name, value)
         # Offload wraps whichever forward a block has, also while no class is replaced.
-        stock = {cls: cls.forward for cls in map(type, layers)}
+        stock = {type(layer): type(layer).forward for layer in layers}
         with self.in_force():
             for layer in layers:
                 if type(layer).forward is not stock[type(layer)] and "forward" not in vars(layer):
@@ -223,5 +223,5 @@ def _stock_function(module: str, qualified_name: str, code_name: str) -> object:
     def has_that_code(function: Any) -> bool:
         return function.__code__.co_name == code_name
 
-    found = reduce(getattr, qualified_name.split("."), importlib.import_module(module))
+    found: Any = reduce(getattr, qualified_name.split("."), importlib.import_module(module))
     return inspect.unwrap(getattr(found, "__func__", found), stop=has_that_code)

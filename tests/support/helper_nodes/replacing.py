@@ -5,6 +5,7 @@ import threading
 from types import MethodType
 from unittest import mock
 
+import comfy.cldm.cldm
 import comfy.ldm.flux.layers
 import comfy.ldm.modules.attention
 import comfy.ldm.wan.model as wan
@@ -216,6 +217,8 @@ _PLACES = {
     "ops": [(comfy.ops.disable_weight_init.LayerNorm, "forward", _scaled)],
     "functional": [(F, "gelu", _scaled)],
     "stock function": [(F, "silu", lambda _: F.relu)],
+    "unet": [(comfy.ldm.modules.attention.CrossAttention, "forward", _scaled)],
+    "controlnet": [(comfy.cldm.cldm, "timestep_embedding", _scaled)],
     "stateful": [(wan.WanSelfAttention, "forward", _stateful)],
     "constructor": [(wan.WanSelfAttention, "__init__", _stateful)],
     # Any of these would be refused, if it were taken for code that the workers run.
