@@ -24,7 +24,8 @@ from official_templates import Node, Template, denoiser_of, takes
 from workload import pack_module
 
 _ONLY_IN_THE_PAGE = {"Note", "MarkdownNote", "Reroute", "PrimitiveNode"}
-_KEEP_STATE = {"SUPIRApply"}  # Only running their patches shows that, and then they are refused.
+# Their patches keep state from call to call, which no stand-in would show.
+_KEEP_STATE = {"SUPIRApply", "FluxKVCache"}
 
 
 class Outcome(Enum):

@@ -24,7 +24,7 @@ def reference_to(part: object) -> Reference | None:
     if part not in _numbers:
         _numbers[part] = next(_next_number)
     members = {name: getattr(part, name) for name in dir(part) if not name.startswith("_")}
-    values = {name: value for name, value in members.items() if isinstance(value, _VALUES)}
+    values: dict[str, object] = {n: v for n, v in members.items() if isinstance(v, _VALUES)}
     methods = [n for n, v in members.items() if callable(v) and not isinstance(v, torch.nn.Module)]
     objects = sorted(members.keys() - {*values, *methods})
     return ("vae", *VaeOutline(_numbers[part], values, methods, objects))

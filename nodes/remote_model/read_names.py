@@ -50,7 +50,7 @@ def _code_reached_from(module_names: frozenset[str]) -> Iterator[CodeType]:
     waiting, seen = list(module_names), set(module_names)
     while waiting:
         module = sys.modules.get(waiting.pop())
-        imported = set()
+        imported: set[str] = set()
         for code in _code_of(module) if module else ():
             imported.update(code.co_names)  # A dotted import leaves its full name here.
             yield code

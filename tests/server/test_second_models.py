@@ -3,11 +3,16 @@
 import pytest
 
 from comfy_server import PromptFailed
+from environment import comfyui_has
 from support.decoding import vae_file
 from support.tolerance import TOLERANCE, relative_error
-from support.workflows import CFG, STOCK, auto, batch, sequence, tp, unchanged, workflow_of
+from support.workflows import CFG, STOCK, auto, batch, offload, sequence, tp, unchanged, workflow_of
 
 full = pytest.mark.full
+on_wan = pytest.mark.skipif(
+    not comfyui_has("comfy/ldm/wan/model.py", '"double_block" in patches'),
+    reason="this ComfyUI's Wan calls no patch between its blocks",
+)
 QWEN_NODE, Z_NODE = "QwenImageDiffsynthControlnet", "ZImageFunControlnet"
 WAN = workflow_of("wan-small")
 SPLITS = {
@@ -119,6 +124,7 @@ def test_the_network_travels_once_stays_and_is_never_loaded_in_comfyui(server):
 
 
 @full
+@on_wan
 def test_the_vae_encodes_once_for_all_ranks_and_steps(server):
     workflow = blockwise("3 5")
     expected, logged = server.stock(workflow), len(server.log())
@@ -149,6 +155,7 @@ def _guide(habit):
 
 
 @full
+@on_wan
 def test_another_packs_patch_of_this_kind_equals_stock(server):
     workflow = _guide("none")
     assert relative_error(server.stock(workflow), server.stock(WAN)) > 10 * TOLERANCE
@@ -164,6 +171,7 @@ def test_another_packs_patch_of_this_kind_equals_stock(server):
         pytest.param("opens the vae", "uses the VAE's first_stage_model", marks=full),
     ],
 )
+@on_wan
 def test_a_patch_that_does_more_than_keep_its_image_is_refused_by_name(server, habit, reason):
     with pytest.raises(PromptFailed, match=f"GuideOfAPack: it {reason}"):
         server.sample(_guide(habit), sequence(2))
@@ -175,6 +183,12 @@ def test_batch_parallel_equals_stock(server):
     workflow = blockwise("3 5").but(shape=(3, 16, 3, 6, 4))
     assert server.error(workflow, batch(2)) < TOLERANCE
     assert [report["most_samples"] for report in server.last_reports()] == [4, 2]
+
+
+@full
+def test_offload_equals_stock(server):
+    assert server.error(blockwise("3 5"), sequence(2), offload(0)) < TOLERANCE
+    assert all(report["streamed_bytes"] for report in server.last_reports())
 
 
 @full

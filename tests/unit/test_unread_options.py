@@ -43,7 +43,7 @@ def test_a_samplers_changing_notes_cost_no_graph_and_can_cross_a_network():
     [
         ("sd15-small", "transformer_index"),
         ("sd3-small", "optimized_attention_override"),  # Only an imported file names it.
-        ("ltxv-small", "guide_attention_entries"),
+        ("ltxv-small", "patches_replace"),
     ],
 )
 def test_an_option_is_found_wherever_the_model_reads_it(family, option):
