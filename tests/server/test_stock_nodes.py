@@ -29,7 +29,7 @@ WORKFLOWS = {
 }
 _VALUES = {"ratio": 0.6, "q": 1.2, "cross_temporal": 1.2, "scale_x": 1.5, "strength_clip": 0.0}
 _VALUES |= {"double_layers": "0", "layers": "1", "mode": "single_speaker", "steps": 1}
-_VALUES |= {"dtype": "bf16", "width": 32, "height": 48, "length": 9}
+_VALUES |= {"dtype": "fp32", "width": 32, "height": 48, "length": 9}
 
 
 def documented():
