@@ -52,7 +52,7 @@ def _remote(model: ModelPatcher) -> RemotePatcher:
     remote = as_remote(model, current_host())
     # What earlier nodes have added acts on the stock loader's network, which only now is at hand.
     refusals.check_patcher(remote, wants_patched_weights=False)
-    remote.remote.fallback.stand_in_for(model.model.diffusion_model)
+    remote.remote.fallback.stand_in_for(model)
     return remote
 
 

@@ -9,15 +9,16 @@ comes again in ComfyUI, and there it is raised.
 
 import logging
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import comfy.model_management
 import torch
 from comfy.model_base import BaseModel
-from torch import nn
+from comfy.model_patcher import ModelPatcher
+from torch import Tensor
 
 from ...parallel_core.comfyui.source import OtherWeights
 from ...parallel_core.runtime.host.pool import WorkerError, WorkerHung
@@ -27,7 +28,8 @@ from .host_weights import HostWeights
 from .lora_shapes import UnfitLora
 from .refusals import RefusedUnderAnyPlan
 from .run import LoadedClone, Run
-from .workflow_key import prompt_has_auto, workflow_key
+from .stock_network import StockNetwork
+from .workflow_key import WorkflowKey, prompt_has_auto, running_node_id, workflow_key
 
 if TYPE_CHECKING:
     from .denoiser import RemoteDenoiser
@@ -38,6 +40,7 @@ Result = TypeVar("Result")
 Prepare = Callable[["RemotePatcher"], object]
 
 _WORKFLOWS_KEPT = 32
+_UNDER_ANY_PLAN = (RefusedUnderAnyPlan, NoPlanFits, OtherWeights)
 
 log = logging.getLogger("distri")
 
@@ -46,7 +49,7 @@ log = logging.getLogger("distri")
 class _Sampling:
     """One sampler invocation under Auto. Unlike its `Run`, it goes on in ComfyUI."""
 
-    key: Hashable
+    key: WorkflowKey
     prepare: Prepare
     limit: Limit | None
     restart: str | None = None  # If set, the run has had new workers once, for this reason.
@@ -68,11 +71,11 @@ class Fallback:
         self._remote: RemoteDenoiser = weakref.proxy(remote)
         self._model: BaseModel = weakref.proxy(model)
         self._host, self._status = remote.host, remote.host.session.status
-        self._limits: dict[Hashable, Limit] = {}  # The keys are those of `workflow_key`.
+        self._limits: dict[WorkflowKey, Limit] = {}
         self._sampling: _Sampling | None = None
         # These are the patcher that ComfyUI has loaded last, and the one that outlives all clones.
         self._patchers: Sequence[weakref.ref[RemotePatcher]] = ()
-        self._stock_denoiser: Callable[[], nn.Module | None] = lambda: None
+        self._stock: StockNetwork | None = None
         self._must_refuse = False  # A sampler runs a MODEL that has not come through Auto.
         self._is_attempting = False
         self._awaits_load = False  # ComfyUI has loaded the model for the workers, and not since.
@@ -96,9 +99,9 @@ class Fallback:
         """Take note of the patcher whose LoRAs and settings hold from now on."""
         self._patchers = (weakref.ref(patcher), weakref.ref(patcher.parent or patcher))
 
-    def stand_in_for(self, stock_denoiser: nn.Module) -> None:
+    def stand_in_for(self, stock: ModelPatcher) -> None:
         """Take note of the stock loader's network, which nodes before ours may refer to."""
-        self._stock_denoiser = weakref.ref(stock_denoiser)
+        self._stock = StockNetwork(stock, self.weights.layers)
 
     def limited(self, clone: LoadedClone) -> LoadedClone:
         """Return `clone` with what is left of Auto's choices in this run."""
@@ -188,17 +191,21 @@ class Fallback:
                 self._load_in_comfyui()
             return in_comfyui()
 
-    @contextmanager
-    def calling_in_comfyui(self) -> Iterator[None]:
-        stock = self._stock_denoiser()
-        with self.weights.standing_in_for(stock) if stock else nullcontext():
-            yield
+    def calling_in_comfyui(self) -> AbstractContextManager[None]:
+        return self._stock.joined() if self._stock else nullcontext()
 
     def prepare_in_comfyui(self) -> Any:
         """Have ComfyUI load the model for the sampler's run, as it would a stock one."""
         assert self._sampling
         self._awaits_load = False
+        if self._stock:
+            self._stock.unload()
         return self._sampling.prepare(self._patcher)
+
+    def note_clone(self) -> None:
+        """A node that is no sampler may go on to change a weight, and a real one would not last."""
+        if self.is_in_comfyui and all(key.sampler != running_node_id() for key in self._limits):
+            self.leave_comfyui_if_idle()
 
     def leave_comfyui_if_idle(self) -> None:
         if self.is_idle_in_comfyui:
@@ -230,17 +237,16 @@ class Fallback:
                 self._sampling.fails_in_comfyui = has_failed
 
     def _raise_if_final(self, error: Exception) -> None:
-        """Nothing gets round a cancel, a useless LoRA, or a file that the host's model maps too."""
-        if isinstance(error, UnfitLora | OtherWeights):
-            raise error
-        if _is_cancel(error) or (isinstance(error, WorkerError) and self._host.session.was_stopped):
+        """Nothing gets round a cancel, a useless LoRA, or the user's stopping the workers."""
+        was_stopped = isinstance(error, WorkerError) and self._host.session.was_stopped
+        if was_stopped or _is_cancel(error) or isinstance(error, UnfitLora):
             raise error
 
     def _step_back(self, error: Exception) -> None:
         """Rule out what has failed."""
         self._raise_if_final(error)
         sampling, run, message = self._sampling, self._remote.run, message_of(error)
-        if not (sampling and run) or isinstance(error, RefusedUnderAnyPlan | NoPlanFits):
+        if not (sampling and run) or isinstance(error, _UNDER_ANY_PLAN):
             # Free memory changes between runs, and the planner's answer takes no time.
             return self._set_limit(Limit(Level.COMFYUI, message), not isinstance(error, NoPlanFits))
         if _may_not_recur(error) and not sampling.restart:
@@ -267,6 +273,9 @@ class Fallback:
     def _enter_comfyui(self, message: str) -> None:
         """Free the workers' memory, and give the host weights that ComfyUI can load."""
         remote, patcher = self._remote, self._patcher
+        if remote.source.has_changed:
+            self._leave_comfyui()  # The real weights may still lie in that file.
+        other_weights = None if self.is_in_comfyui else self._weights_in_place_of_file()
         notice = patcher.notice_of(message)
         notice.announce(self._host, patcher.load_device)
         with self._status.continuing():
@@ -277,8 +286,20 @@ class Fallback:
             patcher.unpatch_model()
             self._model.manual_cast_dtype = remote.source.cast  # The workers may have had another.
             self._model.device = patcher.offload_device
-            self.weights.make_real()
+            self.weights.make_real(other_weights)
             self._awaits_load = True
+
+    def _weights_in_place_of_file(self) -> dict[str, Tensor] | None:
+        """Return the loader's own weights if they are not the file's. Raise if there are none."""
+        try:
+            self._remote.weights.check()
+        except OtherWeights:
+            if not (self._stock and self._stock.has_usable_weights):
+                raise
+            return self._remote.weights.of_stock_model()
+        except ValueError:
+            pass  # A node has changed the host's own weights, and those are what ComfyUI will run.
+        return None
 
     def _leave_comfyui(self) -> None:
         """Have the host hold no weights again."""

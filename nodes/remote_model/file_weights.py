@@ -63,6 +63,11 @@ class WeightChecks:
         is_paged = getattr(stock, "is_dynamic", bool)()
         self._stock = _ModelCheck(stock, self._file, is_paged or is_from_gguf_pack(stock))
 
+    def of_stock_model(self) -> dict[str, Tensor]:
+        """Return the weights of the loader's model by their keys, without any patches."""
+        assert self._stock
+        return self._stock.weights()
+
     def check(self) -> None:
         """Raise a ValueError unless the workers would read the weights that ComfyUI has."""
         self._source.check_unchanged()  # Reading a view of a shortened file would end the process.
@@ -140,18 +145,18 @@ class _ModelCheck:
         self._replaced = patcher.object_patches_backup
         self._read_only: Container[int] = file.read_only
         if is_read_only:
-            self._read_only = {stored_values(w).data_ptr() for w in self._weights().values()}
+            self._read_only = {stored_values(w).data_ptr() for w in self.weights().values()}
         self._marks: dict[str, _Mark] = {}
 
     def take_as_unchanged(self) -> None:
         """Skip the first comparison, for the model that `_FileWeights` was made of."""
-        self._marks = self._marks_of(self._weights())
+        self._marks = self._marks_of(self.weights())
 
     def difference(self) -> str | None:
         """Say how the model differs from its file, as the predicate of a sentence, if it does."""
         if self._model() is None:
             return None
-        weights = self._weights()
+        weights = self.weights()
         marks = self._marks_of(weights)
         if marks == self._marks:
             return None
@@ -163,7 +168,7 @@ class _ModelCheck:
         self._marks = marks
         return None
 
-    def _weights(self) -> dict[str, Tensor]:
+    def weights(self) -> dict[str, Tensor]:
         weights = _weights_of(self._model(), self._replaced)
         # A hook's backup has the model's own LoRAs merged in, so the backup of those comes last.
         originals = {key: entry[0] for key, entry in self._hooked.items()} | self._cast_buffers

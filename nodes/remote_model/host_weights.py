@@ -1,7 +1,6 @@
 """Turns the host's views of a model's file into weights that ComfyUI can run, and back."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from weakref import WeakValueDictionary
 
 import torch
@@ -9,6 +8,7 @@ from comfy.model_patcher import wipe_lowvram_weight
 from torch import Tensor, nn
 
 from ...parallel_core.comfyui.formats import format_of, stored_bytes, stored_values
+from ...parallel_core.comfyui.loader import tensors_of
 from ...parallel_core.comfyui.rank_weights import KEY_PREFIX
 
 _CPU = torch.device("cpu")
@@ -23,31 +23,41 @@ class HostWeights:
     Attributes:
         are_real: Whether the layers have real weights now.
         nbytes: Their size.
+        layers: The denoiser's layers by their paths, before any object patch.
     """
 
     def __init__(self, denoiser: nn.Module, dtypes: Mapping[str, torch.dtype]) -> None:
         self.are_real, self.nbytes = False, 0
-        # An object patch may later take a layer's place, so the layers are listed now.
-        self._layers = WeakValueDictionary(denoiser.named_modules())
+        self.layers = WeakValueDictionary(denoiser.named_modules())
         self._dtypes = dtypes
-        self._views: dict[str, Tensor] = {}  # The keys are the weights' names in the denoiser.
+        # The keys of these three are the weights' names in the denoiser.
+        self._as_loaded = WeakValueDictionary(tensors_of(denoiser))
+        self._views: dict[str, Tensor] = {}
+        self._shared_addresses: dict[str, int] = {}
 
-    def make_real(self) -> None:
-        """Give each layer tensors of its own, since moving a layer changes those in place."""
+    def make_real(self, in_place_of_file: Mapping[str, Tensor] | None = None) -> None:
+        """Give each layer tensors of its own, since moving a layer changes those in place.
+
+        If the file no longer has the model's values, `in_place_of_file` has them by ComfyUI's keys.
+        """
         self.are_real, self.nbytes = True, 0
-        for path, layer in self._layers.items():
+        for path, layer in self.layers.items():
             own = [*layer.named_parameters(path, False), *layer.named_buffers(path, False)]
             for name, view in own:
+                values = (in_place_of_file or {}).get(KEY_PREFIX + name, view)
                 self._views[name] = view
-                weight = format_of(view).moved(view, _CPU, self._dtypes.get(name, view.dtype))
+                self._shared_addresses[name] = stored_values(values).data_ptr()
+                weight = format_of(values).moved(values, _CPU, self._dtypes.get(name, view.dtype))
                 self._assign(name, weight)
                 self.nbytes += stored_bytes(weight)
 
     def restore_views(self) -> None:
         """Drop the real weights, wherever they are. Nothing is copied back from a GPU."""
         for name, view in self._views.items():
-            setattr(*self._place_of(name), view)
-        for layer in self._layers.values():
+            # A node that had replaced a weight for the length of a run has put the first one back.
+            if getattr(*self._place_of(name)) is not self._as_loaded.get(name):
+                setattr(*self._place_of(name), view)
+        for layer in self.layers.values():
             wipe_lowvram_weight(layer)
             vars(layer).pop("comfy_force_cast_weights", None)
         self.are_real, self._views = False, {}
@@ -57,8 +67,8 @@ class HostWeights:
         name = key.removeprefix(KEY_PREFIX)
         if name not in self._views:
             return False
-        weight, view = getattr(*self._place_of(name)), self._views[name]
-        return stored_values(weight).data_ptr() == stored_values(view).data_ptr()
+        weight = getattr(*self._place_of(name))
+        return stored_values(weight).data_ptr() == self._shared_addresses[name]
 
     def make_writable(self, keys: Iterable[str] | None = None) -> None:
         """Copy these real weights, or all, out of the file's memory. A write there would crash."""
@@ -66,27 +76,9 @@ class HostWeights:
             name = key.removeprefix(KEY_PREFIX)
             self._assign(name, getattr(*self._place_of(name)).clone())
 
-    @contextmanager
-    def standing_in_for(self, stock: nn.Module) -> Iterator[None]:
-        """Within this, each layer of `stock`, a denoiser of the same file, is one of these.
-
-        A patch from a node before ours may hold a layer of the stock loader's model, which is not
-        loaded and has no LoRAs.
-        """
-        pairs = [(theirs, self._layers.get(path)) for path, theirs in stock.named_modules()]
-        earlier = [(theirs, type(theirs), vars(theirs)) for theirs, _ in pairs]
-        for theirs, ours in pairs:
-            if ours is not None:
-                theirs.__class__, theirs.__dict__ = type(ours), vars(ours)
-        try:
-            yield
-        finally:
-            for theirs, cls, attributes in earlier:
-                theirs.__class__, theirs.__dict__ = cls, attributes
-
     def _place_of(self, name: str) -> tuple[nn.Module, str]:
         path, _, attribute = name.rpartition(".")
-        return self._layers[path], attribute
+        return self.layers[path], attribute
 
     def _assign(self, name: str, weight: Tensor) -> None:
         if isinstance(self._views[name], nn.Parameter):

@@ -4,7 +4,9 @@ Set Devices, Set Offload and Set Feature Cache ask for no split, so they pass it
 reaches a sampler without having come through Auto, it is refused there.
 """
 
+import weakref
 from dataclasses import dataclass, replace
+from functools import partial
 
 from comfy.model_base import BaseModel
 from comfy.model_patcher import ModelPatcher
@@ -13,6 +15,7 @@ from torch import Tensor
 
 from ...parallel_core.comfyui import loader
 from ...parallel_core.comfyui.source import Source
+from . import lora_shapes
 from .comfy_types import Options, StepConds
 from .host import HostServices
 from .host_weights import HostWeights
@@ -80,6 +83,27 @@ def _add_reports(patcher: ModelPatcher, passed: _PassedOn) -> None:
     add_wrapper_with_key(WrappersMP.PREPARE_SAMPLING, _KEY, _begin_run, patcher.model_options, True)
     patcher.add_wrapper_with_key(WrappersMP.CALC_COND_BATCH, _KEY, _evaluate)
     patcher.add_callback_with_key(CallbacksMP.ON_CLEANUP, _KEY, _end_run)
+    patcher.add_callback_with_key(CallbacksMP.ON_CLONE, _KEY, _check_new_loras)
+
+
+def _check_new_loras(_: ModelPatcher, clone: ModelPatcher) -> None:
+    """After our nodes a LoRA that fits no layer is an error, wherever the model runs."""
+    clone.add_patches = partial(_add_patches, weakref.ref(clone))
+
+
+def _add_patches(
+    reference: weakref.ref[ModelPatcher],
+    patches: dict[object, object],
+    strength_patch: float = 1.0,
+    strength_model: float = 1.0,
+) -> list[object]:
+    patcher = reference()
+    assert patcher is not None
+    earlier = {key: len(row) for key, row in patcher.patches.items()}
+    keys = type(patcher).add_patches(patcher, patches, strength_patch, strength_model)
+    if strength_patch != 0 and not (patches and lora_shapes.any_fits(patcher, earlier)):
+        raise lora_shapes.no_layer_fits(patcher, "This LoRA")
+    return keys
 
 
 def _begin_run(

@@ -5,7 +5,8 @@ change on the model's way to the sampler, and another size.
 """
 
 import uuid
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from comfy_execution.utils import get_executing_context
 
@@ -16,16 +17,23 @@ from .node_names import running_prompt
 History = Mapping[str | None, uuid.UUID]
 
 
+class WorkflowKey(NamedTuple):
+    marks: tuple[uuid.UUID, ...]
+    sampler: str | None  # This is the id of the node that samples.
+    nodes: frozenset[tuple[str, object]]
+    latent_shape: tuple[int, ...]
+
+
 def after_cloning(history: History) -> History:
-    return {**history, _running_node_id(): uuid.uuid4()}
+    return {**history, running_node_id(): uuid.uuid4()}
 
 
-def workflow_key(history: History, latent_shape: Sequence[int]) -> Hashable:
-    sampler = _running_node_id()
+def workflow_key(history: History, latent_shape: Sequence[int]) -> WorkflowKey:
+    sampler = running_node_id()
     # Many samplers clone the model at each run.
     marks = tuple(mark for node, mark in history.items() if node is None or node != sampler)
     nodes = frozenset((key, node.get("class_type")) for key, node in running_prompt().items())
-    return marks, sampler, nodes, tuple(latent_shape)
+    return WorkflowKey(marks, sampler, nodes, tuple(latent_shape))
 
 
 def prompt_has_auto() -> bool:
@@ -33,6 +41,6 @@ def prompt_has_auto() -> bool:
     return any(node.get("class_type") == "DistriAutoParallel" for node in running_prompt().values())
 
 
-def _running_node_id() -> str | None:
+def running_node_id() -> str | None:
     context = get_executing_context()
     return context.node_id if context else None

@@ -1,13 +1,17 @@
 """Auto finishes every run that stock would: with a smaller plan, or in ComfyUI, and says why."""
 
+import json
 import re
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from comfy_server import PromptFailed
 from support import features
 from support.features import SD15, with_node
+from support.gguf_models import gguf_pair
+from support.quantised import quantised
 from support.server import TELLS_FILES
 from support.tolerance import TOLERANCE, relative_error
 from support.workflows import (
@@ -26,6 +30,7 @@ full = pytest.mark.full
 IN_COMFYUI = "stock ComfyUI"
 WAN = workflow_of("wan-small", lora=0.8)
 NO_CFG = (("cfg", 1.0),)
+RANDOM = with_node("LateNoise", start=1, prompt=-1)
 # This sampler keeps earlier predictions, and draws noise of its own.
 WITH_STATE = (("steps", 4), ("sampler_name", "dpmpp_2m_sde"))
 
@@ -39,9 +44,12 @@ def host(server):
     return server.request("/testing/fallback")
 
 
-def check_fallback(server, workflow, split, cause, plan=IN_COMFYUI):
-    """Check that the result is stock's, and that the log, the line and the status tell why."""
-    stock, earlier = server.stock(workflow), len(server.log())
+def check_fallback(server, workflow, split, cause, plan=IN_COMFYUI, like=None):
+    """Check that the result is stock's, and that the log, the line and the status tell why.
+
+    Stock runs the workflow `like`, if it cannot open this one's file.
+    """
+    stock, earlier = server.stock(like or workflow), len(server.log())
     assert relative_error(server.sample(workflow, FALLS_BACK, *split), stock) < TOLERANCE
     status, line = server.status(), host(server)["line"]
     run = status["run"]
@@ -101,6 +109,14 @@ def test_a_model_that_cannot_be_taken_over_is_passed_on(server):
             server.sample(workflow, *without_auto)
 
 
+@pytest.mark.parametrize("before", [[], ["OfUnknownOrigin"]], ids=["taken over", "passed on"])
+def test_a_lora_that_fits_no_layer_stays_an_error(server, before):
+    lora = {"lora_name": server.lora("sd3-small"), "strength_model": 1.0}
+    workflow = WAN.but(model=with_node("LoraLoaderModelOnly", **lora))
+    with pytest.raises(PromptFailed, match="no layer in common"):
+        server.sample(workflow, STOCK, *((node, {}) for node in before), auto())
+
+
 def test_a_cancel_and_an_error_of_stock_still_end_the_run(server):
     with pytest.raises(PromptFailed, match="interrupted"):
         server.sample(WAN.but(model=with_node("CancelsInTheHost")), auto())
@@ -125,6 +141,10 @@ def test_a_cancel_and_an_error_of_stock_still_end_the_run(server):
     [
         ("ActsOnTheNetwork", {"kind": "weight wrapper"}),
         ("ActsOnTheNetwork", {"kind": "injection"}),
+        ("ChangesWhileSampling", {"kind": "hook"}),
+        ("ChangesWhileSampling", {"kind": "layer"}),
+        ("ChangesWhileSampling", {"kind": "weight"}),
+        ("CachesAroundCalls", {}),
         ("HoldsALayer", {}),
     ],
 )
@@ -164,11 +184,103 @@ def test_prompts_that_cfg_parallel_has_paired_run_in_stocks_order(server, prompt
 
 
 @full
-def test_hook_loras_do_not_write_into_the_file(server):
-    workflow = features.hooked(WAN, keyframes=True).but(lora=None)
+@pytest.mark.older
+def test_weights_stay_in_the_file_until_a_hook_lora_writes_to_them(server):
+    weights = load_file(server.models / server.file(WAN.family))
+    name = "diffusion_models/wan in fp32.safetensors"
+    save_file({key: weight.float() for key, weight in weights.items()}, server.models / name)
     server.lora(WAN.family)
-    check_fallback(server, workflow.but(model=with_node("HoldsALayer")), [auto()], "HoldsALayer")
-    check_plain_run(server, workflow.but(sampler=NO_CFG))
+    plain = WAN.but(file=name, lora=None)
+    check_fallback(server, plain.but(model=RANDOM), [auto()], "LateNoise")
+    assert host(server)["counted_bytes"] > host(server)["private_bytes"] == 0
+    hooked = features.hooked(plain, keyframes=True)
+    check_fallback(server, hooked.but(model=RANDOM), [auto()], "LateNoise")
+    check_plain_run(server, hooked.but(sampler=NO_CFG))
+
+
+@full
+@pytest.mark.older
+@pytest.mark.parametrize("hooks", [False, True])
+def test_a_gguf_model_stays_quantised_in_comfyui(server, hooks):
+    plain, dense = gguf_pair(server, features.hooked(WAN) if hooks else WAN, "Q8_0")
+    workflow, like = plain.but(model=RANDOM), dense.but(model=RANDOM)
+    check_fallback(server, workflow, [auto()], "LateNoise", like=like)
+    size = (server.models / plain.file).stat().st_size
+    assert host(server)["private_bytes"] < size / 2 < host(server)["counted_bytes"]
+    latent = server.sample(plain, auto())
+    assert relative_error(latent, server.stock(dense)) < TOLERANCE
+    assert host(server)["counted_bytes"] == 0
+
+
+@full
+@pytest.mark.parametrize("loader", [[], [STOCK]], ids=["ours", "stock"])
+@pytest.mark.parametrize("kind", ["scaled fp8", "scaled e5m2", "nvfp4"])
+def test_a_quantised_file_runs_in_comfyui(server, kind, loader):
+    workflow = quantised(server, kind).but(model=RANDOM, lora=0.8)
+    check_fallback(server, workflow, [*loader, auto()], "LateNoise")
+
+
+@full
+@pytest.mark.older
+def test_comfyui_streams_what_its_card_cannot_hold(server):
+    workflow = WAN.but(model=lambda graph, model: graph.add("Streams", model=RANDOM(graph, model)))
+    check_fallback(server, workflow, [auto()], "LateNoise")
+    assert host(server)["counted_bytes"] < host(server)["private_bytes"] / 2
+    check_plain_run(server, WAN)
+
+
+@full
+@pytest.mark.older
+def test_a_model_is_saved_with_its_loras(server):
+    def saved(name, split):
+        def save(graph, model):
+            graph.add("ModelSave", model=model, filename_prefix=name)
+            return model
+
+        server.run(server.graph(WAN.but(model=save), split))
+        return load_file(max((server.base / "output").glob(f"{name}_*")))
+
+    ours, stock = saved("ours", [auto()]), saved("stock", None)
+    tolerance = 1e-3 if TELLS_FILES else 1e-6  # Later releases round each weight as they save it.
+    torch.testing.assert_close(ours, stock, check_dtype=False, rtol=0, atol=tolerance)
+
+
+@full
+@pytest.mark.skipif(not TELLS_FILES, reason="an older ComfyUI has no causal Wan")
+def test_a_sampler_that_keeps_the_models_keys_and_values(server):
+    def sample(graph, inputs):
+        return graph.add(
+            "SamplerCustomAdvanced",
+            noise=graph.add("RandomNoise", noise_seed=7),
+            guider=graph.add("BasicGuider", model=inputs["model"], conditioning=inputs["positive"]),
+            sampler=graph.add("SamplerARVideo", num_frame_per_block=3),
+            sigmas=graph.add("ManualSigmas", sigmas="1, 0.5, 0"),
+            latent_image=inputs["latent_image"],
+        )
+
+    name, config = "diffusion_models/causal wan.safetensors", {"transformer": {"causal_ar": True}}
+    weights = load_file(server.models / server.file(WAN.family))
+    save_file(weights, server.models / name, {"config": json.dumps(config)})
+    workflow = WAN.but(file=name, custom=sample)
+    assert server.error(workflow, FALLS_BACK, auto()) < TOLERANCE
+    assert "init_kv_caches" in server.status()["run"]["reason"]
+
+
+@full
+@pytest.mark.skipif(not TELLS_FILES, reason="an older ComfyUI's trainer has other inputs")
+def test_a_lora_is_trained_as_stock_trains_it(server):
+    def train(graph, inputs):
+        defaults = {
+            name: options.get("default") or (options.get("options") or [False])[0]
+            for name, (_, options) in server.inputs_of("TrainLoraNode").items()
+        }
+        given = {"model": graph.add("Seeded", model=inputs["model"]), "steps": 2, "seed": 1}
+        given |= {"positive": inputs["positive"], "training_dtype": "fp32", "lora_dtype": "fp32"}
+        given |= {"latents": features.picture(graph, features.SD3, "latent"), "rank": 2}
+        return graph.add("LoraAsLatent", lora=graph.add("TrainLoraNode", **defaults | given))
+
+    assert server.error(features.SD3.but(custom=train), FALLS_BACK, auto()) < TOLERANCE
+    assert "TrainLoraNode" in server.status()["run"]["reason"]
 
 
 @full
@@ -198,8 +310,7 @@ def test_controlnets_follow_the_model_into_comfyui(server, workflow):
 @pytest.mark.parametrize("dtype", ["fp8_e4m3fn", "fp8_e5m2"])
 def test_the_host_takes_the_dtypes_that_stock_would(server, dtype):
     plain = WAN.but(weight_dtype=dtype)
-    workflow = plain.but(model=with_node("LateNoise", start=1, prompt=-1))
-    check_fallback(server, workflow, [auto()], "LateNoise")
+    check_fallback(server, plain.but(model=RANDOM), [auto()], "LateNoise")
     check_plain_run(server, plain)
 
 

@@ -2,9 +2,12 @@
 
 import os
 import sys
+from contextlib import ExitStack
 from pathlib import Path
+from unittest import mock
 
 import comfy.model_management
+import comfy.model_patcher
 import comfy.patcher_extension
 import psutil
 import torch
@@ -179,3 +182,103 @@ def ReadsMergedWeights(model):
     model = model.clone()
     model.set_model_sampler_post_cfg_function(lambda args: gain * args["denoised"])
     return (model,)
+
+
+@node(("MODEL",), model="MODEL")
+def CachesAroundCalls(model):
+    """As caching packs do, replace Wan's inner forward during each call, and keep state on it."""
+    network = model.model.diffusion_model
+
+    def forward_orig(self, *args, **kwargs):
+        output = type(self).forward_orig(self, *args, **kwargs)
+        earlier, self.last_output = getattr(self, "last_output", output), output
+        return (output + earlier) / 2
+
+    def wrapper(apply_model, args):
+        if _step_of(args["c"]["transformer_options"]) == 0:
+            vars(network).pop("last_output", None)
+        with mock.patch.object(network, "forward_orig", forward_orig.__get__(network)):
+            return apply_model(args["input"], args["timestep"], **args["c"])
+
+    model = model.clone()
+    model.set_model_unet_function_wrapper(wrapper)
+    return (model,)
+
+
+@node(("MODEL",), model="MODEL", kind="STRING")
+def ChangesWhileSampling(model, kind):
+    """Change the network that this node gets, but only for the length of each run."""
+    network = model.model.diffusion_model
+
+    class Twice(torch.nn.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner = inner
+
+        def forward(self, x):
+            return self.inner(self.inner(x))
+
+    def wrapper(executor, *args, **kwargs):
+        block = network.blocks[0]
+        with ExitStack() as stack:
+            if kind == "hook":
+                stack.enter_context(block.ffn.register_forward_hook(lambda *args: -args[2]))
+            elif kind == "layer":
+                stack.callback(setattr, block, "ffn", block.ffn)
+                block.ffn = Twice(block.ffn)
+            else:
+                stack.callback(setattr, block, "modulation", block.modulation)
+                block.modulation = torch.nn.Parameter(block.modulation + 1, requires_grad=False)
+            return executor(*args, **kwargs)
+
+    model = model.clone()
+    model.add_wrapper(comfy.patcher_extension.WrappersMP.OUTER_SAMPLE, wrapper)
+    return (model,)
+
+
+@node(("LATENT",), lora="LORA_MODEL")
+def LoraAsLatent(lora):
+    return ({"samples": torch.cat([lora[key].float().flatten() for key in sorted(lora)])},)
+
+
+@node(("MODEL",), model="MODEL")
+def Seeded(model):
+    """ComfyUI's trainer draws its first weights from torch's generator, which it does not seed."""
+    model = model.clone()
+    model.add_callback(
+        comfy.patcher_extension.CallbacksMP.ON_CLONE, lambda *_: torch.manual_seed(0)
+    )
+    return (model,)
+
+
+@node(("MODEL",), model="MODEL")
+def Streams(model):
+    """Have ComfyUI load a megabyte of the model and stream the rest, as on a small card."""
+    stock = comfy.model_management.LoadedModel.model_load
+
+    def wrapper(executor, *args, **kwargs):
+        def model_load(entry, _, **options):
+            return stock(entry, 1e6, **options)
+
+        with mock.patch.object(comfy.model_management.LoadedModel, "model_load", model_load):
+            return executor(*args, **kwargs)
+
+    model = model.clone()
+    model.add_wrapper(comfy.patcher_extension.WrappersMP.OUTER_SAMPLE, wrapper)
+    return (model,)
+
+
+class _Adapter(torch.nn.Module):
+    """Adds a control feature to a UNet's, and joins the skip connection if it gets one."""
+
+    def forward(self, control, *features, control_scale):
+        return torch.cat(features[::-1], 1) + control_scale * control.mean()
+
+
+@node(("MODEL_PATCH",))
+def SmallSupir():
+    """SUPIR's own network is as large as SDXL, so this has only its interface."""
+    network = torch.nn.Module()
+    network.project_modules = torch.nn.ModuleList(_Adapter() for _ in range(32))
+    network.control_model = lambda hint, timesteps, x, *_: [hint.mean() + x.mean()] * 32
+    return (comfy.model_patcher.ModelPatcher(network, *[torch.device("cpu")] * 2),)
