@@ -36,7 +36,7 @@ from .inputs import (
     with_micro_batches_input,
 )
 from .prestart import Prompt, start_workers
-from .remote_model import passed_on, refusals
+from .remote_model import object_patches, passed_on, refusals
 from .remote_model.adopt import as_remote
 from .remote_model.auto_limits import message_of
 from .remote_model.host import current_host
@@ -52,6 +52,7 @@ def _remote(model: ModelPatcher) -> RemotePatcher:
     remote = as_remote(model, current_host())
     # What earlier nodes have added acts on the stock loader's network, which only now is at hand.
     refusals.check_patcher(remote, wants_patched_weights=False)
+    object_patches.check_all(remote)
     remote.remote.fallback.stand_in_for(model)
     return remote
 

@@ -204,16 +204,23 @@ class RemoteDenoiser:
 
     def _forward(self, *args: object, **kwargs: object) -> object:
         inputs = nested.name_arguments(self._signature, args, kwargs)
+        at_seam = vars(self._model.diffusion_model).get(self._seam)
         return self.fallback.attempt(
             partial(self._forward_in_workers, inputs),
-            partial(self._forward_in_comfyui, args, kwargs),
+            partial(self._forward_in_comfyui, args, kwargs, at_seam),
         )
 
-    def _forward_in_comfyui(self, args: Sequence[object], kwargs: Inputs) -> object:
+    def _forward_in_comfyui(
+        self, args: Sequence[object], kwargs: Inputs, at_seam: object
+    ) -> object:
+        """`at_seam` is what ComfyUI has called on its way here."""
         denoiser = self._model.diffusion_model
         args = [controlnet.residuals_in_host(value) for value in args]
         kwargs = {name: controlnet.residuals_in_host(value) for name, value in kwargs.items()}
         with self.fallback.calling_in_comfyui():
+            # A node's replacement may have come into force only now, with the load or the join.
+            if (replacement := vars(denoiser).get(self._seam)) is not at_seam:
+                return replacement(*args, **kwargs)
             return getattr(type(denoiser), self._seam)(denoiser, *args, **kwargs)
 
     def _forward_in_workers(self, inputs: Inputs) -> object:
@@ -237,7 +244,8 @@ class RemoteDenoiser:
         if not self.run:
             return call_method_outside_run(self, layer, call)
         if may_be_partial(self, self.run.job, layer, path):
-            refusals.refuse(
+            refuse = refusals.refuse_under_any_plan if "." in path else refusals.refuse
+            refuse(
                 f"a call of {call['path']} by {nodes_mentioning('diffusion_model')} while it "
                 "samples, as the workers may hold only a part of that layer"
             )

@@ -192,7 +192,7 @@ class Fallback:
             return in_comfyui()
 
     def calling_in_comfyui(self) -> AbstractContextManager[None]:
-        return self._stock.joined() if self._stock else nullcontext()
+        return self._stock.joined() if self._stock and not self._stock.is_joined else nullcontext()
 
     def prepare_in_comfyui(self) -> Any:
         """Have ComfyUI load the model for the sampler's run, as it would a stock one."""

@@ -8,6 +8,7 @@ from comfy.model_patcher import wipe_lowvram_weight
 from torch import Tensor, nn
 
 from ...parallel_core.comfyui.formats import format_of, stored_bytes, stored_values
+from ...parallel_core.comfyui.gguf.weight import GGUFWeight
 from ...parallel_core.comfyui.loader import tensors_of
 from ...parallel_core.comfyui.rank_weights import KEY_PREFIX
 
@@ -74,7 +75,9 @@ class HostWeights:
         """Copy these real weights, or all, out of the file's memory. A write there would crash."""
         for key in filter(self.is_mapped, self._views if keys is None else keys):
             name = key.removeprefix(KEY_PREFIX)
-            self._assign(name, getattr(*self._place_of(name)).clone())
+            weight = getattr(*self._place_of(name))
+            if not isinstance(weight, GGUFWeight):  # That gets its LoRAs at each use.
+                self._assign(name, weight.clone())
 
     def _place_of(self, name: str) -> tuple[nn.Module, str]:
         path, _, attribute = name.rpartition(".")

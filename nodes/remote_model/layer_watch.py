@@ -67,7 +67,7 @@ class LayerWatch:
         return (
             RemovableHandle.next_id,  # Torch counts the hooks that are put on any layer.
             len(self.object_patches),
-            (type(denoiser), len(own), list(map(own.get, self._own_names))),
+            (type(denoiser), list(own), list(map(own.get, self._own_names))),
             sum(map(len, self._attributes)),
             list(map(type, self._layers)),
             list(map(dict.get, self._tables, self._names)),

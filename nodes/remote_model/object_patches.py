@@ -37,6 +37,13 @@ def take_for_workers(patcher: ModelPatcher) -> dict[str, object]:
     return {key.removeprefix(f"{_ROOT}."): value for key, value in inside.items()}
 
 
+def check_all(patcher: ModelPatcher) -> None:
+    """Refuse now what `take_for_workers` would, before ComfyUI has applied any of them."""
+    for key, value in patcher.object_patches.items():
+        if _is_inside(key):
+            _check(patcher.model, key, value)
+
+
 def take_over_outer_forward(clone: ModelPatcher) -> None:
     """Have a forward that a node before ours has replaced get to our seam, and not to stock's."""
     denoiser, forward = clone.model.diffusion_model, clone.object_patches.get(_OUTER_FORWARD)

@@ -168,6 +168,7 @@ class RemotePatcher(GGUFPatcher):
         ComfyUI lists a dead clone's parent in its place. It loses the model if both die at once,
         as they do after a failed prompt.
         """
+        self._fallback.note_clone()
         clone = super().clone(*args, **kwargs)
         if clone.model is not self.model:  # A node has had `passed_on.open_as_stock` make a copy.
             clone.__class__, clone.size = GGUFPatcher, 0

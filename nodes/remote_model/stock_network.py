@@ -8,6 +8,7 @@ what nodes have set on the loader's.
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from types import MethodType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, ref
 
@@ -21,6 +22,7 @@ from .gguf_pack import is_from_gguf_pack
 
 Attributes = dict[str, Any]
 
+_ROOT = "diffusion_model"
 _ALL_MEMORY = 1e30
 _HOOKS = (
     *("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
@@ -51,18 +53,21 @@ class StockNetwork:
 
     Attributes:
         has_usable_weights: Whether the copy's layers could compute with this network's weights.
+        is_joined: Whether a call is within `joined`.
     """
 
     def __init__(self, stock: ModelPatcher, own_layers: Mapping[str, nn.Module]) -> None:
         self.has_usable_weights = not is_from_gguf_pack(stock)
+        self.is_joined = False
         self._model = ref(stock.model)
         # A clone of the stock patcher may have left these in force, and they are not this run's.
         self._object_patches = stock.object_patches_backup
         self._counterparts: WeakKeyDictionary[nn.Module, _Counterpart] = WeakKeyDictionary()
-        for path, layer in stock.model.diffusion_model.named_modules():
+        for key, layer in self._as_loaded(stock.model.diffusion_model, _ROOT):
+            path = f"{key}.".removeprefix(KEY_PREFIX).removesuffix(".")
             if path in own_layers:
-                prefix = f"{KEY_PREFIX}{path}." if path else KEY_PREFIX
-                self._counterparts[layer] = _Counterpart(ref(own_layers[path]), prefix, type(layer))
+                ours = ref(own_layers[path])
+                self._counterparts[layer] = _Counterpart(ours, f"{key}.", type(layer))
 
     def unload(self) -> None:
         """Have ComfyUI take an earlier run's patches off, which it must not do while `joined`."""
@@ -83,14 +88,23 @@ class StockNetwork:
                 shared = vars(ours) | changes if changes else vars(ours)
                 for layer in (theirs, ours):
                     _become(layer, cls, shared)
+        self.is_joined = True
         try:
             yield
         finally:
+            self.is_joined = False
             for their_state, our_state, changes in pairs:
                 if changes:
                     _keep_writes(our_state, their_state.attributes, changes)
                 _become(*their_state)
                 _become(*our_state)
+
+    def _as_loaded(self, layer: nn.Module, key: str) -> Iterator[tuple[str, nn.Module]]:
+        """Yield a layer and all within it by their keys, as they are without object patches."""
+        layer = self._object_patches.get(key, layer)
+        yield key, layer
+        for name, child in layer.named_children():
+            yield from self._as_loaded(child, f"{key}.{name}")
 
     def _changes(self, theirs: nn.Module, ours: nn.Module, prefix: str) -> Attributes:
         """Return the attributes by which nodes have changed a layer of the loader's."""
@@ -100,6 +114,8 @@ class StockNetwork:
             for name, value in other.items()
             if _is_set_by_a_node(name, value, own) and prefix + name not in self._object_patches
         }
+        if changes and _has_replaced_method(ours) and not _has_replaced_method(theirs):
+            changes = {}  # The node comes after ours, and these are left from a run without Auto.
         changes |= {name: own[name] | other[name] for name in _HOOKS if other[name]}
         new_layers = {
             name: child
@@ -116,6 +132,11 @@ def _is_set_by_a_node(name: str, value: object, own: Attributes) -> bool:
     if name == "padding_mode":
         return value != "zeros"
     return callable(value) and is_foreign(value) and not is_foreign(own[name])
+
+
+def _has_replaced_method(layer: nn.Module) -> bool:
+    methods = (value for value in vars(layer).values() if isinstance(value, MethodType))
+    return any(method.__self__ is layer and is_foreign(method) for method in methods)
 
 
 def _keep_writes(ours: _Before, their_attributes: Attributes, changes: Attributes) -> None:

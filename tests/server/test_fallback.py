@@ -135,12 +135,17 @@ def test_a_cancel_and_an_error_of_stock_still_end_the_run(server):
 
 
 @full
-@pytest.mark.parametrize("order", [[STOCK], [STOCK, LAST], [], [LAST]], ids=str)
+@pytest.mark.parametrize(
+    "order",
+    [[STOCK], [STOCK, LAST], [], [LAST]],
+    ids=["after", "before", "ours, after", "ours, before"],
+)
 @pytest.mark.parametrize(
     ("node", "inputs"),
     [
         ("ActsOnTheNetwork", {"kind": "weight wrapper"}),
         ("ActsOnTheNetwork", {"kind": "injection"}),
+        ("ActsOnTheNetwork", {"kind": "layer"}),
         ("ChangesWhileSampling", {"kind": "hook"}),
         ("ChangesWhileSampling", {"kind": "layer"}),
         ("ChangesWhileSampling", {"kind": "weight"}),
@@ -151,8 +156,30 @@ def test_a_cancel_and_an_error_of_stock_still_end_the_run(server):
 def test_a_node_that_acts_on_the_network_itself(server, node, inputs, order):
     workflow = WAN.but(model=with_node(node, **inputs))
     check_changes_stock(server, workflow)
-    check_fallback(server, workflow, [*order, auto()], node)
+    # Nothing records who has changed a weight, so only the remedy lists the nodes that may have.
+    cause = "modulation" if inputs.get("kind") == "weight" else node
+    assert node in check_fallback(server, workflow, [*order, auto()], cause)["warning"]
     check_plain_run(server, WAN, *(entry for entry in order if entry == STOCK))
+
+
+@full
+@pytest.mark.parametrize("order", [[STOCK], [STOCK, LAST]], ids=["after", "before"])
+@pytest.mark.parametrize("key", ["blocks.0.ffn.forward", "_forward"])
+def test_replaced_code_follows_the_model_into_comfyui(server, key, order):
+    def replaced(graph, model):
+        return graph.add("HalvesAMethod", model=RANDOM(graph, model), key=key)
+
+    workflow = WAN.but(model=replaced)
+    assert relative_error(server.stock(workflow), server.stock(WAN.but(model=RANDOM))) > 1e-3
+    check_fallback(server, workflow, [*order, auto()], "LateNoise")
+    check_plain_run(server, WAN, STOCK)
+
+
+@full
+def test_a_node_that_calls_a_blocks_layer_at_each_step(server):
+    workflow = WAN.but(model=with_node("CallsALayerAtEachStep"))
+    check_changes_stock(server, workflow)
+    check_fallback(server, workflow, [auto()], "CallsALayerAtEachStep")
 
 
 @full

@@ -7,10 +7,11 @@ import pytest
 from environment import ROOT
 from support import features
 from support.controlnet_workflows import with_reference
-from support.features import FLUX, SD3, SD15, with_node
+from support.features import SD3, SD15, with_node
 from support.tolerance import TOLERANCE, relative_error
-from support.workflows import FALLS_BACK, LAST, STOCK, auto
+from support.workflows import FALLS_BACK, LAST, STOCK, auto, workflow_of
 
+FLUX2 = workflow_of("flux2-small", shape=(1, 128, 5, 3))
 SQUARE = SD15.but(shape=(1, 4, 16, 16))
 _LORA = {"lora_name": f"{SD3.family}.safetensors", "strength_model": 0.8}
 
@@ -41,7 +42,7 @@ CASES = {
     ),
     "TomePatchModel": (SQUARE, with_node("TomePatchModel", ratio=0.5)),
     "HyperTile": (SQUARE, with_node("HyperTile", **_TILES)),
-    "FluxKVCache": (with_reference(FLUX).but(sampler=(("cfg", 1.0),)), with_node("FluxKVCache")),
+    "FluxKVCache": (with_reference(FLUX2).but(sampler=(("cfg", 1.0),)), with_node("FluxKVCache")),
     "LoraLoaderBypass": (SD3, _bypass_lora),
     "LoraLoaderBypassModelOnly": (SD3, with_node("LoraLoaderBypassModelOnly", **_LORA)),
     "SUPIRApply": (SD15, _supir),
@@ -63,7 +64,7 @@ def cases():
             yield pytest.param(node, order, id=f"{node}, {name}", marks=marks)
 
 
-@pytest.mark.parametrize(("node", "order"), cases())
+@pytest.mark.parametrize(("node", "order"), [*cases()])
 def test_a_refused_node_equals_stock_under_auto(server, hardware, node, order):
     hardware(1, 1)
     plain, add_node = CASES[node]

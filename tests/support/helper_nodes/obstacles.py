@@ -169,6 +169,10 @@ def ActsOnTheNetwork(model, kind):
             eject=lambda _: handles.pop().remove(),
         )
         model.set_injections("negated", [injection])
+    elif kind == "layer":
+        key = "diffusion_model.blocks.0.ffn"
+        inner = model.get_model_object(key)
+        model.add_object_patch(key, torch.nn.Sequential(*inner, torch.nn.Tanh()))
     elif kind == "copy":
         model = model.deepclone_multigpu()
     return (model,)
@@ -210,13 +214,9 @@ def ChangesWhileSampling(model, kind):
     """Change the network that this node gets, but only for the length of each run."""
     network = model.model.diffusion_model
 
-    class Twice(torch.nn.Module):
-        def __init__(self, inner):
-            super().__init__()
-            self.inner = inner
-
+    class Twice(torch.nn.Sequential):
         def forward(self, x):
-            return self.inner(self.inner(x))
+            return super().forward(super().forward(x))
 
     def wrapper(executor, *args, **kwargs):
         block = network.blocks[0]
@@ -225,10 +225,10 @@ def ChangesWhileSampling(model, kind):
                 stack.enter_context(block.ffn.register_forward_hook(lambda *args: -args[2]))
             elif kind == "layer":
                 stack.callback(setattr, block, "ffn", block.ffn)
-                block.ffn = Twice(block.ffn)
+                block.ffn = Twice(*block.ffn)
             else:
                 stack.callback(setattr, block, "modulation", block.modulation)
-                block.modulation = torch.nn.Parameter(block.modulation + 1, requires_grad=False)
+                block.modulation = torch.nn.Parameter(-block.modulation, requires_grad=False)
             return executor(*args, **kwargs)
 
     model = model.clone()
@@ -265,6 +265,28 @@ def Streams(model):
 
     model = model.clone()
     model.add_wrapper(comfy.patcher_extension.WrappersMP.OUTER_SAMPLE, wrapper)
+    return (model,)
+
+
+@node(("MODEL",), model="MODEL", key="STRING")
+def HalvesAMethod(model, key):
+    model, (path, _, name) = model.clone(), key.rpartition(".")
+    layer = model.model.diffusion_model.get_submodule(path)
+
+    def halved(self, *args, **kwargs):
+        return getattr(type(self), name)(self, *args, **kwargs) / 2
+
+    model.add_object_patch(f"diffusion_model.{key}", halved.__get__(layer))
+    return (model,)
+
+
+@node(("MODEL",), model="MODEL")
+def CallsALayerAtEachStep(model):
+    network, model = model.model.diffusion_model, model.clone()
+    tokens = torch.ones(1, 1, network.dim)
+    model.set_model_sampler_post_cfg_function(
+        lambda args: args["denoised"] + network.blocks[0].ffn(tokens).max()
+    )
     return (model,)
 
 
