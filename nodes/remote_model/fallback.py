@@ -107,9 +107,8 @@ class Fallback:
         """Return `clone` with what is left of Auto's choices in this run."""
         if not (clone.auto and (sampling := self._sampling)):
             return clone
-        if sampling.restart:
-            clone = replace(clone, warnings=(*clone.warnings, sampling.restart))
-        return replace(clone, auto=clone.auto.within(sampling.limit))
+        warnings = (*clone.warnings, sampling.restart) if sampling.restart else clone.warnings
+        return replace(clone, auto=clone.auto.within(sampling.limit), warnings=warnings)
 
     def begin(self, patcher: "RemotePatcher", shape: Sequence[int], prepare: Prepare) -> None:
         """Begin a sampler's run where the last run of this workflow has ended up."""

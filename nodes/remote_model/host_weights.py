@@ -60,7 +60,7 @@ class HostWeights:
                 setattr(*self._place_of(name), view)
         for layer in self.layers.values():
             wipe_lowvram_weight(layer)
-            vars(layer).pop("comfy_force_cast_weights", None)
+            layer.__dict__.pop("comfy_force_cast_weights", None)
         self.are_real, self._views = False, {}
 
     def is_mapped(self, key: str) -> bool:

@@ -99,11 +99,10 @@ def _add_patches(
 ) -> list[object]:
     patcher = reference()
     assert patcher is not None
-    earlier = {key: len(row) for key, row in patcher.patches.items()}
-    keys = type(patcher).add_patches(patcher, patches, strength_patch, strength_model)
-    if strength_patch != 0 and not (patches and lora_shapes.any_fits(patcher, earlier)):
+    # Only the names are checked, as another pack's weights may be packed into other shapes.
+    if not patches and strength_patch != 0:
         raise lora_shapes.no_layer_fits(patcher, "This LoRA")
-    return keys
+    return type(patcher).add_patches(patcher, patches, strength_patch, strength_model)
 
 
 def _begin_run(

@@ -73,7 +73,8 @@ class StockNetwork:
         """Have ComfyUI take an earlier run's patches off, which it must not do while `joined`."""
         model, entries = self._model(), comfy.model_management.current_loaded_models
         own = [entry for entry in entries if entry.model and entry.model.model is model]
-        if own and model.current_patcher is None:  # Otherwise it is a guider's other model.
+        # A model that is sampling is the other one of a guider, and must stay.
+        if own and model is not None and model.current_patcher is None:
             others = [entry for entry in entries if entry not in own]
             comfy.model_management.free_memory(_ALL_MEMORY, own[0].device, others)
 

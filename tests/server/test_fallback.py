@@ -11,6 +11,7 @@ from comfy_server import PromptFailed
 from support import features
 from support.features import SD15, with_node
 from support.gguf_models import gguf_pair
+from support.processes import eventually
 from support.quantised import quantised
 from support.server import TELLS_FILES
 from support.tolerance import TOLERANCE, relative_error
@@ -240,6 +241,20 @@ def test_a_gguf_model_stays_quantised_in_comfyui(server, hooks):
 
 
 @full
+@pytest.mark.skipif(not TELLS_FILES, reason="an older ComfyUI's models are all passed on")
+def test_a_model_of_the_gguf_pack_runs_in_comfyui(server):
+    in_gguf, dense = gguf_pair(server, WAN.but(lora=None), "Q8_0")
+    inputs = {"stem": in_gguf.file.partition("/")[2], "suffix": "", "dequant_dtype": "default"}
+
+    def loaded(graph, _):
+        return RANDOM(graph, graph.add("PackGgufLoader", **inputs))
+
+    workflow, like = WAN.but(model=loaded, lora=None), dense.but(model=RANDOM)
+    check_fallback(server, workflow, [LAST, auto()], "LateNoise", like=like)
+    assert "Auto chose" in server.log()
+
+
+@full
 @pytest.mark.parametrize("loader", [[], [STOCK]], ids=["ours", "stock"])
 @pytest.mark.parametrize("kind", ["scaled fp8", "scaled e5m2", "nvfp4"])
 def test_a_quantised_file_runs_in_comfyui(server, kind, loader):
@@ -394,6 +409,27 @@ def test_where_stock_fails_too_its_error_shows_and_nothing_is_remembered(server)
         with pytest.raises(PromptFailed, match="a fault in ComfyUI"):
             server.sample(failing("everywhere"), auto())
         assert len(re.findall("Auto chose (Ulysses|ring|tensor)", server.log())) == attempts
+
+
+@full
+def test_a_hang_gets_no_second_try_of_its_plan(server, tmp_path):
+    workflow = failing("hang", str(tmp_path / "has hung"))
+    stock = server.stock(failing("hang"))
+    check_plain_run(server, WAN.but(sampler=NO_CFG))
+    server.set_variable("DISTRI_HANG_SECONDS", "15")
+    assert relative_error(server.sample(workflow, FALLS_BACK, auto()), stock) < TOLERANCE
+    run = server.status()["run"]
+    assert run["plan"] == "no split" and "hangs" in run["reason"]
+
+
+@full
+def test_stopping_the_workers_still_ends_the_run(server, tmp_path):
+    prompt = server.submit(server.graph(failing("hang", str(tmp_path / "has hung")), [auto()]))
+    eventually((tmp_path / "has hung").exists, 120)
+    server.request("/distri/stop", {})
+    with pytest.raises(PromptFailed, match="The workers were stopped"):
+        server.wait(prompt)
+    assert "were stopped" in server.status()["last_error"]["message"]
 
 
 @full

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
@@ -116,6 +117,8 @@ def FailsAtSecondStep(model, how, marker):
             raise torch.cuda.OutOfMemoryError("CUDA out of memory")
         if is_worker and how == "death":
             os._exit(3)
+        if is_worker and how == "hang":
+            time.sleep(3600)
         return image / 2
 
     return _with_block_patch(model, halve)
