@@ -114,7 +114,7 @@ def OtherObjectPatches(model):
     model = model.clone()
     denoiser = model.get_model_object("diffusion_model")
     block, outer = denoiser.blocks[1], type(denoiser).forward
-    block.own_gain = 0.9
+    block.own_gain, block.patched_gain = 0.9, 1.0
 
     def block_forward(*args, original=block.forward, **kwargs):
         return block.own_gain * block.patched_gain * original(*args, **kwargs)
