@@ -42,6 +42,7 @@ from .reservation import LastStateBytes
 from .run import LoadedClone, Run
 from .shown_dtypes import show_dtypes
 from .stock_reports import timing_step
+from .write_guard import WriteGuard
 
 _model_ids = itertools.count()
 
@@ -79,6 +80,7 @@ class RemoteDenoiser:
         object_patches: dict[str, object] = {}
         redirect_methods(denoiser, self._call_method, self.fallback, object_patches)
         show_dtypes(denoiser, loaded.dtypes)
+        self.write_guard = WriteGuard(denoiser, loaded.read_only)
         self.replacements = ReplacementFinder(denoiser, object_patches)
         # The workers' model has these alterations too, since the same loader builds it.
         self.alterations_at_load = refusals.alterations(denoiser)

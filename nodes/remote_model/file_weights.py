@@ -1,10 +1,9 @@
 """Checks that a model in ComfyUI still has the weights of its file, which the workers read.
 
 A comparison takes some whole rows of each weight, since all of them would take many seconds. It is
-repeated only for weights whose mark has changed: their address, and a few of their bytes.
+repeated only for weights whose mark has changed.
 """
 
-import ctypes
 import math
 import weakref
 from collections.abc import Container, Mapping
@@ -24,13 +23,12 @@ from ...parallel_core.offload.packing import stored_tensors
 from .gguf_pack import as_gguf_weight, is_from_gguf_pack
 from .node_names import nodes_mentioning
 from .refusals import RefusedUnderAnyPlan
+from .weight_marks import AllMarks, Mark, marks_of
 
 _WAYS_TO_WEIGHTS = ("diffusion_model", "named_parameters", "load_diffusion_model_state_dict")
 _ROWS = 16
-_MARK_BYTES = 16
+_ALL_MARKS = "distri_marks"  # A model keeps its `AllMarks` in this attribute.
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-_Mark = int | tuple[int, bytes, bytes, bytes]
 
 
 class _Expected(NamedTuple):
@@ -146,26 +144,28 @@ class _ModelCheck:
         self._read_only: Container[int] = file.read_only
         if is_read_only:
             self._read_only = {stored_values(w).data_ptr() for w in self.weights().values()}
-        self._marks: dict[str, _Mark] = {}
+        self._marks: dict[str, Mark] = {}
+        vars(patcher.model).pop(_ALL_MARKS, None)  # Those were compared with an earlier file.
 
     def take_as_unchanged(self) -> None:
         """Skip the first comparison, for the model that `_FileWeights` was made of."""
-        self._marks = self._marks_of(self.weights())
+        self._marks = marks_of(self.weights(), self._read_only)
 
     def difference(self) -> str | None:
         """Say how the model differs from its file, as the predicate of a sentence, if it does."""
-        if self._model() is None:
+        model = self._model()
+        if model is None or (_ALL_MARKS in vars(model) and vars(model)[_ALL_MARKS].are_unchanged()):
             return None
         weights = self.weights()
-        marks = self._marks_of(weights)
-        if marks == self._marks:
-            return None
+        marks = marks_of(weights, self._read_only)
         if unmatched := self._file.unmatched(weights):
             return unmatched
         for key, weight in weights.items():
             if marks[key] != self._marks.get(key) and not self._file.matches(key, weight):
                 return f"has other values or another format in {key}"
         self._marks = marks
+        backups = (self._merged, self._hooked, self._replaced)
+        vars(model)[_ALL_MARKS] = AllMarks(model, backups, self._read_only)
         return None
 
     def weights(self) -> dict[str, Tensor]:
@@ -175,17 +175,9 @@ class _ModelCheck:
         originals |= {key: entry.weight for key, entry in self._merged.items() if entry}
         return weights | {key: weight for key, weight in originals.items() if key in weights}
 
-    def _marks_of(self, weights: Mapping[str, Tensor]) -> dict[str, _Mark]:
-        # Another pack's tensor class would take ten times as long for each of these calls.
-        with torch._C.DisableTorchFunctionSubclass():
-            return {key: _mark(weight, self._read_only) for key, weight in weights.items()}
-
 
 def _weights_of(model: nn.Module, replaced: Mapping[str, object]) -> dict[str, Tensor]:
-    """Return parameters and saved buffers, as they are without the object patches `replaced`.
-
-    It runs before each run, and torch's own iterators take several times as long.
-    """
+    """Return parameters and saved buffers, as they are without the object patches `replaced`."""
     weights, waiting = {}, [("", model)]
     while waiting:
         prefix, layer = waiting.pop()
@@ -207,18 +199,6 @@ def _weights_of(model: nn.Module, replaced: Mapping[str, object]) -> dict[str, T
     return weights
 
 
-def _mark(weight: Tensor, read_only: Container[int]) -> _Mark:
-    """Torch counts no writes to ComfyUI's tensors, and an operator on each would be too slow."""
-    values = weight if type(weight) is nn.Parameter else stored_values(weight)
-    start = values.data_ptr()
-    if start in read_only or not (start and values.is_cpu and values.is_contiguous()):
-        return start
-    read, size = ctypes.string_at, values.nbytes
-    length = min(_MARK_BYTES, size // 2)
-    middle, last = start + size // 2, start + size - length
-    return start, read(start, length), read(middle, length), read(last, length)
-
-
 def _format(weight: Tensor) -> str | None:
     return format_of(weight).name(weight) if is_quantised(weight) else None
 
@@ -236,8 +216,12 @@ def _rows_of(tensor: Tensor) -> Tensor:
         return tensor.to("cpu", copy=True)
     count = len(tensor)
     rows = sorted({count * index // _ROWS for index in range(_ROWS)} | {count - 1})
-    # Not every device can index fp8.
-    return tensor.view(_INTEGERS[tensor.itemsize])[rows].cpu().view(tensor.dtype)
+    return _as_integers(tensor)[rows].cpu().view(tensor.dtype)
+
+
+def _as_integers(tensor: Tensor) -> Tensor:
+    """Not every device can index or compare fp8."""
+    return tensor.view(_INTEGERS[tensor.itemsize])
 
 
 def _are_equal(found: Tensor, stored: Tensor, part: str, dtype: torch.dtype | None) -> bool:
@@ -248,5 +232,7 @@ def _are_equal(found: Tensor, stored: Tensor, part: str, dtype: torch.dtype | No
         return torch.equal(found, stored.to(found.dtype))
     # A part of a quantised weight keeps its dtype, except that ComfyUI turns e5m2 into e4m3.
     rounded = stored.to(found.dtype if part else dtype or stored.dtype)
-    values = found.float().nan_to_num()
+    if rounded.dtype == found.dtype and torch.equal(_as_integers(found), _as_integers(rounded)):
+        return True
+    values = found.float().nan_to_num()  # A node may have converted it without loss.
     return any(torch.equal(values, other.float().nan_to_num()) for other in (rounded, stored))

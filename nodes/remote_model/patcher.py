@@ -28,6 +28,7 @@ from .host import HostServices
 from .run import LoadedClone
 from .sampling_wrappers import calc_cond_batch, prepare_sampling
 from .settings import Settings
+from .shown_dtypes import as_plain_parameters
 from .stock_reports import StockNotice, nodes_for_workers
 from .workflow_key import History, after_cloning, prompt_has_auto
 
@@ -92,6 +93,7 @@ class RemotePatcher(GGUFPatcher):
         patcher._add_settings_and_wrappers()
         patcher._fallback.follow(patcher)
         patcher.remote.weights.follow(patcher)
+        patcher.remote.write_guard.turn_on()
         return patcher
 
     @property
@@ -226,6 +228,16 @@ class RemotePatcher(GGUFPatcher):
             self._fallback.attempt(partial(refusals.refuse, subject), lambda: None)
         return super().model_state_dict(*args, **kwargs)
 
+    def state_dict_for_saving(self, *args: object, **kwargs: object) -> dict[str, torch.Tensor]:
+        with as_plain_parameters(self.model):
+            return super().state_dict_for_saving(*args, **kwargs)
+
+    def patch_weight_to_device(self, key: str, *args: object, **kwargs: object) -> object:
+        """A saver calls this as it writes each weight, and expects the dtype that it saw above."""
+        with as_plain_parameters(self.model.get_submodule(key.rpartition(".")[0])):
+            weight = super().patch_weight_to_device(key, *args, **kwargs)
+            return weight.detach() if isinstance(weight, torch.nn.Parameter) else weight
+
     # These override how ComfyUI's memory manager loads and unloads a model.
 
     @_unless_in_comfyui
@@ -250,6 +262,7 @@ class RemotePatcher(GGUFPatcher):
             self.patch_model(device_to, force_patch_weights=force_patch_weights)
             return 0
 
+        self.remote.write_guard.turn_off()
         self._fallback.leave_comfyui_if_idle()
         self._fallback.follow(self)
         in_comfyui = partial(super().partially_load, device_to, extra_memory, force_patch_weights)
@@ -312,6 +325,7 @@ class RemotePatcher(GGUFPatcher):
 
     def cleanup(self) -> None:
         super().cleanup()
+        self.remote.write_guard.turn_on()
         self.remote.end_run()
         # ComfyUI may have unloaded the model in mid-run, unaware that the next call reloaded it.
         if not any(self.is_clone(other) for other in comfy.model_management.loaded_models()):
@@ -354,5 +368,5 @@ class RemotePatcher(GGUFPatcher):
         """
         shape = tuple(_patched_shape(patches, weight, key))
         if shape != weight.shape:
-            self.backup.setdefault(key, _Backup(weight, inplace_update=False))
+            self.backup.setdefault(key, _Backup(weight.detach(), inplace_update=False))
             comfy.utils.set_attr_param(self.model, key, weight.new_zeros(()).expand(shape))

@@ -115,10 +115,7 @@ class CopyOnWrite(TorchFunctionMode):
         args: Sequence[object] = (),
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
-        name = getattr(func, "__name__", "")
-        is_in_place = name.endswith("_") and not name.endswith("__")
-        writes = name in _WRITING_OPERATORS or (is_in_place and name not in _LEAVE_VALUES_ALONE)
-        if writes and args and isinstance(target := args[0], torch.Tensor):
+        if writes_in_place(func) and args and isinstance(target := args[0], torch.Tensor):
             self._make_writable(target)
         return func(*args, **kwargs or {})
 
@@ -133,6 +130,13 @@ class CopyOnWrite(TorchFunctionMode):
                 "ComfyUI changes part of a weight as it opens this file, which is mapped "
                 "read-only. Start ComfyUI with --disable-mmap."
             )
+
+
+def writes_in_place(func: Callable[..., object]) -> bool:
+    """Whether this function of torch's changes the values of its first argument."""
+    name = getattr(func, "__name__", "")
+    is_in_place = name.endswith("_") and not name.endswith("__")
+    return name in _WRITING_OPERATORS or (is_in_place and name not in _LEAVE_VALUES_ALONE)
 
 
 def _view(mapping: mmap.mmap, entry: _Entry) -> torch.Tensor:

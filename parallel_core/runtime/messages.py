@@ -63,8 +63,8 @@ class _Unpickler(pickle.Unpickler):
 
 
 def is_plain_tensor(value: object) -> TypeGuard[torch.Tensor]:
-    """A subclass, such as a quantised tensor, is more than its bytes."""
-    return type(value) in (torch.Tensor, torch.nn.Parameter)
+    """A subclass, such as a quantised tensor, is more than its bytes, unless it says otherwise."""
+    return type(value) in (torch.Tensor, torch.nn.Parameter) or hasattr(type(value), "is_plain")
 
 
 def tensor_frame(tensor: torch.Tensor) -> memoryview:

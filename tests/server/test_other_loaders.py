@@ -7,13 +7,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from comfy_server import PromptFailed
+from comfy_server import Graph, PromptFailed
 from support.features import WAN, hooked, with_node
 from support.gguf_models import gguf_pair
 from support.quantised import FORMATS, quantised
 from support.server import TELLS_FILES
 from support.tolerance import TOLERANCE, relative_error
-from support.workflows import CFG, LAST, STOCK, devices, sequence, tp
+from support.workflows import CFG, FALLS_BACK, LAST, STOCK, auto, devices, sequence, tp
 
 full = pytest.mark.full
 needs_files = pytest.mark.skipif(not TELLS_FILES, reason="this ComfyUI records no loader")
@@ -100,8 +100,13 @@ def test_a_node_before_ours_that_changes_weights(server, how, message):
         server.sample(workflow, STOCK, LAST, ULYSSES)
 
 
-@full
-@pytest.mark.parametrize("how", ["swap", "drop", "move"])
+@pytest.mark.parametrize(
+    "how",
+    [
+        "in place",
+        *(pytest.param(how, marks=full) for how in ("last rows", "loaded", "swap", "drop", "move")),
+    ],
+)
 def test_a_node_after_ours_that_changes_weights(server, how):
     workflow = WAN.but(model=with_node("EditsWeights", how=how))
     if how == "move":
@@ -109,6 +114,16 @@ def test_a_node_after_ours_that_changes_weights(server, how):
         return
     with pytest.raises(PromptFailed, match=f"Distri's MODEL .*{LAYER}.*Bypass EditsWeights"):
         server.sample(workflow, ULYSSES)
+
+
+@full
+@pytest.mark.parametrize("order", [[STOCK, LAST], [STOCK], []], ids=["before", "after", "ours"])
+def test_auto_runs_changed_weights_in_comfyui(server, order):
+    workflow = WAN.but(model=with_node("EditsWeights", how="last rows"))
+    assert relative_error(server.stock(workflow), server.stock(WAN)) > 10 * TOLERANCE
+    server.reset()
+    assert server.error(workflow, *order, auto(), FALLS_BACK) < TOLERANCE
+    assert "ffn.0.weight" in server.status()["run"]["warning"]
 
 
 @full
@@ -193,3 +208,26 @@ def test_the_gguf_packs_choice_of_16_bits_is_not_dropped_silently(server):
     workflow = by_gguf_pack(gguf_pair(server, WAN, "Q8_0")[0], dequant_dtype="bfloat16")
     server.sample(workflow, STOCK, LAST, ULYSSES)
     assert "do not follow dequant_dtype of PackGgufLoader" in server.status()["run"]["warning"]
+
+
+@full
+def test_nodes_that_read_the_guarded_weights(server):
+    """A merge sends them to other workers, and ModelSave writes them with their LoRAs."""
+    other = server.file(WAN.family, "other wan", seed=1)
+
+    def merged(graph, model):
+        ours = any(node["class_type"].startswith("Distri") for node in graph.nodes.values())
+        second = server._add_model(graph, WAN.but(file=other), [] if ours else None)
+        return graph.add("ModelMergeSimple", model1=model, model2=second, ratio=0.6)
+
+    assert server.error(WAN.but(model=merged), ULYSSES) < TOLERANCE
+    saved = []
+    for split in (None, []):
+        graph = Graph()
+        model = server._add_model(graph, WAN.but(lora=0.8), split)
+        graph.add("ModelSave", model=model, filename_prefix=f"saved/{split is None}")
+        server.run(graph)
+        saved.append(load_file(next(server.base.glob(f"output/saved/{split is None}*"))))
+    stock, ours = ({key: value.float() for key, value in each.items()} for each in saved)
+    assert stock.keys() == ours.keys()
+    assert max(relative_error(ours[key], stock[key]) for key in stock) < 2e-3

@@ -43,7 +43,9 @@ def EditsWeights(model, how):
     if how == "in place":
         layer.weight.data.mul_(1.5)
     elif how == "last rows":
-        layer.weight.data[-len(layer.weight) // 4 :] = 0
+        layer.weight.data[-len(layer.weight) // 4 :].zero_()
+    elif how == "loaded":
+        layer.load_state_dict({key: 1.5 * value for key, value in layer.state_dict().items()})
     elif how == "swap":
         layer.weight = nn.Parameter(1.5 * layer.weight.float(), requires_grad=False)
     elif how == "drop":
