@@ -72,7 +72,7 @@ _FLAGS: dict[str, _Flag] = {
         f"{_CUDA}.allow_fp16_bf16_reduction_math_sdp",
     ),
     "blas_library": _Flag(
-        lambda: torch.backends.cuda.preferred_blas_library().name.lower(),
+        lambda: attrgetter("name")(torch.backends.cuda.preferred_blas_library()).lower(),
         torch.backends.cuda.preferred_blas_library,
     ),
     # `set_deterministic_debug_mode` is the integer form of `use_deterministic_algorithms`.

@@ -169,7 +169,9 @@ class _ModelCheck:
         return None
 
     def weights(self) -> dict[str, Tensor]:
-        weights = _weights_of(self._model(), self._replaced)
+        model = self._model()
+        assert model is not None
+        weights = _weights_of(model, self._replaced)
         # A hook's backup has the model's own LoRAs merged in, so the backup of those comes last.
         originals = {key: entry[0] for key, entry in self._hooked.items()} | self._cast_buffers
         originals |= {key: entry.weight for key, entry in self._merged.items() if entry}
@@ -178,7 +180,8 @@ class _ModelCheck:
 
 def _weights_of(model: nn.Module, replaced: Mapping[str, object]) -> dict[str, Tensor]:
     """Return parameters and saved buffers, as they are without the object patches `replaced`."""
-    weights, waiting = {}, [("", model)]
+    weights: dict[str, Tensor] = {}
+    waiting = [("", model)]
     while waiting:
         prefix, layer = waiting.pop()
         for name, weight in layer._parameters.items():

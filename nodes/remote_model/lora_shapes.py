@@ -48,15 +48,15 @@ def fitted(patches: Patches, weights: Mapping[str, Tensor]) -> Fitted:
 
     A weight keeps its row even if that is empty, as stock rounds such a weight anew.
     """
-    rows, layers = {}, {}
+    rows, layers = {}, []
     for key in patches:
         if key in weights:  # Stock applies patches to parameters alone, though merges list buffers.
             rows[key], skipped, _ = _fitted_row(patches[key], weights[key].shape)
             if skipped:
-                layers[key.removeprefix(KEY_PREFIX)] = None
+                layers.append(key.removeprefix(KEY_PREFIX))
     if not layers:
         return Fitted(rows, ())
-    named, others = ", ".join([*layers][:_LAYERS_NAMED]), len(layers) - _LAYERS_NAMED
+    named, others = ", ".join(layers[:_LAYERS_NAMED]), len(layers) - _LAYERS_NAMED
     named += f" and {others} more" if others > 0 else ""
     return Fitted(rows, (f"A LoRA or merge has another shape for {named}, and is skipped there",))
 

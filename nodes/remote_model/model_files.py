@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 import comfy.sd
 import folder_paths
@@ -35,6 +36,7 @@ def sources_of(patcher: ModelPatcher) -> list[Source]:
 
 
 def _files_of(patcher: ModelPatcher) -> list[tuple[str, Path]]:
+    arguments: Any
     loader, arguments, *_ = getattr(patcher, "cached_patcher_init", None) or (None, ())
     if loader in _STOCK_LOADERS:
         return [(_STOCK_LOADERS[loader], Path(arguments[0]).absolute())]

@@ -361,7 +361,7 @@ class RemotePatcher(GGUFPatcher):
             self._fitted = (self.patches_uuid, lora_shapes.fitted(self.patches, weights))
         return self._fitted[1]
 
-    def _show_patched_shape(self, key: str, weight: torch.Tensor, patches: list[object]) -> None:
+    def _show_patched_shape(self, key: str, weight: torch.Tensor, patches: list[Any]) -> None:
         """Put a placeholder of the new shape in place of a weight that its LoRAs enlarge.
 
         Flux's Canny and Depth LoRAs widen its input layer, and ComfyUI builds inputs to that shape.

@@ -53,7 +53,7 @@ class _Guarded(nn.Parameter):
     is_plain = True  # It travels as its bytes.
 
     @classmethod
-    def __torch_function__(  # type: ignore[override]
+    def __torch_function__(
         cls,
         func: Callable[..., object],
         types: object,
