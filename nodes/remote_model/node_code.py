@@ -81,7 +81,8 @@ def clues_in_pack(pack: str) -> frozenset[Clue]:
 
 
 def _clues_in_code(code: CodeType) -> Iterator[Clue]:
-    yield from (code, *code.co_names)
+    yield code
+    yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _clues_in_code(constant)
