@@ -5,8 +5,8 @@ import pytest
 from support import features
 from support.features import with_node
 from support.gpu import on_gpus
-from support.tolerance import TOLERANCE, relative_error
-from support.workflows import STOCK, auto, workflow_of
+from support.tolerance import TOLERANCE
+from support.workflows import FALLS_BACK, STOCK, auto, workflow_of
 
 pytestmark = pytest.mark.gpu
 
@@ -18,7 +18,6 @@ WAN = workflow_of("wan-small", lora=0.8, sampler=(("steps", 4),))
 def test_a_run_goes_on_in_comfyui_on_its_card(fast, plain, loader):
     workflow = plain.but(model=with_node("LateNoise", start=2, prompt=-1))
     split = [*loader, on_gpus(2), auto()]
-    latent = fast.latent(fast.graph(workflow, split))  # `sample` expects graphs to be replayed.
+    assert fast.error(workflow, FALLS_BACK, *split) < TOLERANCE
     assert fast.status()["run"]["plan"] == "stock ComfyUI"
-    assert relative_error(latent, fast.stock(workflow)) < TOLERANCE
     assert fast.error(WAN, *split) < TOLERANCE
