@@ -1,6 +1,7 @@
 """Opening a model's file: what it takes of private memory, and what its errors say."""
 
 import json
+import logging
 import subprocess
 import sys
 
@@ -11,6 +12,7 @@ from safetensors.torch import load_file, save_file
 import random_models
 from environment import ROOT, comfyui_has
 from families import FAMILIES
+from parallel_core.comfyui.lora import failing_loudly
 from parallel_core.comfyui.mapped_file import CopyOnWrite, MappedFile
 from parallel_core.comfyui.source import Source
 
@@ -187,3 +189,21 @@ def test_under_dynamic_vram_the_weights_have_the_same_dtypes(tmp_path, monkeypat
     dynamic = comfy_loader.load(source).dtypes
     assert plain["joint_blocks.0.x_block.mlp.fc1.weight"] == torch.float8_e4m3fn
     assert {name: dynamic.get(name) for name in plain} == plain
+
+
+def test_a_new_worker_opens_only_the_file_that_the_host_has_opened(tmp_path):
+    path = random_models.write_model(tmp_path / "diffusion_models/a.safetensors", "sd3-small")
+    from parallel_core.comfyui import loader as comfy_loader
+
+    stamp = comfy_loader.load(Source("diffusion_models", str(path))).stamp
+    source = Source("diffusion_models", str(path), stamp=stamp)
+    assert comfy_loader.load(source).stamp == stamp
+    random_models.write_model(path.with_name("b.safetensors"), "sd3-small", seed=1).replace(path)
+    with pytest.raises(ValueError, match=r"a\.safetensors has changed on disk"):
+        comfy_loader.load(source)
+
+
+def test_a_lora_for_which_memory_runs_out_is_no_mismatch():
+    """ComfyUI's adapters catch either failure, and only log it."""
+    with pytest.raises(MemoryError, match="no room to apply a LoRA"), failing_loudly("img_in"):
+        logging.error("ERROR lora img_in CUDA out of memory. Tried to allocate a block of size")
