@@ -45,7 +45,8 @@ def hardware(server, measured):
     def describe(*speeds, link=1e10, **rates):
         def find():
             kept = json.loads(measured.read_text()) if measured.exists() else {}
-            usual = [key for key in kept if "gloo" not in key]  # One test chooses that transport.
+            # Some tests choose another transport, or compute in 16 bits.
+            usual = [key for key in kept if "gloo" not in key and "torch.float32" in key]
             return kept, [key for key in usual if len(kept[key]["speeds"]) == len(speeds)]
 
         if not find()[1]:

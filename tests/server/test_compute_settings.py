@@ -8,7 +8,7 @@ from support.features import WAN, with_node
 from support.quantised import quantised
 from support.server import Server
 from support.tolerance import TOLERANCE, relative_error
-from support.workflows import CFG, LAST, STOCK, auto, offload, sequence, tp
+from support.workflows import CFG, LAST, STOCK, auto, devices, offload, sequence, tp
 
 full = pytest.mark.full
 SPLITS = [
@@ -68,12 +68,16 @@ def check_in_16_bits(server, plain, workflow, split):
     assert server.error(plain, *split) < TOLERANCE
 
 
+def test_a_compute_dtype_on_an_fp8_model_reaches_a_worker(server):
+    """A CPU may be very slow in bf16, so this is one call and has no proof."""
+    plain = FP8.but(shape=(1, 16, 1, 3, 5), sampler=(("steps", 1), ("cfg", 1.0)))
+    workflow = followed_by(plain, "ComputeIn", dtype="bfloat16")
+    check_in_16_bits(server, plain, workflow, [STOCK, LAST, devices("cpu")])
+
+
+@full
 @pytest.mark.parametrize(
-    "split",
-    [
-        *SPLITS,
-        *(pytest.param(s, marks=full, id=s[0][0]) for s in ([tp(3)], [offload(0)], [auto()])),
-    ],
+    "split", [*SPLITS, *(pytest.param(s, id=s[0][0]) for s in ([tp(3)], [offload(0)], [auto()]))]
 )
 def test_a_compute_dtype_on_an_fp8_model(server, split):
     check_in_16_bits(server, FP8, followed_by(FP8, "ComputeIn", dtype="bfloat16"), split)

@@ -164,7 +164,8 @@ def test_the_planner_offloads_exactly_what_the_loader_would_lack(name, fields, c
     plan, shape = pack_module("parallel_core").Plan(**fields), inputs["x"].shape
     model, model_plans = HostModel(network), comfy_trace.model_plans_of(network)
     specs = tuple(jobs.ControlNetSpec(n, {}, {}, 3_000_000) for n in range(controlnets))
-    job = jobs.Job(0, None, 0, {}, plan, ("cpu",) * plan.world_size, None, specs)
+    source = jobs.Source("diffusion_models", "model.safetensors")
+    job = jobs.Job(0, source, 0, {}, plan, ("cpu",) * plan.world_size, None, specs)
     conds = {side: [{"cross_attn": inputs["context"]}] for side in ("positive", "negative")}
     budget = auto_plan.Budget(model, model_plans.checked(plan), job, shape, conds)
     state = budget.record_call((2, *shape[1:]), SimpleNamespace(branch=0, time=1.0), chunks=2)
