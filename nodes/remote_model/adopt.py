@@ -10,7 +10,7 @@ from comfy.model_patcher import ModelPatcher
 from ...parallel_core.comfyui import loader as comfy_loader
 from ...parallel_core.comfyui.source import Source
 from . import dtypes, gguf_pack, refusals
-from .file_weights import other_weights
+from .file_weights import SCHEDULE, other_weights
 from .host import HostServices
 from .model_files import USE_OURS, check_built_by_comfyui, sources_of
 from .patch_pickling import register_host_layers
@@ -28,24 +28,35 @@ def as_remote(model: ModelPatcher, host: HostServices) -> RemotePatcher:
     if isinstance(model, RemotePatcher):
         return model
     check_built_by_comfyui(model)
+    in_force = model.object_patches_backup
+    denoiser = in_force.get("diffusion_model", model.model.diffusion_model)
     copy = _remote_copies.get(model.model)
     if copy is None or copy.remote.source.has_changed:
         copy = _remote_copies[model.model] = _open_again(model, host)
         register_host_layers(model.model)
-        copy.remote.replacements.watch_stock(
-            model.model.diffusion_model, model.object_patches_backup
-        )
+        copy.remote.replacements.watch_stock(denoiser, in_force)
         if model.offload_device.type != "cpu":
             log.warning("Distri: the stock loader keeps its own copy on the GPU. %s", USE_OURS)
     at_load, classes = copy.remote.alterations_at_load, gguf_pack.layer_classes(model)
-    refusals.check_unaltered(model.model, at_load, model.object_patches_backup, classes)
+    refusals.check_unaltered(model.model, at_load, in_force, classes)
+    refusals.check_stock_layers(denoiser, copy.remote.replacements.stock_layers, in_force)
     copy.remote.fallback.leave_comfyui_if_idle()
     copy.remote.weights.check()
+    _share_schedule(model, copy)
     clone = copy.with_patches_of(model)
     dtypes.take_over_compute_dtype(model, clone)
     if gguf_pack.is_from_gguf_pack(model):
         return clone.with_settings(warnings=gguf_pack.warnings_of(model))
     return clone
+
+
+def _share_schedule(model: ModelPatcher, copy: RemotePatcher) -> None:
+    """Some nodes put their sigmas into the loader's model itself, and not into an object patch."""
+    schedule = model.object_patches_backup.get(SCHEDULE, model.model.model_sampling)
+    if SCHEDULE in copy.object_patches_backup:
+        copy.object_patches_backup[SCHEDULE] = schedule
+    else:
+        copy.model.model_sampling = schedule
 
 
 def _open_again(model: ModelPatcher, host: HostServices) -> RemotePatcher:

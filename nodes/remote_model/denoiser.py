@@ -80,7 +80,9 @@ class RemoteDenoiser:
         object_patches: dict[str, object] = {}
         redirect_methods(denoiser, self._call_method, self.fallback, object_patches)
         show_dtypes(denoiser, loaded.dtypes)
-        self.write_guard = WriteGuard(denoiser, loaded.read_only)
+        vars(denoiser)["_call_impl"] = self._call  # Torch runs the hooks and the forward in this.
+        weights = self.fallback.weights
+        self.write_guard = WriteGuard(denoiser, loaded.read_only, lambda: weights.are_real)
         self.replacements = ReplacementFinder(denoiser, object_patches)
         # The workers' model has these alterations too, since the same loader builds it.
         self.alterations_at_load = refusals.alterations(denoiser)
@@ -142,6 +144,7 @@ class RemoteDenoiser:
             self._finish_in_workers()
         finally:
             self.fallback.end()
+            self.write_guard.turn_on()
 
     def leave_workers(self) -> None:
         """Close the open run and free the workers' memory, so that ComfyUI can go on with it."""
@@ -204,6 +207,23 @@ class RemoteDenoiser:
         with suppress(WorkerError), session.status.holding_back_errors():
             session.finish()
 
+    def _call(self, *args: object, **kwargs: object) -> object:
+        """Begin a call of the denoiser. Nodes before ours may have changed the loader's for it."""
+        denoiser = self.fallback.weights.layers[""]
+        call = partial(type(denoiser)._call_impl, denoiser)
+
+        def in_comfyui() -> object:
+            in_host, named = _with_residuals_in_host(args, kwargs)
+            with self.fallback.calling_in_comfyui():
+                return call(*in_host, **named)
+
+        self.fallback.check_stock_model()
+        with self.write_guard.lifted():  # It is on if a node calls the model without a sampler.
+            # The checks at the seam refuse such a change, and then the whole call is made again.
+            if self.fallback.has_changes_around_seam():
+                return self.fallback.attempt(partial(call, *args, **kwargs), in_comfyui)
+            return call(*args, **kwargs)
+
     def _forward(self, *args: object, **kwargs: object) -> object:
         inputs = nested.name_arguments(self._signature, args, kwargs)
         at_seam = vars(self._model.diffusion_model).get(self._seam)
@@ -217,8 +237,7 @@ class RemoteDenoiser:
     ) -> object:
         """`at_seam` is what ComfyUI has called on its way here."""
         denoiser = self._model.diffusion_model
-        args = [controlnet.residuals_in_host(value) for value in args]
-        kwargs = {name: controlnet.residuals_in_host(value) for name, value in kwargs.items()}
+        args, kwargs = _with_residuals_in_host(args, kwargs)
         with self.fallback.calling_in_comfyui():
             # A node's replacement may have come into force only now, with the load or the join.
             if (replacement := vars(denoiser).get(self._seam)) is not at_seam:
@@ -260,3 +279,8 @@ class RemoteDenoiser:
         if self.run is None:
             return 0  # The host runs no layer, and a run frees memory for the workers by itself.
         return self.run.memory_required(input_shape, **conds)
+
+
+def _with_residuals_in_host(args: Sequence[object], kwargs: Inputs) -> tuple[list[object], Inputs]:
+    named = {name: controlnet.residuals_in_host(value) for name, value in kwargs.items()}
+    return list(map(controlnet.residuals_in_host, args)), named

@@ -101,6 +101,8 @@ class Fallback:
 
     def stand_in_for(self, stock: ModelPatcher) -> None:
         """Take note of the stock loader's network, which nodes before ours may refer to."""
+        if self._stock:
+            self._stock.stop_watching()
         self._stock = StockNetwork(stock, self.weights.layers)
 
     def limited(self, clone: LoadedClone) -> LoadedClone:
@@ -113,6 +115,8 @@ class Fallback:
     def begin(self, patcher: "RemotePatcher", shape: Sequence[int], prepare: Prepare) -> None:
         """Begin a sampler's run where the last run of this workflow has ended up."""
         self.follow(patcher)
+        if self._stock:
+            self._stock.watch_calls(patcher)
         self._sampling, limit, self._must_refuse = None, None, not patcher.settings.auto
         if patcher.settings.auto:
             key = workflow_key(patcher.history, shape)
@@ -124,6 +128,8 @@ class Fallback:
             self._leave_comfyui()
 
     def end(self) -> None:
+        if self._stock:
+            self._stock.stop_watching()
         sampling, self._sampling, self._must_refuse = self._sampling, None, False
         if sampling and sampling.fails_in_comfyui:
             self._limits.pop(sampling.key, None)  # The workers were not at fault.
@@ -142,7 +148,8 @@ class Fallback:
         if self._is_attempting:
             return in_comfyui() if self.is_in_comfyui else in_workers()
         if not (self.is_in_comfyui or self.is_allowed):
-            return in_workers()
+            with self._naming_loras():
+                return in_workers()
         patcher = self._model.current_patcher
         hooks = patcher.current_hooks if patcher else None
 
@@ -154,12 +161,16 @@ class Fallback:
             has_failed = False
             while not self.is_in_comfyui:
                 try:
-                    with self._status.holding_back_errors():
+                    with self._status.holding_back_errors(), self._naming_loras():
                         if has_failed and not is_load and (run := self._remote.run):
                             self._plan_anew(run)
                             restore_hooks()
                         return in_workers()
                 except Exception as error:
+                    # Weights and LoRAs go by their layers' paths, and a node may have moved layers
+                    # just for this call. So `evaluate` loads the model, and makes the step again.
+                    if self._sampling and not is_load and self._has_moved_layers():
+                        raise
                     self._step_back(error)
                     has_failed = True
             with self._noting_failure():
@@ -189,6 +200,16 @@ class Fallback:
             if self._awaits_load:
                 self._load_in_comfyui()
             return in_comfyui()
+
+    def check_stock_model(self) -> None:
+        if self._stock:
+            self._stock.check_model()
+
+    def has_changes_around_seam(self) -> bool:
+        """Whether a call in ComfyUI must join the loader's network before it gets to the seam."""
+        if self._stock is None or self._stock.is_joined:
+            return False
+        return self._stock.has_changes_around_seam(self.weights.layers[""])
 
     def calling_in_comfyui(self) -> AbstractContextManager[None]:
         return self._stock.joined() if self._stock and not self._stock.is_joined else nullcontext()
@@ -224,6 +245,14 @@ class Fallback:
             self._is_attempting = False
 
     @contextmanager
+    def _naming_loras(self) -> Iterator[None]:
+        try:
+            yield
+        except WorkerError as error:
+            error.args = (self._patcher.with_lora_node(str(error)),)
+            raise
+
+    @contextmanager
     def _noting_failure(self) -> Iterator[None]:
         has_failed = False
         try:
@@ -240,6 +269,11 @@ class Fallback:
         was_stopped = isinstance(error, WorkerError) and self._host.session.was_stopped
         if was_stopped or _is_cancel(error) or isinstance(error, UnfitLora):
             raise error
+
+    def _has_moved_layers(self) -> bool:
+        return self.weights.has_moved_layers() or bool(
+            self._stock and self._stock.has_moved_layers()
+        )
 
     def _step_back(self, error: Exception) -> None:
         """Rule out what has failed."""
@@ -272,8 +306,10 @@ class Fallback:
     def _enter_comfyui(self, message: str) -> None:
         """Free the workers' memory, and give the host weights that ComfyUI can load."""
         remote, patcher = self._remote, self._patcher
-        if remote.source.has_changed:
-            self._leave_comfyui()  # The real weights may still lie in that file.
+        # The real weights may lie in a file that is gone, or lack a change to the loader's model.
+        is_outdated = remote.source.has_changed or self.weights.are_borrowed
+        if is_outdated or (self.is_in_comfyui and remote.weights.has_stock_model_changed()):
+            self._leave_comfyui()
         other_weights = None if self.is_in_comfyui else self._weights_in_place_of_file()
         notice = patcher.notice_of(message)
         notice.announce(self._host, patcher.load_device)
@@ -282,10 +318,11 @@ class Fallback:
             if self._sampling:
                 notice.begin_run(self._status)
         if not self.is_in_comfyui:
-            patcher.unpatch_model()
+            with remote.write_guard.lifted():
+                patcher.unpatch_model()
+                self.weights.make_real(other_weights)
             self._model.manual_cast_dtype = remote.source.cast  # The workers may have had another.
             self._model.device = patcher.offload_device
-            self.weights.make_real(other_weights)
             self._awaits_load = True
 
     def _weights_in_place_of_file(self) -> dict[str, Tensor] | None:
@@ -293,7 +330,7 @@ class Fallback:
         try:
             self._remote.weights.check()
         except OtherWeights:
-            if not (self._stock and self._stock.has_usable_weights):
+            if not self._stock or self._stock.has_moved_layers():
                 raise
             return self._remote.weights.of_stock_model()
         except ValueError:
@@ -303,8 +340,9 @@ class Fallback:
     def _leave_comfyui(self) -> None:
         """Have the host hold no weights again."""
         if self.is_in_comfyui:
-            self._patcher.unpatch_model(None)
-            self.weights.restore_views()
+            with self._remote.write_guard.lifted():
+                self._patcher.unpatch_model(None)
+                self.weights.restore_views(keeps_changes=not self._remote.source.has_changed)
 
     def _load_in_comfyui(self) -> None:
         patcher, self._awaits_load = self._patcher, False

@@ -25,6 +25,8 @@ from .node_names import nodes_mentioning
 from .refusals import RefusedUnderAnyPlan
 from .weight_marks import AllMarks, Mark, marks_of
 
+# This part of a model has the sigmas. Only the host uses it, so nodes are free to change it.
+SCHEDULE = "model_sampling"
 _WAYS_TO_WEIGHTS = ("diffusion_model", "named_parameters", "load_diffusion_model_state_dict")
 _ROWS = 16
 _ALL_MARKS = "distri_marks"  # A model keeps its `AllMarks` in this attribute.
@@ -64,7 +66,10 @@ class WeightChecks:
     def of_stock_model(self) -> dict[str, Tensor]:
         """Return the weights of the loader's model by their keys, without any patches."""
         assert self._stock
-        return self._stock.weights()
+        return {key: as_gguf_weight(weight) for key, weight in self._stock.weights().items()}
+
+    def has_stock_model_changed(self) -> bool:
+        return bool(self._stock and self._stock.difference())
 
     def check(self) -> None:
         """Raise a ValueError unless the workers would read the weights that ComfyUI has."""
@@ -76,6 +81,14 @@ class WeightChecks:
                 f"Distri's MODEL {difference}, and the workers' model would not have that change. "
                 f"Bypass {_suspects()}, and {RELOAD}"
             )
+
+
+def sample_of(weight: Tensor | None) -> object:
+    """Return the rows that a comparison takes, as a value that `==` can compare."""
+    if weight is None:
+        return None
+    rows = (_rows_of(part).reshape(-1).contiguous() for part in _parts_of(weight).values())
+    return weight.shape, [hash(row.view(torch.uint8).numpy().tobytes()) for row in rows]
 
 
 def other_weights(source: Source, difference: str) -> OtherWeights:
@@ -192,7 +205,7 @@ def _weights_of(model: nn.Module, replaced: Mapping[str, object]) -> dict[str, T
                 weights[prefix + name] = buffer
         for name, child in layer._modules.items():
             path = prefix + name
-            if isinstance(original := replaced.get(path, child), nn.Module):
+            if path != SCHEDULE and isinstance(original := replaced.get(path, child), nn.Module):
                 waiting.append((path + ".", original))
     for key in replaced.keys() & weights.keys():
         if isinstance(earlier := replaced[key], Tensor):

@@ -20,6 +20,8 @@ from ...parallel_core.comfyui.rank_weights import KEY_PREFIX
 from .node_names import nodes_mentioning
 
 _ABOUT_SHAPES = re.compile("shape|size|dim", re.IGNORECASE)
+_A_LORA = re.compile(r"\b[Aa] LoRA(?: or merge)?\b")
+_WAYS_TO_PATCH = ("add_patches", "load_lora_for_models")
 _LAYERS_NAMED = 5
 # A model's layers have few shapes, so each pair of a weight's and a patch's is tried only once.
 _trials: dict[str, torch.Size | None] = {}
@@ -90,8 +92,25 @@ def check_each_lora_fits(
         keys = [key for key, (start, stop) in spans.items() if start < stop and key in weights]
         rows = ((patcher.patches.get(key, []), *spans[key], weights[key].shape) for key in keys)
         if keys and not any(starmap(_any_fits, rows)):
-            node = addition.node or nodes_mentioning("add_patches", "load_lora_for_models")
+            node = addition.node or nodes_mentioning(*_WAYS_TO_PATCH)
             raise no_layer_fits(patcher, f"The LoRA of {node}")
+
+
+def with_node_named(message: str, patcher: ModelPatcher, additions: Sequence[Addition]) -> str:
+    """If `message` tells of a LoRA, name the nodes that have patched the weight that it names."""
+    if not (subject := _A_LORA.search(message)):
+        return message
+    words = set(re.findall(r"\w+(?:\.\w+)*", message))
+    keys = [key for key in patcher.patches if {key, key.removeprefix(KEY_PREFIX)} & words]
+    added = [
+        (addition.node, str(getattr(patch[1], "name", "")).upper())
+        for addition, later in pairwise([*additions, addition_to(patcher)])
+        for key in keys
+        for patch in patcher.patches[key][addition.earlier.get(key, 0) : later.earlier.get(key, 0)]
+    ]
+    nodes = [node for node, kind in added if kind in words] or [node for node, _ in added]
+    names = dict.fromkeys(node or nodes_mentioning(*_WAYS_TO_PATCH) for node in nodes or [None])
+    return f"{message[: subject.end()]} from {' or '.join(names)}{message[subject.end() :]}"
 
 
 def no_layer_fits(patcher: ModelPatcher, subject: str) -> UnfitLora:

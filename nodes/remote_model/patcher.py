@@ -63,6 +63,17 @@ def _unless_in_comfyui(method: Method) -> Method:
     return cast(Method, choose)
 
 
+def _unguarded(method: Method) -> Method:
+    """ComfyUI moves and patches only weights of torch's own class, which guarded ones lack."""
+
+    @wraps(method)
+    def unguarded(patcher: "RemotePatcher", *args: object, **kwargs: object) -> object:
+        with patcher.remote.write_guard.lifted():
+            return method(patcher, *args, **kwargs)
+
+    return cast(Method, unguarded)
+
+
 class RemotePatcher(GGUFPatcher):
     """A patcher that never moves or patches a weight, but tells its `RemoteDenoiser` what to load.
 
@@ -155,6 +166,10 @@ class RemotePatcher(GGUFPatcher):
         """Whether workers hold some of this model on another device than ComfyUI's."""
         return self._session.holds_on_other_devices(self.remote.model_id, str(self.load_device))
 
+    def with_lora_node(self, message: str) -> str:
+        """Put the node's name into a worker's message about a LoRA. A worker knows no nodes."""
+        return lora_shapes.with_node_named(message, self, self._additions)
+
     def notice_of(self, message: str) -> StockNotice:
         """What to tell the user if the failure with that message leaves a run to ComfyUI."""
         unused = nodes_for_workers(self.settings, self.model_options)
@@ -229,6 +244,7 @@ class RemotePatcher(GGUFPatcher):
         return super().model_state_dict(*args, **kwargs)
 
     def state_dict_for_saving(self, *args: object, **kwargs: object) -> dict[str, torch.Tensor]:
+        self.remote.write_guard.turn_off()  # The saver goes on to patch each weight.
         with as_plain_parameters(self.model):
             return super().state_dict_for_saving(*args, **kwargs)
 
@@ -262,12 +278,13 @@ class RemotePatcher(GGUFPatcher):
             self.patch_model(device_to, force_patch_weights=force_patch_weights)
             return 0
 
-        self.remote.write_guard.turn_off()
-        self._fallback.leave_comfyui_if_idle()
-        self._fallback.follow(self)
         in_comfyui = partial(super().partially_load, device_to, extra_memory, force_patch_weights)
-        return self._fallback.attempt(for_workers, in_comfyui, is_load=True)
+        with self.remote.write_guard.lifted():
+            self._fallback.leave_comfyui_if_idle()
+            self._fallback.follow(self)
+            return self._fallback.attempt(for_workers, in_comfyui, is_load=True)
 
+    @_unguarded
     @_unless_in_comfyui
     def load(self, device_to: torch.device | None = None, *_: object, **kwargs: object) -> None:
         """Make this clone's job the one that calls use. The workers load it when a run begins."""
@@ -302,6 +319,7 @@ class RemotePatcher(GGUFPatcher):
             self._show_patched_shape(key, weights[key], row)
         self.model.device = device_to
 
+    @_unguarded
     @_unless_in_comfyui
     def unpatch_model(self, device_to: object = None, unpatch_weights: bool = True) -> None:
         super().unpatch_model(None, unpatch_weights)  # Views of the file must not be moved.
@@ -310,6 +328,7 @@ class RemotePatcher(GGUFPatcher):
         if not self._fallback.weights.is_mapped(key):  # CUDA cannot pin a read-only mapping.
             super().pin_weight_to_device(key)
 
+    @_unguarded
     @_unless_in_comfyui
     def partially_unload(self, device_to: object, memory_to_free: float = 0, **_: object) -> int:
         """Only ranks on ComfyUI's device give up weights, and only as many as ComfyUI asks for."""
@@ -317,6 +336,7 @@ class RemotePatcher(GGUFPatcher):
         self._session.evict(self.remote.model_id, str(self.load_device), memory_to_free)
         return before - self.loaded_size()
 
+    @_unguarded
     def detach(self, unpatch_all: bool = True) -> object:
         # ComfyUI passes False before every repeated run, and when a clone is deleted.
         if unpatch_all:
@@ -325,7 +345,6 @@ class RemotePatcher(GGUFPatcher):
 
     def cleanup(self) -> None:
         super().cleanup()
-        self.remote.write_guard.turn_on()
         self.remote.end_run()
         # ComfyUI may have unloaded the model in mid-run, unaware that the next call reloaded it.
         if not any(self.is_clone(other) for other in comfy.model_management.loaded_models()):

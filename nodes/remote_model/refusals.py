@@ -1,7 +1,7 @@
 """Refuses, by its node's name, whatever the workers could not do as ComfyUI would."""
 
 import inspect
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Container, Iterable
 from functools import reduce
 from typing import NoReturn
 
@@ -9,6 +9,7 @@ from comfy.model_base import BaseModel
 from comfy.model_patcher import ModelPatcher
 from torch import nn
 
+from ...parallel_core.comfyui.source import RELOAD
 from ...parallel_core.foreign_code import is_foreign
 from ...parallel_core.plan import Plan
 from .node_names import node_of, nodes_mentioning, nodes_of, running_node
@@ -55,16 +56,58 @@ def alterations(denoiser: nn.Module, known_classes: Collection[type] = ()) -> se
     return found
 
 
+def stock_layers(denoiser: nn.Module) -> set[str]:
+    """Name the layers of torch's and of ComfyUI's models, in the words of `alterations`.
+
+    A node may put one in the place of another, as an activation, and no weight would show that.
+    """
+    return {
+        f"{name}'s class to {type(layer).__name__}"
+        for name, layer in denoiser.named_modules(prefix="diffusion_model")
+        if type(layer).__module__.startswith(("torch.nn.", "comfy.ldm."))
+    }
+
+
+def check_stock_layers(
+    denoiser: nn.Module, at_load: set[str], object_patches: Collection[str]
+) -> None:
+    """Refuse a denoiser that has other `stock_layers` than `at_load`."""
+    now = stock_layers(denoiser)
+    if added := without_object_patches(now - at_load, object_patches):
+        refuse_alteration(denoiser, min(added))
+    if removed := without_object_patches(at_load - now, object_patches):
+        path = min(removed).partition("'s ")[0]
+        name = next(name for name in reversed(path.split(".")) if not name.isdigit())
+        _refuse_to_follow(nodes_mentioning(name), f"removed or replaced {path}")
+
+
+def check_own_methods(model: BaseModel, object_patches: Container[str]) -> None:
+    """Refuse methods that a node has set on a loader's `model`. Ours is another object."""
+    for name, value in vars(model).items():
+        # How much memory ComfyUI expects changes no result.
+        is_excused = name in object_patches or name == "memory_required"
+        of_class = getattr(type(model), name, None)
+        # A pack may have replaced the class's method, and another may have put that back.
+        is_another = of_class is not None and getattr(value, "__func__", None) is not of_class
+        if is_another and not is_excused and is_foreign(value):
+            raise RefusedUnderAnyPlan(
+                f"Distri's MODEL cannot follow {node_of(value, name)}, which has replaced "
+                f"{type(model).__name__}.{name} in the loader's model itself. Put that node after "
+                f"Distri's nodes or remove it, and {RELOAD}"
+            )
+
+
 def check_unaltered(
     model: BaseModel,
     at_load: set[str],
-    object_patches: Iterable[str] = (),
+    object_patches: Collection[str] = (),
     known_classes: Collection[type] = (),
 ) -> None:
     """Refuse a model that has other `alterations` than those it had `at_load`.
 
     `object_patches` are the keys that some clone of a stock patcher has in force. They are excused.
     """
+    check_own_methods(model, object_patches)
     changes = alterations(model.diffusion_model, known_classes) - at_load
     if changes := without_object_patches(changes, object_patches):
         refuse_alteration(model.diffusion_model, min(changes))
@@ -82,10 +125,16 @@ def refuse_alteration(denoiser: nn.Module, change: str) -> NoReturn:
     found = reduce(getattr, path.split(".")[1:], denoiser)
     if what == "hooks":
         node = nodes_of([*found._forward_hooks.values(), *found._forward_pre_hooks.values()])
+    elif what and not is_foreign(found):
+        node = nodes_mentioning(type(found).__name__)
     else:
         node = node_of(found, "__class__" if what else path.rpartition(".")[2])
+    _refuse_to_follow(node, f"changed {change}")
+
+
+def _refuse_to_follow(node: str, deed: str) -> NoReturn:
     raise RefusedUnderAnyPlan(
-        f"The workers cannot follow {node}, which has changed {change} in the loaded model "
+        f"The workers cannot follow {node}, which has {deed} in the loaded model "
         "itself. Remove that node and load the model anew, or run this workflow without "
         "Distri's nodes."
     )

@@ -51,7 +51,8 @@ class ReplacementFinder:
             for name, value in vars(layer).items()
             if isinstance(value, FunctionType) and is_foreign(value)
         }
-        LayerWatch.begin(denoiser)
+        self.stock_layers = refusals.stock_layers(denoiser)
+        LayerWatch.begin(denoiser, self.stock_layers)
         self._names_at_load = _attribute_names(denoiser)
         self._run = _InThisRun()
 
@@ -62,7 +63,7 @@ class ReplacementFinder:
         """
         self._stock = weakref.ref(stock)
         register_stock_layers(stock)
-        LayerWatch.begin(stock, object_patches)
+        LayerWatch.begin(stock, self.stock_layers, object_patches)
 
     def use_object_patches(self, patches: Mapping[str, object]) -> None:
         """Take those of the patcher that ComfyUI has just loaded, by their paths."""

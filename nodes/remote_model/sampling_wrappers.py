@@ -60,6 +60,7 @@ def _begin_run(
 
     remote, fallback = patcher.remote, patcher.remote.fallback
     remote.drop_run()  # A run is still open if it failed before ComfyUI would clean up.
+    remote.write_guard.turn_off()
     options = kwargs.get("model_options") or (args[0] if args else None) or patcher.model_options
     in_workers = partial(_begin_in_workers, prepare, patcher, latent_shape, conds, options)
     try:

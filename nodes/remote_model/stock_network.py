@@ -15,10 +15,12 @@ from weakref import WeakKeyDictionary, ref
 import comfy.model_management
 from comfy.model_patcher import ModelPatcher
 from torch import nn
+from torch.nn.modules.module import _global_forward_pre_hooks
 
 from ...parallel_core.comfyui.rank_weights import KEY_PREFIX
 from ...parallel_core.foreign_code import is_foreign
-from .gguf_pack import is_from_gguf_pack
+from . import refusals
+from .node_names import nodes_mentioning
 
 Attributes = dict[str, Any]
 
@@ -34,6 +36,7 @@ class _Counterpart(NamedTuple):
     layer: ref[nn.Module]  # This is the copy's.
     prefix: str  # The keys of the object patches on this layer begin with it.
     loaded_class: type  # The loader's layer had this class when it was taken over.
+    children: frozenset[str]  # It had layers of these names then.
 
 
 class _Before(NamedTuple):
@@ -52,12 +55,10 @@ class StockNetwork:
     """The denoiser of the MODEL that was taken over. It holds both networks weakly.
 
     Attributes:
-        has_usable_weights: Whether the copy's layers could compute with this network's weights.
         is_joined: Whether a call is within `joined`.
     """
 
     def __init__(self, stock: ModelPatcher, own_layers: Mapping[str, nn.Module]) -> None:
-        self.has_usable_weights = not is_from_gguf_pack(stock)
         self.is_joined = False
         self._model = ref(stock.model)
         # A clone of the stock patcher may have left these in force, and they are not this run's.
@@ -67,7 +68,60 @@ class StockNetwork:
             path = f"{key}.".removeprefix(KEY_PREFIX).removesuffix(".")
             if path in own_layers:
                 ours = ref(own_layers[path])
-                self._counterparts[layer] = _Counterpart(ours, f"{key}.", type(layer))
+                children = frozenset(layer._modules)
+                self._counterparts[layer] = _Counterpart(ours, f"{key}.", type(layer), children)
+
+    def check_model(self) -> None:
+        """Refuse what nodes have replaced around the network, since no join reaches that."""
+        if (model := self._model()) is not None:
+            refusals.check_own_methods(model, self._object_patches)
+
+    def watch_calls(self, patcher: ModelPatcher) -> None:
+        """Until `stop_watching`, refuse a call of a layer that lacks the LoRAs of `patcher`."""
+        keys, uuid = list(patcher.patches), patcher.patches_uuid
+
+        def check(layer: nn.Module, _: object) -> None:
+            model, counterpart = self._model(), self._counterparts.get(layer)
+            if self.is_joined or model is None or counterpart is None:
+                return
+            # The loader's model may be a guider's other one, or may have been loaded with them.
+            is_loaded = getattr(model, "current_weight_patches_uuid", None) == uuid
+            has_loras = any(key.startswith(counterpart.prefix) for key in keys)
+            if has_loras and not (is_loaded or model.current_patcher):
+                raise refusals.RefusedUnderAnyPlan(
+                    f"A node before Distri's calls {counterpart.prefix[:-1]} of the loader's "
+                    "model, which lacks this run's LoRAs. Put "
+                    f"{nodes_mentioning(_ROOT, 'apply_model')} after Distri's nodes."
+                )
+
+        self.stop_watching()
+        if keys:  # To register it would count as a new hook, and have all layers checked again.
+            _global_forward_pre_hooks[id(self)] = check
+
+    def stop_watching(self) -> None:
+        _global_forward_pre_hooks.pop(id(self), None)
+
+    def has_changes_around_seam(self, ours: nn.Module) -> bool:
+        """Whether nodes have changed what runs before the seam: a forward, hooks or the class."""
+        model = self._model()
+        if model is None:
+            return False
+        theirs = self._object_patches.get(_ROOT, model.diffusion_model)
+        if (counterpart := self._counterparts.get(theirs)) is None:
+            return False
+        changes = self._changes(theirs, ours, counterpart)
+        has_other_class = type(theirs) is not counterpart.loaded_class
+        return has_other_class or not changes.keys().isdisjoint(("forward", *_HOOKS))
+
+    def has_moved_layers(self) -> bool:
+        """Whether a node has given a layer with weights another path, or has taken it out."""
+        if (model := self._model()) is None:
+            return False
+        now = dict(self._as_loaded(model.diffusion_model, _ROOT))
+        return any(
+            layer._parameters and now.get(counterpart.prefix[:-1]) is not layer
+            for layer, counterpart in self._counterparts.items()
+        )
 
     def unload(self) -> None:
         """Have ComfyUI take an earlier run's patches off, which it must not do while `joined`."""
@@ -83,7 +137,7 @@ class StockNetwork:
         pairs = []
         for theirs, counterpart in self._counterparts.items():
             if (ours := counterpart.layer()) is not None:
-                changes = self._changes(theirs, ours, counterpart.prefix)
+                changes = self._changes(theirs, ours, counterpart)
                 pairs.append((_Before.of(theirs), _Before.of(ours), changes))
                 cls = type(ours) if type(theirs) is counterpart.loaded_class else type(theirs)
                 shared = vars(ours) | changes if changes else vars(ours)
@@ -107,9 +161,9 @@ class StockNetwork:
         for name, child in layer.named_children():
             yield from self._as_loaded(child, f"{key}.{name}")
 
-    def _changes(self, theirs: nn.Module, ours: nn.Module, prefix: str) -> Attributes:
+    def _changes(self, theirs: nn.Module, ours: nn.Module, counterpart: _Counterpart) -> Attributes:
         """Return the attributes by which nodes have changed a layer of the loader's."""
-        own, other = vars(ours), vars(theirs)
+        own, other, prefix = vars(ours), vars(theirs), counterpart.prefix
         changes = {
             name: value
             for name, value in other.items()
@@ -121,10 +175,17 @@ class StockNetwork:
         new_layers = {
             name: child
             for name, child in theirs._modules.items()
-            if not (child is None or child in self._counterparts)
-            and prefix + name not in self._object_patches
+            if not (child is None or self._is_as_loaded(child, prefix + name))
         }
-        return changes | {"_modules": ours._modules | new_layers} if new_layers else changes
+        removed = counterpart.children - theirs._modules.keys()
+        if new_layers or removed:
+            kept = {name: child for name, child in ours._modules.items() if name not in removed}
+            changes["_modules"] = kept | new_layers
+        return changes
+
+    def _is_as_loaded(self, layer: nn.Module, key: str) -> bool:
+        counterpart = self._counterparts.get(layer)
+        return key in self._object_patches or bool(counterpart and counterpart.prefix == f"{key}.")
 
 
 def _is_set_by_a_node(name: str, value: object, own: Attributes) -> bool:

@@ -2,14 +2,15 @@
 
 They are read-only views of the file. A write gets a copy in RAM instead, and `file_weights.py`
 then finds that the model has changed. ComfyUI and the planner tell tensors apart by their exact
-class, so the guard is on only between runs.
+class, so the guard is off during a run, and while ComfyUI moves the weights.
 """
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
 from itertools import filterfalse
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, ref
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +26,7 @@ class _Memory:
 
     def __init__(self, storage: torch.UntypedStorage) -> None:
         self.weights: list[Tensor] = []
+        self.real_weights: list[Tensor] = []  # Auto's fallback makes these of the others.
         self._mapped = storage
         self._copy: torch.UntypedStorage | None = None
 
@@ -32,7 +34,7 @@ class _Memory:
         """Move the weights and this `view` of them to one copy, so that they still share it."""
         if self._copy is None:
             self._copy = self._mapped.clone()
-        for tensor in (view, *self.weights):
+        for tensor in (view, *self.weights, *self.real_weights):
             if _memory_of(tensor) is self:
                 place = (tensor.storage_offset(), tensor.shape, tensor.stride())
                 tensor.data = tensor.new_empty(0).set_(self._copy, *place)
@@ -88,7 +90,10 @@ def _guarded_class(own: type[nn.Parameter]) -> type[nn.Parameter]:
 class WriteGuard:
     """Guards the unquantised weights of one model. It lives as long as that model."""
 
-    def __init__(self, model: nn.Module, read_only: Container[int]) -> None:
+    def __init__(
+        self, model: nn.Module, read_only: Container[int], has_real_weights: Callable[[], bool]
+    ) -> None:
+        self._model, self._has_real_weights, self._is_on = ref(model), has_real_weights, False
         self._memories: dict[int, _Memory] = {}
         self._classes: list[tuple[Tensor, type[nn.Parameter]]] = []
         for weight in filterfalse(is_quantised, model.parameters()):
@@ -99,9 +104,30 @@ class WriteGuard:
         _memories.update(self._memories)
 
     def turn_on(self) -> None:
+        self._is_on = True
         for weight, own in self._classes:
             weight.__class__ = _guarded_class(own)
+        if self._has_real_weights() and (model := self._model()) is not None:
+            for weight in model.parameters():
+                if type(weight) is nn.Parameter and (memory := _memory_of(weight)):
+                    memory.real_weights.append(weight)
+                    weight.__class__ = _Guarded
 
     def turn_off(self) -> None:
+        self._is_on = False
         for weight, own in self._classes:
             weight.__class__ = own
+        for memory in self._memories.values():
+            while memory.real_weights:
+                memory.real_weights.pop().__class__ = nn.Parameter
+
+    @contextmanager
+    def lifted(self) -> Iterator[None]:
+        if not self._is_on:
+            yield
+            return
+        self.turn_off()
+        try:
+            yield
+        finally:
+            self.turn_on()

@@ -80,8 +80,14 @@ def test_lora_with_diffusers_names_lands_in_its_part_of_a_fused_weight(server):
 @full
 def test_an_adapter_that_needs_other_ranks_channels_is_refused(server):
     workflow = with_adapter(server, "glora")
-    with pytest.raises(PromptFailed, match=r"kind GLORA to single_blocks\.0\.linear2\.weight"):
-        server.sample(gguf_pair(server, workflow, "Q4_K")[0], tp(3))
+    graph = server.graph(gguf_pair(server, workflow.but(lora=0.8), "Q4_K")[0], [tp(3)])
+    loras = [node for node in graph.nodes.values() if node["class_type"] == "LoraLoaderModelOnly"]
+    for node, title in zip(loras, ("Harmless", "Mixing"), strict=True):
+        node["_meta"] = {"title": title}
+    message = r'from "Mixing" \([^)]*\) of the kind GLORA to single_blocks\.0\.linear2\.weight'
+    with pytest.raises(PromptFailed, match=message):
+        server.run(graph)
+    assert '"Mixing"' in server.status()["last_error"]["message"]
     assert error(server, FLUX, "Q4_K", tp(3)) < TOLERANCE
 
 
