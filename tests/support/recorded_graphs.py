@@ -29,6 +29,9 @@ class _Recorder(TorchDispatchMode):
         self.tape = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if any(kind is not torch.Tensor for kind in types):
+            # A graph holds the kernels that a quantised weight launches, and not its Python.
+            return NotImplemented
         output = func(*args, **kwargs or {})
         self.tape.append((func, args, kwargs or {}, output))
         return output
