@@ -66,6 +66,15 @@ def load(
     """
     try:
         return _load(source, companions, embeddings)
+    except KeyError as error:
+        # ComfyUI reads a model's sizes off certain weights, and does not ask whether they exist.
+        if not str(key := error.args[0]).endswith((".weight", ".bias")):
+            raise
+        raise ValueError(
+            f"{Path(source.path).name} lacks the weight {key}, without which ComfyUI cannot build "
+            "its model. It is a part of a model, or its conversion was not finished. Use a "
+            "complete file."
+        ) from error
     except (MemoryError, OSError, RuntimeError) as error:
         if not is_refusal_of_ram(error):
             raise

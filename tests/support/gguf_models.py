@@ -61,11 +61,15 @@ def write_gguf(path, weights, kind, architecture="flux", metadata=None):
         data = encoded(weight, own, seed)
         writer.add_tensor(name, data, raw_dtype=gguf.GGMLQuantizationType[own])
         values[name] = decoded(data, own).reshape(shape)
+    finish(writer)
+    return values
+
+
+def finish(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return values
 
 
 def write_pair(path, family, kind, seed=0):

@@ -12,7 +12,7 @@ from environment import comfyui_has
 from parallel_core.comfyui.gguf.file import read
 from parallel_core.comfyui.gguf.weight import GGUFWeight, values_of
 from parallel_core.comfyui.source import Source
-from support.gguf_models import QUANTISED_TYPES, write_gguf
+from support.gguf_models import QUANTISED_TYPES, finish, write_gguf
 
 windows, older = pytest.mark.windows, pytest.mark.older
 MATRIX = {"layer.weight": torch.randn(4, 256, generator=torch.Generator().manual_seed(0))}
@@ -93,6 +93,18 @@ def test_weight_dtype_is_refused_for_quantised_weights_and_converts_others(tmp_p
     assert dtypes["blocks.0.ffn.0.weight"] == torch.float8_e4m3fn
 
 
+def test_comfyuis_dtype_for_weights_rounds_no_linear_of_a_quantised_file(tmp_path, wan):
+    """ComfyUI chooses these dtypes under --fp8_e4m3fn-unet. ComfyUI-GGUF keeps the values too."""
+
+    def kind(name, weight):
+        return "Q8_0" if name.startswith("blocks") and weight.ndim == 2 else "F16"
+
+    write_gguf(path := tmp_path / "wan.gguf", wan, kind)
+    dtypes = load(path, dtype=torch.float8_e4m3fn, settled=True, cast=torch.float16).dtypes
+    for name in ("blocks.0.ffn.0.weight", "blocks.0.ffn.0.bias", "time_embedding.0.weight"):
+        assert dtypes[name] == torch.float16
+
+
 def test_diffusers_names_are_refused_as_they_would_be_dequantised(tmp_path):
     weights = random_models.random_weights(random_models.build("sd3-small").state_dict())
     import comfy.utils
@@ -112,7 +124,11 @@ def test_a_file_that_ends_anywhere_too_early_is_called_truncated(tmp_path):
     write_gguf(whole := tmp_path / "whole.gguf", MATRIX, "Q8_0")
     contents = whole.read_bytes()
     cuts = [contents[:length] for length in (*range(160), len(contents) - 1)]
-    for number, damaged in enumerate([*cuts, b"<!doctype html><title>Sign in</title>"]):
+    pages = [
+        b"<!doctype html><title>Sign in</title>",
+        b"version https://git-lfs.github.com/spec/v1",
+    ]
+    for number, damaged in enumerate([*cuts, *pages, bytes(len(contents))]):
         (path := tmp_path / f"{number}.gguf").write_bytes(damaged)
         with pytest.raises(ValueError, match=rf"{number}\.gguf .* truncated.* Download .* again"):
             read(path)
@@ -134,14 +150,32 @@ def test_a_file_of_no_known_model_is_called_so(tmp_path):
         load(path)
 
 
+def test_a_file_that_lacks_a_telling_weight_names_it(tmp_path, wan):
+    """ComfyUI-GGUF's converter leaves out 5D weights, and a second tool must add them."""
+    unfinished = {name: weight for name, weight in wan.items() if weight.ndim < 5}
+    write_gguf(path := tmp_path / "wan.gguf", unfinished, "F16")
+    with pytest.raises(ValueError, match=r"wan\.gguf lacks .* patch_embedding\.weight.* complete"):
+        load(path)
+
+
+def test_one_part_of_a_split_model_is_called_so(tmp_path):
+    def part_of(count):
+        writer = gguf.GGUFWriter(path := tmp_path / f"flux-00001-of-0000{count}.gguf", "flux")
+        writer.add_uint16("split.count", count)
+        writer.add_tensor("w", np.zeros(4, np.float32))
+        finish(writer)
+        return path
+
+    assert read(part_of(1))[0].keys() == {"w"}
+    with pytest.raises(ValueError, match=r"00003\.gguf is one of the 3 files.* --merge"):
+        read(part_of(3))
+
+
 def test_a_type_that_we_lack_is_named(tmp_path):
     writer = gguf.GGUFWriter(path := tmp_path / "tiny.gguf", "flux")
     kind = gguf.GGMLQuantizationType.IQ2_XXS
     writer.add_tensor("w", np.zeros((1, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
     with pytest.raises(ValueError, match=r"tiny\.gguf .* type IQ2_XXS.* Use a file in Q8_0"):
         read(path)
     # The type's number follows the tensor's last length.

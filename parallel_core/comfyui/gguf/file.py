@@ -81,6 +81,12 @@ def _check_contents(path: Path, reader: "GGUFReader", stored: dict[str, "ReaderT
             f"{path.name} holds a language model or text encoder{named}, and no diffusion model. "
             "Choose the diffusion model's file here, and load this one with a CLIP loader for GGUF."
         )
+    # ComfyUI counts a model's blocks by their names, and so might take a part for a smaller model.
+    if (parts := reader.get_field("split.count")) and parts.parts[-1][0] > 1:
+        raise ValueError(
+            f"{path.name} is one of the {parts.parts[-1][0]} files of a split GGUF model. Join "
+            "them with llama.cpp's llama-gguf-split --merge, or use the model's single file."
+        )
     kinds = {tensor.tensor_type.name for tensor in stored.values()}
     if lacking := sorted(kinds - TYPES.keys() - _PLAIN_TYPES.keys()):
         raise ValueError(

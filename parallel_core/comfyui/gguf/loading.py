@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import cast
 
 import comfy.model_detection
 import comfy.ops
@@ -61,15 +62,20 @@ def fit_to_layers(
     # An older ComfyUI leaves gradients on. Torch could then not move a quantised weight.
     model.diffusion_model.requires_grad_(False)
     layers = dict(model.diffusion_model.named_modules(remove_duplicate=False))
+    is_quantised = any(isinstance(weight, GGUFWeight) for weight in weights.values())
     for name, weight in weights.items():
         path, _, attribute = name.rpartition(".")
         if (layer := layers.get(path)) is None:
             continue
         casts = isinstance(layer, _QUANTISED_LAYERS) and hasattr(layer, "weight_function")
-        if isinstance(weight, GGUFWeight) and casts and attribute == "weight":
-            if dtypes.get(name) != torch.float32:  # Some models keep a few layers in fp32.
-                dtypes[name] = compute_dtype(model)
-            weights[name] = weight.as_dtype(dtypes[name])
+        keeps_blocks = isinstance(weight, GGUFWeight) and casts and attribute == "weight"
+        # ComfyUI's dtype for weights may be fp8, and the file spares some linears on purpose.
+        is_spared = is_quantised and casts and isinstance(layer, nn.Linear)
+        # Some models keep a few layers in fp32.
+        if (keeps_blocks or is_spared) and dtypes.get(name) != torch.float32:
+            dtypes[name] = compute_dtype(model)
+        if keeps_blocks:
+            weights[name] = cast(GGUFWeight, weight).as_dtype(dtypes[name])
             continue
         weight, shape = values_of(weight), getattr(getattr(layer, attribute, None), "shape", ())
         # GGUF's own tools drop leading axes of length 1.
