@@ -141,6 +141,21 @@ def test_blocks_compile_with_their_loras(server):
     assert relative_error(latent, server.stock(dequantised)) < TOLERANCE
 
 
+@full
+@pytest.mark.older
+def test_a_name_from_windows_opens_and_none_leaves_the_model_folders(server):
+    quantised, dequantised = gguf_pair(server, WAN, "Q5_0")
+    (folder := server.models / "unet" / "José 测试").mkdir(parents=True)
+    outside = server.models / "outside.gguf"
+    for path in (folder / "Wan.GGUF", outside):
+        shutil.copy(server.models / quantised.file, path)
+    latent = server.sample(WAN.but(file="diffusion_models\\José 测试\\Wan.GGUF"), sequence(2))
+    assert relative_error(latent, server.stock(dequantised)) < TOLERANCE
+    for name in ("../outside.gguf", "..\\outside.gguf", str(outside)):
+        with pytest.raises(PromptFailed, match="not in ComfyUI's model folders"):
+            server.sample(WAN.but(file=f"diffusion_models/{name}"))
+
+
 @pytest.mark.older
 def test_our_loader_alone_lists_gguf_files_and_names_a_bad_one(server):
     (path := server.models / "unet" / "cut" / "Short.GGUF").parent.mkdir(parents=True)

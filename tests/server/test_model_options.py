@@ -5,7 +5,7 @@ import pytest
 from comfy_server import PromptFailed
 from support.features import with_node
 from support.tolerance import TOLERANCE, relative_error
-from support.workflows import CFG, sequence, workflow_of
+from support.workflows import CFG, auto, sequence, workflow_of
 
 pytestmark = pytest.mark.keeps_models
 full = pytest.mark.full
@@ -27,6 +27,7 @@ def _notes_and_a_patch(graph, model):
         pytest.param(ULYSSES, id="ulysses", marks=pytest.mark.older),
         pytest.param([CFG], id="cfg", marks=full),
         pytest.param([], id="one worker", marks=full),
+        pytest.param([auto()], id="auto", marks=full),
     ],
 )
 def test_unread_objects_do_no_harm_and_read_ones_take_effect(server, split):

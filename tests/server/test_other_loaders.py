@@ -13,7 +13,7 @@ from support.gguf_models import gguf_pair
 from support.quantised import FORMATS, quantised
 from support.server import TELLS_FILES
 from support.tolerance import TOLERANCE, relative_error
-from support.workflows import CFG, FALLS_BACK, LAST, STOCK, auto, devices, sequence, tp
+from support.workflows import CFG, FALLS_BACK, LAST, STOCK, auto, devices, sequence, tp, workflow_of
 
 full = pytest.mark.full
 needs_files = pytest.mark.skipif(not TELLS_FILES, reason="this ComfyUI records no loader")
@@ -192,6 +192,15 @@ def test_a_model_from_the_gguf_pack_with_a_lora(server, kind, split):
     assert "dequant_dtype" not in (server.status()["run"]["warning"] or "")
     plain = server.sample(by_gguf_pack(in_gguf.but(lora=None)), STOCK, LAST, split)
     assert relative_error(plain, server.stock(dequantised.but(lora=None))) < TOLERANCE
+
+
+@full
+def test_a_unet_from_the_gguf_pack_with_its_reshaped_convolutions(server):
+    in_gguf, dequantised = gguf_pair(server, workflow_of("sd15-small", lora=0.8), "Q4_K")
+    workflow = by_gguf_pack(in_gguf)
+    assert relative_error(server.stock(workflow), server.stock(dequantised)) < TOLERANCE
+    assert server.error(workflow, STOCK, LAST, tp(2)) < TOLERANCE
+    check_split(server)
 
 
 @full

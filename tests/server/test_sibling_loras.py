@@ -9,7 +9,7 @@ from support.features import WAN, hooked, with_node
 from support.gguf_models import gguf_pair
 from support.server import TELLS_FILES
 from support.tolerance import TOLERANCE, relative_error
-from support.workflows import CFG, LAST, STOCK, offload, sequence, tp
+from support.workflows import CFG, LAST, STOCK, auto, offload, sequence, tp
 
 full = pytest.mark.full
 UNFIT = "blocks.1.self_attn.q.weight"
@@ -90,3 +90,20 @@ def test_a_lora_before_our_node_of_which_no_layer_fits(server):
     workflow = with_lora(server, "unfit", lambda _: True, WAN.but(lora=0.5))
     with pytest.raises(PromptFailed, match="LoraLoaderModelOnly has no layer in common"):
         server.sample(workflow, STOCK, LAST, sequence(2))
+
+
+@full
+@pytest.mark.parametrize("split", [[], [auto()]], ids=["one worker", "auto"])
+@pytest.mark.parametrize("how", ["plain", "gguf", "with a patch", "hook"])
+def test_a_lora_of_which_no_layer_fits_is_an_error(server, how, split):
+    workflow = with_lora(server, "unfit", lambda _: True)
+    if how == "gguf":
+        workflow = gguf_pair(server, workflow, "Q8_0")[0]
+    elif how == "with a patch":
+        workflow = with_lora(
+            server, "unfit", lambda _: True, WAN.but(model=with_node("AfterBlocks"))
+        )
+    elif how == "hook":
+        workflow = hooked(WAN.but(family="unfit")).but(family=WAN.family)
+    with pytest.raises(PromptFailed, match="no layer in common"):
+        server.sample(workflow, *split)

@@ -39,39 +39,55 @@ def _values(layer, name, dtype):
     return comfy.lora.calculate_weight(layer.loras.get(name, []), values, name)
 
 
+class _Layer(nn.Module):
+    dequant_dtype = patch_dtype = None
+
+    def _load_from_state_dict(self, weights, prefix, *_):
+        self.loras = {}
+        for name in ("weight", "bias"):
+            if prefix + name in weights:
+                setattr(self, name, nn.Parameter(weights[prefix + name], requires_grad=False))
+
+    def _save_to_state_dict(self, destination, prefix, keep_vars):
+        """Give sizes without values, and one key that names no weight, as the pack does."""
+        for name, weight in self.named_parameters():
+            destination[prefix + name] = torch.empty_like(weight, device="meta")
+        destination[f"{prefix}temp.weight"] = torch.empty(1, device="meta")
+
+    def weights_for(self, x):
+        return [_values(self, name, x.dtype) for name in ("weight", "bias")]
+
+
 class _Operations(comfy.ops.manual_cast):
-    class Linear(comfy.ops.manual_cast.Linear):
-        dequant_dtype = patch_dtype = None
-
-        def _load_from_state_dict(self, weights, prefix, *_):
-            self.loras = {}
-            for name in ("weight", "bias"):
-                if prefix + name in weights:
-                    setattr(self, name, nn.Parameter(weights[prefix + name], requires_grad=False))
-
+    class Linear(_Layer, comfy.ops.manual_cast.Linear):
         def forward_comfy_cast_weights(self, x):
-            weight, bias = (_values(self, name, x.dtype) for name in ("weight", "bias"))
-            return nn.functional.linear(x, weight, bias)
+            return nn.functional.linear(x, *self.weights_for(x))
+
+    class Conv2d(_Layer, comfy.ops.manual_cast.Conv2d):
+        def forward_comfy_cast_weights(self, x):
+            return self._conv_forward(x, *self.weights_for(x))
 
 
 class GGUFModelPatcher(ModelPatcher):
     def patch_weight_to_device(self, key, *args, **kwargs):
         path, _, name = key.rpartition(".")
         layer = self.model.get_submodule(path)
-        if isinstance(layer, _Operations.Linear):
+        if isinstance(layer, _Layer):
             layer.loras[name] = self.patches.get(key, [])
         else:
             super().patch_weight_to_device(key, *args, **kwargs)
 
 
 def _tensors(path):
-    for stored in gguf.GGUFReader(path).tensors:
+    reader = gguf.GGUFReader(path)
+    for stored in reader.tensors:
         with warnings.catch_warnings(action="ignore"):  # The mapping is read-only.
             tensor = torch.from_numpy(stored.data)
-        if tensor.ndim == 2:
+        field = reader.get_field(f"comfy.gguf.orig_shape.{stored.name}")
+        shape = field.contents() if field else stored.shape[::-1].tolist()
+        if len(shape) in (2, 4):
             tensor = tensor.as_subclass(_Packed)
-            tensor.tensor_type = stored.tensor_type
-            tensor.tensor_shape = torch.Size(stored.shape[::-1].tolist())
+            tensor.tensor_type, tensor.tensor_shape = stored.tensor_type, torch.Size(shape)
         yield stored.name, tensor
 
 
