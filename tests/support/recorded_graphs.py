@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from parallel_core import nested
+from parallel_core.comfyui.gguf.weight import GGUFWeight
 
 _ATEN = torch.ops.aten
 _READS = {_ATEN._local_scalar_dense, _ATEN.item, _ATEN.nonzero, _ATEN.is_nonzero}
@@ -29,8 +30,8 @@ class _Recorder(TorchDispatchMode):
         self.tape = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if any(kind is not torch.Tensor for kind in types):
-            # A graph holds the kernels that a quantised weight launches, and not its Python.
+        if GGUFWeight in types:
+            # A graph holds the kernels that such a weight launches, and not its Python.
             return NotImplemented
         output = func(*args, **kwargs or {})
         self.tape.append((func, args, kwargs or {}, output))
