@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from .. import nested
 from ..layers.tensor.sharding import width_of
 from ..nested import Inputs
+from ..overrides import Overrides
 
 META = torch.device("meta")
 
@@ -121,6 +122,17 @@ class OnMeta(TorchDispatchMode):
         super().__init__()
         self._dtype = dtype
         self._results: dict[Hashable, tuple[torch.Size, tuple[int, ...], torch.dtype]] = {}
+        self._overrides = Overrides()
+
+    def __enter__(self) -> "OnMeta":
+        # HunyuanVideo 1.5 moves a layer to its input's device, where that would lose its weights.
+        self._overrides.set(nn.Module, "_apply", lambda layer, *_, **__: layer)
+        super().__enter__()
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._overrides.undo()
+        super().__exit__(*exception)
 
     def observe(
         self, func: OpOverload, args: Sequence[Any], kwargs: Inputs, output: object, is_new: bool

@@ -1,6 +1,5 @@
 """ComfyUI's own ControlNets and adapters, small and with seeded weights."""
 
-import functools
 import logging
 
 import comfy.cldm.cldm
@@ -191,24 +190,16 @@ def AsAdvancedControlNet(control_net):
     return (copy,)
 
 
-def _log_calls(owner):
-    """A network that runs in this process, the host, says so in the log."""
-    forward = owner.forward
-
-    @functools.wraps(forward)
-    def logged(*args, **kwargs):
-        logging.info("the host ran a ControlNet")
-        return forward(*args, **kwargs)
-
-    owner.forward = logged
+_stock_merge = comfy.controlnet.ControlBase.control_merge
 
 
-for _module, _name in [
-    (comfy.ldm.flux.controlnet, "ControlNetFlux"),
-    (comfy.ldm.qwen_image.controlnet, "QwenImageControlNetModel"),
-    (comfy.ldm.qwen_image.controlnet, "QwenImageFunControlNetModel"),
-    (comfy.cldm.mmdit, "ControlNet"),
-    (comfy.cldm.dit_embedder, "ControlNetEmbedder"),
-]:
-    if hasattr(_module, _name):
-        _log_calls(getattr(_module, _name))
+def _logged_merge(*args, **kwargs):
+    """Residuals come here only from a network that has run in this process, the host.
+
+    To log in the network's forward would replace its code, and that keeps it from the workers.
+    """
+    logging.info("the host ran a ControlNet")
+    return _stock_merge(*args, **kwargs)
+
+
+comfy.controlnet.ControlBase.control_merge = _logged_merge
