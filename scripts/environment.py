@@ -50,6 +50,7 @@ TORCH = ["torch==2.14.1", "torchvision==0.29.1"]
 TORCHAUDIO = "torchaudio==2.11.1"  # It pins an older torch, so it comes without dependencies.
 TOOLS = [
     "diffusers==0.43.*",
+    "gguf==0.19.*",
     "hypothesis==6.*",
     "import-linter==2.*",
     "peft==0.22.*",
