@@ -10,8 +10,6 @@ import torch
 from comfy.model_base import BaseModel
 
 from ...parallel_core import nested
-from ...parallel_core.comfyui.gguf.file import is_gguf
-from ...parallel_core.comfyui.lora import size_of
 from ...parallel_core.comfyui.setup import compute_dtype, obstacle_to_graphs
 from ...parallel_core.comfyui.trace import guessed_work, placed_weight_bytes, work_of
 from ...parallel_core.env import wants_eager
@@ -284,7 +282,7 @@ class AutoPlanner:
 
     def _weights_of(self, job: Job) -> WeightBytes:
         """A GGUF model's LoRAs stay on the device beside its weights, also under offload."""
-        own, loras = self._weights, size_of(job.lora_patches) if is_gguf(job.source.path) else 0
+        own, loras = self._weights, job.resident_lora_bytes
         return replace(own, total=own.total + loras, min_resident=own.min_resident + loras)
 
     @cached_property

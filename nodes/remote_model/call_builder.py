@@ -150,9 +150,7 @@ class CallBuilder:
             is_keyword = name not in ("transformer_options", CONTROLNETS) and not name.isdigit()
             if not (is_keyword and objects_in(value)):
                 return False
-            return name not in self._read_names.arguments and name not in _names_in_replacements(
-                job
-            )
+            return name not in self._read_names.arguments | _names_in_replacements(job)
 
         return {name: value for name, value in inputs.items() if not is_unread(name, value)}
 

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..comfyui.lora import Patches
+from ..comfyui.gguf.file import is_gguf
+from ..comfyui.lora import Patches, size_of
 from ..comfyui.source import Source
 from ..layers.branch_state import StepInfo
 from ..layers.patch.bands import Bands
@@ -61,6 +62,11 @@ class Job:
     def group_plan(self) -> Plan:
         """The plan that a worker sees. The host cuts the batch, so this one is a replica's."""
         return replica_plan(self.plan)
+
+    @property
+    def resident_lora_bytes(self) -> int:
+        """LoRAs merge into other weights, but stay on the device beside those of a GGUF file."""
+        return size_of(self.lora_patches) if is_gguf(self.source.path) else 0
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from ...comfyui.gguf.file import is_gguf
-from ...comfyui.lora import Patches, in_batches, portable, size_of
+from ...comfyui.lora import Patches, in_batches, portable
 from ...env import memory_limit
 from ...hardware.devices import is_cpu, machine_of
 from ...hardware.memory import available_ram, gigabytes
@@ -179,8 +178,7 @@ class WeightPlacement:
         advance = (lambda: None) if is_placed else self._host.progress(ticks)
         if self._sized_for != job.plan:
             self._ask_for_sizes(job, advance)
-        # LoRAs merge into other weights, but stay on the device beside those of a GGUF file.
-        loras = size_of(job.lora_patches) if is_gguf(job.source.path) else 0
+        loras = job.resident_lora_bytes
         self.sizes = [replace(own, total=own.total + loras) for own in self._sizes_without_loras]
         self._free_devices(job, need, other_models)
         pairs = zip(self._usable_bytes, self.sizes, strict=True)
