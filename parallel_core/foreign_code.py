@@ -24,9 +24,14 @@ def is_foreign_class(cls: type) -> bool:
 
 
 def is_foreign_module(name: str) -> bool:
+    return not _is_installed(name, file_of_module(sys.modules.get(name)))
+
+
+def file_of_module(module: object) -> str:
+    """Return the path of a module's file, or an empty string if it has none."""
     # Asking a lazy module for `__file__` by `getattr` would make it import its contents.
-    file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
-    return not _is_installed(name, str(file))
+    file = getattr(module, "__dict__", {}).get("__file__")
+    return file if isinstance(file, str) else ""
 
 
 def parts_of(value: object) -> Iterator[object]:

@@ -14,6 +14,8 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 
 import folder_paths
 
+from ...parallel_core.foreign_code import file_of_module
+
 # A clue to a node is the code of a function that it uses, or else a name or a string in its code.
 Clue = CodeType | str
 
@@ -127,8 +129,7 @@ def _file_of(definition: FunctionType | type | ModuleType) -> str:
     if isinstance(definition, FunctionType):
         return definition.__code__.co_filename  # `functools.wraps` falsifies `__module__`.
     module = sys.modules.get(definition.__module__) if isinstance(definition, type) else definition
-    # Asking a lazy module for `__file__` by `getattr` would make it import its contents.
-    return str(getattr(module, "__dict__", {}).get("__file__"))
+    return file_of_module(module)
 
 
 @cache

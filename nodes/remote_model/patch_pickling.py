@@ -17,6 +17,7 @@ from comfy.model_patcher import ModelPatcher
 from torch import nn
 
 from ...parallel_core import nested
+from ...parallel_core.foreign_code import file_of_module
 from ...parallel_core.runtime.patch_serializer import (
     PatchSerializer,
     Reference,
@@ -120,9 +121,7 @@ def nodes_by_value() -> Iterator[None]:
     modules = {
         module
         for module in list(sys.modules.values())
-        # Asking a lazy module for `__file__` by `getattr` would make it import its contents.
-        if isinstance(file := getattr(module, "__dict__", {}).get("__file__"), str)
-        and file.startswith(folders)
+        if file_of_module(module).startswith(folders)
         and module.__name__ in sys.modules
         and module.__name__ not in registered
     }
