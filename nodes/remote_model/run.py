@@ -413,7 +413,8 @@ class Run:
         line = f"{describe(job.plan)} on {', '.join(job.devices)}"
         if self._clone.auto and (cause := self._model.planner.forced_by):
             line = f"{line}. {cause}"
-        self._host.comfy.show_plan(self._clone.node_ids, line)
+        if not self._session.status.is_aside:
+            self._host.comfy.show_plan(self._clone.node_ids, line)
         self._reservation.load(job, self._model_plan, self._budget, self._budget.state_bytes())
 
     def _plan_again(self) -> None:

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ...parallel_core.runtime.host.status import STOCK_COMFYUI, Status
+from ...parallel_core.runtime.host.status import Status
+from ...parallel_core.runtime.host.status_keys import STOCK_COMFYUI
 from .auto_limits import Level, Limit
 from .call_builder import step_info_of
 from .comfy_types import Options
@@ -37,7 +38,8 @@ class StockNotice:
     def announce(self, host: HostServices, device: object) -> None:
         """Warn in the log, and show the line on the nodes."""
         log.warning("Distri: %s", self._warning)
-        host.comfy.show_plan(self.node_ids, f"{STOCK_COMFYUI} on {device}. {self._limit.cause}")
+        if not host.session.status.is_aside:
+            host.comfy.show_plan(self.node_ids, f"{STOCK_COMFYUI} on {device}. {self._limit.cause}")
 
     def begin_run(self, status: Status) -> None:
         status.begin_in_comfyui(self.model, self._limit.reason, self._warning)

@@ -28,7 +28,8 @@ from .interface import Host
 from .past_failures import PastFailures
 from .placement import WeightPlacement
 from .pool import CaptureError, Pool, WorkerError
-from .status import Snapshot, Status
+from .status import Status
+from .status_keys import Snapshot
 from .summary import log_run, warning_of_idle_half
 from .unplaced_model import UnplacedModel
 from .worker_group import WorkerGroup

@@ -1,106 +1,80 @@
-"""What the workers are doing, as the JSON of the status route. docs/panel.md describes its keys."""
+"""What the workers are doing, and the records of their last runs."""
 
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from itertools import accumulate
-from pathlib import Path
-from typing import Literal, TypedDict
 
 import psutil
 import torch
 
-from ...comm.group import Traffic
 from ...hardware.memory import total_bytes
 from ...hardware.selection import name_of
-from ...plan import DEGREES, describe, is_exact, layout_of, split_pictures, token_ratios, tp_ratios
 from ...planning.advice import Advice
-from ...planning.cost import waiting_seconds
-from ...planning.machine import Link
 from ..job import Job
 from ..payloads import CallResult
 from .pool import Pool, WorkerError
+from .run_record import RunRecord
+from .status_keys import STOCK_COMFYUI, ErrorStatus, Snapshot, WorkerStatus
 
-STOCK_COMFYUI = "stock ComfyUI"  # This is the plan of a run that uses no worker.
-_STEPS_KEPT = 1000
-
-
-class StepStatus(TypedDict):
-    step: int
-    seconds: float
-    waiting: float
-    skipped: bool
+_RUNS_KEPT = 20
 
 
-class RankShare(TypedDict):
-    rank: int
-    device: str
-    half: int
-    tokens: list[float]  # This and `weights` are a start and an end, between 0 and 1.
-    weights: list[float]
-    pictures: list[float]  # So is this. Both are equal for a rank that gets no picture.
+class RunHistory:
+    """The last runs, oldest first, and the last error."""
 
+    def __init__(self) -> None:
+        self.runs: deque[RunRecord] = deque(maxlen=_RUNS_KEPT)
+        self.error: ErrorStatus | None = None
 
-class RunStatus(TypedDict):
-    model: str
-    plan: str
-    exact: bool
-    verified: bool | None  # None means that no call has been split yet.
-    proof: str | None
-    running: bool
-    degrees: dict[str, int]
-    split: list[RankShare]
-    reason: str | None
-    warning: str | None
-    predicted_speedup: float | None
-    waiting_is: Literal["measured", "estimated"]
-    fast_path: bool
-    eager_because: str | None
-    steps: list[StepStatus]
+    @property
+    def last(self) -> RunRecord | None:
+        return self.runs[-1] if self.runs else None
 
-
-class WorkerStatus(TypedDict):
-    rank: int
-    device: str
-    name: str
-    pid: int
-    state: str
-    memory: dict[str, int] | None
-
-
-class ErrorStatus(TypedDict):
-    message: str
-    time: float
-
-
-class Snapshot(TypedDict):
-    transport: str | None
-    workers: list[WorkerStatus]
-    run: RunStatus | None
-    last_error: ErrorStatus | None
+    def add_run(self, model: str = "") -> RunRecord:
+        run = RunRecord(self.last.id + 1 if self.last else 1, model)
+        self.runs.append(run)
+        return run
 
 
 class Status:
-    """A session's record of its present activity, its last run and its last error.
+    """A session's record of its present activity, its last runs and its last error.
 
     The thread that executes prompts writes it. Any thread may take a `snapshot`, without a lock.
+
+    Attributes:
+        history: The runs that the status shows.
     """
 
     def __init__(self) -> None:
+        self.history = RunHistory()
+        self._written = self.history  # This is another one within `aside`.
         self._activity = "idle"
         self._active_workers = 0  # The activity concerns the ranks below this number.
-        self._run: RunStatus | None = None
-        self._steps: deque[StepStatus] = deque(maxlen=_STEPS_KEPT)
-        self._link: Link | None = None
-        self._exposed = 1.0  # The planner expects no compute to hide this part of the transfers.
-        self._error: ErrorStatus | None = None
         self._holds_back_errors = False
-        self._has_output = False  # A call under the present plan has given the sampler a result.
+        self._continued: RunRecord | None = None
+
+    @property
+    def run(self) -> RunRecord | None:
+        """The run in progress or the last one. Within `aside`, only its own runs count."""
+        return self._written.last
+
+    @property
+    def is_aside(self) -> bool:
+        return self._written is not self.history
 
     @property
     def runs_in_comfyui(self) -> bool:
-        return self._run is not None and self._run["plan"] == STOCK_COMFYUI
+        return self.run is not None and self.run.plan.name == STOCK_COMFYUI
+
+    @contextmanager
+    def aside(self) -> Iterator[RunHistory]:
+        """Record the runs and errors within this in a history that the status does not show."""
+        earlier, self._written = self._written, RunHistory()
+        try:
+            yield self._written
+        finally:
+            self._written = earlier
 
     @contextmanager
     def doing(self, activity: str, workers: int) -> Iterator[None]:
@@ -131,101 +105,43 @@ class Status:
 
     @contextmanager
     def continuing(self) -> Iterator[None]:
-        """A record that begins within this goes on from the steps that the run has made so far."""
-        earlier, steps = self._run, self._steps
-        goes_on = earlier is not None and earlier["running"] and self._has_output
+        """A plan that begins within this goes on with the run in progress."""
+        earlier = self.run if self.run and self.run.is_running else None
+        self._continued = earlier
         try:
             yield
         finally:
-            if goes_on and earlier and self._run:
-                self._steps, self._has_output = steps, True
-                self._run["exact"] &= earlier["exact"]
+            self._continued = None
 
     def note_error(self, message: str) -> None:
-        self._error = ErrorStatus(message=message, time=time.time())
+        self._written.error = ErrorStatus(message=message, time=time.time())
 
     def begin(self, job: Job, advice: Advice | None = None, pictures: int = 1) -> None:
-        plan = job.plan
-        self._steps, self._has_output = deque(maxlen=_STEPS_KEPT), False
-        self._link = advice.option.machine.link_for(plan) if advice else None
-        self._exposed = advice.option.prediction.exposed_fraction if advice else 1
-        self._run = RunStatus(
-            model=Path(job.source.path).name,
-            plan=describe(plan),
-            exact=is_exact(plan),
-            verified=None,
-            proof=None,
-            running=True,
-            degrees={name: getattr(plan, name) for name in DEGREES},
-            split=[_share_of(job, rank, pictures) for rank in range(len(job.devices))],
-            reason=advice.reason if advice else None,
-            warning=advice.warning if advice else None,
-            predicted_speedup=advice.speedup if advice else None,
-            waiting_is="measured",
-            fast_path=False,
-            eager_because=None,
-            steps=[],  # `snapshot` fills this in.
-        )
+        self._open_run().take_plan(job, advice, pictures)
 
     def begin_in_comfyui(self, model: str, reason: str, warning: str) -> None:
-        """Begin the record of a run in which ComfyUI itself runs the model."""
-        self._steps, self._has_output = deque(maxlen=_STEPS_KEPT), False
-        self._run = RunStatus(
-            model=model,
-            plan=STOCK_COMFYUI,
-            exact=True,
-            verified=None,
-            proof=None,
-            running=True,
-            degrees=dict.fromkeys(DEGREES, 1),
-            split=[],
-            reason=reason,
-            warning=warning,
-            predicted_speedup=None,
-            waiting_is="measured",
-            fast_path=False,
-            eager_because=None,
-            steps=[],
-        )
+        """Record that ComfyUI itself runs the model."""
+        self._open_run().leave_to_comfyui(model, reason, warning)
 
     def note_step_in_comfyui(self, step: int, seconds: float) -> None:
-        entry = self._entry_for(step)
-        entry["seconds"] += seconds
-        entry["skipped"] = False
+        if self.run:
+            self.run.note_step_in_comfyui(step, seconds)
 
     def note_warning(self, text: str) -> None:
-        """Add a sentence to the run's warning, unless that has it already."""
-        if self._run and text not in (earlier := self._run["warning"] or ""):
-            self._run["warning"] = f"{earlier} {text}".lstrip()
+        if self.run:
+            self.run.note_warning(text)
 
     def note_proof(self, is_verified: bool, text: str) -> None:
-        """A plan counts as verified only while it is so for every kind of call in the run."""
-        if self._run and self._run["verified"] is not False:
-            self._run.update({"verified": is_verified, "proof": text})
+        if self.run:
+            self.run.note_proof(is_verified, text)
 
     def note_call(self, step: int, results: Sequence[CallResult], backend: str) -> None:
-        """Add one call to its step, from the results of the ranks that ran it."""
-        if self._run is None:
-            return
-        stats = [result["stats"] for result in results]
-        # The rank that waits least is the slowest, so what it waits for is the link.
-        waiting = min(result["waited"] for result in results)
-        if backend == "nccl" and self._link:
-            # Under NCCL only the GPU waits, inside a graph, so the time follows from the bytes.
-            waiting = max(waiting_seconds(Traffic(**own["traffic"]), self._link) for own in stats)
-            waiting *= self._exposed
-            self._run["waiting_is"] = "estimated"
-        self._has_output |= not any(result["rejection"] for result in results)
-        entry, seconds = self._entry_for(step), max(result["seconds"] for result in results)
-        entry["seconds"] += seconds
-        entry["waiting"] += min(waiting, seconds)
-        entry["skipped"] &= all(own["skipped"] for own in stats)
-        reason = stats[0]["eager_because"]
-        self._run.update({"fast_path": reason is None, "eager_because": reason})
+        if self.run:
+            self.run.note_call(step, results, backend)
 
     def end(self) -> None:
-        if self._run:
-            self._run["running"] = False
+        if self.run and self.run.is_running and not self._continued:
+            self.run.end("finished")
 
     def snapshot(self, pool: Pool | None, held: Mapping[int, int]) -> Snapshot:
         """`held` is the bytes that each rank last had on its device."""
@@ -242,42 +158,23 @@ class Status:
             )
             for rank, (device, pid, is_alive) in enumerate(pool.workers if pool else [])
         ]
-        run = self._run
-        if run:
-            run = run | {"steps": [step.copy() for step in self._steps.copy()]}
+        runs = self.history.runs.copy()
         return Snapshot(
             transport=pool.transport.name if pool else None,
             workers=workers,
-            run=run,
-            last_error=self._error,
+            run=runs[-1].snapshot() if runs else None,
+            runs=[run.summary() for run in runs],
+            last_error=self.history.error,
         )
 
-    def _entry_for(self, step: int) -> StepStatus:
-        if not self._steps or self._steps[-1]["step"] != step:
-            self._steps.append(StepStatus(step=step, seconds=0.0, waiting=0.0, skipped=True))
-        return self._steps[-1]
+    def _open_run(self) -> RunRecord:
+        return self.run if self.run and self.run.is_running else self._written.add_run()
 
     def _state_of(self, rank: int) -> str:
         if rank < self._active_workers:
             return self._activity
-        run = self._run
-        return "sampling" if run and run["running"] and rank < len(run["split"]) else "idle"
-
-
-def _share_of(job: Job, rank: int, pictures: int) -> RankShare:
-    def span(ratios: Sequence[float], index: int) -> list[float]:
-        edges = [edge / sum(ratios) for edge in accumulate(ratios, initial=0)]
-        return edges[index : index + 2]
-
-    position = layout_of(job.plan).position(rank)
-    return RankShare(
-        rank=rank,
-        device=job.devices[rank],
-        half=position.cfg,
-        tokens=span(token_ratios(job.plan), position.tokens),
-        weights=span(tp_ratios(job.plan), position.tp),
-        pictures=span([len(own) for own in split_pictures(job.plan, pictures)], position.batch),
-    )
+        run = self.run
+        return "sampling" if run and run.is_running and rank < len(run.plan.split) else "idle"
 
 
 def _memory_of(device: str, pid: int, held: int) -> dict[str, int] | None:

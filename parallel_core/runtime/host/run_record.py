@@ -1,0 +1,183 @@
+"""What the status tells of one run."""
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from pathlib import Path
+from typing import Literal
+
+from ...comm.group import Traffic
+from ...plan import DEGREES, describe, is_exact, layout_of, split_pictures, token_ratios, tp_ratios
+from ...planning.advice import Advice
+from ...planning.cost import waiting_seconds
+from ...planning.machine import Link
+from ..job import Job
+from ..payloads import CallResult
+from .status_keys import (
+    NO_PLAN,
+    STOCK_COMFYUI,
+    Outcome,
+    RankShare,
+    RunStatus,
+    RunSummary,
+    StepStatus,
+)
+
+_STEPS_KEPT = 1000
+
+
+@dataclass
+class PlanRecord:
+    """The part of a run's record that starts afresh whenever the run takes a plan."""
+
+    name: str = NO_PLAN
+    is_exact: bool = True
+    degrees: dict[str, int] = field(default_factory=lambda: dict.fromkeys(DEGREES, 1))
+    split: list[RankShare] = field(default_factory=list)
+    reason: str | None = None
+    warnings: list[str] = field(default_factory=list)
+    predicted_speedup: float | None = None
+    measured_speedup: float | None = None
+    link: Link | None = None
+    exposed: float = 1.0  # The planner expects no compute to hide this part of the transfers.
+    verified: bool | None = None
+    proof: str | None = None
+    waiting_is: Literal["measured", "estimated"] = "measured"
+    fast_path: bool = False
+    eager_because: str | None = None
+
+
+class RunRecord:
+    """One sampler invocation, whatever plans it passes through.
+
+    The thread that executes prompts writes it. Any thread may read it, without a lock.
+    """
+
+    def __init__(self, number: int, model: str = "") -> None:
+        self.id, self.model = number, model
+        self.outcome: Outcome = "running"
+        self.error: str | None = None
+        self.plan = PlanRecord()
+        self._started, self._clock = time.time(), time.perf_counter()
+        self._seconds: float | None = None
+        self._steps: deque[StepStatus] = deque(maxlen=_STEPS_KEPT)
+        self._was_exact = True  # This is about the plans that have given the sampler a result.
+
+    @property
+    def is_running(self) -> bool:
+        return self.outcome == "running"
+
+    def take_plan(self, job: Job, advice: Advice | None, pictures: int) -> None:
+        self.model = Path(job.source.path).name
+        plan = PlanRecord(
+            name=describe(job.plan),
+            is_exact=is_exact(job.plan),
+            degrees={name: getattr(job.plan, name) for name in DEGREES},
+            split=[_share_of(job, rank, pictures) for rank in range(len(job.devices))],
+        )
+        if advice:
+            plan.reason, plan.predicted_speedup = advice.reason, advice.speedup
+            plan.warnings = [advice.warning] if advice.warning else []
+            plan.link = advice.option.machine.link_for(job.plan)
+            plan.exposed = advice.option.prediction.exposed_fraction
+        self.plan = plan
+
+    def leave_to_comfyui(self, model: str, reason: str, warning: str) -> None:
+        self.model = model
+        self.plan = PlanRecord(name=STOCK_COMFYUI, reason=reason, warnings=[warning])
+
+    def note_warning(self, text: str) -> None:
+        """Add a sentence to the run's warnings, unless they have it already."""
+        if not any(text in earlier for earlier in self.plan.warnings):
+            self.plan.warnings.append(text)
+
+    def note_proof(self, is_verified: bool, text: str) -> None:
+        """A plan counts as verified only while it is so for every kind of call in the run."""
+        if self.plan.verified is not False:
+            self.plan.verified, self.plan.proof = is_verified, text
+
+    def note_call(self, step: int, results: Sequence[CallResult], backend: str) -> None:
+        """Add one call to its step, from the results of the ranks that ran it."""
+        plan, stats = self.plan, [result["stats"] for result in results]
+        # The rank that waits least is the slowest, so what it waits for is the link.
+        waiting = min(result["waited"] for result in results)
+        if backend == "nccl" and plan.link:
+            # Under NCCL only the GPU waits, inside a graph, so the time follows from the bytes.
+            waiting = max(waiting_seconds(Traffic(**own["traffic"]), plan.link) for own in stats)
+            waiting *= plan.exposed
+            plan.waiting_is = "estimated"
+        if not any(result["rejection"] for result in results):
+            self._was_exact &= plan.is_exact
+        entry, seconds = self._entry_for(step), max(result["seconds"] for result in results)
+        entry["seconds"] += seconds
+        entry["waiting"] += min(waiting, seconds)
+        entry["skipped"] &= all(own["skipped"] for own in stats)
+        plan.eager_because = stats[0]["eager_because"]
+        plan.fast_path = plan.eager_because is None
+
+    def note_step_in_comfyui(self, step: int, seconds: float) -> None:
+        entry = self._entry_for(step)
+        entry["seconds"] += seconds
+        entry["skipped"] = False
+
+    def end(self, outcome: Outcome, error: str | None = None) -> None:
+        self._seconds = time.perf_counter() - self._clock
+        self.error, self.outcome = error, outcome
+
+    def summary(self) -> RunSummary:
+        plan, outcome, warnings = self.plan, self.outcome, list(self.plan.warnings)
+        return RunSummary(
+            id=self.id,
+            outcome=outcome,
+            running=outcome == "running",
+            error=self.error,
+            started=self._started,
+            seconds=self._seconds or time.perf_counter() - self._clock,
+            seconds_per_step=None,
+            step=self._steps[-1]["step"] + 1 if self._steps else 0,
+            total_steps=None,
+            model=self.model,
+            plan=plan.name,
+            degrees=plan.degrees,
+            working_cards=len(plan.split),
+            exact=plan.is_exact and self._was_exact,
+            approximations=[],
+            skipped_elsewhere=0,
+            verified=plan.verified,
+            proof=plan.proof,
+            reason=plan.reason,
+            warning=" ".join(warnings) or None,
+            warnings=warnings,
+            predicted_speedup=plan.predicted_speedup,
+            measured_speedup=plan.measured_speedup,
+            waiting_is=plan.waiting_is,
+            fast_path=plan.fast_path,
+            eager_because=plan.eager_because,
+        )
+
+    def snapshot(self) -> RunStatus:
+        steps = [step.copy() for step in self._steps.copy()]
+        return RunStatus(**self.summary(), split=self.plan.split, steps=steps)
+
+    def _entry_for(self, step: int) -> StepStatus:
+        if not self._steps or self._steps[-1]["step"] != step:
+            self._steps.append(StepStatus(step=step, seconds=0.0, waiting=0.0, skipped=True))
+        return self._steps[-1]
+
+
+def _share_of(job: Job, rank: int, pictures: int) -> RankShare:
+    def span(ratios: Sequence[float], index: int) -> list[float]:
+        edges = [edge / sum(ratios) for edge in accumulate(ratios, initial=0)]
+        return edges[index : index + 2]
+
+    position = layout_of(job.plan).position(rank)
+    return RankShare(
+        rank=rank,
+        device=job.devices[rank],
+        half=position.cfg,
+        tokens=span(token_ratios(job.plan), position.tokens),
+        weights=span(tp_ratios(job.plan), position.tp),
+        pictures=span([len(own) for own in split_pictures(job.plan, pictures)], position.batch),
+    )
