@@ -10,8 +10,8 @@ NODE_DISPLAY_NAME_MAPPINGS: dict[str, str] = {}
 if "folder_paths" in sys.modules:
     from .nodes import cards, routes
     from .nodes.loader import DistriLoadModel
-    from .nodes.remote_model.comfy_adapter import server
     from .nodes.remote_model.host import start_host
+    from .nodes.remote_model.running_prompt import server
     from .nodes.sampler import DistriPatchParallelSampler
     from .nodes.set_nodes import SET_NODES
     from .nodes.vae_decode import DistriVAEDecode

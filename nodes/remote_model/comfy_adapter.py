@@ -1,9 +1,7 @@
 """What the session and a run need from ComfyUI: its memory manager, its cancel and its page."""
 
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import comfy.model_management as memory
 import comfy.utils
@@ -13,9 +11,7 @@ from comfy.model_patcher import ModelPatcher
 from ...parallel_core.comfyui.setup import HostDescription, describe_host
 from ...parallel_core.hardware.devices import machine_of
 from ...parallel_core.hardware.gpus import counts_other_processes
-
-if TYPE_CHECKING:
-    from server import PromptServer
+from .running_prompt import server
 
 
 @dataclass(frozen=True)
@@ -107,11 +103,6 @@ class ComfyAdapter:
         if hasattr(patcher, "remote"):
             return not patcher.remote.fallback.is_idle_in_comfyui
         return patcher in self._host_models
-
-
-def server() -> "PromptServer | None":
-    """ComfyUI's web server, or None where ComfyUI is used as a library."""
-    return getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
 
 
 def _is_visible_gpu(device: str) -> bool:

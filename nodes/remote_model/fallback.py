@@ -28,8 +28,9 @@ from .host_weights import HostWeights
 from .lora_shapes import UnfitLora
 from .refusals import RefusedUnderAnyPlan
 from .run import LoadedClone, Run
+from .running_prompt import running_node_id
 from .stock_network import StockNetwork
-from .workflow_key import WorkflowKey, prompt_has_auto, running_node_id, workflow_key
+from .workflow_key import WorkflowKey, prompt_has_auto, workflow_key
 
 if TYPE_CHECKING:
     from .denoiser import RemoteDenoiser

@@ -15,7 +15,8 @@ from ...parallel_core import nested
 from ...parallel_core.comfyui.gguf.blocks import TYPES
 from ...parallel_core.comfyui.gguf.file import is_gguf
 from ...parallel_core.comfyui.gguf.weight import GGUFWeight, Layout
-from .node_names import nodes_mentioning, running_prompt
+from .node_names import nodes_mentioning
+from .running_prompt import running_prompt
 
 _SIZE_MARGIN = 0.25  # The pack converts some weights, and a file may hold more than the denoiser.
 _PRECISIONS = ("dequant_dtype", "patch_dtype")

@@ -5,16 +5,10 @@ holds a clue, the ones with the fewest calls before it are taken.
 """
 
 import sys
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
-from comfy_execution.utils import get_executing_context
-
-from .comfy_adapter import server
 from .node_code import Clue, clues_in, clues_in_pack, clues_to, definition_of, pack_of
-
-# This is a workflow in the API's format, by the ids of its nodes.
-Prompt = Mapping[str, Mapping[str, Any]]
+from .running_prompt import Prompt, running_node_id, running_prompt, upstream
 
 _TITLE_LENGTH = 80
 
@@ -48,8 +42,8 @@ def nodes_mentioning(*words: str) -> str:
 
 def running_node() -> str:
     """Name the node that ComfyUI is executing."""
-    prompt, context = running_prompt(), get_executing_context()
-    return _title(context.node_id, prompt) if context and context.node_id in prompt else "this node"
+    prompt, node_id = running_prompt(), running_node_id()
+    return _title(node_id, prompt) if node_id and node_id in prompt else "this node"
 
 
 def origins(values: Iterable[object]) -> tuple[str, ...]:
@@ -69,7 +63,7 @@ def _either(names: Iterable[str]) -> str:
 
 def _titles_with(clues: set[Clue], prompt: Prompt, pack: str | None = None) -> list[str]:
     """Search the nodes that feed the running one, and then all, as some act on every model."""
-    for node_ids in (_upstream(prompt), prompt):
+    for node_ids in (upstream(prompt, [running_node_id()]), prompt):
         distances = {}
         for node_id, node in _classes(prompt, node_ids).items():
             if prompt[node_id]["class_type"] in clues:
@@ -113,24 +107,3 @@ def _title(node_id: str, prompt: Prompt) -> str:
     line = " ".join(title.split())
     shown = f"{line[:_TITLE_LENGTH]}..." if len(line) > _TITLE_LENGTH else line
     return f'"{shown}" ({node["class_type"]} #{node_id})'
-
-
-def _upstream(prompt: Prompt) -> set[str]:
-    """Return the running node, and all nodes whose outputs lead to it."""
-    context = get_executing_context()
-    found: set[str] = set()
-    waiting = [context.node_id] if context else []
-    while waiting:
-        node_id = waiting.pop()
-        if isinstance(node_id, str) and node_id in prompt and node_id not in found:
-            found.add(node_id)
-            inputs = prompt[node_id].get("inputs", {}).values()
-            waiting += [link[0] for link in inputs if isinstance(link, list) and link]
-    return found
-
-
-def running_prompt() -> Prompt:
-    """Return the prompt that ComfyUI is executing. It is empty where ComfyUI is a library."""
-    page = server()
-    running = page.prompt_queue.get_current_queue_volatile()[0] if page else []
-    return running[0][2] if running else {}

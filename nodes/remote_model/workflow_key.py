@@ -8,9 +8,7 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from comfy_execution.utils import get_executing_context
-
-from .node_names import running_prompt
+from .running_prompt import running_node_id, running_prompt
 
 # This has a mark for each execution of a node that has cloned a patcher or one of its ancestors.
 # ComfyUI executes a node again only if an input has changed, so equal marks mean an equal model.
@@ -39,8 +37,3 @@ def workflow_key(history: History, latent_shape: Sequence[int]) -> WorkflowKey:
 def prompt_has_auto() -> bool:
     """A node may act on a model before Auto does, or on its network, which all clones share."""
     return any(node.get("class_type") == "DistriAutoParallel" for node in running_prompt().values())
-
-
-def running_node_id() -> str | None:
-    context = get_executing_context()
-    return context.node_id if context else None
