@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
+import comfy.model_management
 import torch
 from comfy.model_base import BaseModel
 
@@ -18,8 +19,10 @@ from ...parallel_core.hardware.selection import describe_visible, name_of, visib
 from ...parallel_core.nested import Inputs
 from ...parallel_core.plan import Plan, compression_of, describe, micro_batches_of, splits_image
 from ...parallel_core.planning.advice import Advice, choose, review
+from ...parallel_core.planning.calibration import calibrated
 from ...parallel_core.planning.choice import Option, all_options
 from ...parallel_core.planning.machine import Machine
+from ...parallel_core.planning.measured_plan import MeasuredPlan
 from ...parallel_core.planning.memory import WeightBytes
 from ...parallel_core.planning.model_plans import ModelPlans
 from ...parallel_core.planning.work import Work
@@ -140,10 +143,12 @@ class AutoPlanner:
         step: Step,
         failures: Failures = lambda _: {},
         chooses_micro_batches: bool = False,
+        measured: Sequence[MeasuredPlan] = (),
     ) -> Advice | None:
         """Choose a plan if `auto` is given, or else review the job's. Log the outcome.
 
-        A review `chooses_micro_batches` if the user has left their number open.
+        A review `chooses_micro_batches` if the user has left their number open. What comparisons
+        have `measured` of this work takes the place of its predictions.
         """
         code = job.replacements.digest if job.replacements else None
         # A trace runs what has been replaced on classes, and may have failed on that alone.
@@ -153,7 +158,9 @@ class AutoPlanner:
         needs_link = splits_image(job.plan)
         if auto is None and (work is None or (needs_link and machine.link is None)):
             return None  # Any prediction would be a guess.
+        stock_device = str(comfy.model_management.get_torch_device())
         workload = self._workload(job, budget, step, work)
+        workload = calibrated(workload, machine, measured, stock_device)
         shares = auto.shares if auto else job.plan.shares
         if auto is None and machine.is_even and not shares:
             # On even devices the run has started already, in equal shares.

@@ -1,6 +1,7 @@
 """What all Distri models in one ComfyUI process share: the session, the files and the hub."""
 
 import logging
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from ...parallel_core.env import listen_address, read_secret
 from ...parallel_core.hardware.devices import RemoteDevice
 from ...parallel_core.runtime.host.profiler import HardwareProfiler
 from ...parallel_core.runtime.host.session import Session
+from ...parallel_core.runtime.host.stored_comparisons import StoredComparisons
 from ...parallel_core.runtime.host.verdicts import VerdictFile
 from ...parallel_core.runtime.network.hub import Hub
 from ...parallel_core.runtime.network.identity import parse_address, versions
@@ -31,6 +33,7 @@ class HostServices:
     profiler: HardwareProfiler
     hub: Hub | None  # This is None unless the operator lets other machines join.
     verdicts: VerdictFile
+    comparisons: StoredComparisons
 
     def joined_devices(self) -> list[RemoteDevice]:
         """The devices that other machines offer at this moment."""
@@ -51,7 +54,11 @@ def start_host() -> HostServices:
         verdicts = VerdictFile(
             folder / "verdicts.json", comfy.describe(), Path(__file__).parents[1]
         )
-        _host = HostServices(comfy, session, profiler, _listen(comfy, session), verdicts)
+        comparisons = StoredComparisons(
+            folder / "comparisons.json", session, verdicts.code, _versions(comfy)
+        )
+        hub = _listen(comfy, session)
+        _host = HostServices(comfy, session, profiler, hub, verdicts, comparisons)
     return _host
 
 
@@ -60,6 +67,14 @@ def current_host() -> HostServices:
     if _host is None:
         raise RuntimeError("Distri's nodes were used before `start_host` was called.")
     return _host
+
+
+def _versions(comfy: ComfyAdapter) -> dict[str, str]:
+    """A pack is not installed as a package, so only its project file has its number."""
+    found = versions(Path(comfy.describe()["root"]))
+    project = (Path(__file__).parents[2] / "pyproject.toml").read_text(encoding="utf-8")
+    (number,) = re.findall(r'^version = "(.+)"', project, re.MULTILINE)
+    return found | {"Distri": f"{number} ({found['Distri']})"}
 
 
 def _listen(comfy: ComfyAdapter, session: Session) -> Hub | None:

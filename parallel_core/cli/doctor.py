@@ -1,14 +1,12 @@
 """Test the devices and their links, and print a report to paste into an issue."""
 
 import argparse
-import getpass
 import logging
 import os
 import platform
-import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from importlib import metadata
@@ -18,7 +16,7 @@ from typing import Any
 import torch
 
 from ..comfyui.common_models import COMFY_MODELS
-from ..comm.transport import nccl_version, transports_for
+from ..comm.transport import transports_for
 from ..env import memory_limit, wants_eager
 from ..extras import require_diffusers
 from ..hardware.memory import available_ram, gigabytes, total_bytes
@@ -28,6 +26,7 @@ from ..planning.machine import Machine
 from ..runtime.host.interface import StandaloneHost
 from ..runtime.host.profiler import HardwareProfiler
 from ..runtime.host.session import Session
+from ..runtime.host.system_facts import anonymous, cuda_versions, system_name
 from ..runtime.host.worker_group import WorkerGroup
 from . import comfyui, options
 from .forecast import forecast, forecast_in_comfyui, in_words
@@ -93,21 +92,6 @@ def run(arguments: argparse.Namespace) -> int:
     return 0 if is_well else 1
 
 
-def anonymous(text: str) -> str:
-    """Hide the paths, and the names and addresses of machines, that errors quote."""
-    text = re.sub(r"""(["'])(?:[A-Za-z]:)?[\\/].*?\1""", "<path>", text)
-    text = text.replace(str(Path.home()), "/")  # The next pattern would stop at a space in it.
-    text = re.sub(r"(?<![\w>])(?:[A-Za-z]:)?[\\/]+[^\s:,;)\]]+", "<path>", text)
-    text = re.sub(r"GPU-[0-9a-f-]{8,}", "<card>", text)
-    text = re.sub(r"(?<![\w.])(?!127\.)\d{1,3}(\.\d{1,3}){3}\b", "<address>", text)
-    names = [platform.node()]
-    with suppress(OSError, KeyError):  # An account may have no name.
-        names.append(getpass.getuser())
-    for name in filter(None, names):
-        text = re.sub(rf"(?<![\w-]){re.escape(name)}(?![\w-])", "<name>", text)
-    return text
-
-
 def _line(name: str, text: str) -> None:
     print(f"  {name:<15} {text}", flush=True)
 
@@ -120,16 +104,15 @@ def _problem(name: str, error: object) -> None:
 
 def _versions() -> None:
     print("Versions")
-    _line("system", f"{platform.system()} {platform.release()} {platform.machine()}")
+    _line("system", system_name())
     _line("python", platform.python_version())
     for package in _PACKAGES:
         try:
             _line(package, metadata.version(package))
         except metadata.PackageNotFoundError:
             _line(package, "not installed as a package")
-    _line("CUDA", torch.version.cuda or "none")
-    has_nccl = nccl_version() and torch.cuda.is_available()
-    _line("NCCL", ".".join(map(str, torch.cuda.nccl.version())) if has_nccl else "not in use")
+    for name, version in cuda_versions().items():
+        _line(name, version)
     for name in (name for name in _SETTINGS if name in os.environ):
         _line("setting", f"{name}={anonymous(os.environ[name])}")
 

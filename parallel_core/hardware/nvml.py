@@ -50,6 +50,18 @@ def free_bytes(uuid: str) -> int | None:
     return memory[1] if memory else None
 
 
+def pcie_link(uuid: str) -> tuple[int, int] | None:
+    """The best generation of PCIe that a GPU has in its slot, and the lanes that it uses."""
+    handle, generation, lanes = ctypes.c_void_p(), ctypes.c_uint(), ctypes.c_uint()
+    # An idle card drops to the first generation, so its present one says nothing.
+    is_known = (
+        _call("nvmlDeviceGetHandleByUUID", uuid.encode(), ctypes.byref(handle))
+        and _call("nvmlDeviceGetMaxPcieLinkGeneration", handle, ctypes.byref(generation))
+        and _call("nvmlDeviceGetCurrPcieLinkWidth", handle, ctypes.byref(lanes))
+    )
+    return (generation.value, lanes.value) if is_known else None
+
+
 def driver_cuda_version() -> int:
     """The newest CUDA that the driver runs, as 12090 for 12.9, or 0 if NVML cannot say."""
     version = ctypes.c_int()

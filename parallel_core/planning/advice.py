@@ -18,6 +18,7 @@ from .choice import (
     with_micro_batches,
 )
 from .machine import Link, Machine
+from .measured_plan import in_seconds
 from .workload import Workload
 
 # Advice about devices that the user does not have supposes this link, and at most so many.
@@ -25,13 +26,14 @@ _PCIE = Link(12e9, 30e-6)
 _MAX_DEVICES = 8
 # Advice names a slow link, or another plan, only where that makes so much of a difference.
 _WORTH_SAYING = 1.15
+CLEARLY_SLOWER = 0.95  # The user is warned of a plan with less than this of one card's speed.
 
 Options = Callable[[Workload, Machine], Sequence[Option]]
 
 
 @dataclass(frozen=True)
 class Advice:
-    """`speedup` is against one worker, and is None if the job fits no single device.
+    """`speedup` is predicted, against one worker. It is None if the job fits no single device.
 
     `if_approximate` is what a run that a slow link holds back could take, if it were allowed to.
     """
@@ -55,7 +57,8 @@ def choose(
     `loaded` is the option whose weights the workers hold already. `approximate_options_for` is
     given if the user allows only exact plans, and lists what the reason may advise.
     """
-    options = options_for(workload, machine)
+    listed = options_for(workload, machine)
+    options = _without_measured_losers(workload, listed)
     ideal = fastest(options)
     if ideal is None:
         raise ValueError(_shortfall(workload, machine, options, options_for))
@@ -63,12 +66,17 @@ def choose(
     single = fastest([option for option in options if option.plan.world_size == 1])
     # A guider's other model may rule one worker out, though the job would fit its device.
     single = single or on_one_device(workload, machine)
-    speedup = single.prediction.seconds / best.prediction.seconds if single else None
-    sentences = [f"A step should take {_seconds(best)}{_against(best, single)}."]
+    speedup = single.uncalibrated_seconds / best.uncalibrated_seconds if single else None
+    sentences = [
+        _measurement(best) or f"A step should take {_seconds(best)}{_against(best, single)}."
+    ]
+    sentences += _other_measurements(best, listed, options)
     if best.prediction.seconds > MARGIN * ideal.prediction.seconds:
         sentences.append(f"Changing to {ideal} would cost more in loading than it gains.")
     elif second := _runner_up(best, options):
-        sentences.append(f"The next best, {second}, would take {_seconds(second)}{_why(second)}.")
+        if not second.measured:
+            time = f"{_seconds(second)}{_why(second)}"
+            sentences.append(f"The next best, {second}, would take {time}.")
     elif best.plan.world_size == 1 and any(option.plan.world_size > 1 for option in options):
         sentences.append("No split fits the free memory of the other devices.")
     if_approximate = None
@@ -109,7 +117,7 @@ def review(
     allows_more = allows if chooses_micro_batches else lambda _: False
     options = with_micro_batches(workload, option, allows_more)
     option = prefer_loaded(workload, fastest(options) or option, options, loaded)
-    sentences = [_gain_of_batch_parallel(workload, option, allows)]
+    sentences = [_measurement(option), _gain_of_batch_parallel(workload, option, allows)]
     if micro_batches_of(option.plan) > micro_batches_of(plan):
         sentences.append(
             f"{option.plan.micro_batches} micro-batches hide the link behind the work: a step "
@@ -122,13 +130,45 @@ def review(
     reason = " ".join(filter(None, sentences)) or None
     if single is None:
         return Advice(option, None, reason)
-    speedup, warning = single.prediction.seconds / option.prediction.seconds, None
-    if speedup < 0.95:
+    speedup, warning = single.uncalibrated_seconds / option.uncalibrated_seconds, None
+    is_slower = single.prediction.seconds < CLEARLY_SLOWER * option.prediction.seconds
+    if is_slower and not option.measured:  # The run itself warns of a measured loss.
         warning = (
             f"This plan is predicted to be slower than one worker: {_seconds(option)} for a step"
             f"{_why(option)}, against {_seconds(single)}. Distri Auto Parallel finds the fastest."
         )
     return Advice(option, speedup, reason, warning)
+
+
+def _without_measured_losers(workload: Workload, options: Sequence[Option]) -> Sequence[Option]:
+    """Leave out the splits that were measured as slower than one card, if one card can do the job.
+
+    Their times alone would not do it, since a plan that is loaded may stay though it is slower.
+    """
+    calibration = workload.calibration
+    if calibration and any(o.plan.world_size == 1 and o.prediction.fits for o in options):
+        return [option for option in options if not calibration.is_slower_than_one_card(option)]
+    return options
+
+
+def _measurement(option: Option) -> str | None:
+    if (measured := option.measured) is None:
+        return None
+    gain = f": {measured}" if measured.gain else ""
+    return f"A step was measured at {in_seconds(measured.seconds)}{gain}."
+
+
+def _other_measurements(
+    best: Option, listed: Sequence[Option], kept: Sequence[Option]
+) -> list[str]:
+    """Tell of each measured plan that Auto has not taken, and whether it is ruled out."""
+    sentences = (
+        f"A comparison has measured {option} at {option.measured}"
+        f"{'' if option in kept else ', so it is left out'}."
+        for option in listed
+        if option.measured and option.measured is not best.measured
+    )
+    return list(dict.fromkeys(sentences))
 
 
 def _clearly_faster(options: Sequence[Option], than: Option) -> Option | None:
@@ -207,8 +247,7 @@ def _gain_of_compression(
 
 
 def _seconds(option: Option) -> str:
-    seconds = option.prediction.seconds
-    return f"{seconds:.3g} s" if seconds >= 1 else f"{seconds * 1e3:.0f} ms"
+    return in_seconds(option.prediction.seconds)
 
 
 def _rate(link: Link) -> str:

@@ -19,6 +19,7 @@ from ..plan import (
 )
 from .cost import Prediction, RankCost, predict
 from .machine import Machine
+from .measured_plan import MeasuredPlan
 from .workload import Workload
 
 # Predictions are rough, so more devices or a less exact plan must be this much faster.
@@ -40,21 +41,40 @@ Allows = Callable[[Plan], bool]
 
 @dataclass(frozen=True)
 class Option:
-    """A plan on certain devices, one for each rank, and how it is predicted to do there."""
+    """A plan on certain devices, one for each rank, and how it is predicted to do there.
+
+    Where comparisons have measured the work, the times of `prediction` are `factor` times those of
+    the cost model. `measured` is set if one of them was of this very option.
+    """
 
     plan: Plan
     machine: Machine
     prediction: Prediction
+    factor: float = 1
+    measured: MeasuredPlan | None = None
+
+    @property
+    def is_streamed(self) -> bool:
+        return self.prediction.streamed > 0
+
+    @property
+    def uncalibrated_seconds(self) -> float:
+        return self.prediction.seconds / self.factor
+
+    def scaled(self, factor: float) -> "Option":
+        own = self.prediction
+        times = {name: factor * getattr(own, name) for name in ("seconds", "waiting", "hidden")}
+        return replace(self, prediction=replace(own, **times), factor=factor * self.factor)
 
     def __str__(self) -> str:
         name = "one worker" if self.plan.world_size == 1 else describe(self.plan)
-        return f"{name} with offload" if self.prediction.streamed > 0 else name
+        return f"{name} with offload" if self.is_streamed else name
 
 
 def assess(workload: Workload, plan: Plan, machine: Machine) -> Option:
     """Predict `plan` on all devices of `machine`, with the best shares unless it has its own."""
     plans = [plan] if plan.shares else [plan, *_with_unequal_shares(workload, plan, machine)]
-    options = [Option(p, machine, predict(workload, p, machine)) for p in plans]
+    options = [_option(workload, p, machine) for p in plans]
     return fastest(options) or closest_to_fitting(options)
 
 
@@ -86,6 +106,8 @@ def all_options(
                 option = assess(workload, replace(plan, shares=chosen_shares), chosen)
                 for variant in with_codecs(workload, option, allows) if approximate else [option]:
                     options += with_micro_batches(workload, variant, allows)
+                tried = _measured_variants(workload, option, approximate, bool(shares))
+                options += [other for other in tried if allows(other.plan)]
     return sorted(options, key=partial(_preference, workload))
 
 
@@ -115,8 +137,8 @@ def with_micro_batches(workload: Workload, option: Option, allows: Allows) -> li
 def fastest(options: Sequence[Option]) -> Option | None:
     """Return the first option that fits and that no other clearly beats."""
     fitting = [option for option in options if option.prediction.fits]
-    least = min(map(_seconds_to_beat, fitting), default=0)
-    return next((o for o in fitting if _seconds_to_beat(o) <= MARGIN * least), None)
+    least = min(map(seconds_to_beat, fitting), default=0)
+    return next((o for o in fitting if seconds_to_beat(o) <= MARGIN * least), None)
 
 
 def closest_to_fitting(options: Sequence[Option]) -> Option:
@@ -134,9 +156,9 @@ def prefer_loaded(
     for option in options:
         is_same_split = replace(option.plan, shares=()) == replace(loaded.plan, shares=())
         if is_same_split and option.machine.names == loaded.machine.names:
-            prediction = predict(workload, loaded.plan, option.machine)
-            if prediction.fits and prediction.seconds <= allowed:
-                return Option(loaded.plan, option.machine, prediction)
+            kept = _option(workload, loaded.plan, option.machine)
+            if kept.prediction.fits and kept.prediction.seconds <= allowed:
+                return kept
     return best
 
 
@@ -144,8 +166,37 @@ def on_one_device(workload: Workload, machine: Machine) -> Option | None:
     return fastest(all_options(workload, machine, lambda plan: plan.world_size == 1))
 
 
+def _option(workload: Workload, plan: Plan, machine: Machine) -> Option:
+    option = Option(plan, machine, predict(workload, plan, machine))
+    return workload.calibration.corrected(option) if workload.calibration else option
+
+
 def _on_the_same_devices(workload: Workload, option: Option, plan: Plan) -> Option:
-    return Option(plan, option.machine, predict(workload, plan, option.machine))
+    return _option(workload, plan, option.machine)
+
+
+def _measured_variants(
+    workload: Workload, option: Option, approximate: bool, has_shares: bool
+) -> Iterator[Option]:
+    """Yield the option's split as comparisons have measured it, where the user's nodes allow that.
+
+    A Set node may have had shares, micro-batches or a codec that no prediction would lead to.
+    """
+    plan = option.plan
+    for measured in workload.calibration.measured if workload.calibration else ():
+        if measured.plan.world_size != plan.world_size:
+            continue
+        shares, codec = measured.plan.shares, compression_of(measured.plan)
+        variant = replace(
+            plan,
+            shares=plan.shares if has_shares else shares,
+            micro_batches=measured.plan.micro_batches,
+        )
+        is_too_short = codec == "residual" and workload.is_short
+        if approximate and compression_of(plan) == "none" and not is_too_short:
+            variant = with_compression(variant, codec)
+        if (other := _on_the_same_devices(workload, option, variant)).measured is measured:
+            yield other
 
 
 def _waits(option: Option) -> bool:
@@ -158,7 +209,7 @@ def _is_stale(plan: Plan) -> bool:
     return plan.patch > 1 and plan.patch_mode != "sync"
 
 
-def _seconds_to_beat(option: Option) -> float:
+def seconds_to_beat(option: Option) -> float:
     """Return the option's seconds, with a handicap if its keys are stale."""
     return option.prediction.seconds * (_STALE_MARGIN / MARGIN if _is_stale(option.plan) else 1)
 

@@ -61,6 +61,17 @@ class Machine:
             devices = [replace(devices[0], speed=self.alone)]
         return replace(self, devices=tuple(devices), alone=None)
 
+    def with_names(self, names: Sequence[str]) -> "Machine | None":
+        """As `only`, by the devices' names. Return None if this machine has too few of them."""
+        unused: list[str | None] = list(self.names)
+        indices = []
+        for name in names:
+            if name not in unused:
+                return None
+            indices.append(unused.index(name))
+            unused[indices[-1]] = None
+        return self.only(indices)
+
     def link_for(self, plan: Plan) -> Link | None:
         """Return the slowest link within a replica. Replicas send each other nothing."""
         spans = spans_machines(self.names, layout_of(plan).replica_size)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
@@ -11,6 +12,9 @@ from ..plan import Plan
 from .memory import Footprint, WeightBytes, estimate_activations, footprint_of
 from .model_plans import ModelPlans
 from .work import Work
+
+if TYPE_CHECKING:
+    from .calibration import Calibration
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class Workload:
         uses_graphs: Whether a call runs as a CUDA graph, provided that no block is offloaded.
         quantises_attention: Whether the user has chosen a kernel such as SageAttention. It is
             faster than the predictions know, and a ring cannot use it.
+        calibration: What comparisons with one card have measured of this work, if any have.
     """
 
     work: Work
@@ -39,6 +44,7 @@ class Workload:
     resident_percent: int | None = None
     uses_graphs: bool = True
     quantises_attention: bool = False
+    calibration: "Calibration | None" = None
 
     @property
     def is_short(self) -> bool:

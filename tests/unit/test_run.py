@@ -78,7 +78,9 @@ def model(path, session):
     import comfy.model_management
 
     adapter = pack_module("nodes.remote_model.comfy_adapter").ComfyAdapter()
-    host = pack_module("nodes.remote_model.host").HostServices(adapter, session, None, None, None)
+    comparisons = mock.Mock(**{"measured.return_value": [], "gain_of.return_value": None})
+    services = pack_module("nodes.remote_model.host").HostServices
+    host = services(adapter, session, None, None, None, comparisons)
     source = pack_module("parallel_core.comfyui.source").Source("diffusion_models", str(path))
     loaded = pack_module("parallel_core.comfyui.loader").load(source)
     patcher = pack_module("nodes.remote_model.patcher").RemotePatcher.adopt(loaded, source, host)
@@ -117,7 +119,7 @@ def begin(model):
 def advice_for(**plan):
     machine = SimpleNamespace(names=("cpu", "cpu"), link_for=lambda _: None)
     option = SimpleNamespace(plan=pack_module("parallel_core.plan").Plan(**plan), machine=machine)
-    option.prediction = SimpleNamespace(exposed_fraction=1)
+    option.prediction, option.is_streamed = SimpleNamespace(exposed_fraction=1), False
     return SimpleNamespace(option=option, reason=None, warning=None, speedup=None)
 
 

@@ -221,10 +221,10 @@ class Prover:
         source = replace(job.source, path="", stamp=None)
         flags = torch_flags.current()
         code = job.replacements and job.replacements.digest
-        return [self._structure, source, code, is_cpu(job.devices[0]), str(claim), kind, flags]
+        return [self.structure, source, code, is_cpu(job.devices[0]), str(claim), kind, flags]
 
     @cached_property
-    def _structure(self) -> str:
+    def structure(self) -> str:
         """A digest of the model's classes, settings and weights' formats, but not of any value."""
         digest = hashlib.sha256()
         for path, layer in self._network.named_modules():

@@ -15,6 +15,7 @@ from ...planning.cost import waiting_seconds
 from ...planning.machine import Link
 from ..job import Job
 from ..payloads import CallResult
+from .comparison_subject import Subject
 from .status_keys import (
     NO_PLAN,
     STOCK_COMFYUI,
@@ -40,6 +41,8 @@ class PlanRecord:
     warnings: list[str] = field(default_factory=list)
     predicted_speedup: float | None = None
     measured_speedup: float | None = None
+    subject: Subject | None = None  # The run's first call under this plan sets it.
+    is_streamed: bool = False  # The planner expects this plan to offload weights.
     link: Link | None = None
     exposed: float = 1.0  # The planner expects no compute to hide this part of the transfers.
     verified: bool | None = None
@@ -82,6 +85,7 @@ class RunRecord:
             plan.warnings = [advice.warning] if advice.warning else []
             plan.link = advice.option.machine.link_for(job.plan)
             plan.exposed = advice.option.prediction.exposed_fraction
+            plan.is_streamed = advice.option.is_streamed
         self.plan = plan
 
     def leave_to_comfyui(self, model: str, reason: str, warning: str) -> None:

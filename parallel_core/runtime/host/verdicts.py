@@ -23,6 +23,9 @@ class VerdictFile:
 
     It reads the code at once, so that an update under a running ComfyUI cannot get the verdicts of
     workers that still run the old code.
+
+    Attributes:
+        code: Digests of that code, with the versions and flags that choose its kernels.
     """
 
     def __init__(self, path: Path, host: HostDescription, nodes: Path) -> None:
@@ -30,7 +33,7 @@ class VerdictFile:
         self._file = JsonFile(path, "the verdicts of proofs", "the splits are proved again")
         folders = (Path(host["root"], "comfy"), Path(__file__).parents[2], nodes)
         flags = sorted(host["flags"].items())  # These choose the kernels.
-        self._code = (*map(source_digest, folders), torch.__version__, flags, host["fast"])
+        self.code = (*map(source_digest, folders), torch.__version__, flags, host["fast"])
 
     def get(self, facts: Sequence[object], warn: bool = True) -> Verdict | None:
         """Return None if there has been no proof with these `facts`, or its entry is damaged."""
@@ -49,7 +52,7 @@ class VerdictFile:
         self._file.put(self._key(facts), entry, is_lasting)
 
     def _key(self, facts: Sequence[object]) -> str:
-        return hashlib.sha256(repr((self._code, *facts)).encode()).hexdigest()[:32]
+        return hashlib.sha256(repr((self.code, *facts)).encode()).hexdigest()[:32]
 
 
 def _parsed(entry: Any) -> Verdict | None:

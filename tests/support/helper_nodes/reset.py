@@ -2,8 +2,10 @@
 
 import gc
 import os
+from pathlib import Path
 
 import comfy.model_management
+import folder_paths
 import psutil
 from server import PromptServer
 
@@ -39,7 +41,7 @@ def EmptyCache(nonce):
 
 @node((), output=True, nonce="INT")
 def RestoreSettings(nonce):
-    """Undo `SetVariable` and `Reserve`, and forget the last run and the last error."""
+    """Undo `SetVariable` and `Reserve`, and forget the runs, the last error and the comparisons."""
     session = pack_session()
     workers = [child for child in psutil.Process().children() if child.pid in session.pids]
     if any(map(_inherited_a_tests_variable, workers)):
@@ -51,6 +53,7 @@ def RestoreSettings(nonce):
             os.environ[name] = text
     _variables_at_start.clear()
     comfy.model_management.EXTRA_RESERVED_VRAM = _RESERVED_AT_START
+    Path(folder_paths.get_user_directory(), "distri", "comparisons.json").unlink(missing_ok=True)
     session.reports = []
     session.status.__init__()
     return {"ui": {}}
