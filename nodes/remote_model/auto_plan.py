@@ -2,7 +2,8 @@
 
 import logging
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -82,6 +83,8 @@ class AutoPlanner:
         self._traces: dict[tuple[tuple[torch.Size, torch.dtype], ...], Work | None] = {}
         self._traced_code: str | None = None
         self.last_choice: Option | None = None
+        self._last_advice: Advice | None = None
+        self._is_repeating = False
         self.forced_by: str | None = None  # This sentence says what has kept that from a split.
         self._quantises_attention = quantises_attention
         # Both hold what runs had to give up, by their first step's kind and size.
@@ -134,6 +137,15 @@ class AutoPlanner:
         """Choose another codec for such steps. Only their calls show how many bases they keep."""
         self._without_room_for_bases.add(step.kind_and_size)
 
+    @contextmanager
+    def repeating(self) -> Iterator[None]:
+        """Give a comparison's run the last run's advice, whatever has been measured since."""
+        self._is_repeating = True
+        try:
+            yield
+        finally:
+            self._is_repeating = False
+
     def advise(
         self,
         job: Job,
@@ -150,6 +162,10 @@ class AutoPlanner:
         A review `chooses_micro_batches` if the user has left their number open. What comparisons
         have `measured` of this work takes the place of its predictions.
         """
+        if self._is_repeating:
+            self._is_repeating = False  # If the run asks again, that advice has failed it.
+            return self._last_advice
+        self._last_advice = None
         code = job.replacements.digest if job.replacements else None
         # A trace runs what has been replaced on classes, and may have failed on that alone.
         if code != self._traced_code:
@@ -180,7 +196,7 @@ class AutoPlanner:
         why = self._failed_micro_batches.get(step.kind_and_size)
         if why and (auto or chooses_micro_batches):
             advice = replace(advice, reason=with_clauses(advice.reason or "", [why]).lstrip())
-        self.last_choice = advice.option
+        self.last_choice, self._last_advice = advice.option, advice
         if auto:
             plan, devices = advice.option.plan, ", ".join(advice.option.machine.names)
             log.info("Distri: Auto chose %s on %s. %s", describe(plan), devices, advice.reason)

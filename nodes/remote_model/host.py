@@ -2,7 +2,7 @@
 
 import logging
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import folder_paths
@@ -16,6 +16,7 @@ from ...parallel_core.runtime.host.verdicts import VerdictFile
 from ...parallel_core.runtime.network.hub import Hub
 from ...parallel_core.runtime.network.identity import parse_address, versions
 from .comfy_adapter import ComfyAdapter
+from .recording import Recorder
 
 log = logging.getLogger("distri")
 
@@ -34,6 +35,7 @@ class HostServices:
     hub: Hub | None  # This is None unless the operator lets other machines join.
     verdicts: VerdictFile
     comparisons: StoredComparisons
+    recorder: Recorder = field(default_factory=Recorder)
 
     def joined_devices(self) -> list[RemoteDevice]:
         """The devices that other machines offer at this moment."""

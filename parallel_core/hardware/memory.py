@@ -71,6 +71,15 @@ def free_bytes(device: torch.device) -> float:
     return free_on_card(device) + cached
 
 
+def take_peak_reserved(device: torch.device) -> int | None:
+    """The most that torch has held on a card since the last such call. A CPU has no such count."""
+    if device.type != "cuda":
+        return None
+    peak = torch.cuda.max_memory_reserved(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    return peak
+
+
 def total_bytes(device: str) -> float:
     """The size of a device's memory. Asking starts no CUDA context on it."""
     if isinstance(device, RemoteDevice):

@@ -1,0 +1,37 @@
+"""Says why the last run cannot be compared with one card."""
+
+from pathlib import Path
+
+from ...parallel_core.runtime.host.status_keys import STOCK_COMFYUI
+from ..remote_model.host import HostServices
+from ..remote_model.recording import keeps_no_outputs
+
+# ComfyUI answers an unchanged prompt from its cache, and that makes no run.
+RUN_AGAIN = "Run the workflow again with a new seed, and then compare."
+
+
+class CannotCompare(Exception):
+    """Its message is for the user, and needs no traceback."""
+
+
+def obstacle(host: HostServices, is_unloading: bool = False) -> str | None:
+    """`is_unloading` tells that ComfyUI is about to unload its models. Any thread may ask."""
+    run, recording = host.session.status.history.last, host.recorder.last
+    if keeps_no_outputs():
+        return "ComfyUI keeps no model after a run. To compare, start it without --cache-none."
+    if run is None:
+        return "There is no run to compare yet. Run a workflow with a Distri node first."
+    if run.outcome == "failed":
+        return "The last run failed, so there is nothing to time. Mend it, and run it again."
+    if run.plan.name == STOCK_COMFYUI:
+        return "Auto left the last run to stock ComfyUI, so it already ran on one card."
+    if not run.snapshot()["steps"]:
+        return f"The last run ended before it had made a step. {RUN_AGAIN}"
+    if recording and recording.run is not run:
+        return "The last run cannot be repeated, as its sampler does not use ComfyUI's own guider."
+    if recording is None or is_unloading:
+        return f"The last run's model has been unloaded. {RUN_AGAIN}"
+    source = recording.guider.model_patcher.remote.source
+    if source.has_changed:
+        return f"{Path(source.path).name} has changed on disk since the last run. {RUN_AGAIN}"
+    return None

@@ -1,0 +1,109 @@
+"""Keeps what the last sampler was given, so that a comparison can repeat its first steps."""
+
+import copy
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import comfy.cli_args
+from comfy.patcher_extension import WrapperExecutor
+from comfy.samplers import CFGGuider, Sampler
+from torch import Tensor
+
+from ...parallel_core.runtime.host.run_record import RunRecord
+from .running_prompt import Prompt, running_node_id, running_prompt, upstream
+
+WRAPPER = "distri_recording"
+# An output of these types brings no model of its own.
+_VALUES = {"LATENT", "CONDITIONING", "IMAGE", "MASK", "NOISE", "SIGMAS", "INT", "FLOAT", "STRING"}
+
+
+@dataclass(frozen=True)
+class Recording:
+    """One sampler invocation, as ComfyUI's OUTER_SAMPLE wrappers get it.
+
+    The latent of video and audio is already flat there, and the mask may be prepared.
+
+    Attributes:
+        run: The status' record of it.
+        guider: A copy of the guider as it began, without the options that ComfyUI had added to.
+        owner: The guider itself, which has its own options again after the run.
+        model_nodes: The nodes that have made its models, by their ids.
+    """
+
+    run: RunRecord
+    guider: CFGGuider
+    owner: CFGGuider
+    noise: Tensor
+    latent: Tensor
+    sampler: Sampler
+    sigmas: Tensor
+    mask: Tensor | None
+    seed: int | None
+    keywords: Mapping[str, Any]
+    model_nodes: Prompt
+
+
+class Recorder:
+    """Holds the last `Recording`, and with it that run's models.
+
+    So it must let go whenever ComfyUI does. Only the thread that executes prompts changes it.
+
+    Attributes:
+        is_on: Whether anything will tell it of that. ComfyUI as a library has no such events.
+    """
+
+    def __init__(self) -> None:
+        self.is_on = False
+        self.last: Recording | None = None
+
+    def forget(self) -> None:
+        self.last = None
+
+    def forget_unless_in(self, prompt: Prompt) -> None:
+        """ComfyUI drops the output of each node that a new prompt lacks or has changed."""
+        nodes = self.last.model_nodes.items() if self.last else ()
+        if any(_signature(node) != _signature(prompt.get(key, {})) for key, node in nodes):
+            self.forget()
+
+
+def keeps_no_outputs() -> bool:
+    """Whether ComfyUI frees each model as soon as its sampler has run."""
+    return comfy.cli_args.args.cache_none
+
+
+def record(executor: WrapperExecutor, *args: Any, **keywords: Any) -> Tensor:
+    """Wrap a sampler invocation. This comes before other nodes' wrappers, which act again later."""
+    guider = executor.class_obj
+    remote = getattr(guider.model_patcher, "remote", None)
+    # A guider may give our options to another model, or have arguments of its own.
+    if not (remote and remote.host.recorder.is_on) or len(args) != 8 or keeps_no_outputs():
+        return executor(*args, **keywords)
+    recorder, status = remote.host.recorder, remote.host.session.status
+    noise, latent, sampler, sigmas, mask, _, _, seed = args
+    recorder.forget()
+    copied = copy.copy(guider)
+    copied.original_conds, copied.conds, copied.model_options = {**guider.original_conds}, {}, {}
+    try:
+        return executor(*args, **keywords)
+    finally:
+        if run := status.run:
+            given = (noise, latent, sampler, sigmas, mask, seed, keywords)
+            recorder.last = Recording(run, copied, guider, *given, _model_nodes())
+
+
+def _model_nodes() -> Prompt:
+    prompt, sampler = running_prompt(), running_node_id()
+    # A node that another has made in mid-prompt is not listed, and then any node may feed it.
+    feeding = upstream(prompt, [sampler]) if sampler in prompt else prompt
+    return {key: prompt[key] for key in feeding if _makes_models(prompt[key])}
+
+
+def _makes_models(node: Mapping[str, Any]) -> bool:
+    kinds = sys.modules["nodes"].NODE_CLASS_MAPPINGS[node["class_type"]].RETURN_TYPES
+    return any(str(kind) not in _VALUES for kind in kinds)
+
+
+def _signature(node: Mapping[str, Any]) -> object:
+    return node.get("class_type"), node.get("inputs")
