@@ -146,4 +146,9 @@ def warn_of_unused(plan: Plan) -> None:
         and getattr(plan, f"cache_{name}") != getattr(Plan, f"cache_{name}")
     ]
     if unused:
-        log.warning("Distri: the cache method %s has no use for %s", plan.cache, ", ".join(unused))
+        log.warning(
+            "Distri: the cache method %s has no use for %s. Choose a method that has, or go back "
+            "to the default",
+            plan.cache,
+            ", ".join(unused),
+        )

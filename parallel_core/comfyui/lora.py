@@ -80,19 +80,24 @@ def restored(patch: LoraPatch) -> LoraPatch:
 def noting_complaints(are_logged: bool = True) -> Iterator[list[str]]:
     """Collect ComfyUI's warnings on this thread. It logs a patch that fails, and goes on."""
     complaints: list[str] = []
-    thread = threading.get_ident()
+    thread, level = threading.get_ident(), logging.root.level
 
     def note(record: logging.LogRecord) -> bool:
+        is_shown = record.levelno >= level
         if record.thread != thread:
-            return True
+            return is_shown
         if record.levelno >= logging.WARNING:
             complaints.append(record.getMessage())
-        return are_logged
+        return is_shown and are_logged
 
     logging.root.addFilter(note)
+    if level > logging.WARNING:  # Under --verbose ERROR no warning would be made at all.
+        logging.root.setLevel(logging.WARNING)
     try:
         yield complaints
     finally:
+        if level > logging.WARNING:
+            logging.root.setLevel(level)
         logging.root.removeFilter(note)
 
 

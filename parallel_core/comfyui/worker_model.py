@@ -29,7 +29,7 @@ from ..hardware.shared_memory import attach
 from ..nested import Inputs
 from ..offload.packing import Packing, WeightRef, bind
 from ..offload.residency import OffloadBuffer, eviction_order
-from ..offload.streaming import Streamed, Streamer, pin_blocks
+from ..offload.streaming import Streamed, Streamer, pin_blocks, warn_of_unpinned
 from ..policies import inferred
 from . import input_objects, loader
 from .controlnet import ControlNets, SpecsFor
@@ -175,12 +175,16 @@ class WorkerModel:
             self._streamed |= dict.fromkeys(packing, block)
             bind(block.host_weights)
         self._unpatched = {weight for weight in self._unpatched if not self._is_streamed(weight)}
+        lacks_pins = False
         if self._device.type == "cuda" and buffer["in_ram"]:
             # ComfyUI's limit holds here too. It allows nothing under --disable-pinned-memory.
             limit = getattr(comfy.model_management, "MAX_PINNED_MEMORY", math.inf)
-            pin_blocks(self._pins, blocks.values(), max(limit - pinned, 0) / buffer["count"])
+            most_bytes = max(limit - pinned, 0) / buffer["count"]
+            lacks_pins = not pin_blocks(self._pins, blocks.values(), most_bytes)
         in_order = [blocks[index] for index in sorted(blocks)]
         self.streamer = Streamer(in_order, self._device, copies_for(self._device))
+        if lacks_pins:
+            warn_of_unpinned(self.streamer)
 
     def drop_streamed(self) -> None:
         """Stop streaming, and let go of the host buffer."""

@@ -9,7 +9,6 @@ GPU, so it reaches the next wait, and feeds the copy streams, while the GPU stil
 """
 
 import json
-import logging
 import os
 import sys
 import time
@@ -27,6 +26,7 @@ from torch import Tensor
 
 from ..hardware.copies import Copies, Event, Pins, copies_for
 from ..hardware.shared_memory import SharedRam, attach
+from ..lasting_warnings import warn_while
 from .shm_buffer import CHUNK_BYTES, SLOTS, SendBuffer, buffer_bytes
 
 # A rank spins for so long after the last sign of life, since a sleep can last a millisecond.
@@ -37,8 +37,6 @@ _CHECK_SECONDS = 0.25  # A waiting rank checks so often whether the others are a
 
 _let_others_run = getattr(os, "sched_yield", partial(time.sleep, 0))
 _under_way: set["Links"] = set()  # These groups of the process have something left to move.
-
-log = logging.getLogger("distri")
 
 
 class _Streams(NamedTuple):
@@ -161,7 +159,11 @@ class Links:
         if device not in self._streams:
             self._streams[device] = _Streams(copies_for(device), copies_for(device))
             if device.type == "cuda" and not all(self._pins.add(b.data) for b in self._buffers):
-                log.warning("the system pins no more memory, so transfers overlap with nothing")
+                warn_while(
+                    self,
+                    "The system pins no more memory, so the cards wait for each transfer between "
+                    "them, which is slower. Free some RAM, and then stop the workers",
+                )
         return self._streams[device]
 
     def _holds_up_a_sender(self) -> bool:

@@ -1,6 +1,5 @@
 """Replays a pass as a CUDA graph, since launching its kernels takes longer than running them."""
 
-import logging
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from torch import Tensor
 from .. import nested, torch_flags
 from ..env import memory_limit
 from ..hardware.gpus import free_on_card
+from ..lasting_warnings import warn_while
 from ..nested import Inputs
 from .mode import ExecutionMode
 from .sdpa_autotune import sync_warnings
@@ -28,8 +28,6 @@ _QUEUE_AGAIN = (
 Output = TypeVar("Output")
 Replay = Callable[[], None]
 _Key = tuple[ExecutionMode, str]  # The string describes the inputs, less their tensors' values.
-
-log = logging.getLogger("distri")
 
 
 class BrokenCapture(Exception):
@@ -306,4 +304,8 @@ class GraphRunner:
             failure = str(error).partition("\n")[0]
         if not self._all_true(failure is None):
             self.stop(f"a capture failed ({failure or 'on another rank'})")
-            log.warning("running eagerly, as %s. DISTRI_EAGER=1 skips the try.", self.eager_because)
+            warn_while(
+                self,
+                "The steps could not be recorded as CUDA graphs, so they may be slower: "
+                f"{self.eager_because}. To skip the attempt, start with DISTRI_EAGER=1",
+            )

@@ -50,14 +50,18 @@ class _Compiler:
             compiled = torch._inductor.compile(graph, [*inputs], {"compile_threads": 1})
         except Exception as error:
             self.failure = f"{type(error).__name__}: {error}".partition("\n")[0]
+            self.warn_of_failure()
+            return graph.forward
+        self.graphs += 1
+        return compiled
+
+    def warn_of_failure(self) -> None:
+        if self.failure:
             log.warning(
                 "torch.compile failed, so blocks run uncompiled (%s). It needs Triton for a GPU "
                 "(triton-windows on Windows), and a C++ compiler for a CPU.",
                 self.failure,
             )
-            return graph.forward
-        self.graphs += 1
-        return compiled
 
 
 COMPILER = _Compiler()

@@ -12,7 +12,7 @@ from ..engine.model_plan import ModelPlan
 from ..hardware.copies import Pins, copies_for
 from ..offload.packing import Packing, WeightRef
 from ..offload.residency import WeightSizes, eviction_order
-from ..offload.streaming import Streamed, Streamer, pin_blocks
+from ..offload.streaming import Streamed, Streamer, pin_blocks, warn_of_unpinned
 from ..overrides import Overrides
 from ..policies.diffusers_parts import diffusers_hooks
 from . import foreign_hooks
@@ -76,10 +76,11 @@ class Offload:
         if earlier:
             self._bring_back()
         if blocks := list(self._blocks.values()):
-            if device.type == "cuda":
-                pin_blocks(self._pins, blocks)
+            lacks_pins = device.type == "cuda" and not pin_blocks(self._pins, blocks)
             copies = copies_for(device)
             self.streamer = Streamer(blocks, device, copies)
+            if lacks_pins:
+                warn_of_unpinned(self.streamer)
 
     def stop(self) -> None:
         """Stop streaming, and leave the weights where they are."""

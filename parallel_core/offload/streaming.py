@@ -3,7 +3,6 @@
 While a block computes in one buffer, the next is copied into the other. Nothing is copied back.
 """
 
-import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,12 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from ..hardware.copies import Copies, Event, Pins
+from ..lasting_warnings import warn_while
 from ..overrides import Overrides
 from .packing import Packing, WeightRef, bind
 
 _WRAPPED = "_distri_wrapped"
-
-log = logging.getLogger("distri")
 
 
 @dataclass(eq=False)
@@ -167,6 +165,14 @@ def mark_as_wrapped(modules: Iterable[object], overrides: Overrides) -> None:
         overrides.set(module, _WRAPPED, True)
 
 
-def pin_blocks(pins: Pins, blocks: Iterable[Streamed], most_bytes: float = math.inf) -> None:
-    if not all(pins.add(block.host_buffer, most_bytes) for block in blocks):
-        log.warning("the system pins no more memory, so some blocks will stream slowly")
+def pin_blocks(pins: Pins, blocks: Iterable[Streamed], most_bytes: float = math.inf) -> bool:
+    """Return whether all of them could be pinned."""
+    return all(pins.add(block.host_buffer, most_bytes) for block in blocks)
+
+
+def warn_of_unpinned(streamer: Streamer) -> None:
+    warn_while(
+        streamer,
+        "The system pins no more memory, so some of the model streams slowly from RAM to the "
+        "card. Free some RAM, or use a smaller model file",
+    )

@@ -17,6 +17,8 @@ Fields = dict[str, Any]  # A `Plan`, `Source` or `StepInfo` travels as its const
 # A worker answers each request with one "result" or "error". The other kinds come in between.
 # "exit" and "pid" come from whoever reads the worker's pipe, and not from the worker itself.
 ReplyKind = Literal["result", "error", "vote", "log", "heartbeat", "exit", "pid"]
+# A warning of ComfyUI's or of another pack's begins with this, in a "log" reply and in the status.
+NOT_OURS = "ComfyUI's log says: "
 
 
 class EncodedPatches(TypedDict):

@@ -146,7 +146,7 @@ def test_session_falls_back_makes_room_and_sends_only_what_changed(small_sd15, m
     session = Session(host)
     try:
         session.prepare(job, MemoryNeed(preferred_bytes=1000))
-        assert "broken failed, so trying the next" in caplog.text
+        assert "as broken has failed" in caplog.text
         assert host.bars == [[2, 2], [2, 2], [4, 4]]
         weights = session.held_bytes("model", "cpu") // 2
         session.prepare(replace(job, plan=Plan(patch=2)), MemoryNeed(preferred_bytes=500))

@@ -99,7 +99,7 @@ def test_the_planner_measures_the_link_and_the_vae_decodes(bare):
     shape = (1, 16, 2, 5, 3)
     ours = decoded(bare, "wan", shape, "DistriVAEDecode", degree=2)
     assert relative_error(ours, decoded(bare, "wan", shape, "VAEDecode")) < TOLERANCE
-    assert "failed, so trying the next" not in bare.whole_log()
+    assert "a slower way to exchange data" not in bare.whole_log()
 
 
 def test_a_disk_cleaner_removes_the_workers_folder(bare):

@@ -6,7 +6,6 @@ exchanges tokens for heads (Ulysses), and keys and values circle between the row
 follow from the split rule, so none is sent, and the CPU never waits for the GPU.
 """
 
-import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -17,6 +16,7 @@ from torch import Tensor
 
 from ...comm.codecs import IDENTITY, Codec, Incoming
 from ...comm.group import Group
+from ...lasting_warnings import warn_while
 from ...plan import split
 from ..attention import Attention
 from .partial_attention import attend_to_part, merge
@@ -35,8 +35,6 @@ Ring = Callable[[Tensor, Tensor, Tensor, range], Iterator[Tensor | None]]
 # `AllToAll` is `Group.all_to_all`, with the values encoded by a codec.
 AllToAll = Callable[..., Incoming]
 
-log = logging.getLogger("distri")
-
 
 def split_heads(heads: int, ulysses: int, ratios: Sequence[float]) -> list[range]:
     """Return the heads of each rank in a row. All rows have the same, as keys circle."""
@@ -53,7 +51,7 @@ def count_stages(queries: int, heads: int, on_cpu: bool) -> int:
 class SequenceAttention:
     """Computes the attention of this rank's queries to all ranks' keys, by Ulysses, ring or both.
 
-    Each rank's split model has one. Between calls it remembers only which warnings it has logged.
+    Each rank's split model has one. It keeps nothing between calls.
     """
 
     def __init__(
@@ -61,7 +59,6 @@ class SequenceAttention:
     ) -> None:
         self.codec = codec
         self.group, self._ulysses, self._ratios = group, ulysses, ratios or [1] * group.size
-        self._warned: set[str] = set()
 
     def __call__(self, attention: Attention, layout: TokenLayout) -> Tensor:
         group, (batch, _, heads, size) = self.group, attention.query.shape
@@ -100,19 +97,18 @@ class SequenceAttention:
             )
         if width < self._ulysses:
             self._warn_once(
-                f"Ulysses {self._ulysses} needs a head for each rank and there are {heads}, "
-                f"so this runs as Ulysses {width} with ring {ring}"
+                f"Ulysses {self._ulysses} needs an attention head for each card and there are "
+                f"{heads}, so this runs as Ulysses {width} with ring {ring}"
             )
         if any(name in attention.backend for name in ("sage", "flash", "xformers", "kitchen")):
             self._warn_once(
-                f"ring attention needs softmax sums, so it uses torch's kernels and not "
-                f"{attention.backend}. Ulysses would use that"
+                f"A ring cannot use the attention that you chose ({attention.backend}), so it uses "
+                "torch's own. To keep yours, use ulysses_degree in place of ring_degree"
             )
 
     def _warn_once(self, text: str) -> None:
-        if self.group.rank == 0 and text not in self._warned:
-            self._warned.add(text)
-            log.warning(text)
+        if self.group.rank == 0:
+            warn_while(self, text)
 
 
 def attend_to_all_keys(

@@ -193,6 +193,7 @@ class WeightPlacement:
         elif decision.action is Action.RESTORE:
             self._restore(job, other_models)
 
+        self._log_offload(job)
         self._controlnets.add_missing(job)
         self._loaded_for = _LoadKey.of(job)
         self.memory = self._ask(request(Requests.memory, model=self.model_id))
@@ -302,8 +303,6 @@ class WeightPlacement:
         self._apply_loras(job.lora_patches, self._ranks)
         buffers.contents = decision.contents
         self._record = WeightsRecord(counts, State.PLACED, decision.contents)
-        if any(counts):
-            self._log_offload(job, streamed)
 
     def _make_offload_buffers(
         self, streamed: Sequence[int], other_models: Sequence["WeightPlacement"]
@@ -358,17 +357,30 @@ class WeightPlacement:
             self._loaded_for = None
         return bool(eviction["keys"])
 
-    def _log_offload(self, job: Job, streamed: list[int]) -> None:
+    def _log_offload(self, job: Job) -> None:
+        """Each run hears of it, though an earlier one may have placed the weights."""
+        counts = self._record.streamed_blocks
+        if not any(counts):
+            return
+        streamed = [sizes.streamed(count) for sizes, count in zip(self.sizes, counts, strict=True)]
         rank = streamed.index(max(streamed))
-        log.info(
-            "Distri: %s, so up to %d of %d blocks (%s) stream to each worker at every step",
-            "the model does not fit" if job.resident_percent is None else "Set Offload is on",
-            self._record.streamed_blocks[rank],
-            len(self.sizes[rank].blocks),
-            gigabytes(streamed[rank]),
+        effect = (
+            f"up to {counts[rank]} of {len(self.sizes[rank].blocks)} blocks "
+            f"({gigabytes(streamed[rank])}) stream to each card at every step"
         )
+        if job.resident_percent is None:
+            log.warning(
+                "Distri: the model does not fit, so %s, which takes time. A smaller model file "
+                "needs less memory, and so does tensor parallel",
+                effect,
+            )
+        else:
+            log.info("Distri: Set Offload is on, so %s", effect)
         if self.offload_buffers.on_disk:
-            log.warning("Distri: they do not fit in RAM, so they come from disk, which is slow")
+            log.warning(
+                "Distri: the blocks that stream to the cards do not fit in RAM, so they come from "
+                "disk, which is slow. Free some RAM and unload the models, or use a smaller file"
+            )
 
 
 def open_requests(job: Job, check_cancel: Callable[[], None]) -> dict[int, Request[None]]:

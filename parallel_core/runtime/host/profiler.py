@@ -33,7 +33,9 @@ class HardwareProfiler:
         self._host, self._session, self._measurements = host, session, MeasurementFile(file)
         # This is what each GPU had free when it was last seen, with all that could be unloaded.
         self._free_bytes: dict[str, float] = {}
-        self._unusable: set[str] = set()  # These stay out of Auto's plans until the workers stop.
+        # These stay out of Auto's plans until the workers stop. Each value is the error.
+        self._unusable: dict[str, str] = {}
+        self._link_errors: dict[tuple[str, ...], str] = {}  # The keys are devices.
 
     def of_usable(self, devices: Sequence[str], dtype: torch.dtype) -> Machine:
         """As `machine`, less any card whose worker fails, as when another program has filled it."""
@@ -41,14 +43,20 @@ class HardwareProfiler:
             self._unusable.clear()
         while True:
             usable = [device for device in devices if device not in self._unusable] or devices
+            for device in (device for device in devices if device not in usable):
+                log.warning(
+                    "Distri: Auto leaves out %s, whose worker has failed. To try it again, stop "
+                    "the workers. %s",
+                    device,
+                    self._unusable[device],
+                )
             try:
                 return self.machine(usable, dtype)
             except (WorkerError, torch.cuda.OutOfMemoryError) as error:
                 failed = self._session.worker_group.failed_device or ""
                 if self._session.was_stopped or failed not in usable or len(set(usable)) == 1:
                     raise
-                log.warning("Distri: Auto leaves out %s until the workers stop: %s", failed, error)
-                self._unusable.add(failed)
+                self._unusable[failed] = str(error)
 
     def machine(self, devices: Sequence[str], dtype: torch.dtype) -> Machine:
         """The kept speeds and the free memory. Workers start only for what is not known yet."""
@@ -62,6 +70,8 @@ class HardwareProfiler:
             is_lasting = len(devices) == 1 or machine.link is not None
             # Measuring may have given a transport up, so the figure is that of the next.
             self._measurements.put(machine, dtype, self.transport_for(devices), is_lasting)
+        if machine.link is None:
+            self._warn_of_link(devices)
         free = self.free_bytes(devices)
         with_memory = (replace(device, free_bytes=free[device.name]) for device in machine.devices)
         return replace(machine, devices=tuple(with_memory), transport=self.transport_for(devices))
@@ -82,7 +92,8 @@ class HardwareProfiler:
         except (WorkerError, ValueError) as error:
             if len(devices) == 1 or self._session.was_stopped:
                 raise
-            log.warning("Distri: the links cannot be measured: %s", error)
+            self._link_errors[tuple(devices)] = str(error)
+            self._warn_of_link(devices)
             with measuring(joined=False) as workers:
                 results = workers.measure(dtype)
         speeds = [Speed(**result["speed"]) for result in results]
@@ -116,6 +127,14 @@ class HardwareProfiler:
 
     def forget_free_bytes(self) -> None:
         self._free_bytes.clear()
+
+    def _warn_of_link(self, devices: Sequence[str]) -> None:
+        if error := self._link_errors.get(tuple(devices)):
+            log.warning(
+                "Distri: the link between the cards cannot be measured, so Auto shares no picture "
+                "among them until ComfyUI restarts: %s",
+                error,
+            )
 
 
 def _evened(machine: Machine) -> Machine:

@@ -52,8 +52,9 @@ class WorkerGroup:
         self._host, self._status = host, status
         self._groups: GroupsKey | None = None
         self._aux_size = 0  # So many ranks are in the auxiliary group.
-        # A transport that fails between two machines may still work within one.
-        self._failed_transports: dict[frozenset[str], set[str]] = {}
+        # A transport that fails between two machines may still work within one. By the machines,
+        # this has the name of each failed transport, and the cause if that is to be told.
+        self._failed_transports: dict[frozenset[str], dict[str, str | None]] = {}
 
     def usable_transports(self, devices: Sequence[str]) -> list[Transport]:
         """The transports that have not been given up for these devices. Workers get the first."""
@@ -62,9 +63,21 @@ class WorkerGroup:
     def has_failed(self, transport: Transport, devices: Sequence[str]) -> bool:
         return transport.name in self._failed_transports.get(_machines(devices), ())
 
-    def give_up(self, transport: Transport, devices: Sequence[str]) -> None:
+    def give_up(
+        self, transport: Transport, devices: Sequence[str], cause: str | None = None
+    ) -> None:
         """Keep later pools on the machines of these devices from using that transport."""
-        self._failed_transports.setdefault(_machines(devices), set()).add(transport.name)
+        self._failed_transports.setdefault(_machines(devices), {})[transport.name] = cause
+
+    def warn_of_failed_transports(self, devices: Sequence[str]) -> None:
+        for name, cause in self._failed_transports.get(_machines(devices), {}).items():
+            if cause:
+                log.warning(
+                    "Distri: the cards use a slower way to exchange data until ComfyUI restarts, "
+                    "as %s has failed: %s",
+                    name,
+                    cause,
+                )
 
     def has_groups_for(self, plan: Plan, devices: tuple[str, ...]) -> bool:
         return self._groups == groups_key(plan, devices)
@@ -118,12 +131,12 @@ class WorkerGroup:
                     if name == usable[-1].name:
                         # Shared memory gets another try next time. The user may have freed the
                         # RAM that it lacked, and it fails at once if not.
-                        failed = self._failed_transports.get(_machines(devices), set())
-                        failed.discard(SHARED_MEMORY.name)
+                        failed = self._failed_transports.get(_machines(devices), {})
+                        failed.pop(SHARED_MEMORY.name, None)
                         lines = ["The workers cannot reach each other.", *failures]
                         raise LinkError("\n".join(lines)) from error
-                    log.warning("Distri: %s failed, so trying the next: %s", name, reason)
-                    self.give_up(pool.transport, devices)
+                    self.give_up(pool.transport, devices, reason)
+                    self.warn_of_failed_transports(devices)
                     self.close()
 
     def _start(self, devices: tuple[str, ...], transport: Transport) -> Pool:

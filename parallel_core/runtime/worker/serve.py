@@ -14,7 +14,7 @@ from ...engine.cuda_graphs import BrokenCapture
 from ...hardware.memory import MORE_MEMORY, is_out_of_memory, is_refusal_of_ram
 from .. import messages
 from ..heartbeat import Heartbeat
-from ..payloads import Failure, ReplyKind
+from ..payloads import NOT_OURS, Failure, ReplyKind
 from ..protocol import RULES
 from .worker import Worker
 
@@ -51,8 +51,14 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
 
     class LogToHost(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            reply("log", (record.levelno, record.getMessage()))
+            level, text = record.levelno, record.getMessage()
+            if record.name != "distri":
+                text = NOT_OURS + text
+            if name == "start":  # ComfyUI's imports warn of its installation, and of no run.
+                level = min(level, logging.INFO)
+            reply("log", (level, text))
 
+    name = ""  # This names the request in progress.
     replies.write(messages.GREETING)
     logging.root.addHandler(LogToHost())
     logging.getLogger("distri").setLevel(logging.INFO)

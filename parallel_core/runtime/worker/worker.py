@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from ... import nested, torch_flags
+from ... import lasting_warnings, nested, torch_flags
 from ...batch_part import BatchPart
 from ...comfyui import setup as comfy_setup
-from ...comfyui.lora import Patches
+from ...comfyui.lora import Patches, noting_complaints
 from ...comfyui.on_demand import OnDemandWeights
 from ...comfyui.second_model import keeping_models_loaded
 from ...comfyui.setup import HostDescription
@@ -29,7 +29,7 @@ from ...hardware.memory import return_freed_ram
 from ...layers.attention import OVERRIDE
 from ...layers.batch_padding import BatchPadding
 from ...layers.branch_state import StepInfo
-from ...layers.compiled import uncompiled
+from ...layers.compiled import COMPILER, uncompiled
 from ...layers.model_patches import PatchRejected, Site, model_patches_in
 from ...nested import Inputs
 from ...offload.residency import OffloadBuffer
@@ -43,6 +43,7 @@ from ...selftest.calls import SelfTestResult, run_steps
 from ..input_cache import InputDecoder
 from ..patch_serializer import requiring_purity
 from ..payloads import (
+    NOT_OURS,
     BatchSlice,
     CallResult,
     EncodedInputs,
@@ -149,12 +150,15 @@ class Worker(Requests):
 
         self.close(model)
         group_plan, tp_rank = Plan(**plan), self._groups.mesh.tp.rank
-        self._models[model] = opened = WorkerModel(
-            Source(**source),
-            self._device,
-            lambda network: sharding_for(network, group_plan, tp_rank).specs,
-            self._advance,
-        )
+        with noting_complaints() as complaints:
+            self._models[model] = opened = WorkerModel(
+                Source(**source),
+                self._device,
+                lambda network: sharding_for(network, group_plan, tp_rank).specs,
+                self._advance,
+            )
+        for complaint in complaints:
+            lasting_warnings.keep(opened, NOT_OURS + complaint)
         self._replaced[model] = ReplacedCode(opened.denoiser, self._device)
         for module in opened.network.modules():
             if is_block(module):
@@ -223,6 +227,8 @@ class Worker(Requests):
         mesh, info = self._groups.mesh, StepInfo(**step_info)
         started, waited_before = time.perf_counter(), mesh.waits.seconds
         engine = self._engine_for(model, Plan(**plan), eager_because)
+        if info.run != engine.record.run:
+            self._repeat_warnings(model, engine.plan)
         controlnets = self._models[model].controlnets
         arguments, model_patches = self._inputs.decode(inputs, info.run, controlnets.second_models)
         arguments = controlnets.with_features(arguments)
@@ -466,6 +472,13 @@ class Worker(Requests):
         if padding:
             padding.check()
         return output
+
+    def _repeat_warnings(self, model: ModelId, plan: Plan) -> None:
+        """Tell a new run of all that has been logged before, and still holds for it."""
+        others = [opened for key, opened in self._models.items() if key != model]
+        lasting_warnings.repeat(but_for=[*others, *(opened.streamer for opened in others)])
+        if plan.compile:
+            COMPILER.warn_of_failure()
 
     def _engine_for(self, model: ModelId, plan: Plan, eager_because: str | None) -> Engine:
         if self._replaced[model]:  # A graph or a compiler would freeze what that code decides.
