@@ -10,6 +10,7 @@ NODE_DISPLAY_NAME_MAPPINGS: dict[str, str] = {}
 if "folder_paths" in sys.modules:
     from .nodes import cards, routes
     from .nodes.loader import DistriLoadModel
+    from .nodes.remote_model import logged_warnings, lora_warnings
     from .nodes.remote_model.host import start_host
     from .nodes.remote_model.running_prompt import server
     from .nodes.sampler import DistriPatchParallelSampler
@@ -25,6 +26,8 @@ if "folder_paths" in sys.modules:
         NODE_CLASS_MAPPINGS[_node.__name__] = _node
         NODE_DISPLAY_NAME_MAPPINGS[_node.__name__] = _title
     _host = start_host()
+    logged_warnings.show_in(_host.session.status)
+    lora_warnings.keep_with_models()
     cards.find_hidden_cards()
     cards.count_workers_memory(_host.session)
     cards.spare_other_cards()

@@ -72,12 +72,6 @@ CODEC_INPUTS = {
 }
 
 
-def _with_unused(model: RemotePatcher, option: str, advice: str) -> RemotePatcher:
-    """Have each run warn of `option`. The node itself runs only once, as ComfyUI caches it."""
-    warning = f"At degree 1 nothing travels, so {option} has no effect. {advice}"
-    return model.with_settings(warnings=(*model.settings.warnings, warning))
-
-
 def with_compression_inputs(
     model: RemotePatcher, degree: int, compression: str, eight_bit: bool
 ) -> RemotePatcher:
@@ -85,13 +79,6 @@ def with_compression_inputs(
     compression = check_compression(compression, eight_bit)
     if degree > 1:
         return model.configured(compression=compression)
-    if compression != "none":
-        model = _with_unused(
-            model,
-            "eight_bit" if eight_bit else f"compression {compression}",
-            "It acts only on patch or sequence parallel over two or more cards, and not on CFG, "
-            "batch or tensor parallel",
-        )
     # Another node's codec holds as long as its split does. Auto would otherwise inherit it.
     return model.configured(compression=compression_of(model.settings.plan))
 
@@ -113,8 +100,6 @@ def with_micro_batches_input(model: RemotePatcher, degree: int, count: int) -> R
     Sequence and tensor parallel have one number between them, so 0 leaves the other node's alone.
     """
     check_whole("micro_batches", count, 0, MAX_MICRO_BATCHES)
-    if degree == 1 and count > 1:
-        model = _with_unused(model, "micro_batches", "Raise that node's degree, or bypass it")
     if degree == 1 or (count == 0 and model.settings.micro_batches):
         return model
     return model.configured(micro_batches=count or 1).with_settings(micro_batches=count)

@@ -1,6 +1,5 @@
 """Distri Load Model."""
 
-import logging
 import os
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from comfy.sd import CLIP, VAE
 
 from ..parallel_core.comfyui import loader as comfy_loader
 from ..parallel_core.comfyui.gguf.file import is_gguf
+from ..parallel_core.comfyui.lora import noting_complaints
 from ..parallel_core.comfyui.source import Source
 from .remote_model.host import current_host
 from .remote_model.patcher import RemotePatcher
@@ -21,8 +21,6 @@ _WEIGHT_DTYPES = {
     "fp8_e5m2": torch.float8_e5m2,
 }
 _NOTICEABLE_BYTES = 50e6
-
-log = logging.getLogger("distri")
 
 
 class DistriLoadModel:
@@ -79,17 +77,17 @@ class DistriLoadModel:
         source = Source(kind, str(path), _WEIGHT_DTYPES[weight_dtype], "fast" in weight_dtype)
         embeddings = folder_paths.get_folder_paths("embeddings")
         loaded = comfy_loader.load(source, companions=True, embeddings=embeddings)
+        model = RemotePatcher.adopt(loaded, source, current_host())
         if loaded.copied_bytes > _NOTICEABLE_BYTES:
-            log.warning(
-                "Distri: %.1f GB of %s cannot be mapped, so ComfyUI and each worker keep a copy in "
-                "RAM. To avoid that, use a safetensors file with ComfyUI's own names for its "
-                "weights, and do not start with --disable-mmap.",
-                loaded.copied_bytes / 1e9,
-                model_name,
+            model = model.with_warning(
+                f"{loaded.copied_bytes / 1e9:.1f} GB of {model_name} cannot be mapped, so ComfyUI "
+                "and each worker keep a copy in RAM. To avoid that, use a safetensors file with "
+                "ComfyUI's own names for its weights, and do not start with --disable-mmap."
             )
         # An empty VAE raises ComfyUI's own explanation when it is used, which None would not.
-        vae = loaded.vae or VAE(sd={})
-        return RemotePatcher.adopt(loaded, source, current_host()), loaded.clip, vae
+        with noting_complaints(are_logged=False):
+            vae = loaded.vae or VAE(sd={})
+        return model, loaded.clip, vae
 
 
 def _models() -> dict[str, Path | None]:

@@ -40,7 +40,7 @@ class DistriPatchParallelSampler:
         **sampling: Any,
     ) -> tuple[Latent]:
         patch = {"degree": degree, "mode": mode, "warmup_steps": warmup_steps}
-        (model,) = DistriSetPatchParallel().run(
+        (model,) = DistriSetPatchParallel("Patch-Parallel Sampler").run(
             sampling.pop("node_id", None), model=model, compression=compression, **patch
         )
         return KSampler().sample(model, **sampling)

@@ -1,12 +1,12 @@
 """The Set nodes. Each returns a clone of its model with one part of the plan changed."""
 
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 from comfy.model_management import InterruptProcessingException
 from comfy.model_patcher import ModelPatcher
 
-from ..parallel_core.caching.decision import warn_of_unused
 from ..parallel_core.hardware.selection import (
     check_visible,
     parse_devices,
@@ -41,6 +41,7 @@ from .remote_model.adopt import as_remote
 from .remote_model.auto_limits import message_of
 from .remote_model.host import current_host
 from .remote_model.patcher import RemotePatcher
+from .remote_model.set_node_warnings import SetNode
 from .remote_model.workflow_key import prompt_has_auto
 
 
@@ -82,6 +83,10 @@ class _SetNode:
     SPLITS = True  # Under Auto, a node that asks for no split stops no run.
     apply: Callable[..., tuple[RemotePatcher]]
 
+    def __init__(self, title: str | None = None) -> None:
+        """`title` is that of another node, which does this one's work within its own."""
+        self.title = title or SET_NODES[type(self)]
+
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, object]:
         optional = {"optional": dict(cls.OPTIONAL)} if cls.OPTIONAL else {}
@@ -112,10 +117,26 @@ class _SetNode:
         if is_auto or (not self.SPLITS and prompt_has_auto()):
             model = _remote_or_passed_on(model)
             if passed_on.obstacle_of(model):
-                return (passed_on.through_node(model, node_id, SET_NODES[type(self)], is_auto),)
+                return (passed_on.through_node(model, node_id, self.title, is_auto),)
         with current_host().session.status.noting_errors():
             (model,) = self.apply(model, **inputs)
-        return (model.with_settings(node_ids=(*model.settings.node_ids, node_id)),)
+        nodes = (*model.settings.nodes, self._described(node_id, inputs))
+        return (model.with_settings(nodes=nodes),)
+
+    def _described(self, node_id: str | None, inputs: dict[str, Any]) -> SetNode:
+        degrees = [inputs[widget] for widget in self.DEGREE_WIDGETS.values()]
+        if isinstance(self, DistriSetCFGParallel):
+            degrees = [2 if inputs["enabled"] else 1]
+        compression = inputs.get("compression", "none")
+        codec = None if compression == "none" else f"compression {compression}"
+        return SetNode(
+            node_id,
+            type(self).__name__,
+            self.title,
+            degree=math.prod(degrees) if degrees else None,
+            micro_batches=inputs.get("micro_batches", 0),
+            codec="eight_bit" if inputs.get("eight_bit") else codec,
+        )
 
 
 class DistriAutoParallel(_SetNode):
@@ -303,9 +324,7 @@ class DistriFeatureCache(_SetNode):
         self, model: ModelPatcher, method: str, per_block: bool = False, **numbers: float
     ) -> tuple[RemotePatcher]:
         fields = {f"cache_{name}": value for name, value in numbers.items()}
-        model = _remote(model).configured(cache=method, cache_per_block=per_block, **fields)
-        warn_of_unused(model.settings.plan)
-        return (model,)
+        return (_remote(model).configured(cache=method, cache_per_block=per_block, **fields),)
 
 
 class DistriOffload(_SetNode):

@@ -135,7 +135,8 @@ def _devices(
     chosen = tuple(sorted(chosen, key=(*running, *chosen).index))
     if need_other_workers(running, chosen):
         log.warning(
-            "Distri: decoding on other devices than the sampler's starts both anew each time"
+            "Distri: Parallel VAE Decode has other devices than the sampler, so the workers of "
+            "both start anew each time, which is slow. Give both the same devices"
         )
     return chosen
 

@@ -1,6 +1,5 @@
 """Makes a `RemotePatcher` of a loader's MODEL, with all that nodes have added to it."""
 
-import logging
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
@@ -20,8 +19,6 @@ from .patcher import RemotePatcher
 # time, as views. That copy lives as long as the stock model, so a new LoRA reloads nothing.
 _remote_copies: WeakKeyDictionary[BaseModel, RemotePatcher] = WeakKeyDictionary()
 
-log = logging.getLogger("distri")
-
 
 def as_remote(model: ModelPatcher, host: HostServices) -> RemotePatcher:
     """Return a patcher whose denoiser runs in the workers. `model` is left as it was."""
@@ -35,8 +32,6 @@ def as_remote(model: ModelPatcher, host: HostServices) -> RemotePatcher:
         copy = _remote_copies[model.model] = _open_again(model, host)
         register_host_layers(model.model)
         copy.remote.replacements.watch_stock(denoiser, in_force)
-        if model.offload_device.type != "cpu":
-            log.warning("Distri: the stock loader keeps its own copy on the GPU. %s", USE_OURS)
     at_load, classes = copy.remote.alterations_at_load, gguf_pack.layer_classes(model)
     refusals.check_unaltered(model.model, at_load, in_force, classes)
     refusals.check_stock_layers(denoiser, copy.remote.replacements.stock_layers, in_force)
@@ -46,7 +41,10 @@ def as_remote(model: ModelPatcher, host: HostServices) -> RemotePatcher:
     clone = copy.with_patches_of(model)
     dtypes.take_over_compute_dtype(model, clone)
     if gguf_pack.is_from_gguf_pack(model):
-        return clone.with_settings(warnings=gguf_pack.warnings_of(model))
+        clone = clone.with_settings(warnings=gguf_pack.warnings_of(model))
+    if model.offload_device.type != "cpu":
+        warning = f"The stock loader keeps its own copy of the model on the GPU. {USE_OURS}"
+        clone = clone.with_warning(warning)
     return clone
 
 

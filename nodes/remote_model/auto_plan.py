@@ -113,7 +113,10 @@ class AutoPlanner:
         try:
             return self._profiler.machine(job.devices, dtype)
         except torch.cuda.OutOfMemoryError:
-            log.warning("Distri: there is no room to measure the devices, so the shares are equal")
+            log.warning(
+                "Distri: the cards are too full to be measured, so each gets an equal share. "
+                "Free their memory, or give the shares in Set Devices"
+            )
             return None
 
     def is_outdated(self, machine: Machine) -> bool:
@@ -202,8 +205,6 @@ class AutoPlanner:
             log.info("Distri: Auto chose %s on %s. %s", describe(plan), devices, advice.reason)
         elif advice.reason:
             log.info("Distri: %s", advice.reason)
-        if advice.warning:
-            log.warning("Distri: %s", advice.warning)
         return advice
 
     def _choose(

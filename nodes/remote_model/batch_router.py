@@ -19,6 +19,7 @@ prompts are evaluated from there:
 So ComfyUI forms the batches that it always would, and its code never runs on two threads.
 """
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -37,7 +38,6 @@ from ...parallel_core.runtime.job import Call, Job
 from . import node_names
 from .comfy_types import StepConds
 from .replacement_refusals import nodes_behind
-from .run_warnings import RunWarnings
 
 # Runs calls on the workers. Both the calls and their outputs are keyed by replica.
 Send = Callable[[dict[int, Call]], dict[int, object]]
@@ -47,6 +47,8 @@ Axes = frozenset[Axis]  # A batch is cut along these axes of the rank layout.
 
 # For each axis: what a cut along it separates, and the name of that split.
 _CUTS: dict[Axis, tuple[str, str]] = {"batch": ("pictures", "batch"), "cfg": ("prompts", "CFG")}
+
+log = logging.getLogger("distri")
 
 
 class _Outgoing(NamedTuple):
@@ -86,8 +88,8 @@ class BatchRouter:
     a model patch needs the part of the batch that another replica has.
     """
 
-    def __init__(self, send: Send, warnings: RunWarnings, has_written_policy: bool) -> None:
-        self._send, self._warnings, self._has_written_policy = send, warnings, has_written_policy
+    def __init__(self, send: Send, has_written_policy: bool) -> None:
+        self._send, self._has_written_policy = send, has_written_policy
         self._copies = PartCopies()
         self._pair: _Pair | None = None
         # A call that is not cut by prompt goes to these replicas, which hold its branch's state.
@@ -146,9 +148,10 @@ class BatchRouter:
             is_first = pair.state is _PairState.AWAITING_FIRST
             pair.state = _PairState.SENT if is_first else _PairState.DROPPED
             nodes = nodes_behind(job.replacements.originals) if job.replacements else "A node"
-            self._warnings.warn_in_panel(
-                f"{nodes} replaces code around each call, so prompts that ComfyUI does not batch "
-                "run one after the other"
+            log.warning(
+                "Distri: %s replaces code around each call, so prompts that ComfyUI does not batch "
+                "run one after the other, and CFG parallel gains nothing on them",
+                nodes,
             )
 
     def call(self, call: Call, chunks: int) -> object:
@@ -220,9 +223,11 @@ class BatchRouter:
                 nodes = nodes_behind(call.job.replacements.originals)
             else:
                 nodes = node_names.nodes_of(call.model_patches)
-            samples, name = _CUTS[axis]
-            self._warnings.warn_in_panel(
-                f"{nodes} may mix the {samples} of a batch, so {name} parallel leaves them together"
+            log.warning(
+                "Distri: %s may mix the %s of a batch, so %s parallel leaves them together, and "
+                "some cards idle. Bypass that node, or use another split",
+                nodes,
+                *_CUTS[axis],
             )
 
 

@@ -1,6 +1,7 @@
 """Turns the denoiser's arguments into a `Call`: what travels, and how far it can be split."""
 
 import itertools
+import logging
 from collections.abc import Hashable
 from dataclasses import replace
 from functools import cached_property, partial
@@ -24,7 +25,6 @@ from .comfy_types import Options
 from .context_windows import MovingWindows
 from .patch_pickling import serialize_patches, withholding_unfit
 from .read_names import ReadNames, names_read_by
-from .run_warnings import RunWarnings
 from .second_models import SecondModelReferences
 
 _PLAIN_TYPES = (*nested.PLAIN_TYPES, torch.dtype)
@@ -37,6 +37,8 @@ _MODEL_PATCH_OPTIONS = {*_PATCH_LISTS, "context_window", "uuids"}
 _SCHEDULE_OPTIONS = {"sigmas", "sample_sigmas", "cond_or_uncond"}
 _run_ids = itertools.count()
 
+log = logging.getLogger("distri")
+
 
 class CallBuilder:
     """Builds the calls of one run under one plan, in the host.
@@ -45,8 +47,8 @@ class CallBuilder:
     other tensors of a call are in RAM, so nothing that handles it later waits for the GPU.
     """
 
-    def __init__(self, model_plan: ModelPlan, warnings: RunWarnings) -> None:
-        self._model_plan, self._warnings = model_plan, warnings
+    def __init__(self, model_plan: ModelPlan) -> None:
+        self._model_plan = model_plan
         self._run_id = next(_run_ids)
         self._serializer = PatchSerializer()
         self._second_models: SecondModelReferences | None = None
@@ -92,7 +94,7 @@ class CallBuilder:
         if token_degree(job.plan) == 1:
             return call
         if at_unknown_sites:
-            return self._unsplit(call, f"{node_names.nodes_of(at_unknown_sites)} needs all tokens")
+            return unsplit(call, f"{node_names.nodes_of(at_unknown_sites)} needs all tokens")
         return self._with_token_split(call)
 
     def _in_ram(self, inputs: Inputs, data: Options) -> tuple[Inputs, StepInfo]:
@@ -165,19 +167,21 @@ class CallBuilder:
         try:
             self._model_plan.check_latent(shape)
         except ValueError:
-            return self._unsplit(call, "an area or a window is too small for this degree")
+            return unsplit(call, "an area or a window is too small for this degree")
         if not self._model_plan.has_written_policy:
             return call  # An inferred policy gathers the tokens wherever a residual is added.
         if not self._model_plan.banding:
             return replace(call, last_block=self._model_plan.last_block_index)
         bands = partial(self._model_plan.bands, shape)
         if not all(map(bands(0).has_level, nested.tensors(call.inputs.get("control")))):
-            return self._unsplit(call, "a ControlNet's output has another size than the latent")
+            return unsplit(call, "a ControlNet's output has another size than the latent")
         return replace(call, bands=bands)
 
-    def _unsplit(self, call: Call, reason: str) -> Call:
-        self._warnings.warn_unsplit(reason)
-        return replace(call, unsplit=True)
+
+def unsplit(call: Call, reason: str) -> Call:
+    """Return the call without its split of tokens or bands, and say why."""
+    log.warning("Distri: %s, so in those calls every card computes the whole image", reason)
+    return replace(call, unsplit=True)
 
 
 def step_info_of(options: Options, run_id: int) -> StepInfo:

@@ -25,5 +25,9 @@ def wants_compiled(model_options: Options) -> bool:
     if asked.get("mode") not in (None, "default"):
         unused.append("mode")
     if unused:
-        log.warning("Distri: workers compile each block for its size, with no use for %s", unused)
+        log.warning(
+            "Distri: the workers compile each block for its size, with no use for the compile "
+            "node's %s. Go back to the default",
+            " and ".join(unused),
+        )
     return True

@@ -97,7 +97,10 @@ def without_devices_that_need_a_cast(
     able = [i for i, d in enumerate(auto.devices) if not common_cast(model, [d], host_device)]
     if not 0 < len(able) < len(auto.devices):
         return auto
-    log.info("Distri: Auto leaves out the cards that lack this model's dtype")
+    log.warning(
+        "Distri: Auto leaves out the cards that lack this model's dtype. A Set node in its place "
+        "uses them, in a dtype that all have"
+    )
     shares = tuple(auto.shares[i] for i in able) if auto.shares else ()
     return replace(auto, devices=tuple(auto.devices[i] for i in able), shares=shares)
 

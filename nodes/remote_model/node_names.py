@@ -5,7 +5,8 @@ holds a clue, the ones with the fewest calls before it are taken.
 """
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from .node_code import Clue, clues_in, clues_in_pack, clues_to, definition_of, pack_of
 from .running_prompt import Prompt, running_node_id, running_prompt, upstream
@@ -44,6 +45,12 @@ def running_node() -> str:
     """Name the node that ComfyUI is executing."""
     prompt, node_id = running_prompt(), running_node_id()
     return _title(node_id, prompt) if node_id and node_id in prompt else "this node"
+
+
+def title_and_id(node_id: str | None, usual_title: str) -> str:
+    """Name a node so that it differs from others of its kind, whose titles are often the same."""
+    title = _own_title(running_prompt().get(node_id or "", {})) or usual_title
+    return f'"{title}" (#{node_id})' if node_id else f'"{title}"'
 
 
 def origins(values: Iterable[object]) -> tuple[str, ...]:
@@ -98,12 +105,15 @@ def _pack_of_node(node: type) -> str:
 
 
 def _title(node_id: str, prompt: Prompt) -> str:
+    kind, title = prompt[node_id]["class_type"], _own_title(prompt[node_id])
+    return f'"{title}" ({kind} #{node_id})' if title else kind
+
+
+def _own_title(node: Mapping[str, Any]) -> str | None:
     """The page sends each node's title. A prompt that a script has written may have none."""
-    node = prompt[node_id]
     meta = node.get("_meta")
     title = meta.get("title") if isinstance(meta, dict) else None
     if not isinstance(title, str) or not title.strip():
-        return node["class_type"]
+        return None
     line = " ".join(title.split())
-    shown = f"{line[:_TITLE_LENGTH]}..." if len(line) > _TITLE_LENGTH else line
-    return f'"{shown}" ({node["class_type"]} #{node_id})'
+    return f"{line[:_TITLE_LENGTH]}..." if len(line) > _TITLE_LENGTH else line

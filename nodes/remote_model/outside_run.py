@@ -18,7 +18,6 @@ from .call_builder import CallBuilder, chunks_in
 from .capture_inputs import Step
 from .run import RunModel
 from .run_proofs import RunProofs
-from .run_warnings import RunWarnings
 from .sending import send_calls
 
 if TYPE_CHECKING:
@@ -32,11 +31,10 @@ def call_outside_run(session: Session, model: RunModel, job: Job, inputs: Inputs
     else:
         model.inference.set_aside()
     job = model.inference.with_policy(job)
-    warnings, model_plan = RunWarnings(session.status), model.model_plans.checked(job.plan)
+    model_plan = model.model_plans.checked(job.plan)
     model.inference.end_run()
-    call, chunks = CallBuilder(model_plan, warnings).build(job, inputs), chunks_in(inputs)
-    send = partial(send_calls, session, warnings)
-    router = BatchRouter(send, warnings, model_plan.has_written_policy)
+    call, chunks = CallBuilder(model_plan).build(job, inputs), chunks_in(inputs)
+    router = BatchRouter(partial(send_calls, session), model_plan.has_written_policy)
     proofs = RunProofs(model.prover, model.model_plans, session.status)
     # Outside a run, each request loads the workers by itself.
     uncut = proofs.require(call, chunks, router.cuts(call, chunks), reload=lambda: None)

@@ -4,6 +4,7 @@ Set Devices, Set Offload and Set Feature Cache ask for no split, so they pass it
 reaches a sampler without having come through Auto, it is refused there.
 """
 
+import logging
 import weakref
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,9 +20,12 @@ from . import lora_shapes
 from .comfy_types import Options, StepConds
 from .host import HostServices
 from .host_weights import HostWeights
+from .lora_warnings import lora_warnings_of
 from .stock_reports import StockNotice, timing_step
 
 _KEY = "distri_passed_on"
+
+log = logging.getLogger("distri")
 
 
 @dataclass(frozen=True)
@@ -116,6 +120,8 @@ def _begin_run(
         status.note_error(passed.notice.message)
         raise ValueError(passed.notice.message)
     passed.notice.announce(passed.host, patcher.load_device)
+    for warning in lora_warnings_of(patcher):
+        log.warning("Distri: %s", warning)
     prepared = executor(patcher, *args, **kwargs)
     passed.notice.begin_run(status)
     return prepared

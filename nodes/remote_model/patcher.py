@@ -25,6 +25,7 @@ from . import compiling, dtypes, lora_shapes, node_names, object_patches, passed
 from .denoiser import RemoteDenoiser
 from .fallback import Fallback
 from .host import HostServices
+from .lora_warnings import lora_warnings_of
 from .run import LoadedClone
 from .sampling_wrappers import calc_cond_batch, prepare_sampling
 from .settings import Settings
@@ -114,6 +115,16 @@ class RemotePatcher(GGUFPatcher):
     @property
     def settings(self) -> Settings:
         return self.attachments[_KEY]
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """What each run of this clone must hear of, though ComfyUI has cached its nodes."""
+        uuid, fitted = self._fitted or (None, None)
+        of_shapes = fitted.warnings if fitted and uuid == self.patches_uuid else ()
+        return (*self.settings.all_warnings(), *lora_warnings_of(self), *of_shapes)
+
+    def with_warning(self, text: str) -> "RemotePatcher":
+        return self.with_settings(warnings=(*self.settings.warnings, text))
 
     def with_patches_of(self, stock: ModelPatcher) -> "RemotePatcher":
         """A clone with all that nodes have added to `stock`, a patcher of the same file."""
@@ -295,7 +306,7 @@ class RemotePatcher(GGUFPatcher):
                 remote.replacements.use_object_patches(object_patches.take_for_workers(self))
                 refusals.check_patcher(self, bool(kwargs.get("force_patch_weights")))
                 remote.check_unaltered()
-                lora_patches, lora_warnings = self._fitted_patches(weights)
+                lora_patches = self._fitted_patches(weights).patches
                 plan, devices, auto = settings.resolved(host_device, remote.host.joined_devices())
                 if compiling.wants_compiled(self.model_options):
                     plan = replace(plan, compile=True)
@@ -312,8 +323,8 @@ class RemotePatcher(GGUFPatcher):
         source = dtypes.apply_common_cast(self.model, source, candidates, host_device)
         percent = settings.resident_percent
         job = Job(remote.model_id, source, lora_id, lora_patches, plan, devices, percent)
-        is_open, warnings = settings.micro_batches == 0, (*settings.warnings, *lora_warnings)
-        remote.use_clone(LoadedClone(job, auto, settings.node_ids, is_open, warnings))
+        is_open = settings.micro_batches == 0
+        remote.use_clone(LoadedClone(job, auto, settings.node_ids, is_open, self.warnings))
         self.caller_expects_patched_weights = remote.run is None
         for key, row in lora_patches.items():
             self._show_patched_shape(key, weights[key], row)

@@ -12,6 +12,7 @@ Before a call is sent, `RunProofs` must have a verdict for its kind. If a call c
 plan, and `Replanning` has another choice, the run goes back to PLANNING and builds the call again.
 """
 
+import logging
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -26,10 +27,9 @@ from torch import Tensor
 from ...parallel_core import nested
 from ...parallel_core.caching.decision import warn_if_short
 from ...parallel_core.engine.model_plan import ModelPlan
-from ...parallel_core.layers.branch_state import StepInfo
 from ...parallel_core.nested import Inputs
 from ...parallel_core.overrides import Overrides
-from ...parallel_core.plan import Plan, describe, token_degree
+from ...parallel_core.plan import Plan, describe, splits_image, token_degree
 from ...parallel_core.planning.advice import Advice
 from ...parallel_core.planning.machine import Machine
 from ...parallel_core.planning.model_plans import ModelPlans
@@ -42,19 +42,21 @@ from . import controlnet, hook_loras, replacement_refusals
 from .auto_plan import Auto, AutoPlanner
 from .batch_router import BatchRouter, EvaluatePrompts, PlanChanged
 from .budget import Budget
-from .call_builder import CallBuilder, chunks_in
+from .call_builder import CallBuilder, chunks_in, unsplit
 from .capture_inputs import Step
 from .comfy_adapter import HostModels
 from .comfy_types import CondsByPrompt, Options, StepConds
 from .host import HostServices
+from .idle_half import IdleHalf
 from .other_splits import advice_for_few_pictures
 from .policy_inference import PolicyInference, check_gain
 from .replacement_finder import ReplacementFinder
 from .replanning import Replanning
 from .reservation import LastStateBytes, Reservation
 from .run_proofs import ProofFailed, RunProofs
-from .run_warnings import RunWarnings
 from .sending import send_calls
+
+log = logging.getLogger("distri")
 
 
 class Phase(Enum):
@@ -73,7 +75,7 @@ class LoadedClone:
     auto: Auto | None = None  # If set, the planner replaces the job's plan and devices.
     node_ids: Sequence[str | None] = ()  # These are the Set nodes on which the page shows the plan.
     chooses_micro_batches: bool = False  # If set, the planner replaces the plan's number.
-    warnings: Sequence[str] = ()  # Each tells of a node's input that has no effect.
+    warnings: Sequence[str] = ()  # These hold under any plan.
 
 
 class RunModel(Protocol):
@@ -130,16 +132,12 @@ class Run:
         self._first_step: Step | None = None  # It is kept, as the run may have to choose again.
         self._needs_inference = model.inference.is_needed(clone.job.plan, clone.auto is not None)
         self.is_plan_chosen = False  # True once the planner has replaced the clone's plan.
-        self._warnings = RunWarnings(self._session.status)
         self._set_up_for_plan()
-        send = partial(send_calls, self._session, self._warnings)
-        self._router = BatchRouter(send, self._warnings, self._model_plan.has_written_policy)
+        self._router = BatchRouter(self._send, self._model_plan.has_written_policy)
         self._reservation = Reservation(self._session, self.latent_shape, model.last_state_bytes)
         self._proofs = self._new_proofs()
 
         self._has_checked_model = False
-        self._has_checked_length = False
-        self._has_checked_pictures = False
 
     @property
     def awaits_first_step(self) -> bool:
@@ -152,6 +150,7 @@ class Run:
         `host_patchers` are the models that ComfyUI itself runs during this run.
         """
         assert self.phase is Phase.NEW
+        _warn(self._clone.warnings)
         host_models = HostModels(host_patchers, self._budget.host_controlnet_bytes)
         self._host.comfy.keep_memory_for(host_models)
         self._machine = machine = self._model.planner.machine_for(self.job, self._clone.auto)
@@ -193,11 +192,15 @@ class Run:
             if self._take(replace(self.job.plan, micro_batches=count)):
                 self._load_workers()
         self._show_plan(advice)
+        if advice and advice.warning:
+            _warn([advice.warning])
         self.phase = Phase.RUNNING
 
     def plan_anew(self, clone: LoadedClone) -> None:
         """After a failure in any phase, go back to PLANNING with what is left of Auto's choices."""
         self._clone, self.is_plan_chosen, self.phase = clone, False, Phase.PLANNING
+        self._session.status.give_up_plan()
+        _warn(clone.warnings)
         self._router.unpair()
         self._set_job(replace(clone.job, controlnets=self.job.controlnets))
         self._machine = self._model.planner.machine_for(self.job, clone.auto)
@@ -216,7 +219,7 @@ class Run:
         if self._hooks_id and self._hooks_id not in self._loras_by_hooks:
             own_loras = self._clone.job.lora_patches
             self._loras_by_hooks[self._hooks_id] = hook_loras.combine(own_loras, patcher, hooks)
-            self._show_warnings()
+            self._warn_of_hook_loras()
         self._set_job(self._job_without_hooks)
 
     def use_clone(self, clone: LoadedClone) -> None:
@@ -225,6 +228,7 @@ class Run:
         if self.is_plan_chosen:
             job = replace(job, plan=self.job.plan, devices=self.job.devices)
         self._clone = clone
+        _warn(clone.warnings)
         self._set_job(job)
 
     def evaluate(
@@ -256,8 +260,7 @@ class Run:
         uncovered = self._cover(inputs) if self._needs_inference else None
         call, chunks = self._builder.build(self.job, inputs), chunks_in(inputs)
         if uncovered:
-            self._warnings.warn_unsplit(uncovered)
-            call = replace(call, unsplit=True)
+            call = unsplit(call, uncovered)
         reload = partial(self._reservation.reload, self.job, self._budget)
         cuts = self._router.cuts(call, chunks)
         is_optional = self._replanning.has_optional_micro_batches
@@ -269,10 +272,10 @@ class Run:
             return self.call(inputs)
         call, cuts = replace(call, uncut_axes=uncut), cuts - uncut
         call = replace(call, late_checks=self._check_model)
-        self._warn_if_few_pictures(call, chunks)
+        if not self._has_checked_call:
+            self._warn_of_first_call(call, chunks)
         # Branches show only as their calls arrive, and the first two steps show them all.
         if self._model_plan.keeps_state and call.step_info.step <= 1 and not call.unsplit:
-            self._warn_if_too_short(call.step_info)
             state = self._budget.record_call(shape, call.step_info, chunks, "batch" in cuts)
             try:
                 self._reservation.grow(self.job, self._model_plan, self._budget, state)
@@ -372,7 +375,14 @@ class Run:
         """Make the parts that depend on the job's plan."""
         self._model_plan = self._model.model_plan(self.job.plan)
         self._budget = self._model.budget(self.job, self.latent_shape, self.conds)
-        self._builder = CallBuilder(self._model_plan, self._warnings)
+        self._builder = CallBuilder(self._model_plan)
+        is_auto = self._clone.auto is not None
+        self._idle_half = IdleHalf(self._model.model_plans, self.latent_shape[0], is_auto)
+        self._has_checked_call = False
+
+    def _send(self, calls: dict[int, Call]) -> dict[int, object]:
+        self._idle_half.note(calls)
+        return send_calls(self._session, calls)
 
     def _follow_policy(self) -> None:
         """Take up the inferred policy that is now in force. It needs proofs of its own."""
@@ -398,14 +408,10 @@ class Run:
     def _show_plan(self, advice: Advice | None = None) -> None:
         """Start the panel's record of the run afresh, with the job as it is now."""
         self._session.status.begin(self.job, advice, pictures=self.latent_shape[0])
-        self._show_warnings()
+        self._warn_of_hook_loras()
 
-    def _show_warnings(self) -> None:
-        of_hooks = (
-            w for hooked in self._loras_by_hooks.values() if hooked for w in hooked.warnings
-        )
-        for warning in (*self._clone.warnings, *of_hooks):
-            self._warnings.warn_in_panel(warning)
+    def _warn_of_hook_loras(self) -> None:
+        _warn([w for hooked in self._loras_by_hooks.values() if hooked for w in hooked.warnings])
 
     def _load_workers(self) -> None:
         job = self.job
@@ -419,24 +425,30 @@ class Run:
 
     def _plan_again(self) -> None:
         assert self._first_step
+        self._session.status.give_up_plan()
         self._router.drop_held_call()
         self._set_job(replace(self._clone.job, controlnets=self.job.controlnets))
         self._set_up_for_plan()
         self.phase = Phase.PLANNING
         self.plan(self._first_step)
 
-    def _warn_if_few_pictures(self, call: Call, chunks: int) -> None:
-        """Warn once if batch parallel leaves cards idle. Only a call shows whether there is CFG."""
+    def _warn_of_first_call(self, call: Call, chunks: int) -> None:
+        """Only a call shows whether there is CFG, how long the run is, and the policy in force."""
+        self._has_checked_call, plan = True, self.job.plan
         # A node that tiles the latent may put more samples into a call than the run has pictures.
         pictures = max(self.latent_shape[0], pictures_in(call, chunks))
-        if not self._has_checked_pictures and pictures < self.job.plan.batch:
-            model_plans = self._model.model_plans
-            advice = advice_for_few_pictures(model_plans, call, pictures, chunks)
-            self._warnings.warn_in_panel(advice)
-        self._has_checked_pictures = True
+        if pictures < plan.batch:
+            _warn([advice_for_few_pictures(self._model.model_plans, call, pictures, chunks)])
+        if call.step_info.steps:
+            warn_if_short(plan, call.step_info.steps)
+        if self._model_plan.has_inferred_policy and splits_image(plan):
+            log.warning(
+                "Distri: the split of %s is inferred, as Distri has none written for this model. "
+                "It runs only once it has passed its proof, so there is nothing that you must do",
+                self._model_plan.family,
+            )
 
-    def _warn_if_too_short(self, step_info: StepInfo) -> None:
-        """Warn once if the run is too short for its cache. Only a call shows the run's length."""
-        if not self._has_checked_length and step_info.steps:
-            warn_if_short(self.job.plan, step_info.steps)
-        self._has_checked_length = True
+
+def _warn(texts: Sequence[str]) -> None:
+    for text in texts:
+        log.warning("Distri: %s", text)

@@ -1,5 +1,6 @@
 """The two wrappers by which ComfyUI's sampler enters Distri: one for a run, and one for a step."""
 
+import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 # ComfyUI's `prepare_sampling` returns the model, the conditioning and the other loaded patchers.
 Prepared = tuple[BaseModel, CondsByPrompt, list[ModelPatcher]]
+
+log = logging.getLogger("distri")
 
 
 def prepare_sampling(
@@ -67,6 +70,8 @@ def _begin_run(
         with remote.host.session.status.noting_errors():
             if patcher.settings.auto:  # No fallback makes up for a mistake in Set Devices.
                 patcher.settings.resolved(patcher.load_device, remote.host.joined_devices())
+            for warning in patcher.warnings:  # They hold even if the run is left to ComfyUI.
+                log.warning("Distri: %s", warning)
             fallback.begin(patcher, latent_shape, prepare)
             return fallback.attempt(in_workers, fallback.prepare_in_comfyui, is_load=True)
     except BaseException:

@@ -1,21 +1,21 @@
 """Hands calls to the session, and acts on the workers' rejection of a model patch."""
 
+import logging
 from collections.abc import Hashable
-from dataclasses import replace
 
 from ...parallel_core.layers.model_patches import PatchRejected
 from ...parallel_core.runtime.host.session import Session
 from ...parallel_core.runtime.job import Call
 from . import host_vae, node_names, refusals, replacement_refusals
-from .run_warnings import RunWarnings
+from .call_builder import unsplit
 
 # A patch of Z-Image's asks up to four times. One whose question keeps changing would never end.
 _MAX_QUESTIONS = 32
 
+log = logging.getLogger("distri")
 
-def send_calls(
-    session: Session, warnings: RunWarnings, calls: dict[int, Call], questions: int = 0
-) -> dict[int, object]:
+
+def send_calls(session: Session, calls: dict[int, Call], questions: int = 0) -> dict[int, object]:
     """Run one call on each replica named in `calls`, and return the outputs by replica.
 
     A call whose model patch resizes a feature map is sent again, unsplit. Where a patch mixes the
@@ -28,7 +28,11 @@ def send_calls(
         by_weights.setdefault(call.job.lora_patches_id, {})[replica] = call
     if len(by_weights) > 1:
         # Hook LoRAs give these calls different weights, and the workers hold one set at a time.
-        rounds = [send_calls(session, warnings, alike) for alike in by_weights.values()]
+        log.warning(
+            "Distri: the prompts have different hook LoRAs, so the cards of CFG parallel take "
+            "turns and gain nothing. Use sequence or patch parallel"
+        )
+        rounds = [send_calls(session, alike) for alike in by_weights.values()]
         return {replica: output for outputs in rounds for replica, output in outputs.items()}
     outputs: dict[int, object] = dict(session.call(calls))
     rejections = {
@@ -55,8 +59,7 @@ def send_calls(
             )
         if reason != PatchRejected.CHANGES_SIZE:
             refusals.refuse_model_patches(call.model_patches, reason)
-        warnings.warn_unsplit(f"{node_names.nodes_of(call.model_patches)} {reason}")
-        again[replica] = replace(call, unsplit=True)
+        again[replica] = unsplit(call, f"{node_names.nodes_of(call.model_patches)} {reason}")
     if again:
-        outputs |= send_calls(session, warnings, again, questions + 1)
+        outputs |= send_calls(session, again, questions + 1)
     return outputs

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from ...parallel_core.caching.decision import unused_by_cache
 from ...parallel_core.hardware.devices import RemoteDevice
 from ...parallel_core.hardware.selection import choose_devices, devices_on_offer, visible_gpus
 from ...parallel_core.plan import Plan, shares_in_effect
 from .auto_plan import Auto
+from .set_node_warnings import SetNode, warnings_of
 
 log = logging.getLogger("distri")
 
@@ -27,8 +29,15 @@ class Settings:
     # This is what the nodes' input says: 0 leaves it to the planner. None means no such node.
     micro_batches: int | None = None
     # These are the Set nodes that the model has come through.
-    node_ids: tuple[str | None, ...] = ()
-    warnings: tuple[str, ...] = ()  # Each tells of a node's input that has no effect.
+    nodes: tuple[SetNode, ...] = ()
+    warnings: tuple[str, ...] = ()  # These tell of how the model was loaded.
+
+    @property
+    def node_ids(self) -> tuple[str | None, ...]:
+        return tuple(node.node_id for node in self.nodes)
+
+    def all_warnings(self) -> tuple[str, ...]:
+        return (*self.warnings, *warnings_of(self.nodes), *unused_by_cache(self.plan))
 
     def devices_from(
         self, host_device: torch.device, joined: Sequence[RemoteDevice]
@@ -49,7 +58,12 @@ class Settings:
             offered = devices_on_offer(listed, len(shares), host_device, visible_gpus(), joined)
             return self.plan, devices, Auto(offered, self.allow_approximate, shares)
         if len(listed) > len(devices):
-            log.warning("Distri: the plan takes only the first %d listed devices", len(devices))
+            log.warning(
+                "Distri: Set Devices lists %d devices, and the plan takes only the first %d, so "
+                "the rest idle. Raise a degree, or use Distri Auto Parallel",
+                len(listed),
+                len(devices),
+            )
             shares = shares[: len(devices)]
         plan = replace(self.plan, shares=shares)
         if len(set(shares)) > 1 and len(set(shares_in_effect(plan))) == 1:

@@ -37,12 +37,13 @@ class StockNotice:
 
     def announce(self, host: HostServices, device: object) -> None:
         """Warn in the log, and show the line on the nodes."""
+        host.session.status.give_up_plan()
         log.warning("Distri: %s", self._warning)
         if not host.session.status.is_aside:
             host.comfy.show_plan(self.node_ids, f"{STOCK_COMFYUI} on {device}. {self._limit.cause}")
 
     def begin_run(self, status: Status) -> None:
-        status.begin_in_comfyui(self.model, self._limit.reason, self._warning)
+        status.begin_in_comfyui(self.model, self._limit.reason)
 
     @property
     def _limit(self) -> Limit:

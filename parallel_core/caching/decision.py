@@ -133,8 +133,8 @@ def warn_if_short(plan: Plan, steps: int) -> None:
         )
 
 
-def warn_of_unused(plan: Plan) -> None:
-    """Warn of the cache's settings that its method ignores.
+def unused_by_cache(plan: Plan) -> list[str]:
+    """Return a warning if the cache has settings that its method ignores.
 
     They are no error, because a node keeps its widgets' values when its method changes.
     """
@@ -145,10 +145,9 @@ def warn_of_unused(plan: Plan) -> None:
         if name not in used.get(plan.cache, ("threshold",))
         and getattr(plan, f"cache_{name}") != getattr(Plan, f"cache_{name}")
     ]
-    if unused:
-        log.warning(
-            "Distri: the cache method %s has no use for %s. Choose a method that has, or go back "
-            "to the default",
-            plan.cache,
-            ", ".join(unused),
-        )
+    if not unused:
+        return []
+    return [
+        f"The cache method {plan.cache} has no use for {', '.join(unused)}. Choose a method that "
+        "has, or go back to the default"
+    ]

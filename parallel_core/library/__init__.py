@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from ..caching.decision import warn_of_unused
+from ..caching.decision import unused_by_cache
 from ..comm.codecs import warn_of_unused_compression
 from ..comm.group import Group
 from ..engine.model_plan import ModelPlan
@@ -45,7 +45,8 @@ def parallelize(model: Model, plan: Plan, *, resident_percent: int = 100) -> Mod
     foreign_hooks.check_order(model, replaces_layers=plan.tp > 1 or model_plan.banding is not None)
     if resident_percent < 100:
         offload.check(model, model_plan)
-    warn_of_unused(plan)
+    for warning in unused_by_cache(plan):
+        log.warning("Distri: %s", warning)
     warn_of_unused_compression(plan)
     if plan.micro_batches != micro_batches_of(plan):
         log.warning(

@@ -52,12 +52,9 @@ def workers():
 
 
 def router(workers, has_policy=True):
-    warnings = pack_module("nodes.remote_model.run_warnings").RunWarnings(
-        core("runtime.host.status").Status()
-    )
     send_calls = pack_module("nodes.remote_model.sending").send_calls
     return pack_module("nodes.remote_model.batch_router").BatchRouter(
-        lambda calls: send_calls(workers, warnings, calls), warnings, has_policy
+        lambda calls: send_calls(workers, calls), has_policy
     )
 
 
@@ -151,7 +148,7 @@ def test_a_patch_that_mixes_samples_gets_the_whole_batch_from_then_on(workers, c
     cfg_parallel, call = router(workers), call_of([1, 2], model_patches=[some_patch])
     assert [cfg_parallel.call(call, 2).tolist() for _ in range(2)] == [[-1, -2]] * 2
     assert workers.rounds == [{0: [1], 1: [2]}, {0: [1, 2]}, {0: [1, 2]}]
-    assert caplog.text.count("some_patch may mix the prompts") == 1
+    assert "some_patch may mix the prompts" in caplog.text
 
 
 def test_a_patched_batch_is_never_cut_without_a_policy(workers):
@@ -251,4 +248,4 @@ def test_a_patch_that_mixes_along_one_axis_leaves_the_other_cut(workers, caplog,
     workers.rounds.clear()
     batch_router.call(call, 2)
     assert workers.rounds == [sent]
-    assert caplog.text.count("may mix") == 1 and f"may mix the {mixed}" in caplog.text
+    assert len(set(caplog.messages)) == 1 and f"may mix the {mixed}" in caplog.text

@@ -1,4 +1,4 @@
-"""What the log and the panel say of workers that have had no call."""
+"""What the log says of workers that have had no call."""
 
 import logging
 from types import SimpleNamespace
@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from parallel_core import Plan
-from parallel_core.runtime.host.summary import log_run, warning_of_idle_half
+from parallel_core.runtime.host.summary import log_run
 
 QUIET = {"stale": 0, "unsplit": 0, "replayed": 0, "eager_because": None, "cache": None}
 
@@ -23,5 +23,3 @@ def test_each_idle_worker_gets_its_own_cause(caplog, calls, without_prompt, with
     for count, cause in ((without_prompt, "no two prompts"), (without_picture, "the batch")):
         assert (cause in caplog.text) == (count > 0)
         assert not count or f"{count} of the workers idled, as {cause}" in caplog.text
-    warning = warning_of_idle_half(job, reports)
-    assert f"left {without_prompt} of the 4 cards" in warning if without_prompt else not warning

@@ -1,10 +1,13 @@
 """What earlier runs' failures mean for later ones."""
 
+import logging
 import math
 
 from ...plan import Plan
 from ..job import Job
 from ..payloads import ModelId
+
+log = logging.getLogger("distri")
 
 
 class PastFailures:
@@ -37,3 +40,11 @@ class PastFailures:
         if self._has_broken_capture:
             return "a capture failed in an earlier run"
         return "an earlier run was short of memory" if self.ran_out_of_memory(job) else None
+
+    def warn_if_eager(self, job: Job) -> None:
+        if reason := self.eager_because(job):
+            log.warning(
+                "Distri: the steps are not recorded as CUDA graphs, and so may be slower, as %s. "
+                "To try that again, restart ComfyUI",
+                reason,
+            )

@@ -25,6 +25,7 @@ from .status_keys import (
     RunSummary,
     StepStatus,
 )
+from .warning_list import WarningList
 
 _STEPS_KEPT = 1000
 
@@ -38,7 +39,6 @@ class PlanRecord:
     degrees: dict[str, int] = field(default_factory=lambda: dict.fromkeys(DEGREES, 1))
     split: list[RankShare] = field(default_factory=list)
     reason: str | None = None
-    warnings: list[str] = field(default_factory=list)
     predicted_speedup: float | None = None
     measured_speedup: float | None = None
     subject: Subject | None = None  # The run's first call under this plan sets it.
@@ -50,6 +50,7 @@ class PlanRecord:
     waiting_is: Literal["measured", "estimated"] = "measured"
     fast_path: bool = False
     eager_because: str | None = None
+    is_given_up: bool = False
 
 
 class RunRecord:
@@ -63,6 +64,7 @@ class RunRecord:
         self.outcome: Outcome = "running"
         self.error: str | None = None
         self.plan = PlanRecord()
+        self._warnings = WarningList()
         self._started, self._clock = time.time(), time.perf_counter()
         self._seconds: float | None = None
         self._steps: deque[StepStatus] = deque(maxlen=_STEPS_KEPT)
@@ -82,20 +84,23 @@ class RunRecord:
         )
         if advice:
             plan.reason, plan.predicted_speedup = advice.reason, advice.speedup
-            plan.warnings = [advice.warning] if advice.warning else []
             plan.link = advice.option.machine.link_for(job.plan)
             plan.exposed = advice.option.prediction.exposed_fraction
             plan.is_streamed = advice.option.is_streamed
         self.plan = plan
 
-    def leave_to_comfyui(self, model: str, reason: str, warning: str) -> None:
+    def leave_to_comfyui(self, model: str, reason: str) -> None:
         self.model = model
-        self.plan = PlanRecord(name=STOCK_COMFYUI, reason=reason, warnings=[warning])
+        self.plan = PlanRecord(name=STOCK_COMFYUI, reason=reason)
 
-    def note_warning(self, text: str) -> None:
-        """Add a sentence to the run's warnings, unless they have it already."""
-        if not any(text in earlier for earlier in self.plan.warnings):
-            self.plan.warnings.append(text)
+    def give_up_plan(self) -> None:
+        self._warnings.give_up_plan(self.plan.name)
+        self.plan.is_given_up = True
+
+    def note_warning(self, text: str) -> bool:
+        """Return whether the run has not had this warning yet."""
+        has_plan = self.plan.name != NO_PLAN and not self.plan.is_given_up
+        return self._warnings.add(text, is_of_plan=has_plan)
 
     def note_proof(self, is_verified: bool, text: str) -> None:
         """A plan counts as verified only while it is so for every kind of call in the run."""
@@ -131,7 +136,8 @@ class RunRecord:
         self.error, self.outcome = error, outcome
 
     def summary(self) -> RunSummary:
-        plan, outcome, warnings = self.plan, self.outcome, list(self.plan.warnings)
+        plan, outcome = self.plan, self.outcome
+        warnings = self._warnings.listed(plan.name)
         return RunSummary(
             id=self.id,
             outcome=outcome,

@@ -17,7 +17,7 @@ from ...hardware.devices import is_cpu
 from ...hardware.memory import available_ram
 from ...layers.branch_state import StepInfo
 from ...layers.model_patches import PatchRejected
-from ...plan import layout_of
+from ...plan import layout_of, splits_image
 from ...planning.memory import MIN_ACTIVATIONS_ON_A_GPU, MemoryNeed
 from ..input_cache import InputEncoder, residual_key
 from ..job import Call, Job
@@ -30,7 +30,7 @@ from .placement import WeightPlacement
 from .pool import CaptureError, Pool, WorkerError
 from .status import Status
 from .status_keys import Snapshot
-from .summary import log_run, warning_of_idle_half
+from .summary import log_run
 from .unplaced_model import UnplacedModel
 from .worker_group import WorkerGroup
 
@@ -152,6 +152,9 @@ class Session:
                 other.trim()
             placement.load(job, need, other_models)
             self._run, self.rounds = _RunInWorkers(job), 0
+            self._failures.warn_if_eager(job)
+            if splits_image(job.plan):
+                self.worker_group.warn_of_failed_transports(job.devices)
 
     def call(self, parts: Mapping[int, Call]) -> dict[int, object]:
         """Run a call of one job on each of these replicas, all at once.
@@ -228,8 +231,6 @@ class Session:
                 # Their tensors take memory on the devices.
                 placement.replacements.update(None, cancellable=False)
             log_run(job, self.reports)
-            if warning := warning_of_idle_half(job, self.reports):
-                self.status.note_warning(warning)
 
     # Between runs.
 
@@ -257,6 +258,7 @@ class Session:
             if joined and len(devices) > 1:
                 pool = self.worker_group.ensure_aux_group(tuple(devices), joined=True)
                 workers = replace(workers, pool=pool, joined=True)
+                self.worker_group.warn_of_failed_transports(devices)
             pool.share_torch_flags(self._host.check_cancel)
             yield workers
 
@@ -330,7 +332,7 @@ class Session:
                 if self._has_open_call and (timed := {n: r for n, r in results.items() if r}):
                     self._note_seconds(timed)
             except (WorkerError, torch.cuda.OutOfMemoryError) as error:
-                log.warning("Distri: before this run: %s", error)
+                log.warning("Distri: the workers had failed after the last run. %s", error)
         self._has_open_call = False
         if self._pool and not self._pool.healthy:
             self.close()

@@ -16,16 +16,19 @@ from ..payloads import CallResult
 from .pool import Pool, WorkerError
 from .run_record import RunRecord
 from .status_keys import STOCK_COMFYUI, ErrorStatus, Snapshot, WorkerStatus
+from .warning_list import WarningList
 
 _RUNS_KEPT = 20
 
 
 class RunHistory:
-    """The last runs, oldest first, and the last error."""
+    """The last runs, oldest first, the last error, and a prompt's warnings outside its runs."""
 
     def __init__(self) -> None:
         self.runs: deque[RunRecord] = deque(maxlen=_RUNS_KEPT)
         self.error: ErrorStatus | None = None
+        self.warnings = WarningList()
+        self.warned_prompt: str | None = None  # This is the id of the prompt that `warnings` has.
 
     @property
     def last(self) -> RunRecord | None:
@@ -119,17 +122,27 @@ class Status:
     def begin(self, job: Job, advice: Advice | None = None, pictures: int = 1) -> None:
         self._open_run().take_plan(job, advice, pictures)
 
-    def begin_in_comfyui(self, model: str, reason: str, warning: str) -> None:
+    def begin_in_comfyui(self, model: str, reason: str) -> None:
         """Record that ComfyUI itself runs the model."""
-        self._open_run().leave_to_comfyui(model, reason, warning)
+        self._open_run().leave_to_comfyui(model, reason)
 
     def note_step_in_comfyui(self, step: int, seconds: float) -> None:
         if self.run:
             self.run.note_step_in_comfyui(step, seconds)
 
-    def note_warning(self, text: str) -> None:
-        if self.run:
-            self.run.note_warning(text)
+    def note_warning(self, text: str, prompt_id: str | None) -> bool:
+        """Return whether the run in progress, or else the prompt, has not had this warning yet."""
+        if self.run and self.run.is_running:
+            return self.run.note_warning(text)
+        history = self._written
+        if history.warned_prompt != prompt_id:
+            history.warnings, history.warned_prompt = WarningList(), prompt_id
+        return history.warnings.add(text)
+
+    def give_up_plan(self) -> None:
+        """What has been warned of under the run's plan need not hold for its next one."""
+        if self.run and self.run.is_running:
+            self.run.give_up_plan()
 
     def note_proof(self, is_verified: bool, text: str) -> None:
         if self.run:
@@ -165,6 +178,7 @@ class Status:
             run=runs[-1].snapshot() if runs else None,
             runs=[run.summary() for run in runs],
             last_error=self.history.error,
+            warnings=self.history.warnings.listed(),
         )
 
     def _open_run(self) -> RunRecord:

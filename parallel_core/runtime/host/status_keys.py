@@ -83,3 +83,4 @@ class Snapshot(TypedDict):
     run: RunStatus | None
     runs: list[RunSummary]
     last_error: ErrorStatus | None
+    warnings: list[str]

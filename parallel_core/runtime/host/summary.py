@@ -32,19 +32,12 @@ def log_run(job: Job, reports: list[RunReport]) -> None:
         "".join(f"; {count} of the workers idled, as {cause}" for cause, count in idle.items()),
     )
     if job.plan.compile and not first["compiled"]:
-        log.warning("Distri: no block ran compiled, for a patch, offload or the compiler")
+        log.warning(
+            "Distri: TorchCompileModel had no effect. Blocks run uncompiled beside another node's "
+            "patch, under offload, or if the compiler fails"
+        )
     if first["cache"]:
         log.info("Distri: %s", first["cache"])
-
-
-def warning_of_idle_half(job: Job, reports: list[RunReport]) -> str | None:
-    """Say so if CFG parallel has gained nothing. Only the end shows that, as CFG may vary."""
-    if not (idle := _idle_workers(job, reports)[_NO_PROMPT]):
-        return None
-    return (
-        f"CFG parallel left {idle} of the {len(reports)} cards idle, as {_NO_PROMPT}, which is "
-        "always so at CFG 1. Distri Auto Parallel finds a split that uses them."
-    )
 
 
 def _idle_workers(job: Job, reports: list[RunReport]) -> Counter[str]:

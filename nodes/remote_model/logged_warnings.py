@@ -1,0 +1,42 @@
+"""The one road from the log to the status. To warn in both, code calls `log.warning`.
+
+A warning goes to the run in progress, or else to its prompt, and the log gets it once for either.
+So one whose cause recurs may be logged at every call, and by every rank. One that is logged under
+a plan is taken to be about that plan.
+"""
+
+import logging
+import re
+
+from ...parallel_core.runtime.host.status import Status
+from ...parallel_core.runtime.payloads import NOT_OURS
+from .running_prompt import running_node_id, running_prompt_id
+
+_SENDER = re.compile(r"^(Distri( worker \d+)?: )+")
+
+log = logging.getLogger("distri")
+
+
+def show_in(status: Status) -> None:
+    """From now on the status has all of Distri's warnings, and what else a run's node warns of."""
+
+    def note_ours(record: logging.LogRecord) -> bool:
+        if record.levelno < logging.WARNING:
+            return logging.root.isEnabledFor(record.levelno)
+        prompt_id = running_prompt_id()
+        is_new = status.note_warning(_SENDER.sub("", record.getMessage()), prompt_id)
+        return (is_new or prompt_id is None) and logging.root.isEnabledFor(record.levelno)
+
+    class NoteOthers(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            is_in_run = status.run and status.run.is_running and running_node_id()
+            if is_in_run and record.name != log.name:
+                try:
+                    status.note_warning(NOT_OURS + record.getMessage(), running_prompt_id())
+                except (TypeError, ValueError):  # Another pack's faulty message must end no run.
+                    self.handleError(record)
+
+    # Under --verbose ERROR no warning would be made at all. The filter keeps them out of that log.
+    log.setLevel(min(log.getEffectiveLevel(), logging.WARNING))
+    log.addFilter(note_ours)
+    logging.root.addHandler(NoteOthers(logging.WARNING))
