@@ -60,7 +60,11 @@ def fitted(patches: Patches, weights: Mapping[str, Tensor]) -> Fitted:
         return Fitted(rows, ())
     named, others = ", ".join(layers[:_LAYERS_NAMED]), len(layers) - _LAYERS_NAMED
     named += f" and {others} more" if others > 0 else ""
-    return Fitted(rows, (f"A LoRA or merge has another shape for {named}, and is skipped there",))
+    warning = (
+        f"A LoRA or merge has another shape for {named}, and is skipped there. If the picture "
+        "lacks its effect, use one that was made for this model"
+    )
+    return Fitted(rows, (warning,))
 
 
 def patched_by_stock(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
