@@ -1,10 +1,11 @@
 """Puts back what sampling changes beside its result, so that the next run finds it as it was."""
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from types import FunctionType, MethodType, ModuleType
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +14,6 @@ from comfy.model_patcher import ModelPatcher
 from ...parallel_core import nested
 from ..remote_model.running_prompt import server
 
-_Undo = Callable[[], None]
 # ComfyUI changes the first three as it loads a model, and the others belong to no one node.
 _NOT_A_NODES = (ModelPatcher, torch.nn.Module, torch.Tensor, ModuleType, type)
 
@@ -37,43 +37,43 @@ def restoring_variables(additions: object) -> Iterator[None]:
     its momentum, and caches with their number of steps.
     """
     with ExitStack() as stack:
+        seen: set[int] = set()
         for addition in nested.leaves(additions):
-            for undo in _undos(addition):
-                stack.callback(undo)
+            _save(addition, stack, seen)
         yield
 
 
-def _undos(value: object) -> Iterator[_Undo]:
-    if isinstance(value, MethodType):
-        yield from _undos(value.__self__)
-    elif isinstance(value, partial):
-        for part in (value.func, *value.args, *value.keywords.values()):
-            yield from _undos(part)
+def _save(value: Any, stack: ExitStack, seen: set[int], opens_objects: bool = True) -> None:
+    """An object's attributes are saved, but not those of the objects that it refers to."""
+    if id(value) in seen or isinstance(value, _NOT_A_NODES) or value is server():
+        return
+    parts: list[object] = []
+    if type(value) in (dict, list):
+        stack.callback(_refill, value, value.copy())
+        parts = list(value.values() if isinstance(value, dict) else value)
     elif isinstance(value, FunctionType):
         for cell in value.__closure__ or ():
             with suppress(ValueError):  # The variable has no value yet.
-                yield partial(setattr, cell, "cell_contents", cell.cell_contents)
-                yield from _undos_of_variable(cell.cell_contents)
+                parts.append(cell.cell_contents)
+                stack.callback(setattr, cell, "cell_contents", cell.cell_contents)
+    elif isinstance(value, MethodType):
+        parts = [value.__self__]
+    elif isinstance(value, partial):
+        parts = [value.func, *value.args, *value.keywords.values()]
+    elif opens_objects and hasattr(value, "__dict__"):
+        parts, opens_objects = [vars(value)], False
     else:
-        yield from _undos_of_variable(value)
-
-
-def _undos_of_variable(value: object) -> Iterator[_Undo]:
-    """Save an object's attributes, and go no further into other objects, which may be shared."""
-    if isinstance(value, _NOT_A_NODES) or value is server():
         return
-    attributes = getattr(value, "__dict__", {})
-    for container in (value, attributes, *attributes.values()):
-        if type(container) in (dict, list):
-            yield partial(_refill, container, container.copy())
+    seen.add(id(value))
+    for part in parts:
+        _save(part, stack, seen, opens_objects)
 
 
-def _refill(container: dict[object, object] | list[object], contents: object) -> None:
-    if isinstance(container, dict):
-        assert isinstance(contents, dict)
-        for key in container.keys() - contents.keys():
-            del container[key]
-        container.update(contents)
-    else:
-        assert isinstance(contents, list)
+def _refill(container: Any, contents: Any) -> None:
+    """Another thread may be reading it, so it is never emptied."""
+    if isinstance(container, list):
         container[:] = contents
+        return
+    for key in container.keys() - contents.keys():
+        del container[key]
+    container.update(contents)

@@ -12,6 +12,7 @@ from comfy.model_patcher import create_model_options_clone
 from comfy.patcher_extension import WrapperExecutor, WrappersMP, add_wrapper_with_key
 from torch import Tensor
 
+from ..remote_model.comfy_types import Options
 from ..remote_model.recording import WRAPPER, Recording
 from .peak_memory import Peaks
 from .saved_state import restoring_random_states, restoring_variables
@@ -56,15 +57,19 @@ class Repeat:
         recording, guider = self.recording, copy.copy(self.recording.guider)
         patcher = guider.model_patcher
         guider.model_options = options = create_model_options_clone(recording.owner.model_options)
-        options["transformer_options"]["wrappers"][WrappersMP.OUTER_SAMPLE][WRAPPER] = []
-        add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, WRAPPER, self._as_recorded, options, True)
-        add_wrapper_with_key(WrappersMP.SAMPLER_SAMPLE, WRAPPER, self._sample, options, True)
         additions = [options, patcher.wrappers, patcher.callbacks, patcher.object_patches]
         with (
             restoring_random_states(patcher.load_device),
             restoring_variables([*additions, recording.sampler, guider]),
         ):
+            self._add_wrappers(options)
             guider.sample(recording.noise, recording.latent, recording.sampler, recording.sigmas)
+
+    def _add_wrappers(self, options: Options) -> None:
+        """The first takes the place of the wrapper that records, which is the outermost."""
+        options["transformer_options"]["wrappers"][WrappersMP.OUTER_SAMPLE][WRAPPER] = []
+        add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, WRAPPER, self._as_recorded, options, True)
+        add_wrapper_with_key(WrappersMP.SAMPLER_SAMPLE, WRAPPER, self._sample, options, True)
 
     def _as_recorded(self, executor: WrapperExecutor, *_: object, **__: object) -> Tensor:
         """Give on the recorded arguments, as ComfyUI's preparing them twice would change a mask."""

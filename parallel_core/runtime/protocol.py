@@ -234,6 +234,10 @@ class Requests(Protocol):
         """Return what this worker holds, and free nothing."""
 
     @_request()
+    def take_peak_memory(self) -> int | None:
+        """Return the most that this worker has held on its GPU since the last such request."""
+
+    @_request()
     def trim(self, *, model: ModelId) -> MemoryUse:
         """Free the graphs, stale buffers and caches. The weights stay."""
 

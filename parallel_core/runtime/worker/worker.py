@@ -25,7 +25,7 @@ from ...engine.engine import Engine, RunRecord
 from ...engine.model_plan import ModelPlan, sharding_for
 from ...engine.sdpa_autotune import FastestAttention
 from ...hardware.gpus import free_on_card
-from ...hardware.memory import return_freed_ram
+from ...hardware.memory import return_freed_ram, take_peak_reserved
 from ...layers.attention import OVERRIDE
 from ...layers.batch_padding import BatchPadding
 from ...layers.branch_state import StepInfo
@@ -328,6 +328,9 @@ class Worker(Requests):
             held = torch.cuda.memory_reserved() - others
         free, peak = free_on_card(self._device), torch.cuda.max_memory_allocated()
         return MemoryUse(held=held, others=others, free=free, peak=peak)
+
+    def take_peak_memory(self) -> int | None:
+        return take_peak_reserved(self._device)
 
     def trim(self, model: ModelId) -> MemoryUse:
         self._close_engine(model)
