@@ -95,7 +95,7 @@ class DistriVAEDecode:
                 return _decode(host, vae, latent, chosen, node_id)
             except _CannotSplit as reason:
                 log.warning("Distri: ComfyUI decodes this on one device, since %s", reason)
-                host.comfy.show_plan([node_id], f"Not split, since {reason}")
+                host.show_plan([node_id], f"Not split, since {reason}")
             return vae.decode(latent)
 
         with host.session.status.noting_errors():
@@ -154,7 +154,7 @@ def _decode(
     model, dtype = vae.first_stage_model, common_vae_dtype(vae, devices)
     divide = _by_tiles if decodes_in_tiles(model) else _by_bands
     division = divide(host, vae, latent[:1], devices, dtype)
-    host.comfy.show_plan([node_id], f"{division.parts} on {', '.join(devices)}")
+    host.show_plan([node_id], f"{division.parts} on {', '.join(devices)}")
     needs = [size + comfy.model_management.module_size(model) for size in division.sizes]
     outline = outline_of(model)
     name = (_vae_ids.setdefault(model, next(_new_ids)), dtype, hash(outline))

@@ -13,10 +13,15 @@ import urllib.error
 import urllib.parse
 import urllib.request
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict
 
 # ComfyUI is on this machine or in its network, so no proxy is asked.
 _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+_WITHOUT_RUN = {
+    "cached": "ComfyUI answered from its cache",
+    "decoded": "only Parallel VAE Decode used Distri",
+    "unused": "no sampler used Distri",
+}
 
 
 class Node(TypedDict):
@@ -117,13 +122,33 @@ def save(server: str, outputs: Outputs, folder: Path) -> None:
                 print(f"Saved {path}")
 
 
-def print_plan(server: str) -> None:
-    if run := json.loads(fetch(f"{server}/distri/status"))["run"]:
-        devices = ", ".join(part["device"] for part in run["split"])
-        plan = f"{run['plan']} on {devices}" if devices else run["plan"]
-        print(f"Plan: {plan} ({'exact' if run['exact'] else 'approximate'})")
-        for remark in filter(None, (run["reason"], run["warning"])):
-            print(remark)
+def print_plan(server: str, prompt_id: str) -> None:
+    """Tell of this prompt's runs. The status's last run may be an earlier prompt's."""
+    status = json.loads(fetch(f"{server}/distri/status"))
+    for run in status["runs"]:
+        if run["prompt_id"] == prompt_id:
+            print("\n".join(account_of(run)))
+    last = status["last_prompt"]
+    if last and last["prompt_id"] == prompt_id and last["distri"] in _WITHOUT_RUN:
+        print(f"Plan: none, as {_WITHOUT_RUN[last['distri']]}")
+
+
+def account_of(run: dict[str, Any]) -> list[str]:
+    """The label tells what this run did, which may be less than its plan allows."""
+    remarks, label = [*run["approximations"]], "exact"
+    if run["approximations"]:
+        label = "approximate"
+    elif run["skipped_elsewhere"]:
+        label = "exact in the steps that were computed"
+    elif not run["exact"]:
+        label = "exact in this run, though the plan may approximate"
+    if skipped := run["skipped_elsewhere"]:
+        remarks.append(
+            f"Another node, such as EasyCache, skipped {skipped} of {run['step']} steps."
+        )
+    plan = f"{run['plan']} on {', '.join(run['devices'])}" if run["devices"] else run["plan"]
+    remarks += filter(None, [run["reason"], *run["warnings"]])
+    return [f"Plan: {plan} ({label})", *remarks]
 
 
 def main() -> None:
@@ -144,7 +169,7 @@ def main() -> None:
         if refused:  # Say so now, since the rest may take long, or fail too.
             print(refused, file=sys.stderr, flush=True)
         save(server, wait(server, prompt_id), arguments.out)
-        print_plan(server)
+        print_plan(server, prompt_id)
     except urllib.error.HTTPError as error:
         raise SystemExit(f"{error.url} answered {error.code} {error.reason}.") from None
     except (urllib.error.URLError, ConnectionError, TimeoutError) as error:

@@ -11,7 +11,7 @@ from comfy.model_patcher import ModelPatcher
 from ...parallel_core.comfyui.setup import HostDescription, describe_host
 from ...parallel_core.hardware.devices import machine_of
 from ...parallel_core.hardware.gpus import counts_other_processes
-from .running_prompt import server
+from .running_prompt import running_prompt_id, server
 
 
 @dataclass(frozen=True)
@@ -50,11 +50,12 @@ class ComfyAdapter:
         """From now on, never unload these models for a worker, and leave memory free for them."""
         self._host_models = host_models
 
-    def show_plan(self, node_ids: Sequence[str | None], text: str) -> None:
-        """Have the page show `text` on the nodes with those ids."""
-        known_ids = [node_id for node_id in node_ids if node_id]
-        if (page := server()) and known_ids:
-            page.send_sync("distri.plan", {"nodes": known_ids, "text": text}, page.client_id)
+    def show_plan(self, node_ids: Sequence[str | None], text: str, run_id: int | None) -> None:
+        """Other workflows have nodes with the same ids, so the page needs the prompt's too."""
+        nodes = [node_id for node_id in node_ids if node_id]
+        if (page := server()) and nodes:
+            ids = {"prompt_id": running_prompt_id(), "run_id": run_id}
+            page.send_sync("distri.plan", {"nodes": nodes, "text": text, **ids}, page.client_id)
 
     def describe(self) -> HostDescription:
         return describe_host()

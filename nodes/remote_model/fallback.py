@@ -27,7 +27,7 @@ from .auto_plan import NoPlanFits
 from .host_weights import HostWeights
 from .lora_shapes import UnfitLora
 from .refusals import RefusedUnderAnyPlan
-from .run import LoadedClone, Run
+from .run import LoadedClone
 from .running_prompt import running_node_id
 from .stock_network import StockNetwork
 from .workflow_key import WorkflowKey, prompt_has_auto, workflow_key
@@ -164,7 +164,7 @@ class Fallback:
                 try:
                     with self._status.holding_back_errors(), self._naming_loras():
                         if has_failed and not is_load and (run := self._remote.run):
-                            self._plan_anew(run)
+                            run.plan_anew(self._remote.clone)
                             restore_hooks()
                         return in_workers()
                 except Exception as error:
@@ -300,10 +300,6 @@ class Fallback:
         if limit.level is Level.COMFYUI:
             self._enter_comfyui(limit.message)
 
-    def _plan_anew(self, run: Run) -> None:
-        with self._status.continuing():
-            run.plan_anew(self._remote.clone)
-
     def _enter_comfyui(self, message: str) -> None:
         """Free the workers' memory, and give the host weights that ComfyUI can load."""
         remote, patcher = self._remote, self._patcher
@@ -314,10 +310,9 @@ class Fallback:
         other_weights = None if self.is_in_comfyui else self._weights_in_place_of_file()
         notice = patcher.notice_of(message)
         notice.announce(self._host, patcher.load_device)
-        with self._status.continuing():
-            remote.leave_workers()
-            if self._sampling:
-                notice.begin_run(self._status)
+        remote.leave_workers()
+        if self._sampling or self._status.awaits_plan:
+            notice.begin_run(self._status, patcher.load_device)
         if not self.is_in_comfyui:
             with remote.write_guard.lifted():
                 patcher.unpatch_model()

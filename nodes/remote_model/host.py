@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -40,6 +41,12 @@ class HostServices:
     def joined_devices(self) -> list[RemoteDevice]:
         """The devices that other machines offer at this moment."""
         return self.hub.devices if self.hub else []
+
+    def show_plan(self, node_ids: Sequence[str | None], text: str) -> None:
+        """Have the page show `text` on the nodes with those ids, unless a comparison is running."""
+        status = self.session.status
+        if not status.is_aside:
+            self.comfy.show_plan(node_ids, text, status.open_run.id if status.open_run else None)
 
 
 _host: HostServices | None = None
@@ -85,11 +92,11 @@ def _listen(comfy: ComfyAdapter, session: Session) -> Hub | None:
         return None
     try:
         address, our_versions = parse_address(setting), versions(Path(comfy.describe()["root"]))
-        hub = Hub(address, read_secret(), our_versions, session.status.note_error)
+        hub = Hub(address, read_secret(), our_versions, session.status.note_lasting_error)
     except (ValueError, OSError) as error:  # The workers on this machine are still usable.
         text = f"DISTRI_LISTEN is set, but no machine can join: {error}"
         log.error("Distri: %s", text)
-        session.status.note_error(text)
+        session.status.note_lasting_error(text)
         return None
     log.info("Distri: other machines can join at %s. The network must be a trusted one", setting)
     return hub

@@ -29,7 +29,7 @@ def show_in(status: Status) -> None:
 
     class NoteOthers(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            is_in_run = status.run and status.run.is_running and running_node_id()
+            is_in_run = status.open_run and running_node_id()
             if is_in_run and record.name != log.name:
                 try:
                     status.note_warning(NOT_OURS + record.getMessage(), running_prompt_id())

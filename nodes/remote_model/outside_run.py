@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import comfy.model_management
 from torch import nn
 
+from ...parallel_core import nested
 from ...parallel_core.hardware.devices import machine_of
 from ...parallel_core.nested import Inputs
 from ...parallel_core.plan import Plan
@@ -33,6 +34,8 @@ def call_outside_run(session: Session, model: RunModel, job: Job, inputs: Inputs
     job = model.inference.with_policy(job)
     model_plan = model.model_plans.checked(job.plan)
     model.inference.end_run()
+    if session.status.awaits_plan:
+        session.status.begin(job, pictures=len(nested.tensors(inputs)[0]))
     call, chunks = CallBuilder(model_plan).build(job, inputs), chunks_in(inputs)
     router = BatchRouter(partial(send_calls, session), model_plan.has_written_policy)
     proofs = RunProofs(model.prover, model.model_plans, session.status)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ...parallel_core.comfyui import loader
 from ...parallel_core.comfyui.source import Source
-from . import lora_shapes
+from . import lora_shapes, run_tracking
 from .comfy_types import Options, StepConds
 from .host import HostServices
 from .host_weights import HostWeights
@@ -83,6 +83,7 @@ def report_copy(copy: ModelPatcher, host: HostServices, notice: StockNotice) -> 
 
 def _add_reports(patcher: ModelPatcher, passed: _PassedOn) -> None:
     patcher.set_attachments(_KEY, passed)
+    run_tracking.track_runs_of(patcher, passed.host.session.status, passed.notice.model)
     # This goes into the options, which are all that DualModelGuider takes of a second model.
     add_wrapper_with_key(WrappersMP.PREPARE_SAMPLING, _KEY, _begin_run, patcher.model_options, True)
     patcher.add_wrapper_with_key(WrappersMP.CALC_COND_BATCH, _KEY, _evaluate)
@@ -115,16 +116,14 @@ def _begin_run(
     passed: _PassedOn | None = patcher.get_attachment(_KEY)
     if passed is None:  # A guider gave our options to another model.
         return executor(patcher, *args, **kwargs)
-    status = passed.host.session.status
+    run_tracking.note_preparation(patcher)
     if not passed.has_auto:
-        status.note_error(passed.notice.message)
         raise ValueError(passed.notice.message)
     passed.notice.announce(passed.host, patcher.load_device)
     for warning in lora_warnings_of(patcher):
         log.warning("Distri: %s", warning)
-    prepared = executor(patcher, *args, **kwargs)
-    passed.notice.begin_run(status)
-    return prepared
+    passed.notice.begin_run(passed.host.session.status, patcher.load_device)
+    return executor(patcher, *args, **kwargs)
 
 
 def _evaluate(
@@ -144,4 +143,4 @@ def _evaluate(
 
 
 def _end_run(patcher: ModelPatcher) -> None:
-    patcher.get_attachment(_KEY).host.session.status.end()
+    run_tracking.note_cleanup(patcher.get_attachment(_KEY).host.session.status)

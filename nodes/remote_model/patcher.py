@@ -21,7 +21,16 @@ from ...parallel_core.hardware.devices import machine_of
 from ...parallel_core.plan import Plan, describe
 from ...parallel_core.runtime.host.session import Session
 from ...parallel_core.runtime.job import Job
-from . import compiling, dtypes, lora_shapes, node_names, object_patches, passed_on, refusals
+from . import (
+    compiling,
+    dtypes,
+    lora_shapes,
+    node_names,
+    object_patches,
+    passed_on,
+    refusals,
+    run_tracking,
+)
 from .denoiser import RemoteDenoiser
 from .fallback import Fallback
 from .host import HostServices
@@ -357,6 +366,7 @@ class RemotePatcher(GGUFPatcher):
     def cleanup(self) -> None:
         super().cleanup()
         self.remote.end_run()
+        run_tracking.note_cleanup(self._session.status)
         # ComfyUI may have unloaded the model in mid-run, unaware that the next call reloaded it.
         if not any(self.is_clone(other) for other in comfy.model_management.loaded_models()):
             self._release()
@@ -378,6 +388,7 @@ class RemotePatcher(GGUFPatcher):
 
     def _add_settings_and_wrappers(self) -> None:
         self.set_attachments(_KEY, Settings())
+        run_tracking.track_runs_of(self, self._session.status, Path(self.remote.source.path).name)
         # This goes into the options, which are all that DualModelGuider takes of a second model.
         add_wrapper_with_key(
             WrappersMP.PREPARE_SAMPLING, _KEY, prepare_sampling, self.model_options, True

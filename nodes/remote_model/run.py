@@ -406,7 +406,7 @@ class Run:
         return obstacle
 
     def _show_plan(self, advice: Advice | None = None) -> None:
-        """Start the panel's record of the run afresh, with the job as it is now."""
+        """Give the panel's record of the run the job as it is now."""
         self._session.status.begin(self.job, advice, pictures=self.latent_shape[0])
         self._warn_of_hook_loras()
 
@@ -419,8 +419,7 @@ class Run:
         line = f"{describe(job.plan)} on {', '.join(job.devices)}"
         if self._clone.auto and (cause := self._model.planner.forced_by):
             line = f"{line}. {cause}"
-        if not self._session.status.is_aside:
-            self._host.comfy.show_plan(self._clone.node_ids, line)
+        self._host.show_plan(self._clone.node_ids, line)
         self._reservation.load(job, self._model_plan, self._budget, self._budget.state_bytes())
 
     def _plan_again(self) -> None:

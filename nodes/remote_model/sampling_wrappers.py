@@ -11,7 +11,7 @@ from comfy.patcher_extension import WrapperExecutor
 from torch import Tensor
 
 from ...parallel_core.hardware.devices import machine_of
-from . import controlnet, second_models
+from . import controlnet, run_tracking, second_models
 from .comfy_types import CondsByPrompt, Options
 from .controlnet_shared_layers import load_shared_layers
 
@@ -31,6 +31,7 @@ def prepare_sampling(
     """Begin a run. No other place before a run sees both the conditioning and the latent's size."""
     if not hasattr(patcher, "remote"):  # A guider gave our options to another model.
         return executor(patcher, *args, **kwargs)
+    run_tracking.note_preparation(patcher)
     return _run_innermost(executor, _begin_run, patcher, *args, **kwargs)
 
 

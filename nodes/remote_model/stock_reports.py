@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -15,6 +15,7 @@ from .call_builder import step_info_of
 from .comfy_types import Options
 from .host import HostServices
 from .settings import Settings
+from .stock_calls import watching_calls
 
 log = logging.getLogger("distri")
 
@@ -39,11 +40,10 @@ class StockNotice:
         """Warn in the log, and show the line on the nodes."""
         host.session.status.give_up_plan()
         log.warning("Distri: %s", self._warning)
-        if not host.session.status.is_aside:
-            host.comfy.show_plan(self.node_ids, f"{STOCK_COMFYUI} on {device}. {self._limit.cause}")
+        host.show_plan(self.node_ids, f"{STOCK_COMFYUI} on {device}. {self._limit.cause}")
 
-    def begin_run(self, status: Status) -> None:
-        status.begin_in_comfyui(self.model, self._limit.reason)
+    def begin_run(self, status: Status, device: object) -> None:
+        status.begin_in_comfyui(self.model, self._limit.reason, str(device))
 
     @property
     def _limit(self) -> Limit:
@@ -69,10 +69,14 @@ def nodes_for_workers(settings: Settings, model_options: Options) -> tuple[str, 
 @contextmanager
 def timing_step(status: Status, sigma: Tensor, model_options: Options) -> Iterator[None]:
     """Add the evaluation of a step's prompts to the status, if ComfyUI itself runs the model."""
-    started = time.perf_counter()
-    yield
-    if status.runs_in_comfyui:
+    started, was_in_comfyui = time.perf_counter(), status.runs_in_comfyui
+    with watching_calls(model_options) if was_in_comfyui else nullcontext() as watch:
+        yield
+    if (run := status.open_run) and status.runs_in_comfyui:
         # This reads sigma, and so waits for the GPU. Only then is the time taken.
         options = model_options.get("transformer_options", {}) | {"sigmas": sigma}
-        step = step_info_of(options, run_id=0).step
-        status.note_step_in_comfyui(step, time.perf_counter() - started)
+        step_info = step_info_of(options, run_id=0)
+        run.progress.note_sending(step_info)
+        if watch is None or watch.has_reached_model:
+            run.progress.note_call()
+        run.note_step_in_comfyui(step_info.step, time.perf_counter() - started)

@@ -19,7 +19,7 @@ from ..env import wants_eager
 from ..layers.branch_state import Signature, StepInfo
 from ..layers.compiled import COMPILER
 from ..nested import Inputs
-from ..plan import Plan
+from ..plan import Plan, compression_of
 from . import stack_replay
 from .cuda_graphs import Capture, CudaCapture, GraphRunner
 from .mode import ExecutionMode
@@ -77,6 +77,7 @@ class Engine:
                 self.run_eagerly(reason)
         policy = self.model_plan.policy
         self._replayed_blocks = stack_replay.blocks_to_replay(model.network, policy)
+        self._compresses = compression_of(plan) != "none"
         self.record = RunRecord()
         self._last_mode = ExecutionMode().name
         self._image_tokens: int | None = None
@@ -121,6 +122,8 @@ class Engine:
     def last_call(self) -> CallStats:
         return {
             "skipped": self._last_mode == "skipped",
+            "stale": self._last_mode == "stale",
+            "compressed": self._last_mode in ("exact", "stale") and self._compresses,
             "image_tokens": self._image_tokens,
             "traffic": vars(self._traffic.get(self._last_mode, Traffic())),
             "eager_because": self._graphs.eager_because,

@@ -76,14 +76,14 @@ def routes_of(server):
     server.run(server.graph(WAN, [sequence(2)], reports=False))
     routes = server.request("/testing/server")["routes"]
     described = {route: {} for route in routes if " /distri" in route}
-    return described | {"GET /distri/status": _keys(server.status())}
+    return described | {"GET /distri/status": keys_of(server.status())}
 
 
-def _keys(value):
+def keys_of(value):
     """Return the nested keys of a JSON value. A list stands for its first item."""
     if isinstance(value, list):
-        return _keys(value[0]) if value else {}
-    return {key: _keys(item) for key, item in value.items()} if isinstance(value, dict) else {}
+        return keys_of(value[0]) if value else {}
+    return {key: keys_of(item) for key, item in value.items()} if isinstance(value, dict) else {}
 
 
 def breaches(old, new, path=()):

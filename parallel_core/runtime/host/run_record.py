@@ -2,11 +2,11 @@
 
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from ...comm.group import Traffic
 from ...plan import DEGREES, describe, is_exact, layout_of, split_pictures, token_ratios, tp_ratios
@@ -15,7 +15,9 @@ from ...planning.cost import waiting_seconds
 from ...planning.machine import Link
 from ..job import Job
 from ..payloads import CallResult
+from .approximations import Approximations
 from .comparison_subject import Subject
+from .run_progress import Progress
 from .status_keys import (
     NO_PLAN,
     STOCK_COMFYUI,
@@ -27,7 +29,22 @@ from .status_keys import (
 )
 from .warning_list import WarningList
 
+OriginKind = Literal["sampler", "preparation", "calls", "mistake"]
+
 _STEPS_KEPT = 1000
+
+
+class Origin(NamedTuple):
+    """What has begun a record.
+
+    Attributes:
+        kind: A stock sampler; a node that prepares to sample by itself; one that just calls the
+            model; or an error that has come before any of these.
+    """
+
+    kind: OriginKind
+    prompt_id: str | None = None
+    node_id: str | None = None
 
 
 @dataclass
@@ -38,6 +55,8 @@ class PlanRecord:
     is_exact: bool = True
     degrees: dict[str, int] = field(default_factory=lambda: dict.fromkeys(DEGREES, 1))
     split: list[RankShare] = field(default_factory=list)
+    devices: list[str] = field(default_factory=list)
+    working: frozenset[int] = frozenset()  # These index the devices that have had a call.
     reason: str | None = None
     predicted_speedup: float | None = None
     measured_speedup: float | None = None
@@ -59,13 +78,14 @@ class RunRecord:
     The thread that executes prompts writes it. Any thread may read it, without a lock.
     """
 
-    def __init__(self, number: int, model: str = "") -> None:
-        self.id, self.model = number, model
+    def __init__(self, number: int, model: str, origin: Origin) -> None:
+        self.id, self.model, self.origin = number, model, origin
         self.outcome: Outcome = "running"
         self.error: str | None = None
         self.plan = PlanRecord()
-        self._warnings = WarningList()
-        self._started, self._clock = time.time(), time.perf_counter()
+        self.progress = Progress()
+        self.started, self._clock = time.time(), time.perf_counter()
+        self._warnings, self._approximations = WarningList(), Approximations()
         self._seconds: float | None = None
         self._steps: deque[StepStatus] = deque(maxlen=_STEPS_KEPT)
         self._was_exact = True  # This is about the plans that have given the sampler a result.
@@ -81,17 +101,18 @@ class RunRecord:
             is_exact=is_exact(job.plan),
             degrees={name: getattr(job.plan, name) for name in DEGREES},
             split=[_share_of(job, rank, pictures) for rank in range(len(job.devices))],
+            devices=list(job.devices),
         )
         if advice:
             plan.reason, plan.predicted_speedup = advice.reason, advice.speedup
             plan.link = advice.option.machine.link_for(job.plan)
             plan.exposed = advice.option.prediction.exposed_fraction
             plan.is_streamed = advice.option.is_streamed
-        self.plan = plan
+        self._take(plan)
 
-    def leave_to_comfyui(self, model: str, reason: str) -> None:
+    def leave_to_comfyui(self, model: str, reason: str, device: str) -> None:
         self.model = model
-        self.plan = PlanRecord(name=STOCK_COMFYUI, reason=reason)
+        self._take(PlanRecord(name=STOCK_COMFYUI, reason=reason, devices=[device]))
 
     def give_up_plan(self) -> None:
         self._warnings.give_up_plan(self.plan.name)
@@ -107,9 +128,10 @@ class RunRecord:
         if self.plan.verified is not False:
             self.plan.verified, self.plan.proof = is_verified, text
 
-    def note_call(self, step: int, results: Sequence[CallResult], backend: str) -> None:
+    def note_call(self, step: int, by_rank: Mapping[int, CallResult], backend: str) -> None:
         """Add one call to its step, from the results of the ranks that ran it."""
-        plan, stats = self.plan, [result["stats"] for result in results]
+        plan, results = self.plan, by_rank.values()
+        stats = [result["stats"] for result in results]
         # The rank that waits least is the slowest, so what it waits for is the link.
         waiting = min(result["waited"] for result in results)
         if backend == "nccl" and plan.link:
@@ -117,12 +139,16 @@ class RunRecord:
             waiting = max(waiting_seconds(Traffic(**own["traffic"]), plan.link) for own in stats)
             waiting *= plan.exposed
             plan.waiting_is = "estimated"
+        is_skipped = all(own["skipped"] for own in stats)
+        self.progress.note_call(is_skipped)
+        plan.working |= frozenset(by_rank)
         if not any(result["rejection"] for result in results):
             self._was_exact &= plan.is_exact
+            self._approximations.add(self.progress.step, stats)
         entry, seconds = self._entry_for(step), max(result["seconds"] for result in results)
         entry["seconds"] += seconds
         entry["waiting"] += min(waiting, seconds)
-        entry["skipped"] &= all(own["skipped"] for own in stats)
+        entry["skipped"] &= is_skipped
         plan.eager_because = stats[0]["eager_because"]
         plan.fast_path = plan.eager_because is None
 
@@ -130,31 +156,41 @@ class RunRecord:
         entry = self._entry_for(step)
         entry["seconds"] += seconds
         entry["skipped"] = False
+        self.plan.working = frozenset({0})
+
+    def resume(self) -> None:
+        self.outcome, self.error, self._seconds = "running", None, None
 
     def end(self, outcome: Outcome, error: str | None = None) -> None:
-        self._seconds = time.perf_counter() - self._clock
+        """A later call only corrects the outcome."""
+        if self.is_running:
+            self._seconds = time.perf_counter() - self._clock
+            if outcome == "finished" and self.origin.kind == "sampler":
+                self.progress.finish()
         self.error, self.outcome = error, outcome
 
     def summary(self) -> RunSummary:
-        plan, outcome = self.plan, self.outcome
+        plan, outcome, progress = self.plan, self.outcome, self.progress
         warnings = self._warnings.listed(plan.name)
         return RunSummary(
             id=self.id,
+            prompt_id=self.origin.prompt_id,
             outcome=outcome,
             running=outcome == "running",
             error=self.error,
-            started=self._started,
+            started=self.started,
             seconds=self._seconds or time.perf_counter() - self._clock,
-            seconds_per_step=None,
-            step=self._steps[-1]["step"] + 1 if self._steps else 0,
-            total_steps=None,
+            seconds_per_step=progress.seconds_per_step,
+            step=progress.step,
+            total_steps=progress.total,
             model=self.model,
             plan=plan.name,
             degrees=plan.degrees,
-            working_cards=len(plan.split),
+            devices=plan.devices,
+            working_cards=len(self._working(plan)),
             exact=plan.is_exact and self._was_exact,
-            approximations=[],
-            skipped_elsewhere=0,
+            approximations=self._approximations.sentences(progress.step),
+            skipped_elsewhere=len(progress.skipped_elsewhere),
             verified=plan.verified,
             proof=plan.proof,
             reason=plan.reason,
@@ -169,7 +205,24 @@ class RunRecord:
 
     def snapshot(self) -> RunStatus:
         steps = [step.copy() for step in self._steps.copy()]
-        return RunStatus(**self.summary(), split=self.plan.split, steps=steps)
+        plan = self.plan
+        working = self._working(plan)
+        split = [share | {"idle": share["rank"] not in working} for share in plan.split]
+        return RunStatus(**self.summary(), split=split, steps=steps)
+
+    def _take(self, plan: PlanRecord) -> None:
+        if (plan.name, plan.devices) == (self.plan.name, self.plan.devices):
+            plan.working = self.plan.working
+        else:
+            self.progress.forget_times()
+        self.plan = plan
+
+    def _working(self, plan: PlanRecord) -> frozenset[int]:
+        """Until the first call, all cards that the plan gives a picture count."""
+        if plan.working or not self.is_running:
+            return plan.working
+        idle = {share["rank"] for share in plan.split if share["idle"]}
+        return frozenset(range(len(plan.devices))) - idle
 
     def _entry_for(self, step: int) -> StepStatus:
         if not self._steps or self._steps[-1]["step"] != step:
@@ -183,11 +236,13 @@ def _share_of(job: Job, rank: int, pictures: int) -> RankShare:
         return edges[index : index + 2]
 
     position = layout_of(job.plan).position(rank)
+    parts = [len(own) for own in split_pictures(job.plan, pictures)]
     return RankShare(
         rank=rank,
         device=job.devices[rank],
         half=position.cfg,
         tokens=span(token_ratios(job.plan), position.tokens),
         weights=span(tp_ratios(job.plan), position.tp),
-        pictures=span([len(own) for own in split_pictures(job.plan, pictures)], position.batch),
+        pictures=span(parts, position.batch),
+        idle=not parts[position.batch],
     )

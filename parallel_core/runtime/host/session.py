@@ -29,7 +29,7 @@ from .past_failures import PastFailures
 from .placement import WeightPlacement
 from .pool import CaptureError, Pool, WorkerError
 from .status import Status
-from .status_keys import Snapshot
+from .status_keys import PromptStatus, Snapshot
 from .summary import log_run
 from .unplaced_model import UnplacedModel
 from .worker_group import WorkerGroup
@@ -122,12 +122,12 @@ class Session:
             return min(self.spare_bytes(), available_ram() / len(self.worker_group.ranks))
         return self.spare_bytes()
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self, last_prompt: PromptStatus | None = None) -> Snapshot:
         """The body of the status route. Any thread may ask, and none waits for a worker."""
         held: Counter[int] = Counter()
         for placement in list(self._placements.values()):
             held.update({rank: used["held"] for rank, used in list(placement.memory.items())})
-        return self.status.snapshot(self._pool, held)
+        return self.status.snapshot(self._pool, held, last_prompt)
 
     # A run.
 
@@ -162,6 +162,7 @@ class Session:
         Returns each replica's output, or the `PatchRejected` that stopped it.
         """
         first = next(iter(parts.values()))
+        self.status.note_sending(first.step_info)
         with self._using_workers():
             pool, run = self._ensure_loaded(first.job)
             self.rounds += 1
@@ -169,7 +170,7 @@ class Session:
             requests = self._call_requests(run, parts, set().union(*pool.voting_groups))
             results = self._ask_for_call(pool, first, requests)
             self._note_seconds(results)
-            self.status.note_call(first.step_info.step, [*results.values()], pool.transport.backend)
+            self.status.note_call(first.step_info.step, results, pool.transport.backend)
             outputs: dict[int, object] = {}
             for replica, call in parts.items():
                 own = [results[rank] for rank in layout_of(call.job.plan).replica_ranks(replica)]
@@ -216,7 +217,6 @@ class Session:
     def finish(self) -> None:
         """End a run. After a failure or a cancel, this waits for no worker."""
         with self._using_workers():
-            self.status.end()
             self._close_unplaced()
             if self._run is None:
                 return

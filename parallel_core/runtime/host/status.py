@@ -1,8 +1,7 @@
 """What the workers are doing, and the records of their last runs."""
 
 import time
-from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 import psutil
@@ -10,34 +9,23 @@ import torch
 
 from ...hardware.memory import total_bytes
 from ...hardware.selection import name_of
+from ...layers.branch_state import StepInfo
 from ...planning.advice import Advice
 from ..job import Job
 from ..payloads import CallResult
 from .pool import Pool, WorkerError
-from .run_record import RunRecord
-from .status_keys import STOCK_COMFYUI, ErrorStatus, Snapshot, WorkerStatus
+from .run_history import RunHistory
+from .run_record import Origin, RunRecord
+from .status_keys import (
+    NO_PLAN,
+    STOCK_COMFYUI,
+    ErrorStatus,
+    Outcome,
+    PromptStatus,
+    Snapshot,
+    WorkerStatus,
+)
 from .warning_list import WarningList
-
-_RUNS_KEPT = 20
-
-
-class RunHistory:
-    """The last runs, oldest first, the last error, and a prompt's warnings outside its runs."""
-
-    def __init__(self) -> None:
-        self.runs: deque[RunRecord] = deque(maxlen=_RUNS_KEPT)
-        self.error: ErrorStatus | None = None
-        self.warnings = WarningList()
-        self.warned_prompt: str | None = None  # This is the id of the prompt that `warnings` has.
-
-    @property
-    def last(self) -> RunRecord | None:
-        return self.runs[-1] if self.runs else None
-
-    def add_run(self, model: str = "") -> RunRecord:
-        run = RunRecord(self.last.id + 1 if self.last else 1, model)
-        self.runs.append(run)
-        return run
 
 
 class Status:
@@ -55,7 +43,7 @@ class Status:
         self._activity = "idle"
         self._active_workers = 0  # The activity concerns the ranks below this number.
         self._holds_back_errors = False
-        self._continued: RunRecord | None = None
+        self._lasting_error: ErrorStatus | None = None
 
     @property
     def run(self) -> RunRecord | None:
@@ -63,12 +51,21 @@ class Status:
         return self._written.last
 
     @property
+    def open_run(self) -> RunRecord | None:
+        run = self.run
+        return run if run and run.is_running else None
+
+    @property
+    def awaits_plan(self) -> bool:
+        return self.open_run is not None and self.open_run.plan.name == NO_PLAN
+
+    @property
     def is_aside(self) -> bool:
         return self._written is not self.history
 
     @property
     def runs_in_comfyui(self) -> bool:
-        return self.run is not None and self.run.plan.name == STOCK_COMFYUI
+        return self.open_run is not None and self.open_run.plan.name == STOCK_COMFYUI
 
     @contextmanager
     def aside(self) -> Iterator[RunHistory]:
@@ -83,6 +80,8 @@ class Status:
     def doing(self, activity: str, workers: int) -> Iterator[None]:
         earlier = (self._activity, self._active_workers)
         self._activity, self._active_workers = activity, workers
+        if run := self.open_run:
+            run.progress.leave_step_untimed()
         try:
             yield
         finally:
@@ -106,34 +105,35 @@ class Status:
         finally:
             self._holds_back_errors = earlier
 
-    @contextmanager
-    def continuing(self) -> Iterator[None]:
-        """A plan that begins within this goes on with the run in progress."""
-        earlier = self.run if self.run and self.run.is_running else None
-        self._continued = earlier
-        try:
-            yield
-        finally:
-            self._continued = None
-
     def note_error(self, message: str) -> None:
-        self._written.error = ErrorStatus(message=message, time=time.time())
+        self._written.note_error(message)
+
+    def note_lasting_error(self, message: str | None) -> None:
+        """Keep an error that no good run mends, until None takes it back. Any thread may call."""
+        self._lasting_error = ErrorStatus(message=message, time=time.time()) if message else None
+
+    def open(self, model: str, origin: Origin) -> RunRecord:
+        """Begin a run's record. All notes go there until `end`."""
+        return self._written.add_run(model, origin)
+
+    def end(self, outcome: Outcome, error: str | None = None) -> None:
+        if run := self.open_run:
+            self._written.end(run, outcome, error)
 
     def begin(self, job: Job, advice: Advice | None = None, pictures: int = 1) -> None:
-        self._open_run().take_plan(job, advice, pictures)
+        """Record the plan that the run follows from now on."""
+        if run := self.open_run:
+            run.take_plan(job, advice, pictures)
 
-    def begin_in_comfyui(self, model: str, reason: str) -> None:
-        """Record that ComfyUI itself runs the model."""
-        self._open_run().leave_to_comfyui(model, reason)
-
-    def note_step_in_comfyui(self, step: int, seconds: float) -> None:
-        if self.run:
-            self.run.note_step_in_comfyui(step, seconds)
+    def begin_in_comfyui(self, model: str, reason: str, device: str) -> None:
+        """Record that ComfyUI itself runs the model from now on."""
+        if run := self.open_run:
+            run.leave_to_comfyui(model, reason, device)
 
     def note_warning(self, text: str, prompt_id: str | None) -> bool:
         """Return whether the run in progress, or else the prompt, has not had this warning yet."""
-        if self.run and self.run.is_running:
-            return self.run.note_warning(text)
+        if run := self.open_run:
+            return run.note_warning(text)
         history = self._written
         if history.warned_prompt != prompt_id:
             history.warnings, history.warned_prompt = WarningList(), prompt_id
@@ -141,23 +141,25 @@ class Status:
 
     def give_up_plan(self) -> None:
         """What has been warned of under the run's plan need not hold for its next one."""
-        if self.run and self.run.is_running:
-            self.run.give_up_plan()
+        if run := self.open_run:
+            run.give_up_plan()
 
     def note_proof(self, is_verified: bool, text: str) -> None:
-        if self.run:
-            self.run.note_proof(is_verified, text)
+        if run := self.open_run:
+            run.note_proof(is_verified, text)
 
-    def note_call(self, step: int, results: Sequence[CallResult], backend: str) -> None:
-        if self.run:
-            self.run.note_call(step, results, backend)
+    def note_sending(self, step_info: StepInfo) -> None:
+        if run := self.open_run:
+            run.progress.note_sending(step_info)
 
-    def end(self) -> None:
-        if self.run and self.run.is_running and not self._continued:
-            self.run.end("finished")
+    def note_call(self, step: int, by_rank: Mapping[int, CallResult], backend: str) -> None:
+        if run := self.open_run:
+            run.note_call(step, by_rank, backend)
 
-    def snapshot(self, pool: Pool | None, held: Mapping[int, int]) -> Snapshot:
-        """`held` is the bytes that each rank last had on its device."""
+    def snapshot(
+        self, pool: Pool | None, held: Mapping[int, int], prompt: PromptStatus | None = None
+    ) -> Snapshot:
+        """`held` is the bytes that each rank last had on its device. `prompt` is the last one."""
         if pool and pool.closed:
             pool = None
         workers = [
@@ -171,24 +173,25 @@ class Status:
             )
             for rank, (device, pid, is_alive) in enumerate(pool.workers if pool else [])
         ]
-        runs = self.history.runs.copy()
+        history = self.history
+        runs = history.runs.copy()
+        errors = [error for error in (history.error, self._lasting_error) if error]
+        has_warned = prompt is None or history.warned_prompt in (prompt["prompt_id"], None)
         return Snapshot(
             transport=pool.transport.name if pool else None,
             workers=workers,
             run=runs[-1].snapshot() if runs else None,
             runs=[run.summary() for run in runs],
-            last_error=self.history.error,
-            warnings=self.history.warnings.listed(),
+            last_prompt=prompt,
+            last_error=max(errors, key=lambda error: error["time"], default=None),
+            warnings=history.warnings.listed() if has_warned else [],
         )
-
-    def _open_run(self) -> RunRecord:
-        return self.run if self.run and self.run.is_running else self._written.add_run()
 
     def _state_of(self, rank: int) -> str:
         if rank < self._active_workers:
             return self._activity
-        run = self.run
-        return "sampling" if run and run.is_running and rank < len(run.plan.split) else "idle"
+        run = self.open_run
+        return "sampling" if run and rank < len(run.plan.split) else "idle"
 
 
 def _memory_of(device: str, pid: int, held: int) -> dict[str, int] | None:

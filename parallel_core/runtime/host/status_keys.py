@@ -23,10 +23,12 @@ class RankShare(TypedDict):
     tokens: list[float]  # This and `weights` are a start and an end, between 0 and 1.
     weights: list[float]
     pictures: list[float]  # So is this. Both are equal for a rank that gets no picture.
+    idle: bool
 
 
 class RunSummary(TypedDict):
     id: int
+    prompt_id: str | None
     outcome: Outcome
     running: bool
     error: str | None
@@ -38,6 +40,7 @@ class RunSummary(TypedDict):
     model: str
     plan: str
     degrees: dict[str, int]
+    devices: list[str]
     working_cards: int
     exact: bool
     approximations: list[str]
@@ -74,6 +77,7 @@ class ErrorStatus(TypedDict):
 
 
 class PromptStatus(TypedDict):
+    prompt_id: str
     distri: PromptUse
 
 
@@ -82,5 +86,6 @@ class Snapshot(TypedDict):
     workers: list[WorkerStatus]
     run: RunStatus | None
     runs: list[RunSummary]
+    last_prompt: PromptStatus | None
     last_error: ErrorStatus | None
     warnings: list[str]

@@ -32,9 +32,11 @@ class Hub:
         address: tuple[str, int],
         secret: bytes,
         versions: dict[str, str],
-        on_refusal: Callable[[str], None],
+        on_refusal: Callable[[str | None], None],
     ) -> None:
+        """`on_refusal` gets each refusal's reason, and None once that machine has joined."""
         self._secret, self._versions, self._on_refusal = secret, versions, on_refusal
+        self._refused: str | None = None  # This is the address of the last refusal.
         self._peers: dict[str, Peer] = {}
         self._lock, self._greetings = threading.Lock(), threading.Semaphore(_GREETINGS_AT_ONCE)
         self._listener = socket.create_server(address)
@@ -61,6 +63,7 @@ class Hub:
                 peer = self._admit(Channel(connection, self._secret, is_host=True))
             except Refused as error:
                 log.warning("Distri: %s", text := f"A machine at {address} was refused: {error}.")
+                self._refused = address
                 self._on_refusal(text)
                 return
             except (OSError, ValueError, LookupError, TypeError):
@@ -68,6 +71,8 @@ class Hub:
             finally:
                 self._greetings.release()
             log.info("Distri: %s has joined, with %s", peer.name, ", ".join(peer.devices))
+            if address == self._refused:
+                self._on_refusal(None)
             cause = peer.relay()
             with self._lock:
                 del self._peers[peer.name]
