@@ -42,6 +42,7 @@ from .reservation import LastStateBytes
 from .run import LoadedClone, Run
 from .shown_dtypes import show_dtypes
 from .stock_reports import timing_step
+from .work_facts import WorkDescriber
 from .write_guard import WriteGuard
 
 _model_ids = itertools.count()
@@ -67,6 +68,7 @@ class RemoteDenoiser:
         is_quantised = quantises_attention(host.comfy.describe()["flags"])
         self.prover = Prover(self.model_plans.network, host.session, host.verdicts, is_quantised)
         self.planner = AutoPlanner(base_model, loaded.dtypes, host, self.model_plans, is_quantised)
+        self.work = WorkDescriber(base_model, self.prover)
         self.inference = PolicyInference(denoiser, self.model_plans, self.planner)
         self.last_state_bytes: LastStateBytes = {}
         self._base_model = weakref.ref(base_model)
@@ -177,6 +179,8 @@ class RemoteDenoiser:
                     run.plan(step)
 
         def in_workers() -> list[Tensor]:
+            if self.run:
+                self.run.comparisons.note_step(conds, x, model_options)
             # The plan decides how ComfyUI batches the prompts, so it must come before that.
             if self.run and self.run.awaits_first_step:
                 self.fallback.attempt(plan, lambda: None)
@@ -247,6 +251,7 @@ class RemoteDenoiser:
     def _forward_in_workers(self, inputs: Inputs) -> object:
         run = self.run
         if run and run.awaits_first_step:  # This sampler calls the model without `evaluate`.
+            run.comparisons.note_call(inputs)
             run.plan(step_from_call(inputs))
         inputs = controlnet.with_deferred_arguments(inputs)
         if run:

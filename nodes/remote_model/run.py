@@ -53,8 +53,10 @@ from .policy_inference import PolicyInference, check_gain
 from .replacement_finder import ReplacementFinder
 from .replanning import Replanning
 from .reservation import LastStateBytes, Reservation
+from .run_comparisons import RunComparisons
 from .run_proofs import ProofFailed, RunProofs
 from .sending import send_calls
+from .work_facts import WorkDescriber
 
 log = logging.getLogger("distri")
 
@@ -87,6 +89,7 @@ class RunModel(Protocol):
     inference: PolicyInference
     last_state_bytes: LastStateBytes
     replacements: ReplacementFinder
+    work: WorkDescriber
 
     def model_plan(self, plan: Plan) -> ModelPlan: ...
 
@@ -119,6 +122,7 @@ class Run:
         self.phase = Phase.NEW
         self.conds = conds
         self.overrides = Overrides()
+        self.comparisons = RunComparisons(host, model.work)
         self._host, self._session, self._model, self._clone = host, host.session, model, clone
         self.latent_shape = tuple(latent_shape)
 
@@ -283,6 +287,8 @@ class Run:
                 self._replanning.after_lack_of_room(error)
                 self._plan_again()
                 return self.call(inputs)
+        self.comparisons.note_call(inputs)
+        self.comparisons.show(self.job, is_auto=self._clone.auto is not None)
         try:
             return self._router.call(call, chunks)
         except PlanChanged:
@@ -331,6 +337,7 @@ class Run:
             first_step,
             failures,
             chooses_micro_batches=clone.chooses_micro_batches,
+            measured=self.comparisons.measured(self.job, self._machine.names),
         )
 
     def _take(self, plan: Plan, devices: tuple[str, ...] = ()) -> bool:

@@ -38,18 +38,17 @@ class RunComparisons:
 
     def show(self, job: Job, is_auto: bool) -> None:
         """Give the status the measured gain of the job's plan, once for each plan of the run."""
-        run = self._status.run
-        if run is None or run.plan.subject or self._step is None:
+        run = self._status.open_run
+        if run is None or run.plan.subject or self._status.is_aside:
             return
         run.plan.subject = Subject(self._work_of(job), job.plan, job.devices)
         run.plan.measured_speedup = gain = self._stored.gain_of(run.plan)
         if gain and gain < CLEARLY_SLOWER and job.plan.world_size > 1 and not is_auto:
-            warning = (
-                f"This plan was measured at {gain:.2f} times the speed of stock ComfyUI on one "
-                "card. Distri Auto Parallel finds the fastest."
+            log.warning(
+                "Distri: this plan was measured at %.2f times the speed of stock ComfyUI on one "
+                "card. Distri Auto Parallel finds the fastest.",
+                gain,
             )
-            log.warning("Distri: %s", warning)
-            self._status.note_warning(warning)
 
     def _work_of(self, job: Job) -> WorkFacts:
         assert self._step

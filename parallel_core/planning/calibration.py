@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ..plan import Plan, splits_image
-from .choice import MARGIN, Option, seconds_to_beat
+from .choice import MARGIN, Option, preference, seconds_to_beat
 from .cost import predict
 from .machine import Machine
 from .measured_plan import MeasuredPlan
@@ -36,14 +36,14 @@ class Calibration:
     def measured(self) -> list[MeasuredPlan]:
         return [each.measured for each in self.checked]
 
-    def corrected(self, option: Option) -> Option:
+    def corrected(self, workload: Workload, option: Option) -> Option:
         """Give `option` its measured time, or else its predicted one on the same scale."""
         for each in self.checked:
             if each.measured.is_of(option.plan, option.machine.names, option.is_streamed):
                 return replace(option.scaled(each.factor), measured=each.measured)
         # Without this, each comparison that fell short would send Auto to the next untried split,
         # whose prediction is likely to be as wrong.
-        misses = [each.factor for each in self.checked if _trails(option, each.predicted)]
+        misses = [own.factor for own in self.checked if _trails(workload, option, own.predicted)]
         return option.scaled(max([self.one_card_factor, *misses]))
 
     def is_slower_than_one_card(self, option: Option) -> bool:
@@ -102,8 +102,16 @@ def _stock_factor(workload: Workload, machine: Machine, stock: float | None, dev
     return max(stock / eager.seconds, min(stock / worker.seconds, 1))
 
 
-def _trails(option: Option, measured: Option) -> bool:
-    """Whether `option` needs as many cards and the link as much, and is not clearly faster."""
+def _trails(workload: Workload, option: Option, measured: Option) -> bool:
+    """Whether `option` needs the cards and the link as much, and comes second by prediction."""
     own, other = option.plan, measured.plan
-    needs_as_much = own.world_size >= other.world_size and splits_image(own) >= splits_image(other)
-    return needs_as_much and MARGIN * seconds_to_beat(option) >= seconds_to_beat(measured)
+    if own.world_size < other.world_size or splits_image(own) < splits_image(other):
+        return False
+    is_later = _place(workload, option) > _place(workload, measured)
+    return (MARGIN if is_later else 1) * seconds_to_beat(option) >= seconds_to_beat(measured)
+
+
+def _place(workload: Workload, option: Option) -> tuple[float, ...]:
+    """Sorts as `all_options` does, where equal preferences go by their traffic."""
+    plan = option.plan
+    return *preference(workload, option), -plan.batch * plan.cfg, plan.tp, plan.ring

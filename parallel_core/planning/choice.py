@@ -108,7 +108,7 @@ def all_options(
                     options += with_micro_batches(workload, variant, allows)
                 tried = _measured_variants(workload, option, approximate, bool(shares))
                 options += [other for other in tried if allows(other.plan)]
-    return sorted(options, key=partial(_preference, workload))
+    return sorted(options, key=partial(preference, workload))
 
 
 def with_codecs(workload: Workload, option: Option, allows: Allows) -> list[Option]:
@@ -168,7 +168,7 @@ def on_one_device(workload: Workload, machine: Machine) -> Option | None:
 
 def _option(workload: Workload, plan: Plan, machine: Machine) -> Option:
     option = Option(plan, machine, predict(workload, plan, machine))
-    return workload.calibration.corrected(option) if workload.calibration else option
+    return workload.calibration.corrected(workload, option) if workload.calibration else option
 
 
 def _on_the_same_devices(workload: Workload, option: Option, plan: Plan) -> Option:
@@ -214,7 +214,7 @@ def seconds_to_beat(option: Option) -> float:
     return option.prediction.seconds * (_STALE_MARGIN / MARGIN if _is_stale(option.plan) else 1)
 
 
-def _preference(workload: Workload, option: Option) -> tuple[float, ...]:
+def preference(workload: Workload, option: Option) -> tuple[float, ...]:
     plan = option.plan
     staleness = _PATCH_MODES.index(plan.patch_mode) if _is_stale(plan) else 0
     coarseness = COMPRESSIONS.index(compression_of(plan))

@@ -20,7 +20,7 @@ FAMILY = FAMILIES["sd35-small"]
 NOISE = torch.zeros(1, FAMILY.channels, 8, 8)
 STEPS = 3
 BIAS = "diffusion_model.x_embedder.proj.bias"
-EVEN, UNEVEN = SimpleNamespace(is_even=True), SimpleNamespace(is_even=False)
+EVEN, UNEVEN = (SimpleNamespace(is_even=even, names=("cpu", "cpu")) for even in (True, False))
 
 
 class FakeSession:
@@ -228,7 +228,7 @@ def test_the_users_own_micro_batches_are_named_if_the_proof_fails(model):
 
 def test_auto_plans_again_if_the_transport_fails_as_the_workers_join(model, session):
     planner = model.remote.planner
-    over_nccl, over_gloo = SimpleNamespace(is_even=True, rate=9), EVEN
+    over_nccl, over_gloo = SimpleNamespace(**vars(EVEN), rate=9), EVEN
     planner.machine_for.side_effect = [over_nccl, over_gloo]
     planner.is_outdated.side_effect = lambda m: m is over_nccl and bool(session.prepared)
     planner.advise.side_effect = [advice_for(tp=2), advice_for(ring=2)]

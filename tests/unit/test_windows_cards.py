@@ -53,6 +53,14 @@ class Driver:
         major._obj.value, minor._obj.value = card.major, card.minor
         return 0
 
+    def nvmlDeviceGetMaxPcieLinkGeneration(self, handle, generation):
+        generation._obj.value = 2 + handle.value
+        return 0
+
+    def nvmlDeviceGetCurrPcieLinkWidth(self, handle, lanes):
+        lanes._obj.value = 4**handle.value
+        return 0
+
     def nvmlDeviceGetMemoryInfo(self, handle, figures):
         total = self.cards[handle.value - 1].total_memory
         figures[:] = total, total - self.used, self.used
@@ -221,3 +229,9 @@ def test_a_large_text_encoder_leaves_the_other_cards_alone(driver, wanted, elsew
     entry = SimpleNamespace(model=patcher, model_finalizer=mock.Mock())
     assert memory.LoadedModel.model_unload(entry, wanted) != stays
     assert (patcher.partially_unload.called, patcher.detach.called) == (stays, not stays)
+
+
+def test_the_driver_tells_of_each_cards_slot(driver):
+    nvml = pack_module("parallel_core.hardware.nvml")
+    links = [nvml.pcie_link(f"GPU-{uuid}") for uuid in ("aa", "bb", "of another maker")]
+    assert links == [(4, 16), (3, 4), None]

@@ -49,11 +49,11 @@ def report_of(
 
 def _cards(devices: Sequence[str], peaks: Sequence[Mapping[str, Any]]) -> dict[str, str]:
     """A card goes by its number, since another machine's devices begin with that one's name."""
-    by_device, lines = {peak["device"]: peak for peak in peaks}, {}
-    # Stock ComfyUI's card may be none of the plan's.
-    for number, device in enumerate(dict.fromkeys([*devices, *by_device]), 1):
-        peak, workers = by_device.get(device, {}), devices.count(device)
-        sides = {"with Distri": peak.get("plan"), "in stock ComfyUI": peak.get("stock")}
+    known, lines = {device: device for device in devices}, {}  # A plan's devices know their cards.
+    for number, peak in enumerate(peaks, 1):
+        device = known.get(peak["device"], peak["device"])
+        workers = 1 if is_cpu(device) else devices.count(device)  # A CPU worker counts as a card.
+        sides = {"with Distri": peak["plan"], "in stock ComfyUI": peak["stock"]}
         used = ", ".join(f"{gigabytes(nbytes)} {side}" for side, nbytes in sides.items() if nbytes)
         facts = [*_hardware(device), *([f"{workers} workers"] if workers > 1 else [])]
         lines[f"Card {number}"] = ", ".join(facts) + (f"; peak {used}" if used else "")
@@ -62,7 +62,7 @@ def _cards(devices: Sequence[str], peaks: Sequence[Mapping[str, Any]]) -> dict[s
 
 def _hardware(device: str) -> list[str]:
     if is_cpu(device):
-        facts = ["CPU"] if machine_of(device) else ["CPU", f"{torch.get_num_threads()} threads"]
+        facts = ["CPU" if machine_of(device) else f"CPU ({torch.get_num_threads()} threads in all)"]
     else:
         facts = [anonymous(name_of(device)), gigabytes(total_bytes(device))]
     if machine_of(device):

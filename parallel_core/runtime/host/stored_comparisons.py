@@ -69,8 +69,8 @@ class StoredComparisons:
             transport = self._transport(subject.plan, subject.devices)
             self._put(subject, run.plan.is_streamed, transport, result)
             for other in self._session.status.history.runs:
-                if other.plan.subject == subject and other.plan.is_streamed == run.plan.is_streamed:
-                    other.plan.measured_speedup = result["gain"]
+                if other.plan.subject and other.plan.subject.work == subject.work:
+                    other.plan.measured_speedup = self.gain_of(other.plan)
         run.plan.measured_speedup = result["gain"]
         return report_of(run.plan, result, transport, self._versions)
 
