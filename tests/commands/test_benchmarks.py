@@ -96,6 +96,15 @@ def test_the_small_flux_runs_beside_diffusers_on_a_free_and_a_slow_link():
     assert re.search(r"measured +ring=2 at \d+ MB/s: .* times its free link", printed)
 
 
+@pytest.mark.full
+def test_a_comparison_in_a_server_is_set_beside_the_benchmark():
+    script = [sys.executable, ROOT / "benchmarks/comparison.py", "--size=128", "--plan=tp=2"]
+    printed = subprocess.check_output([*script, "--presses=1", "--repeats=1"], text=True)
+    assert "\ntensor parallel 2\n" in printed
+    assert re.findall(r"measured +(.*): .* times", printed) == ["the comparison", "run.py"]
+    assert re.search(r"gain differs by [-+].*%", printed)
+
+
 COMPARE = """
 import sys, torch
 sys.path[:0] = ["scripts", "benchmarks"]
