@@ -9,6 +9,8 @@ NODE_DISPLAY_NAME_MAPPINGS: dict[str, str] = {}
 # Outside ComfyUI there is nothing to register, and tools can still import this file.
 if "folder_paths" in sys.modules:
     from .nodes import cards, routes
+    from .nodes.comparison.comparer import Comparer
+    from .nodes.comparison.queue_turn import join_queue
     from .nodes.loader import DistriLoadModel
     from .nodes.remote_model import logged_warnings, lora_warnings
     from .nodes.remote_model.host import start_host
@@ -32,4 +34,6 @@ if "folder_paths" in sys.modules:
     cards.count_workers_memory(_host.session)
     cards.spare_other_cards()
     if _server := server():
-        routes.register(_server.routes, _host)
+        _comparer = Comparer(_host, _server)
+        join_queue(_comparer, _host.recorder, _server)
+        routes.register(_server.routes, _host, _comparer)

@@ -46,9 +46,10 @@ def join_queue(comparer: Comparer, recorder: Recorder, server: "PromptServer") -
     @wraps(stock_get_flags)
     def get_flags(reset: bool = True) -> dict[str, object]:
         """ComfyUI takes the flags after each item, and whenever one is set between items."""
-        flags = stock_get_flags(reset)
-        if reset and frees_models(flags):
-            recorder.forget()
+        with queue.mutex:  # Until the recording is gone, the flags must say that it will be.
+            flags = stock_get_flags(reset)
+            if reset and frees_models(flags):
+                recorder.forget()
         while reset and finished:  # The page would list it as a job without a picture.
             queue.delete_history_item(finished.pop())
         return flags

@@ -66,7 +66,7 @@ class Repeat:
             guider.sample(recording.noise, recording.latent, recording.sampler, recording.sigmas)
 
     def _add_wrappers(self, options: Options) -> None:
-        """The first takes the place of the wrapper that records, which is the outermost."""
+        """The first takes the place of the wrapper that records, outside other nodes' own."""
         options["transformer_options"]["wrappers"][WrappersMP.OUTER_SAMPLE][WRAPPER] = []
         add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, WRAPPER, self._as_recorded, options, True)
         add_wrapper_with_key(WrappersMP.SAMPLER_SAMPLE, WRAPPER, self._sample, options, True)

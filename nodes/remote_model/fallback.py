@@ -41,6 +41,7 @@ Result = TypeVar("Result")
 Prepare = Callable[["RemotePatcher"], object]
 
 _WORKFLOWS_KEPT = 32
+_FOR_COMPARISON = Limit(Level.COMFYUI, "The run is compared with one card.")
 _UNDER_ANY_PLAN = (RefusedUnderAnyPlan, NoPlanFits, OtherWeights)
 
 log = logging.getLogger("distri")
@@ -80,6 +81,8 @@ class Fallback:
         self._must_refuse = False  # A sampler runs a MODEL that has not come through Auto.
         self._is_attempting = False
         self._awaits_load = False  # ComfyUI has loaded the model for the workers, and not since.
+        self._last_limit: Limit | None = None  # The last run has ended under this.
+        self._is_repeating, self._repeats_in_comfyui = False, False
 
     @property
     def is_in_comfyui(self) -> bool:
@@ -118,10 +121,11 @@ class Fallback:
         self.follow(patcher)
         if self._stock:
             self._stock.watch_calls(patcher)
-        self._sampling, limit, self._must_refuse = None, None, not patcher.settings.auto
-        if patcher.settings.auto:
+        may_fall_back = patcher.settings.auto or self._repeats_in_comfyui
+        self._sampling, limit, self._must_refuse = None, None, not may_fall_back
+        if may_fall_back:
             key = workflow_key(patcher.history, shape)
-            limit = self._limits.get(key)
+            limit = self._limit_of_repeat if self._is_repeating else self._limits.get(key)
             self._sampling = _Sampling(key, prepare, limit)
         if limit and limit.level is Level.COMFYUI:
             self._enter_comfyui(limit.message)
@@ -132,8 +136,22 @@ class Fallback:
         if self._stock:
             self._stock.stop_watching()
         sampling, self._sampling, self._must_refuse = self._sampling, None, False
+        if not self._is_repeating:
+            self._last_limit = sampling.limit if sampling else None
         if sampling and sampling.fails_in_comfyui:
             self._limits.pop(sampling.key, None)  # The workers were not at fault.
+
+    @contextmanager
+    def repeating(self, in_comfyui: bool) -> Iterator[None]:
+        """Have a comparison's runs go where the last run has, or else to ComfyUI, under any nodes.
+
+        Any failure ends such a run, and it leaves no limit behind.
+        """
+        self._is_repeating, self._repeats_in_comfyui = True, in_comfyui
+        try:
+            yield
+        finally:
+            self._is_repeating, self._repeats_in_comfyui = False, False
 
     def attempt(
         self,
@@ -236,6 +254,10 @@ class Fallback:
     def _patcher(self) -> "RemotePatcher":
         return next(patcher for reference in self._patchers if (patcher := reference()))
 
+    @property
+    def _limit_of_repeat(self) -> Limit | None:
+        return _FOR_COMPARISON if self._repeats_in_comfyui else self._last_limit
+
     @contextmanager
     def _attempting(self) -> Iterator[None]:
         self._is_attempting = True
@@ -268,7 +290,7 @@ class Fallback:
     def _raise_if_final(self, error: Exception) -> None:
         """Nothing gets round a cancel, a useless LoRA, or the user's stopping the workers."""
         was_stopped = isinstance(error, WorkerError) and self._host.session.was_stopped
-        if was_stopped or _is_cancel(error) or isinstance(error, UnfitLora):
+        if self._is_repeating or was_stopped or _is_cancel(error) or isinstance(error, UnfitLora):
             raise error
 
     def _has_moved_layers(self) -> bool:
@@ -309,7 +331,8 @@ class Fallback:
             self._leave_comfyui()
         other_weights = None if self.is_in_comfyui else self._weights_in_place_of_file()
         notice = patcher.notice_of(message)
-        notice.announce(self._host, patcher.load_device)
+        if not self._is_repeating:
+            notice.announce(self._host, patcher.load_device)
         remote.leave_workers()
         if self._sampling or self._status.awaits_plan:
             notice.begin_run(self._status, patcher.load_device)

@@ -28,6 +28,7 @@ from . import (
     node_names,
     object_patches,
     passed_on,
+    recording,
     refusals,
     run_tracking,
 )
@@ -389,6 +390,7 @@ class RemotePatcher(GGUFPatcher):
     def _add_settings_and_wrappers(self) -> None:
         self.set_attachments(_KEY, Settings())
         run_tracking.track_runs_of(self, self._session.status, Path(self.remote.source.path).name)
+        recording.record_runs_of(self)
         # This goes into the options, which are all that DualModelGuider takes of a second model.
         add_wrapper_with_key(
             WrappersMP.PREPARE_SAMPLING, _KEY, prepare_sampling, self.model_options, True

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import comfy.cli_args
-from comfy.patcher_extension import WrapperExecutor
+from comfy.model_patcher import ModelPatcher
+from comfy.patcher_extension import WrapperExecutor, WrappersMP, add_wrapper_with_key
 from comfy.samplers import CFGGuider, Sampler
 from torch import Tensor
 
@@ -73,8 +74,12 @@ def keeps_no_outputs() -> bool:
     return comfy.cli_args.args.cache_none
 
 
-def record(executor: WrapperExecutor, *args: Any, **keywords: Any) -> Tensor:
-    """Wrap a sampler invocation. This comes before other nodes' wrappers, which act again later."""
+def record_runs_of(patcher: ModelPatcher) -> None:
+    """In the options it lies around other nodes' wrappers, which a repeat goes through again."""
+    add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, WRAPPER, _record, patcher.model_options, True)
+
+
+def _record(executor: WrapperExecutor, *args: Any, **keywords: Any) -> Tensor:
     guider = executor.class_obj
     remote = getattr(guider.model_patcher, "remote", None)
     # A guider may give our options to another model, or have arguments of its own.

@@ -214,6 +214,14 @@ class Session:
                 self._unplaced = UnplacedModel(workers.pool, job, self._host.check_cancel)
             return self._unplaced.call_method(job, call)
 
+    def take_peak_memory(self, ranks: int) -> dict[int, int | None]:
+        """Ask the first `ranks` workers for their peak on a GPU, between two calls."""
+        with self._using_workers():
+            if not (ranks and self._pool):
+                return {}
+            asked = dict.fromkeys(range(ranks), request(Requests.take_peak_memory))
+            return self._pool.ask(asked, self._host.check_cancel)
+
     def finish(self) -> None:
         """End a run. After a failure or a cancel, this waits for no worker."""
         with self._using_workers():

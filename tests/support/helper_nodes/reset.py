@@ -10,6 +10,7 @@ import psutil
 from server import PromptServer
 
 from .basics import node, pack_session
+from .comparison import forget_comparison
 
 _RESERVED_AT_START = comfy.model_management.EXTRA_RESERVED_VRAM
 _variables_at_start = {}  # Only those that a test has set since the last reset are in here.
@@ -55,6 +56,7 @@ def RestoreSettings(nonce):
     comfy.model_management.EXTRA_RESERVED_VRAM = _RESERVED_AT_START
     Path(folder_paths.get_user_directory(), "distri", "comparisons.json").unlink(missing_ok=True)
     session.reports = []
+    forget_comparison()
     session.status.__init__()
     return {"ui": {}}
 
