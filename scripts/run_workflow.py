@@ -151,6 +151,22 @@ def account_of(run: dict[str, Any]) -> list[str]:
     return [f"Plan: {plan} ({label})", *remarks]
 
 
+def compare(server: str) -> None:
+    """Have the last run compared with one card, and print the report."""
+    try:
+        comparison = json.loads(fetch(f"{server}/distri/compare", {}))["comparison"]
+    except urllib.error.HTTPError as error:
+        if error.code != 409:
+            raise
+        raise SystemExit(f"No comparison: {json.loads(error.read())['error']}") from None
+    while comparison["state"] in ("queued", "running"):
+        time.sleep(0.5)
+        comparison = json.loads(fetch(f"{server}/distri/status"))["comparison"]
+    if comparison["state"] != "finished":
+        raise SystemExit(f"No comparison: {comparison['message'] or 'It was cancelled.'}")
+    print("", comparison["report"], "", *comparison["result"]["notes"], sep="\n")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("workflow", type=Path, help="a file such as those in workflows/api")
@@ -158,6 +174,9 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path(), help="the folder to save in")
     parser.add_argument(
         "--set", action="append", default=[], metavar="[NODE.]INPUT=VALUE", help="may be repeated"
+    )
+    parser.add_argument(
+        "--compare", action="store_true", help="then time some steps against one card"
     )
     arguments = parser.parse_args()
     nodes = read(arguments.workflow)
@@ -170,6 +189,8 @@ def main() -> None:
             print(refused, file=sys.stderr, flush=True)
         save(server, wait(server, prompt_id), arguments.out)
         print_plan(server, prompt_id)
+        if arguments.compare:
+            compare(server)
     except urllib.error.HTTPError as error:
         raise SystemExit(f"{error.url} answered {error.code} {error.reason}.") from None
     except (urllib.error.URLError, ConnectionError, TimeoutError) as error:

@@ -1,15 +1,20 @@
 """Compare with one card: its figures, its turn in the queue, and every way in which it can end."""
 
+import json
+import subprocess
+import sys
+
 import pytest
 import torch
 
 from comfy_server import PromptFailed
+from environment import ROOT
 from support.comparing import compare, order, outcome, refusal, start, wait_for_call
 from support.features import with_node
 from support.processes import eventually
 from support.server import Server
 from support.tolerance import TOLERANCE
-from support.workflows import FALLS_BACK, auto, patch, sequence, workflow_of
+from support.workflows import FALLS_BACK, auto, patch, sequence, unchanged, workflow_of
 
 full = pytest.mark.full
 WAN = workflow_of("wan-small", model=with_node("Watched"), sampler=(("steps", 6),))
@@ -241,3 +246,21 @@ def test_other_ways_to_keep_models(tmp_path, flag):
         server.latent(server.graph(workflow_of("wan-small")))
         eventually(lambda: server.request("/testing/living_models") == 0)
         assert "leak" not in server.log()
+
+
+@full
+def test_the_script_prints_the_report_or_why_there_is_none(server, tmp_path):
+    def run_script(split):
+        (tmp_path / "api.json").write_text(
+            json.dumps(server.graph(SHORT.but(model=unchanged), split).nodes)
+        )
+        options = ["--server", server.url, "--out", tmp_path, "--compare"]
+        command = [sys.executable, "-S", ROOT / "scripts/run_workflow.py", tmp_path / "api.json"]
+        return subprocess.run([*command, *options], capture_output=True, text=True, timeout=600)
+
+    done = run_script([sequence(2)])
+    comparison = server.status()["comparison"]
+    assert done.returncode == 0, done.stderr
+    assert comparison["report"] in done.stdout and comparison["result"]["notes"][0] in done.stdout
+    done = run_script(None)
+    assert (done.returncode, done.stderr) == (1, f"No comparison: {refusal(server)}\n")
