@@ -6,7 +6,7 @@ import platform
 
 import pytest
 
-from support.processes import eventually
+from support.comparing import compare
 from support.server import Server
 from support.tolerance import TOLERANCE
 from support.workflows import CFG, auto, sequence, tp, workflow_of
@@ -16,11 +16,8 @@ WAN = workflow_of("wan-small", sampler=(("cfg", 1.0), ("steps", 3)))
 
 def compared(server):
     """Press the button, and return the status when the comparison has finished."""
-    server.request("/distri/compare", {})
-    eventually(lambda: server.status()["comparison"]["state"] not in ("queued", "running"), 300)
-    status = server.status()
-    assert status["comparison"]["state"] == "finished", status["comparison"]["message"]
-    return status
+    compare(server)
+    return server.status()
 
 
 def set_gain(server, gain):
