@@ -301,6 +301,7 @@ class Fallback:
     def _step_back(self, error: Exception) -> None:
         """Rule out what has failed."""
         self._raise_if_final(error)
+        self._status.give_up_plan()
         sampling, run, message = self._sampling, self._remote.run, message_of(error)
         if not (sampling and run) or isinstance(error, _UNDER_ANY_PLAN):
             # Free memory changes between runs, and the planner's answer takes no time.

@@ -10,6 +10,7 @@ import re
 
 from ...parallel_core.runtime.host.status import Status
 from ...parallel_core.runtime.payloads import NOT_OURS
+from .prompt_history import last_prompt
 from .running_prompt import running_node_id, running_prompt_id
 
 _SENDER = re.compile(r"^(Distri( worker \d+)?: )+")
@@ -24,7 +25,10 @@ def show_in(status: Status) -> None:
         if record.levelno < logging.WARNING:
             return logging.root.isEnabledFor(record.levelno)
         prompt_id = running_prompt_id()
-        is_new = status.note_warning(_SENDER.sub("", record.getMessage()), prompt_id)
+        # One that comes between prompts, as when a machine leaves, shows until the next prompt.
+        last = None if prompt_id else last_prompt(status.history)
+        text = _SENDER.sub("", record.getMessage())
+        is_new = status.note_warning(text, last["prompt_id"] if last else prompt_id)
         return (is_new or prompt_id is None) and logging.root.isEnabledFor(record.levelno)
 
     class NoteOthers(logging.Handler):

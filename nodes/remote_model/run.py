@@ -203,7 +203,6 @@ class Run:
     def plan_anew(self, clone: LoadedClone) -> None:
         """After a failure in any phase, go back to PLANNING with what is left of Auto's choices."""
         self._clone, self.is_plan_chosen, self.phase = clone, False, Phase.PLANNING
-        self._session.status.give_up_plan()
         _warn(clone.warnings)
         self._router.unpair()
         self._set_job(replace(clone.job, controlnets=self.job.controlnets))

@@ -57,7 +57,7 @@ def check_fallback(server, workflow, split, cause, plan=IN_COMFYUI, like=None):
     assert (run["plan"], run["exact"], run["running"]) == (plan, True, False)
     assert status["last_error"] is None
     assert re.search(cause, run["reason"]) and re.search(cause, run["warning"])
-    assert run["warning"] in server.log()[earlier:]
+    assert any(re.search(cause, w) and w in server.log()[earlier:] for w in run["warnings"])
     assert line["text"].startswith(plan) and re.search(cause, line["text"])
     steps = dict(workflow.sampler).get("steps", 2)
     assert [step["step"] for step in run["steps"]] == [*range(steps)]

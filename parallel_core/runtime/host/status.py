@@ -176,7 +176,7 @@ class Status:
         history = self.history
         runs = history.runs.copy()
         errors = [error for error in (history.error, self._lasting_error) if error]
-        has_warned = prompt is None or history.warned_prompt in (prompt["prompt_id"], None)
+        has_warned = prompt is None or history.warned_prompt == prompt["prompt_id"]
         return Snapshot(
             transport=pool.transport.name if pool else None,
             workers=workers,
