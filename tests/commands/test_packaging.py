@@ -83,3 +83,9 @@ def test_entry_file_imports_without_comfyui():
     assert (
         subprocess.check_output([sys.executable, "-c", code, ROOT / "__init__.py"]).strip() == b"{}"
     )
+
+
+def test_the_command_runs_in_a_python_that_does_not_search_the_current_folder():
+    """`-I` does that, as the `._pth` file of the portable ComfyUI's Python does."""
+    command = [sys.executable, "-I", "parallel_core", "--help"]
+    assert "doctor" in subprocess.check_output(command, cwd=ROOT, text=True)
