@@ -1,6 +1,7 @@
 """Distri Load Model."""
 
 import os
+from collections.abc import Collection
 from pathlib import Path
 
 import folder_paths
@@ -114,12 +115,23 @@ def _models() -> dict[str, Path | None]:
     return found
 
 
+def _with_folder(name: str, listed: Collection[str]) -> str:
+    """Complete a name that lacks its folder, as a template's must for ComfyUI to offer the file."""
+    matches = [other for other in listed if other.partition("/")[2] == name]
+    if name in listed or not matches:
+        return name
+    if len(matches) > 1:
+        raise ValueError(f"Several models are named {name!r}. Choose {' or '.join(matches)}.")
+    return matches[0]
+
+
 def _find(model_name: str) -> tuple[str, Path]:
     """Return the kind of model and its path.
 
     Only a name on the list is ever made into a path, because a workflow may come from a stranger.
     """
-    name, models = str(model_name).replace("\\", "/"), _models()
+    models = _models()
+    name = _with_folder(str(model_name).replace("\\", "/"), models)
     kind, _, file = name.partition("/")
     if name in models and (path := models[name] or folder_paths.get_full_path(kind, file)):
         return kind, Path(path).absolute()
