@@ -10,6 +10,7 @@ from importlib.metadata import requires
 from packaging.requirements import Requirement
 
 from environment import ROOT, comfyui_dir
+from support.templates import NAMES
 
 SCRIPT = """
 import sys, torch
@@ -74,6 +75,7 @@ def test_the_registrys_archive_runs_no_pip_and_no_code_from_strings(tmp_path):
     assert {"__init__.py", "requirements.txt", "web/distri.js", "scripts/run_workflow.py"} < {
         *files
     }
+    assert {f"workflows/{name}.{kind}" for name in NAMES for kind in ("json", "jpg")} < {*files}
     for file in (ROOT / name for name in files if name.endswith(".py")):
         assert not re.search(r"""(?<![\w.])(eval|exec)\(|["']pip["']""", file.read_text()), file
 

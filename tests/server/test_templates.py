@@ -9,10 +9,19 @@ import sys
 import pytest
 from PIL import Image
 
-from comfy_server import Graph
+from comfy_server import Graph, PromptFailed
 from environment import ROOT
 from support.server import TELLS_FILES
-from support.templates import FOLDER, NAMES, SMALL, api_workflow, ids_of, shrunk, template
+from support.templates import (
+    FOLDER,
+    NAMES,
+    SMALL,
+    api_workflow,
+    ids_of,
+    is_model_file,
+    shrunk,
+    template,
+)
 
 _seeds = itertools.count(1)  # a new one makes ComfyUI sample again
 
@@ -47,9 +56,9 @@ def test_api_workflow_has_the_values_and_links_of_its_template_and_the_nodes_tak
             kind, options = (*specs[key], {})[:2]
             if kind in ("INT", "FLOAT"):
                 assert options["min"] <= value <= options["max"]
-            elif str(value).endswith(".safetensors"):
-                assert value in note["widgets_values"][0]
-            elif (isinstance(kind, list) or kind == "COMBO") and key != "image":
+            elif is_model_file(value) or key == "image":
+                assert isinstance(kind, list) or kind == "COMBO"
+            elif isinstance(kind, list) or kind == "COMBO":
                 assert value in options.get("options", kind)
     word = "**exact**" if SMALL[name].exact else "**approximate**"
     assert word in note["widgets_values"][0].lower()
@@ -63,6 +72,8 @@ QUICK = ("sdxl_patch_parallel", "wan_cfg_parallel")
 )
 def test_api_workflow_runs_and_is_split_as_it_says(server, name):
     small, graph = SMALL[name], shrunk(server, name)
+    if ids_of(graph.nodes, "UNETLoader") and not TELLS_FILES:
+        pytest.skip("an older ComfyUI's loaders do not tell a model's file")
     inputs = {key: node["inputs"] for key, node in graph.nodes.items()}
     (sampler,) = [key for key in inputs if "latent_image" in inputs[key]]
     (decoder,) = set(ids_of(graph.nodes, "VAEDecode")) - set(ids_of(graph.nodes, "Audio"))
@@ -72,14 +83,16 @@ def test_api_workflow_runs_and_is_split_as_it_says(server, name):
     graph.add("DescribeResult", latent=latent, images=[decoder, 0])
     outputs = server.run(graph, timeout=600)
 
-    (result,), (saved,) = outputs["described"], outputs["images"]
+    (result,), saved = outputs["described"], outputs["images"]
     assert result["finite"] and result["spread"] > 0.01
     assert (graph.nodes[decoder]["class_type"] == "DistriVAEDecode") == (small.length > 1)
-    assert result["shape"] == [small.length, small.height, small.width, 3]
-    assert server.output_path(saved).suffix == (".mp4" if small.length > 1 else ".png")
+    assert result["shape"] == [small.pictures * small.length, small.height, small.width, 3]
+    suffix = ".mp4" if small.length > 1 else ".png"
+    assert [server.output_path(file).suffix for file in saved] == [suffix] * small.pictures
 
     run, reports = server.request("/distri/status")["run"], outputs["reports"]
     assert run["exact"] == small.exact and len(run["steps"]) == small.steps
+    assert run["model"].endswith(".gguf") == ("gguf" in name)
     if name == "auto_parallel":
         assert run["reason"]
     else:
@@ -90,6 +103,23 @@ def test_api_workflow_runs_and_is_split_as_it_says(server, name):
         assert bool(report["stale"]) == ("patch" in small.degrees)
         assert bool(report.get("streamed_bytes")) == name.endswith("offload")
         assert ("teacache" in (report["cache"] or "")) == name.endswith("cache")
+
+
+@pytest.mark.older
+def test_the_loader_takes_a_name_without_its_folder_unless_two_models_have_it(server):
+    def loading(name):
+        graph = Graph()
+        model = graph.add("DistriLoadModel", model_name=name, weight_dtype="default")
+        graph.add("PreviewAny", source=model)
+        return graph
+
+    listed = server.file("wan-small", "twice")
+    assert "RemotePatcher" in server.run(loading("twice.safetensors"))["text"][0]
+    namesake = server.models / "checkpoints/twice.safetensors"
+    namesake.touch()
+    with pytest.raises(PromptFailed, match=f"Choose checkpoints/twice.safetensors or {listed}"):
+        server.run(loading("twice.safetensors"))
+    namesake.unlink()
 
 
 def run_script(address, *arguments):

@@ -10,6 +10,8 @@ from comfy_server import Graph
 from environment import ROOT
 from families import FAMILIES
 from support.decoding import vae_file
+from support.gguf_models import gguf_pair
+from support.workflows import Workflow
 
 FOLDER = ROOT / "workflows"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.json"))
@@ -27,10 +29,12 @@ class Small:
     height: int = 64
     length: int = 1
     steps: int = 2
+    pictures: int = 1
 
 
 SMALL = {
     "auto_parallel": Small("sdxl-small", "sd"),
+    "flux_gguf_pooled_memory": Small("flux-small", "flux", {"tp": 2}),
     "flux_tensor_parallel": Small("flux-small", "flux", {"tp": 2}),
     "hunyuan_image_to_video_offload": Small("hunyuan-small", "hunyuan", {"ulysses": 2}, length=5),
     "hunyuan_text_to_video_cache": Small(
@@ -48,6 +52,7 @@ SMALL = {
     "sdxl_lora_controlnet": Small("sdxl-small", "sd", {"cfg": 2}),
     "sdxl_patch_parallel": Small("sdxl-small", "sd", {"patch": 2}, exact=False, steps=6),
     "wan_cfg_parallel": Small("wan-small", "wan", {"cfg": 2}, length=5),
+    "z_image_batch_parallel": Small("zimage-small", "flux", {"batch": 2}, pictures=4),
 }
 
 
@@ -57,6 +62,16 @@ def template(name):
 
 def api_workflow(name):
     return json.loads((FOLDER / "api" / f"{name}.json").read_text(encoding="utf-8"))
+
+
+def is_model_file(value):
+    return str(value).endswith((".safetensors", ".gguf"))
+
+
+def listed_files(name):
+    """Return the template's entries in `properties.models`, by the name of the file."""
+    nodes = template(name)["nodes"]
+    return {file["name"]: file for node in nodes for file in node["properties"].get("models", [])}
 
 
 def ids_of(nodes, *words):
@@ -70,11 +85,19 @@ def _picture(server):
     return path.name
 
 
+def _model(server, family, real_name):
+    """Return the name of a small model in the real one's format."""
+    if real_name.endswith(".gguf"):
+        return gguf_pair(server, Workflow(family=family), "Q8_0")[0].file
+    return server.file(family)
+
+
 def shrunk(server, name):
     """Return the API workflow with small files, encoders and sizes. Its nodes keep their ids."""
     small, graph = SMALL[name], Graph()
     family, graph.nodes = FAMILIES[small.family], api_workflow(name)
-    (loader,) = ids_of(graph.nodes, "DistriLoadModel")
+    (loader,) = ids_of(graph.nodes, "DistriLoadModel", "UNETLoader")
+    loader_inputs = graph.nodes[loader]["inputs"]
     text = ("StandInTextEncoder", {"width": family.context_width, "pooled": family.pooled_width})
     classes = {
         "CLIPLoader": text,
@@ -85,7 +108,8 @@ def shrunk(server, name):
         "ControlNetLoader": ("RandomControl", {"model": [loader, 0], "kind": "plain", "seed": 1}),
     }
     files = {
-        "model_name": lambda: server.file(small.family),
+        "model_name": lambda: _model(server, small.family, loader_inputs["model_name"]),
+        "unet_name": lambda: server.file(small.family).removeprefix("diffusion_models/"),
         "lora_name": lambda: server.lora(small.family),
         "vae_name": lambda: vae_file(server, small.vae),
         "image": lambda: _picture(server),
