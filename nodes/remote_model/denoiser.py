@@ -3,9 +3,10 @@
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from comfy.model_base import BaseModel
 from torch import Tensor
@@ -40,6 +41,7 @@ from .policy_inference import PolicyInference
 from .replacement_finder import ReplacementFinder
 from .reservation import LastStateBytes
 from .run import LoadedClone, Run
+from .run_tracking import tracking_call
 from .shown_dtypes import show_dtypes
 from .stock_reports import timing_step
 from .work_facts import WorkDescriber
@@ -231,10 +233,12 @@ class RemoteDenoiser:
     def _forward(self, *args: object, **kwargs: object) -> object:
         inputs = nested.name_arguments(self._signature, args, kwargs)
         at_seam = vars(self._model.diffusion_model).get(self._seam)
-        return self.fallback.attempt(
-            partial(self._forward_in_workers, inputs),
-            partial(self._forward_in_comfyui, args, kwargs, at_seam),
-        )
+        tracking = tracking_call(self.host.session.status, Path(self.source.path).name)
+        with nullcontext() if self.fallback.is_in_comfyui else tracking:
+            return self.fallback.attempt(
+                partial(self._forward_in_workers, inputs),
+                partial(self._forward_in_comfyui, args, kwargs, at_seam),
+            )
 
     def _forward_in_comfyui(
         self, args: Sequence[object], kwargs: Inputs, at_seam: object

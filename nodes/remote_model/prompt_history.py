@@ -55,7 +55,7 @@ def _started_after(time: float, entries: Mapping[str, Any]) -> list[_EndedPrompt
     """A client may use an id twice, so the order of the entries is not that of the prompts."""
     found = []
     for entry in entries.values():
-        events = entry["status"]["messages"] if entry["status"] else ()
+        events = (entry.get("status") or {}).get("messages")  # Other packs add entries too.
         if events and (started := _time_of(events[0][1])) > time:
             found.append(_EndedPrompt(QueueItem.of(entry["prompt"]), dict(events), started))
     return sorted(found, key=lambda prompt: prompt.started)
@@ -66,7 +66,6 @@ def _enter(history: RunHistory, prompt: _EndedPrompt) -> None:
     item, has_succeeded = prompt.item, "execution_success" in prompt.events
     cached = prompt.events.get("execution_cached", {}).get("nodes", ())
     use = "ran" if _has_run(history, item) else use_without_run(item, cached, has_succeeded)
-    history.last_prompt = PromptStatus(prompt_id=item.id, distri=use)
 
     outputs = {(key, item.nodes[key]["class_type"]) for key in item.outputs}
     if failure := prompt.events.get("execution_error"):
@@ -76,9 +75,12 @@ def _enter(history: RunHistory, prompt: _EndedPrompt) -> None:
         elif our_classes_in(item) and _is_ours(failure):
             history.failed_outputs = outputs
             _enter_mistake(history, item, failure)
+            if use == "cached" and failure["node_type"] != DECODER:
+                use = "not_reached"  # Only an earlier sampler was cached.
     # A mistake may also be mended by going back to what is cached, or by bypassing our nodes.
     elif has_succeeded and (use != "unused" or outputs == history.failed_outputs):
         history.forget_error(before=prompt.started)
+    history.last_prompt = PromptStatus(prompt_id=item.id, distri=use)
 
 
 def _settle_run(history: RunHistory, prompt: _EndedPrompt) -> None:
@@ -143,4 +145,4 @@ def _message_of(failure: Event) -> str:
 
 
 def _time_of(event: Event) -> float:
-    return event["timestamp"] / 1000
+    return event.get("timestamp", 0) / 1000

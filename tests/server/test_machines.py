@@ -195,8 +195,12 @@ def test_a_wrong_secret_or_version_is_told_to_both(site, hosts, tmp_path, fault)
     with hosts.network.agent(hosts.port, site.far_models, "cellar", **changes) as agent:
         assert agent.wait(120) == 1
     assert message in (hosts.logs / "cellar.log").read_text()
+    site.sample(WAN, sequence(2))  # A good run mends no other machine.
     assert message in site.status()["last_error"]["message"]
     assert site.joined() == ["attic/cpu"] * 2
+    with hosts.network.agent(hosts.port, site.far_models, "cellar"):
+        eventually(lambda: site.status()["last_error"] is None, 120)
+    eventually(lambda: site.joined() == ["attic/cpu"] * 2)
 
 
 def long_run(site, *split):

@@ -72,11 +72,12 @@ def routes_of(server):
     """Describe the pack's routes, and the status's keys once it has an error and a run to show."""
     with pytest.raises(PromptFailed, match="lists 2"):
         server.run(server.graph(WAN, [devices("cpu, cpu"), sequence(3)], reports=False))
+    error = {"last_error": server.status()["last_error"]}  # A good run ends it.
     server.run(server.graph(WAN, [auto()], reports=False))
     server.run(server.graph(WAN, [sequence(2)], reports=False))
     routes = server.request("/testing/server")["routes"]
     described = {route: {} for route in routes if " /distri" in route}
-    return described | {"GET /distri/status": keys_of(server.status())}
+    return described | {"GET /distri/status": keys_of(server.status() | error)}
 
 
 def keys_of(value):

@@ -20,6 +20,7 @@ from parallel_core.runtime.host.status import Status
         ([8, 8, 4, 4, 0], [8, 8, 4, 4], [1, 2, 3, 4]),
         ([1, 2, 4, 8], [1, 2, 3, 4], [1, 2, 2, 3]),  # Unsampling.
         ([8, 4, 2, 6, 3, 0], [8, 4, 2, 6, 3], [1, 2, 3, 4, 5]),  # A restart.
+        ([1, 4, 8, 4, 1], [1, 2, 4, 6, 8, 6, 4], [1, 1, 2, 2, 3, 3, 4]),  # There and back.
         ([8, 4, 0], [9, 4], [1, 2]),  # Noise that is added before the first step.
     ],
 )

@@ -10,6 +10,7 @@ from statistics import median
 from ...layers.branch_state import StepInfo
 
 _TIMES_KEPT = 200
+_ROUNDING = 1e-5  # Samplers compute their sigmas anew, as from logarithms.
 
 
 class Progress:
@@ -84,15 +85,14 @@ class Progress:
 
     def _step_at(self, sigma: float) -> int:
         """Look only ahead, since a schedule may repeat a sigma, or rise again."""
-        schedule, step = self.schedule, self.step
-        starts, direction = len(schedule) - 1, schedule[-1] - schedule[0]
-        while step < starts:
-            if math.isclose(sigma, schedule[step], rel_tol=1e-5):
+        schedule = self.schedule
+        for step in range(self.step, len(schedule)):
+            if step < len(schedule) - 1 and math.isclose(sigma, schedule[step], rel_tol=_ROUNDING):
                 return step + 1
-            if (sigma - schedule[step]) * direction < 0:
-                break
-            step += 1
-        return max(step, min(starts, 1))
+            ends = schedule[step - 1 : step + 1] if step else ()
+            if ends and min(ends) * (1 - _ROUNDING) <= sigma <= max(ends) * (1 + _ROUNDING):
+                return step
+        return max(self.step, 1)
 
     def _enter(self, step: int) -> None:
         if step <= self.step:

@@ -22,23 +22,27 @@ def _act(marker):
 
 @node(("MODEL",), model="MODEL", where="STRING", step="INT", marker="STRING")
 def ActsInRun(model, where, step, marker):
-    """Act before the load, or just before or after a prediction, of which each step has one."""
+    """Act before the load, before a step's only prediction, or in its preview."""
     predictions = []
 
-    def around_sampler(executor, *args, **kwargs):
+    def around_sampler(executor, noise, latent, sampler, sigmas, mask, callback, *args, **kwargs):
+        def preview(index, *tensors):
+            if (where, index + 1) == ("in the preview", step):
+                _act(marker)
+                # ComfyUI's own preview does so only if it is due to send one.
+                comfy.model_management.throw_exception_if_processing_interrupted()
+            return callback(index, *tensors)
+
         predictions.clear()
         if where == "before the load":
             _act(marker)
-        return executor(*args, **kwargs)
+        return executor(noise, latent, sampler, sigmas, mask, preview, *args, **kwargs)
 
     def around_prediction(executor, *args, **kwargs):
         predictions.append(None)
         if (where, len(predictions)) == ("before a call", step):
             _act(marker)
-        output = executor(*args, **kwargs)
-        if (where, len(predictions)) == ("before the preview", step):
-            _act(marker)
-        return output
+        return executor(*args, **kwargs)
 
     model = model.clone()
     model.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, "acts", around_sampler)
