@@ -11,16 +11,17 @@ WAN = workflow_of("wan-small")
 @pytest.mark.older
 @pytest.mark.quick
 def test_a_reset_leaves_idle_workers_and_nothing_else(server, limit):
-    with pytest.raises(PromptFailed, match="lists 2"):
-        server.sample(WAN, devices("cpu, cpu"), sequence(3))
     graph = server.graph(WAN, [sequence(2)])
     expected, pids = server.latent(graph), server.state(graph)["pids"]
+    with pytest.raises(PromptFailed, match="nonsense"):
+        server.sample(WAN, sequence(2), devices("cpu, nonsense"))
     assert all(server.state(graph)["workers_hold"]) and server.status()["last_error"]
     limit(1)
     server.reset()
 
     status, state = server.status(), server.state()
     assert (status["run"], status["last_error"], state["reports"]) == (None, None, [])
+    assert (status["runs"], status["last_prompt"]) == ([], None)
     assert state["pids"] == pids and not any(state["workers_hold"]) and state["loaded"] == []
     assert "opened" not in server.log()
     # The very same prompt runs again, which neither ComfyUI's cache nor the limit would allow.

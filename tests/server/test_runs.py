@@ -147,6 +147,7 @@ def test_a_finished_run_keeps_the_released_keys_and_their_meaning(server):
     ("place", "step"),
     [("before the load", 0), ("before a call", 3), ("in the preview", 3)],
 )
+@pytest.mark.older
 def test_a_cancel_shows_with_its_step_and_is_no_error(server, held, marker, place, step):
     with held(graph_of(server, wan(200, acting(place, step, marker)), SPLIT), "interrupted"):
         status = server.status()
@@ -197,6 +198,7 @@ def test_losing_the_workers_in_mid_run_fails_it(server, held, marker, how):
     assert where(run) == ("failed", 3, 9) and how in run["error"]
 
 
+@pytest.mark.older
 def test_mistakes_stay_among_the_runs_and_a_good_run_ends_the_error(server):
     run_of(server, WAN, SPLIT)
     status = fail(server, graph_of(server, WAN, MISTAKE), "nonsense")
