@@ -1,10 +1,9 @@
 // Registers the sidebar panel and the nodes' plan line.
 
-import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { element } from "./elements.js";
+import { followPrompts } from "./own_prompts.js";
 import { createPanel } from "./panel.js";
-import { showPlan } from "./plan_line.js";
 
 app.registerExtension({
   name: "Distri",
@@ -17,11 +16,11 @@ app.registerExtension({
       id: "distri",
       type: "custom",
       title: "Distri",
-      tooltip: "Distri: workers and plan",
+      tooltip: "Distri: what your cards gain",
       icon: "pi pi-server",
       render: panel.show,
       destroy: panel.hide,
     });
-    api.addEventListener("distri.plan", ({ detail }) => showPlan(app.graph, detail));
+    followPrompts();
   },
 });

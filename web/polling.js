@@ -11,14 +11,11 @@ export function repeatWhileVisible(target, task) {
   async function loop() {
     if (looping) return;
     looping = true;
-    try {
-      while (visible()) {
-        await task();
-        await new Promise((resume) => setTimeout(resume, PAUSE_MS));
-      }
-    } finally {
-      looping = false;
+    while (visible()) {
+      await task().catch(reportError); // One failure must not leave the panel frozen.
+      await new Promise((resume) => setTimeout(resume, PAUSE_MS));
     }
+    looping = false;
   }
 
   // ComfyUI does not always tell a tab that it is hidden, as when another pack's replaces it.

@@ -1,24 +1,32 @@
-// A picture of the split: a row for each worker, with its part of the batch, image and weights.
+// A picture of the split: a row for each worker, with its share of the work and of the model.
 
-import { bar, box, element } from "./elements.js";
+import { bar, box, element, muted } from "./elements.js";
 import { percent } from "./format.js";
+import { workerName } from "./workers.js";
 
-export function splitView({ split, degrees }) {
-  const parts = {
-    ...(degrees.batch > 1 && { Pictures: ({ pictures }) => pictures }),
-    Prompts: ({ half }) => [half / degrees.cfg, (half + 1) / degrees.cfg],
-    Image: ({ tokens }) => tokens,
-    Weights: ({ weights }) => weights,
-  };
+function partsOf({ batch, cfg }) {
+  const prompts = ({ half }) => [half / cfg, (half + 1) / cfg];
+  return [
+    batch > 1 && ["Batch", "the batch's pictures", ({ pictures }) => pictures],
+    cfg > 1 && ["Prompts", "the prompts, positive and negative", prompts],
+    ["Picture", "each picture that it works on", ({ tokens }) => tokens],
+    ["Model", "the model's weights", ({ weights }) => weights],
+  ].filter(Boolean);
+}
+
+function shareView([, whole, spanOf], worker) {
+  const [from, to] = spanOf(worker);
+  return bar(from, to, `${to - from === 1 ? "All" : percent(to - from)} of ${whole}`);
+}
+
+export function splitView({ split, degrees, devices }) {
+  const parts = partsOf(degrees);
   const cells = (worker) => [
-    box("", `${worker.rank}`, element("span", {}, ` · ${worker.device}`)),
-    ...Object.entries(parts).map(([name, partOf]) => {
-      const [from, to] = partOf(worker);
-      return bar(from, to, `${name}: ${percent(from)} to ${percent(to)}`);
-    }),
+    element("div", { title: `Rank ${worker.rank}` }, workerName(worker, devices)),
+    worker.idle ? box("distri-idle", "idle") : parts.map((part) => shareView(part, worker)),
   ];
-  const headings = ["", ...Object.keys(parts)].map((name) => box("distri-muted", name));
-  const view = box("distri-split", headings, split.flatMap(cells));
-  view.style.setProperty("--parts", Object.keys(parts).length);
+  const headings = ["Share of", ...parts.map(([name]) => name)].map((name) => muted(name));
+  const view = box("distri-split", headings, split.map(cells));
+  view.style.setProperty("--parts", parts.length);
   return view;
 }
