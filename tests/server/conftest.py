@@ -1,9 +1,12 @@
 """The ComfyUI that these tests share. It is reset before each of them."""
 
 import json
+import shutil
 
 import pytest
 
+from environment import comfyui_dir
+from support.browser import LOOKS, Frontend, chromium
 from support.server import TELLS_FILES, Server
 from support.workflows import sequence, workflow_of
 
@@ -61,3 +64,33 @@ def hardware(server, measured):
     yield describe
     if earlier:
         measured.write_text(earlier[0])
+
+
+@pytest.fixture(scope="module")
+def frontend(shared_server):
+    shutil.copy(comfyui_dir() / "input/example.png", shared_server.base / "input")
+    with chromium() as browser:
+        yield Frontend(browser, shared_server)
+
+
+@pytest.fixture
+def front(frontend, server):
+    """The page, in the dark theme and with its panel closed."""
+    frontend.reset()
+    return frontend
+
+
+@pytest.fixture(params=LOOKS)
+def page(front, request):
+    """The page with its panel open, once in each theme and once with Nodes 2.0."""
+    front.take_look(request.param)
+    front.show_panel()
+    yield front
+    assert front.errors == []
+
+
+@pytest.fixture
+def hold(tmp_path):
+    """A path for the nodes that hold a prompt up while it exists."""
+    yield tmp_path / "hold"
+    (tmp_path / "hold").unlink(missing_ok=True)
