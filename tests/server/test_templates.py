@@ -50,6 +50,8 @@ def test_api_workflow_has_the_values_and_links_of_its_template_and_the_nodes_tak
         links = {slot["name"]: sources[slot["link"]] for slot in node["inputs"] if slot["link"]}
         values = {key: value for key, value in inputs.items() if key not in links}
         assert links.items() <= inputs.items() and known["required"].keys() <= inputs.keys()
+        if node["type"].startswith("Distri"):
+            assert specs.keys() == inputs.keys()
         saved = [value for value in node["widgets_values"] if value not in ("randomize", "image")]
         assert saved == [values[key] for key in specs if key in values]
         for key, value in values.items():
