@@ -43,7 +43,7 @@ def warnings(server, workflow, *split, graph=None):
     run = server.status()["run"]
     assert run["warning"] == (" ".join(run["warnings"]) or None)
     for line in _LOGGED.findall(server.log()[earlier:]):
-        if "No VAE weights" not in line:  # A loader says that of the small checkpoints.
+        if not re.search("No VAE|no CLIP", line):  # A loader says so of the small checkpoints.
             assert line.strip().lower() in (run["warning"] or "").lower()
     return run["warnings"]
 
