@@ -1,5 +1,6 @@
 """The templates in workflows/, and the same on small models."""
 
+import itertools
 import json
 from dataclasses import dataclass, field
 
@@ -77,6 +78,15 @@ def listed_files(name):
 def ids_of(nodes, *words):
     """Return the ids of the nodes whose class has one of these words in its name."""
     return [key for key, node in nodes.items() if any(word in node["class_type"] for word in words)]
+
+
+def overlapping(boxes):
+    """Return the pairs of names whose (x, y, width, height) meet."""
+    return [
+        (first, second)
+        for (first, a), (second, b) in itertools.combinations(boxes.items(), 2)
+        if all(a[i] < b[i] + b[i + 2] and b[i] < a[i] + a[i + 2] for i in (0, 1))
+    ]
 
 
 def _picture(server):

@@ -59,7 +59,7 @@ def test_each_node_lists_the_files_that_it_names_and_the_note_links_to_them(name
         files = node["properties"].get("models", [])
         assert [file["name"] for file in files] == [*filter(is_model_file, node["widgets_values"])]
         for file in files:
-            assert "`{directory}/` [{name}]({url})".format(**file) in note
+            assert "**{directory}/** [{name}]({url})".format(**file) in note
 
 
 def test_every_address_is_an_official_templates_if_one_has_that_file():
