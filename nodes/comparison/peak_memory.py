@@ -37,19 +37,19 @@ class Peaks:
 def watching(peaks: Peaks, session: Session, host: torch.device, ranks: int) -> Iterator[None]:
     """Add to `peaks` what ComfyUI and the first `ranks` workers hold within this."""
 
-    def take_from_cards() -> dict[int | None, int | None]:
-        return {None: take_peak_reserved(host), **session.take_peak_memory(ranks)}
+    def take_from_cards() -> list[tuple[int | None, int | None]]:
+        return [(None, take_peak_reserved(host)), *session.take_peak_memory(ranks).items()]
 
-    on_cpu: dict[int | None, psutil.Process] = (
-        {None: psutil.Process()} if host.type == "cpu" else {}
-    )
+    on_cpu: dict[int | None, psutil.Process] = {}
+    if host.type == "cpu":
+        on_cpu[None] = psutil.Process()
     for rank, device in enumerate(session.devices[:ranks]):
         if is_cpu(device) and not machine_of(device):
             on_cpu[rank] = psutil.Process(session.pids[rank])
     take_from_cards()  # This starts their counts afresh.
     with _sampling_resident_sizes(peaks, on_cpu):
         yield
-    for process, nbytes in take_from_cards().items():
+    for process, nbytes in take_from_cards():
         peaks.note(process, nbytes)
 
 

@@ -3,13 +3,14 @@
 In that order the workers end with the model in place, as the next run would have found them.
 """
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
 import comfy.model_management
 import torch
+from comfy.model_patcher import ModelPatcher
 
 from ...parallel_core.comfyui.formats import format_of, is_quantised
 from ...parallel_core.env import memory_limit
@@ -49,9 +50,9 @@ class Sides:
         self._session, self._recording, self._on_progress = host.session, recording, on_progress
         self._patcher: RemotePatcher = recording.guider.model_patcher
         # A guider may have a second model, for the negative prompt.
-        parts = vars(recording.guider).values()
-        remotes = (part.remote for part in parts if isinstance(part, RemotePatcher))
-        self._remotes = list(dict.fromkeys(remotes))
+        models = [m for m in vars(recording.guider).values() if isinstance(m, ModelPatcher)]
+        remotes = [model.remote for model in models if isinstance(model, RemotePatcher)]
+        self._remotes, self._has_stock_model = [*dict.fromkeys(remotes)], len(remotes) < len(models)
         run = recording.run.snapshot()
         self.device: torch.device = self._patcher.load_device
         self.devices = [share["device"] for share in run["split"]]
@@ -68,11 +69,11 @@ class Sides:
                 return Stock(Timing(), "too large", remark)
             comfy.model_management.soft_empty_cache()
             timing = self._time("one card", in_comfyui=True)
-            loaded, size = self._patcher.loaded_size(), self._patcher.model_size()
             if self._patcher.model.model_lowvram:
+                kept = self._patcher.loaded_size() / self._patcher.model_size()
                 remark = (
-                    f"The model does not fit one card. Stock ComfyUI kept {gigabytes(loaded)} of "
-                    f"its {gigabytes(size)} there, and streamed the rest at every step."
+                    f"The model does not fit one card. Stock ComfyUI kept {kept:.0%} of it there, "
+                    "and streamed the rest at every step."
                 )
             return Stock(timing, "streamed" if remark else "resident", remark)
         except Exception as error:
@@ -98,6 +99,7 @@ class Sides:
         schedule, timing = self.schedule, Timing()
         ranks = 0 if in_comfyui else len(self.devices)
         memory = partial(watching, timing.peaks, self._session, self.device, ranks)
+        loop = self._joining_once if in_comfyui and not self._has_stock_model else nullcontext
 
         def on_step(is_timing: bool) -> None:
             self._steps_done += 1
@@ -109,10 +111,22 @@ class Sides:
                 for remote in self._remotes:
                     stack.enter_context(remote.fallback.repeating(in_comfyui))
                     stack.enter_context(remote.planner.repeating())
-                Repeat(self._recording, schedule, timing, is_warm_up, memory, on_step).run()
+                Repeat(self._recording, schedule, timing, is_warm_up, loop, memory, on_step).run()
         if not timing.seconds:
             raise CannotCompare("The last run's sampler reports no steps. Compare with another.")
         return timing
+
+    @contextmanager
+    def _joining_once(self) -> Iterator[None]:
+        """The fallback joins a stock loader's layers with ours at each call, which stock does not.
+
+        That takes over 10 ms on SDXL, and would add to the gain. So they stay joined for the loop,
+        which is possible unless the guider runs a stock MODEL too.
+        """
+        with ExitStack() as stack:
+            for remote in self._remotes:
+                stack.enter_context(remote.fallback.calling_in_comfyui())
+            yield
 
     def _report(self, stage: str) -> None:
         self._on_progress(stage, self._steps_done / (2 * self.schedule.all_steps))

@@ -42,6 +42,7 @@ class Repeat:
     """One invocation of the sampler, which adds to `timing` unless it is a warm-up.
 
     Attributes:
+        around_loop: This is entered for the sampler's loop, when the models have been loaded.
         watching_memory: This is entered for the timed steps.
         on_step: It is called after each step, and told whether the timed steps have begun.
     """
@@ -50,6 +51,7 @@ class Repeat:
     schedule: Schedule
     timing: Timing
     is_warm_up: bool
+    around_loop: Callable[[], AbstractContextManager[None]]
     watching_memory: Callable[[], AbstractContextManager[None]]
     on_step: Callable[[bool], None]
 
@@ -103,7 +105,7 @@ class Repeat:
                 raise _Enough
             begin_step()
 
-        with ExitStack() as memory:
+        with self.around_loop(), ExitStack() as memory:
             begin_step()
             try:
                 return executor(guider, sigmas, extra_args, end_step, noise, *rest, **kwargs)

@@ -14,7 +14,7 @@ from support.features import with_node
 from support.processes import eventually
 from support.server import Server
 from support.tolerance import TOLERANCE
-from support.workflows import FALLS_BACK, auto, patch, sequence, unchanged, workflow_of
+from support.workflows import FALLS_BACK, STOCK, auto, patch, sequence, unchanged, workflow_of
 
 full = pytest.mark.full
 WAN = workflow_of("wan-small", model=with_node("Watched"), sampler=(("steps", 6),))
@@ -162,7 +162,7 @@ def test_a_model_that_does_not_fit_one_card(server):
     def streaming(graph, model):
         return graph.add("Streams", model=graph.add("Watched", model=model))
 
-    server.sample(SHORT.but(model=streaming, lora=0.8), sequence(2))
+    server.sample(SHORT.but(model=streaming, lora=0.8), STOCK, sequence(2))
     workers, result = pids(server), compare(server)
     assert result["stock_is"] == "streamed" and result["gain"] and result["difference"] < TOLERANCE
     assert any("streamed the rest" in note for note in result["notes"])

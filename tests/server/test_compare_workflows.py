@@ -19,6 +19,7 @@ from support.tolerance import TOLERANCE
 from support.workflows import (
     CFG,
     FALLS_BACK,
+    LAST,
     STOCK,
     auto,
     batch,
@@ -77,6 +78,13 @@ EXACT = {
         name: (AV_WORKFLOWS[name], [sequence(2)])
         for name in ("minimax, keyframes", "ltx 2.3, image")
     },
+    **{
+        f"{name}, before ours": (workflow.but(lora=0.8), [STOCK, LAST, sequence(2)])
+        for name, workflow in {
+            "guidance": WAN.but(model=with_node("AttentionGuidance", guidance=3.0, how="loaded")),
+            "chunks": WAN.but(model=with_node("ChunkedFeedForward")),
+        }.items()
+    },
     "inferred policy": (workflow_of("wan-humo-small", shape=WAN.shape), [sequence(2)]),
 }
 
@@ -134,8 +142,11 @@ def test_auto_is_timed_under_the_plan_that_it_had(server, hardware):
 @full
 def test_a_run_that_has_fallen_back_to_one_worker(server, hardware):
     hardware(1, 1)
-    workflow = WAN.but(model=with_node("NeedsAllHeads"), sampler=(("cfg", 1.0),))
+    failing = with_node("FailsAtSecondStep", how="beside a peer", marker="")
+    workflow = WAN.but(model=failing, sampler=(("cfg", 1.0),))
+    server.sample(workflow, FALLS_BACK, auto())  # Its first step still has the other plan.
     assert check(server, workflow, FALLS_BACK, auto())["difference"] < TOLERANCE
+    assert "fallen back to one worker" in server.status()["run"]["reason"]
 
 
 @full
