@@ -146,7 +146,8 @@ def test_a_run_that_has_fallen_back_to_one_worker(server, hardware):
     workflow = WAN.but(model=failing, sampler=(("cfg", 1.0),))
     server.sample(workflow, FALLS_BACK, auto())  # Its first step still has the other plan.
     assert check(server, workflow, FALLS_BACK, auto())["difference"] < TOLERANCE
-    assert "fallen back to one worker" in server.status()["run"]["reason"]
+    run = server.status()["run"]
+    assert run["plan"] == "no split" and "no such device" in run["reason"]
 
 
 @full
