@@ -27,7 +27,7 @@ export function comparisonView(status, page) {
     ["Comparison", hasRun && element("span", { class: "distri-muted" }, which)],
     isUnderWay && progressView(comparison, page.isStale),
     state === "cancelled" && box("", comparison.message ?? "The comparison was cancelled."),
-    state === "failed" && errorView(comparison.message),
+    state === "failed" && errorView(`The comparison failed. ${comparison.message}`),
     state === "finished" && comparison.message && box("", comparison.message),
     comparison?.result && resultView(comparison.result, compared),
     box(
@@ -38,7 +38,7 @@ export function comparisonView(status, page) {
         disabled: isOff || isUnderWay || Boolean(cannot_compare),
       }),
       isUnderWay && button("cancel", "Cancel", { disabled: isOff }),
-      comparison?.report && button("copy", "Copy report", { title: REPORT, disabled: page.isStale }),
+      comparison?.report && button("copy", "Copy report", { title: REPORT, disabled: isOff }),
     ),
     page.copied && element("div", { role: "status" }, page.copied),
     refusal && alertView(refusal),
@@ -76,14 +76,12 @@ function resultView(result, run) {
       ),
       time && bar(0, time / slowest, "Shorter is faster."),
     );
-  const verdict = gain ? speed(gain, against, true) : `too large for ${against}`;
+  const other = run?.working_cards === 1 ? "stock ComfyUI" : against;
+  const verdict = gain ? speed(gain, other, true) : `too large for ${against}`;
+  const title = `Measured over ${counted(steps, "step")} on each side, after a warm-up`;
   return box(
     "distri-stack distri-result",
-    box(
-      "distri-row",
-      box("distri-strong", capitalised(verdict)),
-      muted(`${counted(steps, "step")} timed`),
-    ),
+    element("div", { class: "distri-strong", title }, capitalised(verdict)),
     side(run ? whoWorked(run) : "With Distri", plan, seconds.plan),
     side(capitalised(against), "stock ComfyUI", seconds.stock),
     stock_is === "streamed" && box("", STREAMED),

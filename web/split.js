@@ -4,8 +4,10 @@ import { bar, box, element, muted } from "./elements.js";
 import { percent } from "./format.js";
 import { workerName } from "./workers.js";
 
-function partsOf({ batch, cfg }) {
-  const prompts = ({ half }) => [half / cfg, (half + 1) / cfg];
+function partsOf({ batch, cfg }, split) {
+  // Where one half of CFG parallel idles, the other has all the prompts.
+  const halves = new Set(split.filter(({ idle }) => !idle).map(({ half }) => half)).size;
+  const prompts = ({ half }) => (halves > 1 ? [half / cfg, (half + 1) / cfg] : [0, 1]);
   return [
     batch > 1 && ["Batch", "the batch's pictures", ({ pictures }) => pictures],
     cfg > 1 && ["Prompts", "the prompts, positive and negative", prompts],
@@ -20,7 +22,7 @@ function shareView([, whole, spanOf], worker) {
 }
 
 export function splitView({ split, degrees, devices }) {
-  const parts = partsOf(degrees);
+  const parts = partsOf(degrees, split);
   const cells = (worker) => [
     element("div", { title: `Rank ${worker.rank}` }, workerName(worker, devices)),
     worker.idle ? box("distri-idle", "idle") : parts.map((part) => shareView(part, worker)),

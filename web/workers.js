@@ -3,6 +3,7 @@
 import { bar, box, element, muted, row, section } from "./elements.js";
 import { gigabytes } from "./format.js";
 
+const LIGHTS = { idle: "", unknown: "distri-unknown", dead: "distri-dead" };
 const TRANSPORT = "The transport: how the workers send each other their data.";
 
 /** The device, with a number where several of `devices` are the same. */
@@ -16,7 +17,7 @@ export function workerName({ rank, device }, devices) {
 function workerView(worker, devices, isStale) {
   const { rank, device, name, pid, memory } = worker;
   const state = isStale ? "unknown" : worker.state;
-  const light = { idle: "", unknown: "distri-unknown", dead: "distri-dead" }[state] ?? "distri-busy";
+  const light = LIGHTS[state] ?? "distri-busy";
   const amount = memory && `${gigabytes(memory.used)} of ${gigabytes(memory.total)} GB`;
   return element(
     "div",

@@ -128,8 +128,8 @@ def test_what_keeps_it_from_a_result_gets_a_plain_message(front, server):
 
     order(server, bug="plan")
     front.button(COMPARE).click()
-    expect(shown.locator(".distri-error")).to_have_text(re.compile(r"\w"))
-    expect(shown.locator(".distri-error")).to_have_text(outcome(server)["message"])
+    expect(shown.locator(".distri-error")).to_contain_text("The comparison failed.")
+    expect(shown.locator(".distri-error")).to_contain_text(outcome(server)["message"])
     front.check_look()
 
     server.request("/free", {"unload_models": True})

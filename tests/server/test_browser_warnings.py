@@ -55,6 +55,7 @@ def test_cfg_parallel_at_cfg_1_shows_an_idle_card_and_the_split_to_use(page, ser
     finish(page, server, server.graph(WAN.but(sampler=(("cfg", 1.0),)), [CFG], reports=False))
     expect(page.part("headline")).to_have_text("One CPU worker does all the work, and one is idle")
     expect(page.part("split")).to_contain_text("CPU 2idle")
+    expect(page.part("split").get_by_title("All of the prompts")).to_have_count(1)
     warning = page.part("run").locator(".distri-notice").filter(has_text="CFG 1")
     expect(warning).to_be_visible()
     expect(warning).to_contain_text(re.compile("Use .*sequence parallel", re.IGNORECASE))
@@ -69,3 +70,15 @@ def test_of_two_set_nodes_a_warning_names_the_one_that_counts_as_text(page, serv
     expect(warnings).to_have_text(run["warnings"])
     expect(warnings.filter(has_text="Early")).to_contain_text(MARKUP)
     assert page.panel.locator("img").count() == 0
+
+
+def test_each_warning_of_the_log_shows_with_its_run_or_with_its_prompt(page, server):
+    def warning(graph, model):
+        return graph.add("WarnsInWorkers", model=graph.add("WarnsInComfyUI", model=model, lines=1))
+
+    graph = server.graph(WAN.but(model=warning), [sequence(2)], reports=False)
+    graph.add("WarnsOutsideARun", after=[*ids_of(graph.nodes, "KSampler"), 0])
+    run = finish(page, server, graph)
+    assert "A pack has found" in run["warning"] and "A block has warned" in run["warning"]
+    expect(page.part("run").locator(".distri-notice")).to_have_text(run["warnings"])
+    expect(page.part("warnings")).to_contain_text("This belongs to no run.")

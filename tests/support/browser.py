@@ -97,8 +97,8 @@ class Frontend:
         page.get_by_role("dialog").wait_for(state="detached")
 
     def _note_error(self, message):
-        # A template asks that host for the sizes of its models, and the request is aborted here.
-        is_about_sizes = message.location["url"].startswith("https://huggingface.co/")
+        # The page would ask that host for the sizes of a template's models, but may not.
+        is_about_sizes = "https://huggingface.co/" in message.text
         if message.type == "error" and not is_about_sizes:
             self.errors.append(f"{message.text} ({message.location['url']})")
 
@@ -125,7 +125,10 @@ class Frontend:
         self.drawn()
 
     def check_look(self):
-        """The panel has the theme's background, WCAG's contrast of 4.5, and no text that spills."""
+        """The panel has the theme's background, WCAG's contrast of 4.5, and no text that spills.
+
+        Opacity is left out, as it dims only what is switched off or out of date.
+        """
         found = self.panel.evaluate(_CONTRASTS)
         assert (found["background"] > 0.5) == (self._theme == "light")
         assert found["texts"] and [text for text, ratio in found["texts"] if ratio < 4.5] == []
