@@ -25,9 +25,7 @@ class Pipe:
         self._plan = pack_module("parallel_core.plan").Plan()
         self._network = network = random_models.build("flux-small")  # A plan holds it weakly.
         model_plan = pack_module("parallel_core.engine.model_plan").ModelPlan(network, self._plan)
-        self._builder = pack_module("nodes.remote_model.call_builder").CallBuilder(
-            model_plan, mock.Mock()
-        )
+        self._builder = pack_module("nodes.remote_model.call_builder").CallBuilder(model_plan)
         cache = pack_module("parallel_core.runtime.input_cache")
         self._encoder, self._decoder = cache.InputEncoder(), cache.InputDecoder(torch.device("cpu"))
         self.device = DeviceReads()
