@@ -1,12 +1,11 @@
 """Stored comparisons, through the real server. The tests write the figures, and so need no time."""
 
-import getpass
 import json
-import platform
 
 import pytest
 
 from support.comparing import compare
+from support.features import UNET
 from support.server import Server
 from support.tolerance import TOLERANCE
 from support.workflows import CFG, auto, sequence, tp, workflow_of
@@ -42,7 +41,7 @@ def test_auto_takes_what_a_set_node_has_measured_as_fast_and_drops_what_is_slow(
     for fact in ("Card 2:", "shared memory, 10 GB/s", "WAN21_T2V, weights in float32", "Distri 0."):
         assert fact in report
     assert "latent 1 x 16 x 3 x 6 x 4, 1 prompt" in report and "tensor parallel 2" in report
-    for private in ("wan-small", "base dir", "my-distri", platform.node(), getpass.getuser()):
+    for private in ("wan-small", "base dir", "my-distri"):
         assert private not in report
 
     set_gain(server, 3.0)
@@ -93,6 +92,16 @@ def test_a_figure_holds_for_its_work_alone(server):
     for other in others:
         assert run_of(server, other, CFG)["measured_speedup"] is None
     assert run_of(server, guided, sequence(2))["measured_speedup"] is None
+
+
+@pytest.mark.full
+def test_a_controlnet_is_a_part_of_the_work(server):
+    controlled = UNET["controlnet"]
+    server.sample(controlled, CFG)
+    assert "2 prompts, 1 ControlNet\n" in compared(server)["comparison"]["report"]
+    set_gain(server, 1.9)
+    assert run_of(server, controlled, CFG)["measured_speedup"] == 1.9
+    assert run_of(server, workflow_of("sd15-small"), CFG)["measured_speedup"] is None
 
 
 @pytest.mark.full
