@@ -48,7 +48,7 @@ class Calibration:
 
     def is_slower_than_one_card(self, option: Option) -> bool:
         """Whether `option` was measured as slower than one worker, or else than stock ComfyUI."""
-        gain = option.measured and option.measured.gain
+        gain = option.measured.gain if option.measured else None
         singles = [own.gain for own in self.measured if own.gain and own.plan.world_size == 1]
         return option.plan.world_size > 1 and gain is not None and gain < max(singles, default=1)
 

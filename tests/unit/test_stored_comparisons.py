@@ -21,6 +21,7 @@ from parallel_core.runtime.host.stored_comparisons import StoredComparisons
 
 WORK = WorkFacts("a key", "Flux", ("GGUF Q4_K",), "bfloat16", (1, 16, 128, 96), 1, 2, False)
 ULYSSES, CPUS = Plan(ulysses=2), ("cpu", "cpu")
+GB = 2**30
 VERSIONS = {"Distri": "0.1.0 (abc)", "ComfyUI": "0.30.0"}
 
 
@@ -60,7 +61,7 @@ def result_of(seconds=0.6, stock=1.02, **fields):
 
 def remote(name, product="CPU"):
     device = RemoteDevice(name)
-    device.name, device.total = product, 12e9
+    device.name, device.total = product, 12 * GB
     device.peer = SimpleNamespace(nccl=None, address="127.0.0.1")
     return device
 
@@ -132,13 +133,13 @@ def test_a_damaged_entry_is_ignored_and_then_replaced(stored, session, path, cap
 def test_the_report_has_the_cards_the_link_the_versions_and_the_figures(
     stored, session, monkeypatch
 ):
-    cards = [nvml.Gpu(f"RTX {n}", 24 * 10**9, 8, 9, f"GPU-{n}abcdef") for n in (4090, 3090)]
+    cards = [nvml.Gpu(f"RTX {n}", 24 * GB, 8, 9, f"GPU-{n}abcdef") for n in (4090, 3090)]
     monkeypatch.setattr(gpus, "local_gpus", lambda: cards)
     monkeypatch.setattr(nvml, "pcie_link", {cards[0].uuid: (4, 16), cards[1].uuid: None}.get)
     monkeypatch.setattr(session.worker_group, "usable_transports", lambda _: [SHARED_MEMORY])
     peaks = [
-        {"device": "cuda:0", "name": "RTX 4090", "plan": 9e9, "stock": 14.5e9},
-        {"device": "cuda:1", "name": "RTX 3090", "plan": 8e9, "stock": None},
+        {"device": "cuda:0", "name": "RTX 4090", "plan": 9 * GB, "stock": 14.5 * GB},
+        {"device": "cuda:1", "name": "RTX 3090", "plan": 8 * GB, "stock": None},
     ]
     facts = {"link": Link(6.1e9, 40e-6), "predicted_speedup": 1.81, "fast_path": True}
     run = run_of(session, devices=("cuda:0", "cuda:1"), **facts)
@@ -183,7 +184,7 @@ def test_neither_the_report_nor_the_file_names_a_user_a_machine_or_a_path(
     )
     run.model, run.error = "secret.safetensors", planted
     run.note_warning(planted)
-    peaks = [{"device": str(far), "name": planted, "plan": 8e9, "stock": None}]
+    peaks = [{"device": str(far), "name": planted, "plan": 8 * GB, "stock": None}]
     report = stored.keep(run, result_of(plan=planted, notes=[planted], peak_memory=peaks))
     assert "Card 1:     RTX 3060, 12 GB, in another machine; peak 8 GB with Distri" in report
     assert "secret" not in report.lower() + path.read_text().lower()

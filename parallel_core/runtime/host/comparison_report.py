@@ -13,7 +13,7 @@ import torch
 from ...hardware import nvml
 from ...hardware.devices import is_cpu, machine_of
 from ...hardware.gpus import gpu_named
-from ...hardware.memory import gigabytes, total_bytes
+from ...hardware.memory import total_bytes
 from ...hardware.selection import name_of
 from ...planning.measured_plan import in_seconds
 from .comparison_subject import WorkFacts
@@ -54,7 +54,7 @@ def _cards(devices: Sequence[str], peaks: Sequence[Mapping[str, Any]]) -> dict[s
         device = known.get(peak["device"], peak["device"])
         workers = 1 if is_cpu(device) else devices.count(device)  # A CPU worker counts as a card.
         sides = {"with Distri": peak["plan"], "in stock ComfyUI": peak["stock"]}
-        used = ", ".join(f"{gigabytes(nbytes)} {side}" for side, nbytes in sides.items() if nbytes)
+        used = ", ".join(f"{_size(nbytes)} {side}" for side, nbytes in sides.items() if nbytes)
         facts = [*_hardware(device), *([f"{workers} workers"] if workers > 1 else [])]
         lines[f"Card {number}"] = ", ".join(facts) + (f"; peak {used}" if used else "")
     return lines
@@ -64,7 +64,7 @@ def _hardware(device: str) -> list[str]:
     if is_cpu(device):
         facts = ["CPU" if machine_of(device) else f"CPU ({torch.get_num_threads()} threads in all)"]
     else:
-        facts = [anonymous(name_of(device)), gigabytes(total_bytes(device))]
+        facts = [anonymous(name_of(device)), _size(total_bytes(device))]
     if machine_of(device):
         facts.append("in another machine")
     elif not is_cpu(device) and (pcie := nvml.pcie_link(gpu_named(device).uuid)):
@@ -73,9 +73,15 @@ def _hardware(device: str) -> list[str]:
 
 
 def _link(plan: PlanRecord, transport: str | None) -> str:
-    link = plan.link
-    speed = link and f"{link.rate / 1e9:.3g} GB/s, {link.latency * 1e6:.0f} us for a collective"
-    return ", ".join(filter(None, [transport or "not used by this plan", speed]))
+    facts = [transport or "not used by this plan"]
+    if link := plan.link:
+        facts += [f"{link.rate / 1e9:.3g} GB/s", f"{link.latency * 1e6:.0f} us for a collective"]
+    return ", ".join(facts)
+
+
+def _size(nbytes: float) -> str:
+    """The panel counts in powers of two, as does a card's maker."""
+    return f"{nbytes / 2**30:.3g} GB"
 
 
 def _listed(versions: Mapping[str, str]) -> str:

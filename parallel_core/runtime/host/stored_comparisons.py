@@ -126,7 +126,8 @@ def _parsed(stored: Any) -> list[_Entry] | None:
     """Return None unless each entry has a plan, a device for each rank, and finite times."""
     entries = []
     try:
-        for fields in map(dict, stored):
+        for entry in stored:
+            fields: dict[str, Any] = {**entry}
             transport, plan = fields.pop("transport"), Plan(**fields["plan"])
             devices = tuple(map(str, fields["devices"]))
             own = MeasuredPlan(**fields | {"plan": plan, "devices": devices})
