@@ -130,7 +130,8 @@ def _parsed(stored: Any) -> list[_Entry] | None:
             fields: dict[str, Any] = {**entry}
             transport, plan = fields.pop("transport"), Plan(**fields["plan"])
             devices = tuple(map(str, fields["devices"]))
-            own = MeasuredPlan(**fields | {"plan": plan, "devices": devices})
+            fields.update(plan=plan, devices=devices)
+            own = MeasuredPlan(**fields)
             times = [own.seconds] if own.stock_seconds is None else [own.seconds, own.stock_seconds]
             if len(devices) != plan.world_size or not all(1e-9 < t < math.inf for t in times):
                 return None
