@@ -20,6 +20,7 @@ from support.workflows import (
     patch,
     sequence,
     tp,
+    workflow_of,
 )
 
 SD15 = Workflow()
@@ -174,3 +175,9 @@ def test_workers_start_before_the_prompts_are_encoded_and_only_once(tmp_path):
         log = server.log()
     assert log.count("Distri: starting workers") == 1
     assert log.index("starting workers on cpu, cpu, cpu, cpu") < log.index("encoding a prompt")
+
+
+def test_workers_collect_garbage_once_they_have_started(server):
+    check = with_node("ChangeInWorkers", code="import gc; assert gc.isenabled()")
+    server.sample(workflow_of("wan-small", model=check), sequence(2))
+    assert len(server.last_reports()) == 2

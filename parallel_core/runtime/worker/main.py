@@ -1,5 +1,6 @@
 """A worker process starts here, as a script. Its standard input and output are the channel."""
 
+import gc
 import importlib
 import importlib.util
 import os
@@ -14,6 +15,10 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl+C is for the host, and a worker follows.
+
+    # Imports leave little garbage, and looking for it takes a fifth of their time. The host's first
+    # request, `Worker.start`, turns collection on again.
+    gc.disable()
 
     # The package is imported by its location. The pack's root must stay off sys.path, where its
     # `nodes` would hide ComfyUI's, and an installed copy of the package may be another version.

@@ -104,17 +104,20 @@ class Worker(Requests):
         self._use_device(torch.device(device))
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
-        if host is None:
-            return
+        if host is not None:
+            self._imitate(host)
+        # Imported modules live as long as the process, so the garbage collection in `trim` can
+        # skip their objects. This must come before a model is opened, or its cycles would stay.
+        gc.freeze()
+        gc.enable()  # main.py has turned it off for the imports.
+
+    def _imitate(self, host: HostDescription) -> None:
         flags = host["flags"]
         if self._device.type == "cpu":
             flags = comfy_setup.for_the_cpu(flags)
         comfy_setup.imitate_host(self._device, host["root"], flags, host["fast"])
         if self._device.type == "cuda":
             self._attention_routing = comfy_setup.route_attention(FastestAttention())
-        # Imported modules live as long as the process, so the garbage collection in `trim` can
-        # skip their objects. This must come before a model is opened, or its cycles would stay.
-        gc.freeze()
 
     def use_torch_flags(self, flags: torch_flags.TorchFlags) -> None:
         torch_flags.use(flags)
