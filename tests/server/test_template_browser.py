@@ -1,11 +1,7 @@
 """The templates' thumbnails, notes and offers to download, in ComfyUI's own frontend."""
 
-import shutil
-
 import pytest
 
-from environment import comfyui_dir
-from support.browser import Frontend, chromium
 from support.templates import NAMES, listed_files, overlapping, template
 
 pytestmark = pytest.mark.full
@@ -16,15 +12,10 @@ RECORD_LINKS = """() => {
   window.followed = [];
   HTMLAnchorElement.prototype.click = function () { followed.push([this.download, this.href]); };
 }"""
-
-
-@pytest.fixture(scope="module")
-def front(shared_server):
-    shutil.copy(comfyui_dir() / "input/example.png", shared_server.base / "input")
-    with chromium() as browser:
-        frontend = Frontend(browser, shared_server)
-        frontend.page.evaluate(RECORD_LINKS)
-        yield frontend
+BOXES = """(nodes) => nodes.map((node) => {
+  const { x, y, width, height } = node.getBoundingClientRect();
+  return [node.dataset.nodeId, [x, y, width, height]];
+})"""
 
 
 def show_missing_files(front):
@@ -51,12 +42,13 @@ def test_the_template_browser_shows_each_thumbnail(front):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_comfyui_offers_each_missing_file_but_a_gguf_one_and_the_note_fits(front, name):
+    front.page.evaluate(RECORD_LINKS)
     front.open(name)
     files = listed_files(name).values()
     offered = [file for file in files if not file["name"].endswith(".gguf")]
     expect(show_missing_files(front)).to_have_count(len(offered))
     front.page.get_by_test_id("missing-model-download-all").click()
-    followed = front.page.evaluate("followed.splice(0)")
+    followed = front.page.evaluate("followed")
     assert sorted(followed) == sorted([file["name"], file["url"]] for file in offered)
 
     note = front.page.locator(".comfy-markdown .tiptap")
@@ -65,7 +57,9 @@ def test_comfyui_offers_each_missing_file_but_a_gguf_one_and_the_note_fits(front
     assert note.evaluate("note => note.scrollHeight <= note.clientHeight")
 
 
-def test_a_downloaded_model_is_found_at_a_refresh_and_when_the_template_opens(front, server):
+@pytest.mark.parametrize("look", ["dark", "nodes 2.0"])
+def test_a_downloaded_model_is_found_at_a_refresh_and_when_a_template_opens(front, server, look):
+    front.take_look(look)
     name = "sd_xl_base_1.0.safetensors"
     front.open("auto_parallel")
     buttons = show_missing_files(front)
@@ -87,21 +81,11 @@ def test_a_downloaded_model_is_found_at_a_refresh_and_when_the_template_opens(fr
         front.page.evaluate("app.refreshComboInNodes()")
 
 
-BOXES = """(nodes) => nodes.map((node) => {
-  const { x, y, width, height } = node.getBoundingClientRect();
-  return [node.dataset.nodeId, [x, y, width, height]];
-})"""
-
-
 def test_no_nodes_overlap_when_nodes_2_draws_them(front):
-    setting = "on => app.extensionManager.setting.set('Comfy.VueNodes.Enabled', on)"
-    front.page.evaluate(setting, True)
-    try:
-        for name in NAMES:
-            front.open(name)
-            nodes = front.page.locator(".lg-node")
-            expect(nodes).to_have_count(len(template(name)["nodes"]))
-            front.drawn()
-            assert overlapping(dict(nodes.evaluate_all(BOXES))) == [], name
-    finally:
-        front.page.evaluate(setting, False)
+    front.take_look("nodes 2.0")
+    for name in NAMES:
+        front.open(name)
+        nodes = front.page.locator(".lg-node")
+        expect(nodes).to_have_count(len(template(name)["nodes"]))
+        front.drawn()
+        assert overlapping(dict(nodes.evaluate_all(BOXES))) == [], name
