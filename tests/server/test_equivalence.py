@@ -13,6 +13,7 @@ from support.workflows import CFG, Workflow, devices, patch, patch_sampler
 pytestmark = pytest.mark.keeps_models
 full = pytest.mark.full
 SD15, SDXL = Workflow(), Workflow("sdxl-small", shape=(1, 4, 19, 5))
+TINY = SD15.but(shape=(1, 4, 17, 3))
 SPLITS = {
     "one worker": (1, [patch_sampler(1)]),
     "patch 2": (2, [patch_sampler(2)]),
@@ -87,10 +88,10 @@ def three_conditionings(graph, inputs):
 @pytest.mark.parametrize(
     ("workflow", "calls_by_half"),
     [
-        (SD15.but(sampler=(("cfg", 1.0),)), (2, 0)),
-        (SD15.but(custom=three_conditionings), (2, 2)),
-        (SD15.but(negative_tokens=385), (2, 2)),
-        (SD15.but(negative_tokens=385, custom=three_conditionings), (2, 2)),
+        (TINY.but(sampler=(("cfg", 1.0),)), (2, 0)),
+        (TINY.but(custom=three_conditionings), (2, 2)),
+        (TINY.but(negative_tokens=385), (2, 2)),
+        (TINY.but(negative_tokens=385, custom=three_conditionings), (2, 2)),
         (SD15.but(shape=(3, 4, 17, 3)), (2, 2)),
     ],
     ids=["cfg 1", "three conditionings", "unbatched", "one of three unbatched", "three images"],

@@ -171,7 +171,9 @@ def test_fp8_equals_stock_and_stays_fp8(server, kind, lora):
 @pytest.mark.parametrize(("kind", "degree"), [("int8", 3), pytest.param("convrot", 2, marks=full)])
 def test_int8_strays_no_further_than_stocks_and_stays_int8(server, kind, degree, lora):
     """These kernels round the activations too, and each rank scales its own part of them."""
-    workflow, exact = quantised(server, kind).but(lora=lora), server.stock(BLOCKS.but(lora=lora))
+    # int8 products are very slow on a CPU, and long prompts would be most of their work.
+    plain = BLOCKS.but(lora=lora, positive_tokens=5, negative_tokens=5)
+    workflow, exact = quantised(server, kind, plain), server.stock(plain)
     stock, ours = server.stock(workflow), server.sample(workflow, tp(degree))
     assert (ours - exact).norm() < 1.1 * (stock - exact).norm() < 0.1 * exact.norm()
     check_still_quantised(server, degree)

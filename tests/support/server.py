@@ -148,7 +148,8 @@ class Server(ComfyServer):
         latent = graph.add("ZeroLatent", shape=shape, nonce=next(_nonces))
         if not ours_come_last:
             model = workflow.model(graph, model)
-        positive = workflow.positive(graph, self.prompt(graph, workflow, 1))
+        positive = self.prompt(graph, workflow, 1, workflow.positive_tokens)
+        positive = workflow.positive(graph, positive)
         negative = self.prompt(graph, workflow, 2, workflow.negative_tokens)
         inputs = {
             "model": model,

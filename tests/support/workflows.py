@@ -42,6 +42,7 @@ class Workflow:
     # This height is odd at every level of a UNet, and uneven on any number of ranks.
     shape: tuple = (1, 4, 35, 5)
     lora: float | None = None
+    positive_tokens: int = 77
     negative_tokens: int = 77
     # These (name, value) pairs replace KSampler's inputs.
     sampler: tuple = ()
