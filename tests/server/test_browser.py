@@ -1,26 +1,15 @@
 """The templates, in ComfyUI's own frontend."""
 
-import itertools
-
 import psutil
 import pytest
 
 from support.processes import eventually, gone
-from support.templates import NAMES, api_workflow, ids_of, shrunk, template
+from support.templates import NAMES, api_workflow, ids_of, overlapping, shrunk, template
 
 pytestmark = pytest.mark.full
 expect = pytest.importorskip("playwright.sync_api").expect
 
 LONG_PLAN = "CFG parallel with Ulysses 2 with teacache on cuda:0, cuda:1, cuda:2, cuda:3"
-
-
-def overlapping(boxes):
-    """The pairs of names whose (x, y, width, height) meet."""
-    return [
-        (first, second)
-        for (first, a), (second, b) in itertools.combinations(boxes.items(), 2)
-        if all(a[i] < b[i] + b[i + 2] and b[i] < a[i] + a[i + 2] for i in (0, 1))
-    ]
 
 
 @pytest.mark.parametrize("name", NAMES)

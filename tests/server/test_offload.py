@@ -28,6 +28,7 @@ from support.workflows import (
 
 full = pytest.mark.full
 FLUX = workflow_of("flux-deep", sampler=(("steps", 2),))
+SHORT_PROMPTS = {"positive_tokens": 5, "negative_tokens": 5}  # Long ones are most of Flux's work.
 
 
 def with_noise(graph, latent):
@@ -44,7 +45,9 @@ def reports(server):
 
 
 @pytest.mark.parametrize(
-    "workflow", [FLUX, pytest.param(Workflow(), marks=full)], ids=["flux", "unet"]
+    "workflow",
+    [FLUX.but(**SHORT_PROMPTS), pytest.param(Workflow(), marks=full)],
+    ids=["flux", "unet"],
 )
 def test_any_share_equals_stock_with_and_without_a_lora(server, workflow):
     held = {}
@@ -93,7 +96,7 @@ def test_every_split_streams(server, workflow, split):
 
 def check_streamed_as_stored(server, kind):
     for lora in (None, 0.8):
-        workflow = quantised(server, kind).but(lora=lora)
+        workflow = quantised(server, kind).but(lora=lora, **SHORT_PROMPTS)
         assert server.error(workflow, offload(0)) < TOLERANCE
         # Against the same split, as int8 kernels magnify its other order of summing.
         assert torch.equal(server.sample(workflow, CFG), server.sample(workflow, offload(0), CFG))
