@@ -171,14 +171,15 @@ def test_script_fails_when_comfyui_refuses_some_outputs(server, tmp_path):
     ("settings", "message"),
     [
         ([], "node 1 (DistriLoadModel): Custom validation failed"),
-        (["model_name={model}", "4.height=16"], "Node 5 (DistriPatchParallelSampler) failed: "),
+        (["model_name={misfit}"], "Node 5 (DistriPatchParallelSampler) failed: "),
         (["text=a cat"], "with one of 2.text, 3.text."),
         (["colour=red"], "with one of 1.model_name, "),
         (["steps=many"], "steps takes a value such as 6."),
     ],
 )
 def test_script_says_what_is_wrong(server, small_api_workflow, tmp_path, settings, message):
-    options = [f"--set={text}".format(model=server.file("sdxl-small")) for text in settings]
+    misfit = server.file("sd15-small")  # It cannot take the prompts, which are made for SDXL.
+    options = [f"--set={text}".format(misfit=misfit) for text in settings]
     done = run_script(server.url, small_api_workflow, "--out", tmp_path, *options)
     assert done.returncode == 1 and message in done.stderr and "Traceback" not in done.stderr
 
