@@ -25,6 +25,7 @@ export function runView({ run, comparison }, { isEarlier, isStale }) {
     progressView(run, isStale),
     run.error && errorView(run.error),
     warningsOf(run).map(warningView),
+    isPredictionOutdated(run) && muted("The measured figure counts, and not the prediction."),
     leadsWithReason && reason,
     run.split.length > 1 && run.split.some(({ idle }) => !idle) && splitView(run),
     exactnessView(run),
@@ -40,6 +41,10 @@ export function runView({ run, comparison }, { isEarlier, isStale }) {
 export function warningsOf({ warnings, warning, verified, proof }) {
   return verified === false && !warning?.includes(proof) ? [proof, ...warnings] : warnings;
 }
+
+/** A run keeps its warning of a predicted loss, though a comparison has since found none. */
+const isPredictionOutdated = ({ predicted_speedup, measured_speedup, warning }) =>
+  warning && predicted_speedup && predicted_speedup < 0.95 && measured_speedup >= 0.95;
 
 function headlineView(run, comparison) {
   const { text, basis } = headline(run, comparison);

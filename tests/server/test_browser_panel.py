@@ -69,6 +69,16 @@ def test_a_comparison_of_cards_shows_its_figures_or_that_one_card_is_too_small(p
     page.check_look()
 
 
+def test_a_measured_gain_is_said_to_count_over_a_predicted_loss(front):
+    run = run_on(predicted_speedup=0.7, warning="It is slower.", warnings=["It is slower."])
+    front.answer_with(json=status_of(run))
+    front.show_panel()
+    expect_all(front.part("run"), "slower than one card", "It is slower.")
+    expect(front.part("run")).not_to_contain_text("measured")
+    front.answer_with(json=status_of(run | {"measured_speedup": 1.2}))
+    expect_all(front.part("run"), "1.2 times as fast", "The measured figure counts")
+
+
 def test_markup_in_a_comparison_stays_text(front):
     comparison = comparison_of(plan=MARKUP, notes=[MARKUP]) | {"message": MARKUP, "report": MARKUP}
     front.answer_with(json=status_of(run_on(), comparison=comparison, cannot_compare=f"{MARKUP}."))
