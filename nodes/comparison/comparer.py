@@ -14,17 +14,16 @@ import comfy.model_management
 
 from ..remote_model.auto_limits import message_of
 from ..remote_model.host import HostServices
+from ..remote_model.prompt_use import our_classes_in
 from ..remote_model.running_prompt import QueueItem
 from .keys import Comparison, ComparisonStatus, Result, State
-from .obstacles import CannotCompare, obstacle
+from .obstacles import CannotCompare, last_run, obstacle
 from .result import result_of
 from .sides import Sides
 
 if TYPE_CHECKING:
     from server import PromptServer
 
-# The queue's item has this key in its extra data, which only a prompt without nodes may use.
-MARK = "distri_comparison"
 _LAST_STAGES = {"finished": "Finished", "cancelled": "Cancelled", "failed": "Failed"}
 
 log = logging.getLogger("distri")
@@ -41,6 +40,7 @@ class Comparer:
         self._lock = threading.Lock()
         self._comparison: Comparison | None = None
         self._item_id: str | None = None
+        self._item_ids: set[str] = set()  # A cancelled one's item may have left the queue already.
 
     def status(self) -> ComparisonStatus:
         with self._lock:
@@ -53,7 +53,7 @@ class Comparer:
         with self._lock:
             if refusal := self._refusal():
                 raise CannotCompare(refusal)
-            run = self._host.session.status.history.last
+            run = last_run(self._host)
             self._comparison = Comparison(
                 state="queued",
                 run_id=run.id if run else None,
@@ -65,7 +65,8 @@ class Comparer:
             )
             number, self._item_id = self._server.number, str(uuid.uuid4())
             self._server.number += 1
-            extra_data = {MARK: True, "create_time": int(time.time() * 1000)}
+            self._item_ids.add(self._item_id)
+            extra_data = {"create_time": int(time.time() * 1000)}
             self._queue.put((number, self._item_id, {}, extra_data, [], {}))
 
     def cancel(self) -> None:
@@ -78,6 +79,10 @@ class Comparer:
                 # The lock keeps it running, and the next prompt clears this flag as it starts.
                 comfy.model_management.interrupt_current_processing(True)
 
+    def has_queued(self, item_id: str) -> bool:
+        """Only the id tells, since another pack may add to any prompt on its way."""
+        return item_id in self._item_ids
+
     def run(self, item_id: str) -> None:
         """Take the turn of an item of the queue. Whatever goes wrong ends up in the status."""
         with self._lock:
@@ -85,20 +90,23 @@ class Comparer:
                 return
             assert self._comparison
             comfy.model_management.interrupt_current_processing(False)
-            run = self._host.session.status.history.last
+            run = last_run(self._host)
             self._comparison.update({"state": "running", "run_id": run.id if run else None})
         state: State = "failed"
         message = result = report = None
-        try:
-            result, report = self._compare()
-            state = "finished"
-        except comfy.model_management.InterruptProcessingException:
-            state = "cancelled"
-        except CannotCompare as error:
-            message = str(error)
-        except Exception as error:
-            log.exception("Distri: the comparison with one card failed")
-            message = message_of(error)
+        # Whatever is logged from here on must not replace the last prompt's warnings.
+        with self._host.session.status.aside() as own:
+            try:
+                result, report = self._compare()
+                result["notes"] += own.warnings.listed()
+                state = "finished"
+            except comfy.model_management.InterruptProcessingException:
+                state = "cancelled"
+            except CannotCompare as error:
+                message = str(error)
+            except Exception as error:
+                log.exception("Distri: the comparison with one card failed")
+                message = message_of(error)
         with self._lock:
             self._end(state, message)
             self._comparison.update({"result": result, "report": report})
@@ -114,10 +122,9 @@ class Comparer:
         recording = host.recorder.last
         assert recording
         log.info("Distri: comparing %s with one card", recording.run.plan.name)
-        with host.session.status.aside():
-            sides = Sides(host, recording, self._note_progress)
-            stock = sides.time_stock()
-            plan = sides.time_plan()
+        sides = Sides(host, recording, self._note_progress)
+        stock = sides.time_stock()
+        plan = sides.time_plan()
         result = result_of(recording.run.summary(), sides, stock, plan)
         report = host.comparisons.keep(recording.run, result)
         log.info("%s", report)
@@ -142,7 +149,7 @@ class Comparer:
             self._end("cancelled", "The comparison was removed from ComfyUI's queue.")
         if self._state in ("queued", "running"):
             return f"A comparison is already {self._state}. Wait for it, or cancel it."
-        if any(map(_has_our_node, items)):
+        if any(map(our_classes_in, items)):
             return None  # That prompt may make another run, so the answer waits for its end.
         return obstacle(self._host, self._is_unloading())
 
@@ -153,7 +160,3 @@ class Comparer:
 def frees_models(flags: dict[str, object]) -> bool:
     """Whether these flags of the queue, which POST /free sets, have ComfyUI let go of models."""
     return bool(flags.get("unload_models") or flags.get("free_memory"))
-
-
-def _has_our_node(item: QueueItem) -> bool:
-    return any(str(node.get("class_type")).startswith("Distri") for node in item.nodes.values())

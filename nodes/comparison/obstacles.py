@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
+from ...parallel_core.runtime.host.run_record import RunRecord
 from ...parallel_core.runtime.host.status_keys import STOCK_COMFYUI
 from ..remote_model.host import HostServices
+from ..remote_model.prompt_history import catch_up
 from ..remote_model.recording import keeps_no_outputs
 
 # ComfyUI answers an unchanged prompt from its cache, and that makes no run.
@@ -14,9 +16,15 @@ class CannotCompare(Exception):
     """Its message is for the user, and needs no traceback."""
 
 
+def last_run(host: HostServices) -> RunRecord | None:
+    """A mistake before a sampler is a run too, once ComfyUI's history has been read."""
+    catch_up(host.session.status.history)
+    return host.session.status.history.last
+
+
 def obstacle(host: HostServices, is_unloading: bool = False) -> str | None:
     """`is_unloading` tells that ComfyUI is about to unload its models. Any thread may ask."""
-    run, recording = host.session.status.history.last, host.recorder.last
+    run, recording = last_run(host), host.recorder.last
     if keeps_no_outputs():
         return "ComfyUI keeps no model after a run. To compare, start it without --cache-none."
     if run is None:
@@ -27,8 +35,11 @@ def obstacle(host: HostServices, is_unloading: bool = False) -> str | None:
         return "Auto left the last run to stock ComfyUI, so it already ran on one card."
     if not run.snapshot()["steps"]:
         return f"The last run ended before it had made a step. {RUN_AGAIN}"
-    if recording and recording.run is not run:
-        return "The last run cannot be repeated, as its sampler does not use ComfyUI's own guider."
+    if host.recorder.last_run is not run:
+        return (
+            "The last run cannot be repeated, as its sampler has a loop of its own or another "
+            "main model. To compare, run this model with KSampler."
+        )
     if recording is None or is_unloading:
         return f"The last run's model has been unloaded. {RUN_AGAIN}"
     source = recording.guider.model_patcher.remote.source

@@ -4,9 +4,8 @@ Its item has no nodes, and never reaches ComfyUI's executor. Any prompt there th
 nodes would empty the cache of their outputs, and the next run would load every model again.
 """
 
-from collections.abc import Mapping
-from functools import wraps
-from typing import TYPE_CHECKING, Any
+from functools import partial, wraps
+from typing import TYPE_CHECKING
 
 import comfy.model_management
 import execution
@@ -16,7 +15,7 @@ from comfy_execution.progress import reset_progress_state
 
 from ..remote_model.recording import Recorder
 from ..remote_model.running_prompt import Prompt
-from .comparer import MARK, Comparer, frees_models
+from .comparer import Comparer, frees_models
 
 if TYPE_CHECKING:
     from server import PromptServer
@@ -24,7 +23,9 @@ if TYPE_CHECKING:
 
 def join_queue(comparer: Comparer, recorder: Recorder, server: "PromptServer") -> None:
     queue = server.prompt_queue
-    stock_execute, stock_get_flags = execution.PromptExecutor.execute_async, queue.get_flags
+    stock_execute = execution.PromptExecutor.execute_async
+    # Another pack may wrap the method on the queue before this, or on its class after this.
+    earlier_get_flags = vars(queue).get("get_flags")
     finished: list[str] = []
 
     @wraps(stock_execute)
@@ -32,24 +33,27 @@ def join_queue(comparer: Comparer, recorder: Recorder, server: "PromptServer") -
         executor: execution.PromptExecutor,
         prompt: Prompt,
         prompt_id: str,
-        extra_data: Mapping[str, Any] | None = None,
         *args: object,
         **kwargs: object,
-    ) -> None:
-        if prompt or MARK not in (extra_data or {}):
+    ) -> object:
+        if not comparer.has_queued(prompt_id):
             recorder.forget_unless_in(prompt)
-            await stock_execute(executor, prompt, prompt_id, extra_data or {}, *args, **kwargs)
-        else:
-            _take_turn(comparer, executor, prompt_id)
-            finished.append(prompt_id)
+            result = await stock_execute(executor, prompt, prompt_id, *args, **kwargs)
+            recorder.leave_card()
+            return result
+        _take_turn(comparer, executor, prompt_id)
+        finished.append(prompt_id)
+        return None
 
-    @wraps(stock_get_flags)
     def get_flags(reset: bool = True) -> dict[str, object]:
         """ComfyUI takes the flags after each item, and whenever one is set between items."""
+        stock_get_flags = earlier_get_flags or partial(type(queue).get_flags, queue)
+        recording = recorder.last
         with queue.mutex:  # Until the recording is gone, the flags must say that it will be.
             flags = stock_get_flags(reset)
             if reset and frees_models(flags):
                 recorder.forget()
+        del recording  # A model's end waits for the workers, and every route needs that mutex.
         while reset and finished:  # The page would list it as a job without a picture.
             queue.delete_history_item(finished.pop())
         return flags

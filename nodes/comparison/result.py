@@ -9,6 +9,7 @@ from torch import Tensor
 from ...parallel_core.hardware.devices import is_cpu
 from ...parallel_core.runtime.host.status_keys import RunSummary
 from .keys import Result, SecondsPerStep
+from .obstacles import CannotCompare
 from .peak_memory import by_card
 from .schedule import first_stale_step
 from .sides import Sides, Stock
@@ -16,9 +17,13 @@ from .timing import Timing
 
 
 def result_of(run: RunSummary, sides: Sides, stock: Stock, plan: Timing) -> Result:
-    seconds = median(plan.seconds)
-    stock_seconds = median(stock.timing.seconds) if stock.timing.seconds else None
-    notes = [*_notes_on_steps(run, sides), *_notes_on_sides(sides, stock)]
+    timed = _computed_steps(plan, stock.timing)
+    seconds = median(plan.seconds_of(timed))
+    stock_seconds = median(stock.timing.seconds_of(timed)) if stock.timing.seconds else None
+    notes = [*_notes_on_steps(run, sides, plan, timed), *_notes_on_sides(sides, stock)]
+    # The run has shown its own warnings, but a repeat may have lost a transport or its graphs.
+    warnings = (text for repeat in plan.runs for text in repeat.summary()["warnings"])
+    notes += dict.fromkeys(text for text in warnings if text not in run["warnings"])
     difference = None
     if plan.latent is not None and stock.timing.latent is not None:
         difference = _relative_error(plan.latent, stock.timing.latent)
@@ -26,7 +31,7 @@ def result_of(run: RunSummary, sides: Sides, stock: Stock, plan: Timing) -> Resu
             notes.append("The results cannot be compared, as one of them is not finite.")
     return Result(
         plan=run["plan"],
-        steps=len(plan.seconds),
+        steps=len(plan.seconds_of(timed)),
         seconds_per_step=SecondsPerStep(plan=seconds, stock=stock_seconds),
         gain=stock_seconds and stock_seconds / seconds,
         stock_is=stock.state,
@@ -36,6 +41,18 @@ def result_of(run: RunSummary, sides: Sides, stock: Stock, plan: Timing) -> Resu
     )
 
 
+def _computed_steps(plan: Timing, stock: Timing) -> list[int]:
+    """A cancelled run has not shown which later steps a cache skips, so the repeats must tell."""
+    shortened = {step for run in (*plan.runs, *stock.runs) for step in run.shortened_steps}
+    timed = {step for step, _ in plan.seconds}
+    if timed <= shortened:
+        raise CannotCompare(
+            "A cache has skipped all the steps that were timed. Let a run get further, or bypass "
+            "the cache, and then compare."
+        )
+    return sorted(timed - shortened)
+
+
 def _relative_error(actual: Tensor, expected: Tensor) -> float | None:
     """JSON has no way to write what is not finite."""
     distance = (actual.double() - expected).norm()
@@ -43,22 +60,25 @@ def _relative_error(actual: Tensor, expected: Tensor) -> float | None:
     return error if math.isfinite(error) else None
 
 
-def _notes_on_steps(run: RunSummary, sides: Sides) -> Iterator[str]:
-    schedule, plan = sides.schedule, sides.plan
+def _notes_on_steps(
+    run: RunSummary, sides: Sides, timing: Timing, timed: Sequence[int]
+) -> Iterator[str]:
+    schedule, plan, repeat = sides.schedule, sides.plan, timing.runs[-1]
     yield (
-        f"The times are those of {_in_words(schedule.timed)}, after a warm-up. The results are "
+        f"The times are those of {_in_words(timed)}, after a warm-up. The results are "
         f"compared at step {schedule.steps}."
     )
     if plan.cache != "none":
-        skipped = _in_words(schedule.cached) if schedule.cached else "none of the steps compared"
+        cached = sorted(repeat.cached_steps)
+        skipped = _in_words(cached) if cached else "none of the steps compared"
         yield (
             f"The feature cache skipped {skipped}. Only computed steps are timed, so what it "
             "saves is not in the gain."
         )
-    if run["skipped_elsewhere"]:
+    if run["skipped_elsewhere"] or repeat.progress.skipped_elsewhere:
         yield "Another node skips steps on both sides. Only computed steps are timed."
     if (stale := first_stale_step(plan)) is not None:
-        if schedule.timed[0] >= stale:
+        if timed[0] >= stale:
             yield f"The plan is exact up to step {stale}, and those steps may gain less."
         else:
             yield f"The plan is exact up to step {stale}, and the times include such steps."
@@ -69,6 +89,11 @@ def _notes_on_steps(run: RunSummary, sides: Sides) -> Iterator[str]:
 def _notes_on_sides(sides: Sides, stock: Stock) -> Iterator[str]:
     if stock.remark:
         yield stock.remark
+    if stock.state == "streamed" and sides.device.type != "cpu":
+        yield (
+            "One card streamed without dynamic VRAM, and straight from the file. A stock loader "
+            "may stream faster, so the real gain may be smaller."
+        )
     if sides.plan.compile:
         yield "Only the plan was compiled, so the gain includes that of TorchCompileModel."
     if sides.device.type == "cpu":

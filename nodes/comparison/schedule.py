@@ -1,11 +1,10 @@
 """Chooses the steps of a run that a comparison repeats, and those among them that it times."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from ...parallel_core.plan import Plan, compression_of
-from ...parallel_core.runtime.host.status_keys import StepStatus
 
 _TIMED_STEPS, _FEWEST_TIMED_STEPS = 3, 2
 _LOOK_AHEAD = 10  # Past the warm-up, so many steps are searched for those that no cache skips.
@@ -17,33 +16,30 @@ class Schedule:
 
     Attributes:
         steps: The number of steps in a repeat.
-        timed: The steps that are timed. No cache has skipped any of them.
+        timed: The steps that are timed. No cache has skipped any of them in the run.
         warm_ups: The number of repeats that are not timed. A long run warms up in its first steps.
         repeats: The number of those that are.
-        cached: The steps of a repeat that our feature cache skips.
     """
 
     steps: int
     timed: Sequence[int]
     warm_ups: int = 0
     repeats: int = 1
-    cached: Sequence[int] = ()
 
     @property
     def all_steps(self) -> int:
         return (self.warm_ups + self.repeats) * self.steps
 
 
-def schedule_for(plan: Plan, total_steps: int, made: Sequence[StepStatus]) -> Schedule:
-    """`made` are the steps in which the run has called the workers. It may have been cancelled."""
+def schedule_for(
+    plan: Plan, total_steps: int, shortened: Collection[int], cached: Collection[int]
+) -> Schedule:
+    """Any cache has `shortened` those steps of the run, and ours the `cached` ones among them."""
     # A kind of call runs eagerly once and is then captured. The compiler takes one call before.
     slow_calls = 2 + plan.compile
     first_timed = _first_typical_step(plan) + slow_calls
     ahead = range(min(total_steps, first_timed + _LOOK_AHEAD))
-    called = {step["step"] for step in made}
-    cached = [step["step"] for step in made if step["skipped"] and step["step"] in ahead]
-    skipped = {*cached, *(set(range(min(called), max(called))) - called)}
-    computed = [step for step in ahead if step not in skipped]
+    computed = [step for step in ahead if step not in shortened] or [0]
 
     timed = [step for step in computed if step >= first_timed][:_TIMED_STEPS]
     warm_ups = 0
@@ -52,9 +48,9 @@ def schedule_for(plan: Plan, total_steps: int, made: Sequence[StepStatus]) -> Sc
         timed = (computed[1:] or computed)[-_TIMED_STEPS:]
         warm_ups = math.ceil(slow_calls / len(computed))
     # The results must include a step that the cache has skipped, or they would hide its error.
-    steps = max([timed[-1], *cached[:1]]) + 1
+    steps = max(timed[-1], next((step for step in ahead if step in cached), 0)) + 1
     repeats = math.ceil(_FEWEST_TIMED_STEPS / len(timed))
-    return Schedule(steps, timed, warm_ups, repeats, [step for step in cached if step < steps])
+    return Schedule(steps, timed, warm_ups, repeats)
 
 
 def first_stale_step(plan: Plan) -> int | None:

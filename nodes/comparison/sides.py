@@ -27,11 +27,13 @@ from ..remote_model.recording import Recording
 from .keys import StockIs
 from .obstacles import RUN_AGAIN, CannotCompare
 from .peak_memory import watching
-from .schedule import Schedule, schedule_for
+from .schedule import schedule_for
 from .timing import Repeat, Timing
 
 # It gets the name of the stage, and how much of the comparison is done, from 0 to 1.
 OnProgress = Callable[[str, float], None]
+# Streaming leaves these on the card, and ComfyUI frees them after a node. An older one has none.
+_free_cast_buffers = getattr(comfy.model_management, "reset_cast_buffers", lambda: None)
 
 
 @dataclass(frozen=True)
@@ -53,12 +55,13 @@ class Sides:
         models = [m for m in vars(recording.guider).values() if isinstance(m, ModelPatcher)]
         remotes = [model.remote for model in models if isinstance(model, RemotePatcher)]
         self._remotes, self._has_stock_model = [*dict.fromkeys(remotes)], len(remotes) < len(models)
-        run = recording.run.snapshot()
+        run, total_steps = recording.run, len(recording.sigmas) - 1
         self.device: torch.device = self._patcher.load_device
-        self.devices = [share["device"] for share in run["split"]]
+        self.devices = run.plan.devices
         self.plan = self._plan_of_run()
-        self.schedule: Schedule = schedule_for(self.plan, len(recording.sigmas) - 1, run["steps"])
+        self.schedule = schedule_for(self.plan, total_steps, run.shortened_steps, run.cached_steps)
         self._steps_done = 0
+        self._was_stopped_before = self._session.was_stopped
 
     def time_stock(self) -> Stock:
         self._report("Loading the model on one card")
@@ -83,12 +86,15 @@ class Sides:
         finally:
             for remote in self._remotes:
                 remote.fallback.leave_comfyui_if_idle()
+            _free_cast_buffers()
             self._steps_done = self.schedule.all_steps
 
     def time_plan(self) -> Timing:
         self._report("Loading the model in the workers")
         comfy.model_management.soft_empty_cache()  # What stock has left would count as the plan's.
         return_freed_ram()
+        if self._session.was_stopped and not self._was_stopped_before:
+            raise CannotCompare("The workers were stopped before the plan had been timed.")
         timing = self._time("the plan", in_comfyui=False)
         before, now = self._recording.run, self._session.status.run
         if not now or (now.plan.name, now.plan.split) != (before.plan.name, before.plan.split):
@@ -99,7 +105,6 @@ class Sides:
         schedule, timing = self.schedule, Timing()
         ranks = 0 if in_comfyui else len(self.devices)
         memory = partial(watching, timing.peaks, self._session, self.device, ranks)
-        loop = self._joining_once if in_comfyui and not self._has_stock_model else nullcontext
 
         def on_step(is_timing: bool) -> None:
             self._steps_done += 1
@@ -107,24 +112,29 @@ class Sides:
 
         for index in range(schedule.warm_ups + schedule.repeats):
             is_warm_up = index < schedule.warm_ups
+            loop = partial(self._stock_loop, is_first=index == 0) if in_comfyui else nullcontext
             with ExitStack() as stack:
                 for remote in self._remotes:
                     stack.enter_context(remote.fallback.repeating(in_comfyui))
                     stack.enter_context(remote.planner.repeating())
                 Repeat(self._recording, schedule, timing, is_warm_up, loop, memory, on_step).run()
+            assert self._session.status.run
+            timing.runs.append(self._session.status.run)
         if not timing.seconds:
             raise CannotCompare("The last run's sampler reports no steps. Compare with another.")
         return timing
 
     @contextmanager
-    def _joining_once(self) -> Iterator[None]:
-        """The fallback joins a stock loader's layers with ours at each call, which stock does not.
+    def _stock_loop(self, is_first: bool) -> Iterator[None]:
+        """Keep out of one card's figures what its steps do not cost in stock ComfyUI.
 
-        That takes over 10 ms on SDXL, and would add to the gain. So they stay joined for the loop,
-        which is possible unless the guider runs a stock MODEL too.
+        The fallback joins a stock loader's layers with ours at each call, which takes over 10 ms
+        on SDXL. So they stay joined for the loop, unless the guider runs a stock MODEL too.
         """
+        if is_first:  # Torch still reserves what merging the LoRAs has taken.
+            comfy.model_management.soft_empty_cache()
         with ExitStack() as stack:
-            for remote in self._remotes:
+            for remote in () if self._has_stock_model else self._remotes:
                 stack.enter_context(remote.fallback.calling_in_comfyui())
             yield
 

@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 
@@ -12,6 +12,7 @@ from comfy.model_patcher import create_model_options_clone
 from comfy.patcher_extension import WrapperExecutor, WrappersMP, add_wrapper_with_key
 from torch import Tensor
 
+from ...parallel_core.runtime.host.run_record import RunRecord
 from ..remote_model.comfy_types import Options
 from ..remote_model.recording import WRAPPER, Recording
 from .peak_memory import Peaks
@@ -24,13 +25,18 @@ class Timing:
     """What one side has given.
 
     Attributes:
-        seconds: The time of each timed step.
+        seconds: Each timed step, with its time.
+        runs: The record of each repeat.
         latent: The denoised latent of the last step. The noisy one is mostly equal noise.
     """
 
-    seconds: list[float] = field(default_factory=list)
+    seconds: list[tuple[int, float]] = field(default_factory=list)
+    runs: list[RunRecord] = field(default_factory=list)
     latent: Tensor | None = None
     peaks: Peaks = field(default_factory=Peaks)
+
+    def seconds_of(self, steps: Collection[int]) -> list[float]:
+        return [seconds for step, seconds in self.seconds if step in steps]
 
 
 class _Enough(Exception):
@@ -77,8 +83,9 @@ class Repeat:
         """Give on the recorded arguments, as ComfyUI's preparing them twice would change a mask."""
         given = self.recording
         noise, latent, sigmas = given.noise.clone(), given.latent.clone(), given.sigmas.clone()
-        callback, hides_bar = None, True
-        args = (noise, latent, given.sampler, sigmas, given.mask, callback, hides_bar, given.seed)
+        device, callback, hides_bar = given.guider.model_patcher.load_device, None, True
+        mask = None if given.mask is None else given.mask.to(device)
+        args = (noise, latent, given.sampler, sigmas, mask, callback, hides_bar, given.seed)
         return executor(*args, **given.keywords)
 
     def _sample(self, executor: WrapperExecutor, *args: object, **kwargs: object) -> object:
@@ -96,7 +103,7 @@ class Repeat:
         def end_step(_: int, denoised: Tensor, *__: object) -> None:
             nonlocal step
             if step in timed:
-                self.timing.seconds.append(self._now() - began)
+                self.timing.seconds.append((step, self._now() - began))
             step += 1
             self.timing.latent = denoised.to("cpu", torch.float32, copy=True)
             self.on_step(bool(timed) and step >= timed[0])

@@ -8,6 +8,7 @@ a plan is taken to be about that plan.
 import logging
 import re
 
+from ...parallel_core.comfyui.lora import text_of
 from ...parallel_core.runtime.host.status import Status
 from ...parallel_core.runtime.payloads import NOT_OURS
 from .prompt_history import last_prompt
@@ -33,12 +34,9 @@ def show_in(status: Status) -> None:
 
     class NoteOthers(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            is_in_run = status.open_run and running_node_id()
-            if is_in_run and record.name != log.name:
-                try:
-                    status.note_warning(NOT_OURS + record.getMessage(), running_prompt_id())
-                except (TypeError, ValueError):  # Another pack's faulty message must end no run.
-                    self.handleError(record)
+            """This holds the handler's lock, so it must not ask ComfyUI's queue for anything."""
+            if (run := status.open_run) and running_node_id() and record.name != log.name:
+                run.note_warning(NOT_OURS + text_of(record))
 
     # Under --verbose ERROR no warning would be made at all. The filter keeps them out of that log.
     log.setLevel(min(log.getEffectiveLevel(), logging.WARNING))

@@ -55,9 +55,12 @@ def _started_after(time: float, entries: Mapping[str, Any]) -> list[_EndedPrompt
     """A client may use an id twice, so the order of the entries is not that of the prompts."""
     found = []
     for entry in entries.values():
-        events = (entry.get("status") or {}).get("messages")  # Other packs add entries too.
-        if events and (started := _time_of(events[0][1])) > time:
-            found.append(_EndedPrompt(QueueItem.of(entry["prompt"]), dict(events), started))
+        match entry:  # Other packs add entries too, in shapes of their own.
+            case {
+                "prompt": [_, _, _, _, _, *_] as item,
+                "status": {"messages": [["execution_start", {"timestamp": _} as start], *rest]},
+            } if (started := _time_of(start)) > time:
+                found.append(_EndedPrompt(QueueItem.of(item), dict(rest), started))
     return sorted(found, key=lambda prompt: prompt.started)
 
 

@@ -3,11 +3,10 @@
 The page leaves bypassed and muted nodes out of a prompt, but not those that lead to no output.
 """
 
-import sys
 from collections.abc import Collection
 
 from ...parallel_core.runtime.host.status_keys import PromptUse
-from .running_prompt import Prompt, QueueItem, links_into, upstream
+from .running_prompt import Prompt, QueueItem, links_into, node_class, output_types_of, upstream
 
 DECODER = "DistriVAEDecode"
 _LOADER = "DistriLoadModel"
@@ -33,17 +32,13 @@ def our_classes_in(item: QueueItem) -> set[str]:
 
 def is_our_class(name: str) -> bool:
     """Another pack's names may begin with Distri too."""
-    return getattr(_class_of(name), "CATEGORY", None) == "Distri"
-
-
-def _class_of(name: str) -> type | None:
-    return sys.modules["nodes"].NODE_CLASS_MAPPINGS.get(name)
+    return getattr(node_class(name), "CATEGORY", None) == "Distri"
 
 
 def _holds_result(item: QueueItem, key: str) -> bool:
     """A node that only passes a model on may be cached although no sampler has run."""
-    types = getattr(_class_of(item.nodes[key]["class_type"]), "RETURN_TYPES", ())
-    return key in item.outputs or not {"LATENT", "IMAGE"}.isdisjoint(map(str, types))
+    types = output_types_of(item.nodes[key])
+    return key in item.outputs or not {"LATENT", "IMAGE"}.isdisjoint(types)
 
 
 def _depend_on_our_model(prompt: Prompt, node_ids: list[str]) -> bool:

@@ -1,19 +1,19 @@
 """Keeps what the last sampler was given, so that a comparison can repeat its first steps."""
 
 import copy
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import comfy.cli_args
+from comfy.model_management import InterruptProcessingException
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrapperExecutor, WrappersMP, add_wrapper_with_key
 from comfy.samplers import CFGGuider, Sampler
 from torch import Tensor
 
 from ...parallel_core.runtime.host.run_record import RunRecord
-from .running_prompt import Prompt, running_node_id, running_prompt, upstream
+from .running_prompt import Prompt, output_types_of, running_node_id, running_prompt, upstream
 
 WRAPPER = "distri_recording"
 # An output of these types brings no model of its own.
@@ -53,14 +53,21 @@ class Recorder:
 
     Attributes:
         is_on: Whether anything will tell it of that. ComfyUI as a library has no such events.
+        last_run: The last run that has come by, even if nothing of it is kept any more.
     """
 
     def __init__(self) -> None:
         self.is_on = False
         self.last: Recording | None = None
+        self.last_run: RunRecord | None = None
 
     def forget(self) -> None:
         self.last = None
+
+    def leave_card(self) -> None:
+        """A cancelled guider keeps its conditioning on the card. A repeat prepares its own."""
+        if self.last:
+            vars(self.last.owner).pop("conds", None)
 
     def forget_unless_in(self, prompt: Prompt) -> None:
         """ComfyUI drops the output of each node that a new prompt lacks or has changed."""
@@ -88,14 +95,23 @@ def _record(executor: WrapperExecutor, *args: Any, **keywords: Any) -> Tensor:
     recorder, status = remote.host.recorder, remote.host.session.status
     noise, latent, sampler, sigmas, mask, _, _, seed = args
     recorder.forget()
+    recorder.last_run = status.open_run
     copied = copy.copy(guider)
     copied.original_conds, copied.conds, copied.model_options = {**guider.original_conds}, {}, {}
+
+    def keep() -> None:
+        """A run that has failed or was left to ComfyUI is not compared, and must hold nothing."""
+        if (run := status.open_run) and not status.runs_in_comfyui:
+            given = (noise, latent, sampler, sigmas, None if mask is None else mask.cpu(), seed)
+            recorder.last = Recording(run, copied, guider, *given, keywords, _model_nodes())
+
     try:
-        return executor(*args, **keywords)
-    finally:
-        if run := status.run:
-            given = (noise, latent, sampler, sigmas, mask, seed, keywords)
-            recorder.last = Recording(run, copied, guider, *given, _model_nodes())
+        output = executor(*args, **keywords)
+    except InterruptProcessingException:
+        keep()
+        raise
+    keep()
+    return output
 
 
 def _model_nodes() -> Prompt:
@@ -106,8 +122,7 @@ def _model_nodes() -> Prompt:
 
 
 def _makes_models(node: Mapping[str, Any]) -> bool:
-    kinds = sys.modules["nodes"].NODE_CLASS_MAPPINGS[node["class_type"]].RETURN_TYPES
-    return any(str(kind) not in _VALUES for kind in kinds)
+    return not _VALUES.issuperset(output_types_of(node))
 
 
 def _signature(node: Mapping[str, Any]) -> object:

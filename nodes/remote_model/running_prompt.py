@@ -65,6 +65,14 @@ def upstream(prompt: Prompt, node_ids: Iterable[str | None]) -> set[str]:
     return found
 
 
+def node_class(name: str) -> type | None:
+    return sys.modules["nodes"].NODE_CLASS_MAPPINGS.get(name)
+
+
+def output_types_of(node: Mapping[str, Any]) -> list[str]:
+    return [*map(str, getattr(node_class(node["class_type"]), "RETURN_TYPES", ()))]
+
+
 def links_into(node: Mapping[str, Any]) -> list[list[Any]]:
     """Each link is the id of the node that it comes from, and the index of that one's output."""
     return [link for link in node.get("inputs", {}).values() if isinstance(link, list) and link]

@@ -76,6 +76,14 @@ def restored(patch: LoraPatch) -> LoraPatch:
     return (strength, value, *rest, function)
 
 
+def text_of(record: logging.LogRecord) -> str:
+    """A message that does not fit its arguments costs another pack a line of the log, no more."""
+    try:
+        return record.getMessage()
+    except Exception:
+        return str(record.msg)
+
+
 @contextmanager
 def noting_complaints(are_logged: bool = True) -> Iterator[list[str]]:
     """Collect ComfyUI's warnings on this thread. It logs a patch that fails, and goes on."""
@@ -87,7 +95,7 @@ def noting_complaints(are_logged: bool = True) -> Iterator[list[str]]:
         if record.thread != thread:
             return is_shown
         if record.levelno >= logging.WARNING:
-            complaints.append(record.getMessage())
+            complaints.append(text_of(record))
         return is_shown and are_logged
 
     logging.root.addFilter(note)

@@ -14,6 +14,10 @@ class Approximations:
         self._stale: set[int] = set()
         self._compressed: set[int] = set()
 
+    @property
+    def skipped(self) -> frozenset[int]:
+        return frozenset(self._skipped)
+
     def add(self, step: int, ranks: Sequence[CallStats]) -> None:
         for stats in ranks:
             (self._skipped if stats["skipped"] else self._computed).add(step)

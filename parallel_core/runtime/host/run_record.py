@@ -94,6 +94,16 @@ class RunRecord:
     def is_running(self) -> bool:
         return self.outcome == "running"
 
+    @property
+    def cached_steps(self) -> set[int]:
+        """The steps, counted from 0, in which Distri's cache has answered any call."""
+        return {step - 1 for step in self._approximations.skipped}
+
+    @property
+    def shortened_steps(self) -> set[int]:
+        """Those, and the steps in which another node has kept the model from being called."""
+        return self.cached_steps | {step - 1 for step in self.progress.skipped_elsewhere}
+
     def take_plan(self, job: Job, advice: Advice | None, pictures: int) -> None:
         self.model = Path(job.source.path).name
         plan = PlanRecord(
