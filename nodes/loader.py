@@ -10,8 +10,8 @@ from comfy.sd import CLIP, VAE
 
 from ..parallel_core.comfyui import loader as comfy_loader
 from ..parallel_core.comfyui.gguf.file import is_gguf
-from ..parallel_core.comfyui.lora import noting_complaints
 from ..parallel_core.comfyui.source import Source
+from ..parallel_core.complaints import noting_complaints
 from .remote_model.host import current_host
 from .remote_model.patcher import RemotePatcher
 

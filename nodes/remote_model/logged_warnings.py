@@ -8,7 +8,7 @@ a plan is taken to be about that plan.
 import logging
 import re
 
-from ...parallel_core.comfyui.lora import text_of
+from ...parallel_core.complaints import text_of
 from ...parallel_core.runtime.host.status import Status
 from ...parallel_core.runtime.payloads import NOT_OURS
 from .prompt_history import last_prompt

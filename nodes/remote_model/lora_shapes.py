@@ -15,8 +15,9 @@ from comfy.model_patcher import ModelPatcher
 from torch import Tensor
 
 from ...parallel_core import nested
-from ...parallel_core.comfyui.lora import LoraPatch, Patches, noting_complaints
+from ...parallel_core.comfyui.lora import LoraPatch, Patches
 from ...parallel_core.comfyui.rank_weights import KEY_PREFIX
+from ...parallel_core.complaints import noting_complaints
 from .node_names import nodes_mentioning
 
 _ABOUT_SHAPES = re.compile("shape|size|dim", re.IGNORECASE)

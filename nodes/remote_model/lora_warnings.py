@@ -8,7 +8,7 @@ from functools import wraps
 import comfy.sd
 from comfy.model_patcher import ModelPatcher
 
-from ...parallel_core.comfyui.lora import noting_complaints
+from ...parallel_core.complaints import noting_complaints
 from .node_names import running_node
 
 _KEY = "distri_lora_warnings"

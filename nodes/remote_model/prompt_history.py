@@ -14,6 +14,7 @@ from comfy_execution.progress import get_progress_state
 from ...parallel_core.runtime.host.run_history import RunHistory
 from ...parallel_core.runtime.host.run_record import Origin, RunRecord
 from ...parallel_core.runtime.host.status_keys import PromptStatus, PromptUse
+from . import lora_warnings
 from .prompt_use import DECODER, is_our_class, our_classes_in, use_without_run
 from .running_prompt import QueueItem, running_item, server
 
@@ -139,7 +140,9 @@ def _has_run(history: RunHistory, item: QueueItem) -> bool:
 
 def _is_ours(failure: Event) -> bool:
     """Distri also raises within other nodes, as when a LoRA loader's file fits no layer."""
-    is_in_our_code = any(folder in frame for frame in failure["traceback"] for folder in _OUR_CODE)
+    # Every LoRA passes that one wrapper, also on its way to a stock model or a text encoder.
+    frames = [frame for frame in failure["traceback"] if lora_warnings.__file__ not in frame]
+    is_in_our_code = any(folder in frame for frame in frames for folder in _OUR_CODE)
     return is_in_our_code or is_our_class(failure["node_type"])
 
 

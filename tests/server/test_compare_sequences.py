@@ -9,7 +9,7 @@ from support.comparing import compare, order, outcome, refusal, start, wait_for_
 from support.features import with_node
 from support.processes import eventually
 from support.tolerance import TOLERANCE
-from support.workflows import STOCK, cache, devices, sequence, tp, workflow_of
+from support.workflows import CFG, STOCK, cache, devices, sequence, tp, workflow_of
 
 full = pytest.mark.full
 SPLIT = sequence(2)
@@ -153,3 +153,21 @@ def test_it_follows_changes_of_lora_size_and_plan(server):
     assert torch.equal(server.sample(first, SPLIT), latents[0])
     assert server.status()["run"]["measured_speedup"]
     assert "leak" not in server.log()
+
+
+@full
+def test_two_workflows_in_turn_for_more_runs_than_are_kept(server):
+    other = workflow_of("sd15-small", sampler=(("steps", 2),))
+    for _ in range(11):
+        server.sample(other, CFG)
+        server.sample(wan(2), SPLIT)
+    assert compare(server)["plan"] == "Ulysses 2"
+    status = server.status()
+    assert [run["id"] for run in status["runs"]] == [*range(3, 23)]
+    assert [bool(run["measured_speedup"]) for run in status["runs"]] == [False, True] * 10
+    assert status["comparison"]["run_id"] == 22
+
+    server.latent(server.graph(other))
+    assert "model has been unloaded" in refusal(server)
+    status = server.status()
+    assert status["last_prompt"]["distri"] == "unused" and status["comparison"]["run_id"] == 22

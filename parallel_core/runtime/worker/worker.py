@@ -14,13 +14,14 @@ from torch import Tensor
 from ... import lasting_warnings, nested, torch_flags
 from ...batch_part import BatchPart
 from ...comfyui import setup as comfy_setup
-from ...comfyui.lora import Patches, noting_complaints
+from ...comfyui.lora import Patches
 from ...comfyui.on_demand import OnDemandWeights
 from ...comfyui.second_model import keeping_models_loaded
 from ...comfyui.setup import HostDescription
 from ...comfyui.source import Source
 from ...comm.group import Group
 from ...comm.rendezvous import Rendezvous
+from ...complaints import noting_complaints
 from ...engine.engine import Engine, RunRecord
 from ...engine.model_plan import ModelPlan, sharding_for
 from ...engine.sdpa_autotune import FastestAttention
