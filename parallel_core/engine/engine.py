@@ -124,6 +124,7 @@ class Engine:
             "skipped": self._last_mode == "skipped",
             "stale": self._last_mode == "stale",
             "compressed": self._last_mode in ("exact", "stale") and self._compresses,
+            "unsplit": self._last_mode == "unsplit",
             "image_tokens": self._image_tokens,
             "traffic": vars(self._traffic.get(self._last_mode, Traffic())),
             "eager_because": self._graphs.eager_because,

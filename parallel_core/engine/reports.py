@@ -9,6 +9,7 @@ class CallStats(TypedDict):
     skipped: bool  # True if the feature cache predicted the blocks.
     stale: bool  # True if it took other ranks' data from the previous step.
     compressed: bool  # True if it sent through a lossy codec. An unsplit call sends nothing so.
+    unsplit: bool  # True if the rank computed all tokens, whatever its plan.
     image_tokens: int | None  # Known only if Python ran the call and split its tokens.
     traffic: dict[str, int]  # The fields of `comm.group.Traffic`.
     eager_because: str | None  # Why calls of this kind get no CUDA graph, if they get none.

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from comfy_server import Graph, PromptFailed
 from environment import ROOT
 from support.decoding import SHAPES, decoded
-from support.features import TRANSFORMER, with_node
+from support.features import TRANSFORMER, UNET, with_node
 from support.processes import eventually
 from support.releases import RELEASES, breaches, keys_of, recorded
 from support.workflows import (
@@ -124,6 +124,7 @@ def test_a_finished_run_keeps_the_released_keys_and_their_meaning(server):
     assert where(run) == ("finished", 3, 3) and run["error"] is None
     assert (run["model"], run["plan"]) == ("wan-small.safetensors", "Ulysses 2")
     assert run["exact"] and run["verified"] and not run["fast_path"]
+    assert run["unsplit_fraction"] == 0
     assert (run["eager_because"], run["waiting_is"]) == ("the workers are on the CPU", "measured")
     assert {name: n for name, n in run["degrees"].items() if n > 1} == {"ulysses": 2}
     assert [part["tokens"] for part in run["split"]] == [[0, 0.5], [0.5, 1]]
@@ -430,10 +431,16 @@ def test_an_approximate_plan_tells_what_it_really_did(server, split, expected):
     assert not run["exact"] and run["skipped_elsewhere"] == 0
 
 
-@full
-def test_calls_that_are_not_split_compress_nothing(server):
+def test_calls_that_are_not_split_are_counted_and_compress_nothing(server):
     run = run_of(server, NAG, sequence(2, compression="8bit"))
     assert not run["exact"] and run["approximations"] == []
+    assert run["unsplit_fraction"] == 1
+
+
+@full
+def test_a_patch_that_acts_in_the_first_step_leaves_only_that_one_unsplit(server):
+    shrunk = UNET["deep shrink"].but(sampler=(("steps", 2),))
+    assert run_of(server, shrunk, patch(2))["unsplit_fraction"] == 0.5
 
 
 @pytest.mark.parametrize("split", [CFG, pytest.param(batch(2), marks=full)])

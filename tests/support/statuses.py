@@ -34,7 +34,7 @@ def run_on(devices="cuda:0 cuda:1", degrees=None, idle=(), **changes):
         **{"split": split, "working_cards": len(devices) - len(idle), "steps": []},
         **{"exact": True, "approximations": [], "skipped_elsewhere": 0, "warnings": []},
         **dict.fromkeys(("verified", "proof", "reason", "warning", "eager_because")),
-        **{"predicted_speedup": None, "measured_speedup": None},
+        **{"predicted_speedup": None, "measured_speedup": None, "unsplit_fraction": 0},
         **{"waiting_is": "estimated", "fast_path": True},
     } | changes
 

@@ -70,6 +70,8 @@ class PlanRecord:
     fast_path: bool = False
     eager_because: str | None = None
     is_given_up: bool = False
+    calls: int = 0
+    unsplit_calls: int = 0
 
 
 class RunRecord:
@@ -153,6 +155,8 @@ class RunRecord:
         self.progress.note_call(is_skipped)
         plan.working |= frozenset(by_rank)
         if not any(result["rejection"] for result in results):
+            plan.calls += 1
+            plan.unsplit_calls += all(own["unsplit"] for own in stats)
             self._was_exact &= plan.is_exact
             self._approximations.add(self.progress.step, stats)
         entry, seconds = self._entry_for(step), max(result["seconds"] for result in results)
@@ -198,6 +202,7 @@ class RunRecord:
             degrees=plan.degrees,
             devices=plan.devices,
             working_cards=len(self._working(plan)),
+            unsplit_fraction=plan.unsplit_calls / max(plan.calls, 1),
             exact=plan.is_exact and self._was_exact,
             approximations=self._approximations.sentences(progress.step),
             skipped_elsewhere=len(progress.skipped_elsewhere),
@@ -223,6 +228,7 @@ class RunRecord:
     def _take(self, plan: PlanRecord) -> None:
         if (plan.name, plan.devices) == (self.plan.name, self.plan.devices):
             plan.working = self.plan.working
+            plan.calls, plan.unsplit_calls = self.plan.calls, self.plan.unsplit_calls
         else:
             self.progress.forget_times()
         self.plan = plan

@@ -42,6 +42,7 @@ class RunSummary(TypedDict):
     degrees: dict[str, int]
     devices: list[str]
     working_cards: int
+    unsplit_fraction: float
     exact: bool
     approximations: list[str]
     skipped_elsewhere: int
