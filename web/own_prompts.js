@@ -65,7 +65,9 @@ async function addLeads(lines) {
   if (!open.length) return;
   const status = await getStatus().catch(() => null);
   for (const line of open) {
-    const run = [status?.run, ...(status?.runs ?? [])].find((run) => run?.id === line.runId);
+    // A run's id alone would not do, as ids start again with the server.
+    const isOwn = (run) => run?.id === line.runId && run.prompt_id === line.promptId;
+    const run = [status?.run, ...(status?.runs ?? [])].find(isOwn);
     if (run?.devices.length) line.lead = sharing(run);
     if (run && !run.running) line.runId = null;
   }
@@ -78,10 +80,15 @@ export function followPrompts() {
     for (const id of lines.keys()) if (!used?.has(id)) lines.delete(id);
     draw();
   });
-  listen("distri.plan", async (lines, { nodes, text, run_id }) => {
-    for (const id of nodes) lines.set(String(id), { text, runId: run_id });
+  listen("distri.plan", async (lines, { nodes, text, run_id, prompt_id }) => {
+    for (const id of nodes) lines.set(String(id), { text, runId: run_id, promptId: prompt_id });
     draw();
     await addLeads(lines);
+  });
+  // The failure may have come before any plan, and an earlier plan must not stand for this prompt.
+  listen("execution_error", (lines, { prompt_id }) => {
+    for (const [id, line] of lines) if (line.promptId !== prompt_id) lines.delete(id);
+    draw();
   });
   for (const end of ["execution_success", "execution_error", "execution_interrupted"]) {
     listen(end, (lines, { prompt_id }) => {

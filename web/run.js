@@ -5,18 +5,19 @@ import { duration, perStep } from "./format.js";
 import { errorView, warningView } from "./notices.js";
 import { splitView } from "./split.js";
 import { stepsView } from "./steps.js";
-import { baseline, exactness, headline, outcome, usesWorkers } from "./words.js";
+import { baseline, earlierRuns, exactness, headline, outcome, usesWorkers } from "./words.js";
 
 const COVERS = "This covers what Distri did in this run, and not what other nodes did.";
 const FAST_PATH = "On the fast path, each step is replayed as a CUDA graph. Otherwise it is eager.";
 
 /** `isEarlier` means that a later prompt has begun, and has made no run. */
-export function runView({ run, comparison }, { isEarlier, isStale }) {
+export function runView({ run, runs, comparison }, { isEarlier, isStale }) {
   const title = isEarlier ? "An earlier run" : run.running && !isStale ? "This run" : "Last run";
   // Where no second card helped, the reason is the answer that the user has come for.
   const leadsWithReason = run.devices.length === 1;
   // After a fallback a warning begins with the reason.
   const reason = run.reason && !run.warning?.includes(run.reason) && box("", run.reason);
+  const others = earlierRuns(run, runs);
   return section(
     "run",
     [title, run.id && element("span", { class: "distri-muted" }, `Run ${run.id}`)],
@@ -29,6 +30,7 @@ export function runView({ run, comparison }, { isEarlier, isStale }) {
     leadsWithReason && reason,
     run.split.length > 1 && run.split.some(({ idle }) => !idle) && splitView(run),
     exactnessView(run),
+    others && box("", others),
     (run.steps.length || (reason && !leadsWithReason)) &&
       fold(
         "Details",

@@ -33,9 +33,11 @@ export function whoWorked(run) {
   return `${devices.length} workers on ${cards === 1 ? "one card" : `${cards} cards`}`;
 }
 
-function whatTheyDo({ degrees, devices }, working) {
+function whatTheyDo({ degrees, devices, unsplit_fraction }, working) {
   if (working.length === 1) return "does all the work";
-  const replicaSize = degrees.tp * degrees.patch * degrees.ulysses * degrees.ring;
+  const parts = degrees.patch * degrees.ulysses * degrees.ring;
+  if (unsplit_fraction === 1 && parts === working.length) return "each compute the whole picture";
+  const replicaSize = degrees.tp * parts;
   const replicas = working.length / replicaSize;
   if (degrees.batch > 1 && replicas > 1) {
     // The idle ones may lack a picture or a prompt, and the status does not say which.
@@ -55,7 +57,10 @@ export function sharing(run) {
   if (run.plan === STOCK) {
     return `ComfyUI runs this alone, on ${run.devices.some(isCpu) ? "the CPU" : "one card"}`;
   }
-  if (!run.devices.length) return run.running ? "Choosing a plan" : "The run did not get under way";
+  if (!run.devices.length && run.running) return "Choosing a plan";
+  if (!run.devices.length || (run.working_cards === 0 && run.step <= 1)) {
+    return "The run did not get under way";
+  }
   const working = workingDevices(run);
   const idle = run.devices.length - working.length;
   const rest = idle ? `, and ${idle === 1 ? "one is" : `${idle} are`} idle` : "";
@@ -72,7 +77,8 @@ export function speed(gain, against, inFull = false) {
 /** The panel's first sentence. `basis` is "measured" or "predicted" if it holds a figure. */
 export function headline(run, comparison) {
   const text = sharing(run);
-  if (!usesWorkers(run) || run.outcome === "failed") return { text, basis: null };
+  const hasWorked = usesWorkers(run) && run.working_cards !== 0;
+  if (!hasWorked || run.outcome === "failed") return { text, basis: null };
   const against = baseline(run.devices);
   const result = comparison && comparison.run_id === run.id ? comparison.result : null;
   if (result?.stock_is === "too large") {
@@ -84,8 +90,8 @@ export function headline(run, comparison) {
     const clause = speed(measured, isAlone ? STOCK : against, isAlone);
     return { text: `${text}: ${clause}`, basis: "measured" };
   }
-  // The planner predicts against one worker, which says nothing where only one has worked.
-  if (isAlone || !run.predicted_speedup) return { text, basis: null };
+  // The planner's prediction holds only if several workers have really shared every call.
+  if (isAlone || run.unsplit_fraction > 0 || !run.predicted_speedup) return { text, basis: null };
   return { text: `${text}: ${speed(run.predicted_speedup, against)}`, basis: "predicted" };
 }
 
@@ -120,6 +126,22 @@ export function exactness(run) {
       ? `Another node, such as EasyCache, skipped ${steps}, so the result is approximate.`
       : null,
   };
+}
+
+/** A prompt with several samplers makes several runs, and the panel leads with only the last. */
+export function earlierRuns(run, runs) {
+  const isEarlier = ({ id, prompt_id }) => prompt_id && prompt_id === run.prompt_id && id < run.id;
+  const earlier = runs.filter(isEarlier);
+  if (!earlier.length) return null;
+  const isApproximate = (other) => other.approximations.length || other.skipped_elsewhere;
+  const warnsOfMore = (other) => other.warnings.some((text) => !run.warnings.includes(text));
+  const remarks = [
+    earlier.some(isApproximate) && "an approximate result",
+    earlier.some(warnsOfMore) && "other warnings",
+  ].filter(Boolean);
+  const which = earlier.length === 1 ? "an earlier run" : "earlier runs";
+  const rest = remarks.length ? `, with ${remarks.join(" and ")}` : "";
+  return `The same prompt has ${which}${rest}. See Recent runs.`;
 }
 
 /** `error` is the relative error of the two results' latents. */

@@ -98,6 +98,22 @@ def test_it_waits_its_turn_shows_its_progress_and_can_be_cancelled(page, server)
     page.check_look()
 
 
+def test_comfyui_s_own_list_of_jobs_shows_it_and_cancels_it(front, server):
+    front.show_panel()
+    sample(front, server)
+    order(server, hold="stock")
+    front.button(COMPARE).click()
+    wait_for_call(server, "stock")
+    front.page.get_by_role("button", name="1 active").click()
+    job = front.page.locator("[data-job-id]").filter(has_text="Running")
+    job.hover()
+    job.get_by_role("button", name="Cancel").click()
+    expect(front.part("comparison")).to_contain_text("The comparison was cancelled.")
+    expect(job).to_have_count(0)
+    front.page.get_by_role("button", name="0 active").click()
+    assert front.errors == []
+
+
 def test_the_report_is_copied_also_where_the_page_has_no_clipboard(front, server):
     front.show_panel()
     sample(front, server)

@@ -2,9 +2,11 @@
 
 import pytest
 
+from comfy_server import PromptFailed
 from support.browser import MARKUP, Frontend
+from support.statuses import run_on, status_of
 from support.templates import ids_of
-from support.workflows import CFG, sequence, workflow_of
+from support.workflows import CFG, devices, sequence, workflow_of
 
 pytestmark = pytest.mark.full
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -137,6 +139,27 @@ def test_the_line_stays_for_a_cached_result_and_leaves_a_bypassed_node(page, ser
     page.toggle_bypass(node)
     page.wait_for_polls()
     assert page.lines.count() == 0
+
+
+def test_a_prompt_that_fails_before_its_plan_leaves_no_earlier_line(front, server):
+    graph = server.graph(WAN, [sequence(2), devices("auto")], reports=False)
+    front.open_graph(graph)
+    server.wait(front.run())
+    expect(front.lines).to_have_text([LINE] * 2)
+    front.set_input(*ids_of(graph.nodes, "DistriDevices"), "devices", "nonsense")
+    with pytest.raises(PromptFailed):
+        server.wait(front.run())
+    expect(front.lines).to_have_count(0)
+
+
+def test_the_line_takes_no_words_from_a_restarted_server_s_run_of_the_same_id(front, server):
+    front.answer_with(json=status_of(run_on(id=1, prompt_id="after the restart")))
+    front.open_graph(server.graph(WAN, [sequence(2)], reports=False))
+    front.show_panel()
+    server.wait(front.run())
+    assert server.status()["run"]["id"] == 1
+    front.wait_for_polls()
+    expect_line(front, "Ulysses 2 on cpu, cpu")
 
 
 def test_the_line_tells_of_a_card_that_idled(page, server):

@@ -7,6 +7,8 @@ import pytest
 
 from comfy_server import PromptFailed
 from support.browser import MARKUP
+from support.comparing import order
+from support.features import TRANSFORMER
 from support.templates import ids_of
 from support.workflows import (
     CFG,
@@ -81,6 +83,39 @@ def test_a_mended_mistake_leaves_its_error_only_in_the_list(page, server):
     failed.get_by_text("Error", exact=True).click()
     expect(page.part("error").filter(visible=True)).to_contain_text(["threshold is -0.5"])
     page.check_look()
+
+
+def test_a_run_that_was_cancelled_before_any_work_claims_no_gain(front, server):
+    workflow = WAN.but(model=lambda graph, model: graph.add("Watched", model=model))
+    front.show_panel()
+    front.open_graph(server.graph(workflow, [sequence(2)], reports=False))
+    order(server, hold="run")
+    front.run()
+    expect(front.part("headline")).to_contain_text("predicted")
+    front.page.get_by_role("button", name="Cancel current run").click()
+    expect(front.part("headline")).to_have_text("The run did not get under way")
+    expect(front.lines).to_contain_text(["The run did not get under way"])
+
+
+def test_cards_that_a_patch_keeps_from_sharing_the_picture_claim_no_gain(front, server):
+    front.show_panel()
+    server.sample(TRANSFORMER["flux nag"], sequence(2))
+    expect(front.part("headline")).to_have_text("2 CPU workers each compute the whole picture")
+    expect(front.part("split").get_by_title("All of each picture")).to_have_count(2)
+    front.check_look()
+
+
+def test_an_exact_second_sampler_does_not_hide_an_approximate_first_one(front, server):
+    split = [sequence(2), cache("taylorseer")]
+    graph = server.graph(WAN.but(sampler=(("steps", 7),)), split, reports=False)
+    (first,) = ids_of(graph.nodes, "KSampler")
+    inputs = graph.nodes[first]["inputs"] | {"latent_image": [first, 0], "steps": 2}
+    graph.add("SaveLatent", samples=graph.add("KSampler", **inputs), filename_prefix="second")
+    front.show_panel()
+    server.run(graph)
+    expect(front.part("run")).to_contain_text("Finished 2 steps")
+    expect(front.part("tags")).to_contain_text("Distri's split: exact")
+    expect(front.part("run")).to_contain_text("an earlier run, with an approximate result")
 
 
 def test_recent_runs_put_the_step_times_of_two_plans_side_by_side(page, server):

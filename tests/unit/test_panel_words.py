@@ -58,6 +58,8 @@ def test_the_first_sentence_says_who_shares_what(words):
         "2 workers on one card share each picture and the model": run_on("cuda:0 " * 2, {"tp": 2}),
         "3 workers on 2 cards share each picture": run_on("cuda:0 cuda:0 attic/cuda:0"),
         "ComfyUI runs this alone, on one card": run_on("cuda:0", plan=STOCK_COMFYUI, split=[]),
+        "2 cards each compute the whole picture": run_on(unsplit_fraction=1),
+        "The run did not get under way": run_on(idle=[0, 1], outcome="cancelled", step=1),
         "Choosing a plan": run_on("", plan=NO_PLAN, running=True),
     }
     assert words("sharing", ([run] for run in sentences.values())) == list(sentences)
@@ -65,6 +67,7 @@ def test_the_first_sentence_says_who_shares_what(words):
 
 def test_a_figure_is_measured_or_predicted_and_a_loss_is_called_slower(words):
     predicted = run_on(predicted_speedup=1.9)
+    never_called = run_on(idle=[0, 1], outcome="cancelled", step=0)
     too_large = comparison_of(gain=None, stock_is="too large")
     cases = [
         ([run_on()], SHARE, None),
@@ -74,6 +77,8 @@ def test_a_figure_is_measured_or_predicted_and_a_loss_is_called_slower(words):
         ([predicted, comparison_of(run_id=7)], f"{SHARE}: 1.9 times as fast", "predicted"),
         ([predicted, too_large], f"{SHARE}: this does not fit one card", "measured"),
         ([predicted | {"outcome": "failed"}], SHARE, None),
+        ([predicted | {"unsplit_fraction": 0.3}], SHARE, None),
+        ([never_called | {"measured_speedup": 1.5}], "The run did not get under way", None),
         ([run_on(measured_speedup=1.02)], f"{SHARE}: about as fast as one card", "measured"),
         (
             [run_on(predicted_speedup=0.78)],
@@ -117,3 +122,16 @@ def test_the_label_follows_what_the_run_did_and_not_what_its_plan_allows(words):
     assert [own["label"] for own in found] == [*(f"Distri's split: {v}" for v in verdicts), None]
     assert "skipped 6 of 10 steps, so the result is approximate" in found[0]["elsewhere"]
     assert found[1]["elsewhere"] is None and found[3]["sentences"] == ["It skipped."]
+
+
+def test_the_last_sampler_of_a_prompt_does_not_speak_for_the_earlier_ones(words):
+    last, start = run_on(id=3, warnings=["Both."]), "The same prompt has"
+    cases = {
+        None: [run_on(prompt_id="another")],
+        f"{start} an earlier run. See Recent runs.": [run_on(warnings=["Both."])],
+        f"{start} earlier runs, with an approximate result and other warnings. See Recent runs.": [
+            run_on(skipped_elsewhere=2),
+            run_on(id=2, warnings=["Its own."]),
+        ],
+    }
+    assert words("earlierRuns", ([last, [*runs, last]] for runs in cases.values())) == list(cases)
