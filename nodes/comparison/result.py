@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from statistics import median
 
+import torch
 from torch import Tensor
 
 from ...parallel_core.hardware.devices import is_cpu
@@ -97,7 +98,10 @@ def _notes_on_sides(sides: Sides, stock: Stock) -> Iterator[str]:
     if sides.plan.compile:
         yield "Only the plan was compiled, so the gain includes that of TorchCompileModel."
     if sides.device.type == "cpu":
-        yield "Stock ComfyUI ran on the CPU, with all the threads that the workers share out."
+        yield (
+            f"Stock ComfyUI ran on {torch.get_num_threads()} of the CPU's threads. Its attention "
+            "is slower there than the workers', unless it has --use-pytorch-cross-attention."
+        )
     elif str(sides.device) not in sides.devices:
         yield f"Stock ComfyUI ran on its own card, {sides.device}, where the plan has no worker."
     if any(map(is_cpu, sides.devices)):
