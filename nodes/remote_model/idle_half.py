@@ -45,9 +45,7 @@ class IdleHalf:
         if self._is_auto:
             remedy = f"Use {' or '.join(names)} in Auto's place." if names else ""
         else:
-            remedy = (
-                f"Use {' or '.join([*names, 'Distri Auto Parallel'])} in Set CFG Parallel's place."
-            )
+            remedy = f"Use {' or '.join([*names, 'Distri Auto Parallel'])} instead."
         return (
             f"CFG parallel leaves {idle} of the {plan.world_size} cards idle in each step that has "
             f"no two prompts to run side by side, as at CFG 1. {remedy}"

@@ -74,7 +74,7 @@ def _unused_at_degree_1(node: SetNode) -> Iterator[str]:
     if node.codec:
         yield (
             f"{start} {node.codec} has no effect. It acts only on patch or sequence parallel over "
-            "two or more cards, and not on CFG, batch or tensor parallel"
+            "two or more cards"
         )
     if node.micro_batches > 1:
         yield f"{start} micro_batches has no effect. Raise that node's degree, or bypass it"

@@ -111,7 +111,7 @@ def encoded_steps(model):
 
     plan = pack_module("parallel_core.plan").Plan()
     model_plan = pack_module("parallel_core.engine.model_plan").ModelPlan(model.network, plan)
-    builder = pack_module("nodes.remote_model.call_builder").CallBuilder(model_plan, mock.Mock())
+    builder = pack_module("nodes.remote_model.call_builder").CallBuilder(model_plan)
     encoder = pack_module("parallel_core.runtime.input_cache").InputEncoder()
     (latents, _), named = random_models.random_inputs(FAMILY, 1, (3, 4, 6), torch.float32)
     layout = PackedLayout(77, 3, 4, 6, 5)

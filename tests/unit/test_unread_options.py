@@ -19,7 +19,7 @@ def test_a_samplers_changing_notes_cost_no_graph_and_can_cross_a_network():
     random_models.import_comfy()
     network, plan = random_models.build("wan-small"), pack_module("parallel_core.plan").Plan()
     model_plan = pack_module("parallel_core.engine.model_plan").ModelPlan(network, plan)
-    builder = pack_module("nodes.remote_model.call_builder").CallBuilder(model_plan, mock.Mock())
+    builder = pack_module("nodes.remote_model.call_builder").CallBuilder(model_plan)
     graphs, replays = GraphRunner(RecordedGraphs(), bool), []
     for step in range(4):
         notes = {"guard": threading.Lock(), "stage": step, "history": torch.zeros(step + 1)}
