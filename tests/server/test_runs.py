@@ -341,15 +341,19 @@ def test_autos_fallback_is_one_run(server, hardware):
     assert (run["working_cards"], run["devices"], run["skipped_elsewhere"]) == (1, ["cpu"], 0)
 
 
-@pytest.mark.parametrize(
-    "how", ["loads", *(pytest.param(how, marks=full) for how in ("prepares", "prepares, fails"))]
-)
-def test_a_node_that_calls_the_model_itself_has_a_run_of_its_own(server, how):
+def without_sampler(how):
     def calling(graph, inputs):
         links = {"model": inputs["model"], "prompt": inputs["positive"]}
         return graph.add("CallsWithoutSampler", **links, latent=inputs["latent_image"], how=how)
 
-    earlier, graph = run_of(server, WAN, SPLIT), graph_of(server, WAN.but(custom=calling), SPLIT)
+    return WAN.but(custom=calling)
+
+
+@pytest.mark.parametrize(
+    "how", ["loads", *(pytest.param(how, marks=full) for how in ("prepares", "prepares, fails"))]
+)
+def test_a_node_that_calls_the_model_itself_has_a_run_of_its_own(server, how):
+    earlier, graph = run_of(server, WAN, SPLIT), graph_of(server, without_sampler(how), SPLIT)
     if "fails" in how:
         assert "fault" in fail(server, graph, "fault")["last_error"]["message"]
     else:
@@ -358,6 +362,12 @@ def test_a_node_that_calls_the_model_itself_has_a_run_of_its_own(server, how):
     assert first.items() <= earlier.items()
     assert where(own) == ("failed" if "fails" in how else "finished", 1, None)
     assert (own["plan"], own["working_cards"]) == ("Ulysses 2", 2)
+
+
+def test_a_node_that_never_cleans_up_does_not_narrow_autos_next_choice(server, hardware):
+    hardware(1, 1)
+    server.run(graph_of(server, without_sampler("loads"), SPLIT))
+    assert run_of(server, workflow_of("sd15-small"), auto())["plan"] == "CFG parallel"
 
 
 @full

@@ -28,6 +28,7 @@ from .interface import Host
 from .past_failures import PastFailures
 from .placement import WeightPlacement
 from .pool import CaptureError, Pool, WorkerError
+from .run_record import RunRecord
 from .status import Status
 from .status_keys import PromptStatus, Snapshot
 from .summary import log_run
@@ -44,6 +45,7 @@ class _RunInWorkers:
     """The session's mirror of what the workers hold for the run in progress. `finish` drops it."""
 
     job: Job  # If a guider alternates two models, this is the job of the last call.
+    record: RunRecord | None
     inputs: InputEncoder = field(default_factory=InputEncoder)
 
 
@@ -76,8 +78,8 @@ class Session:
 
     @property
     def job(self) -> Job | None:
-        """The job of the run in progress."""
-        return self._run.job if self._run else None
+        """The job of the run in progress. A node that never cleans up leaves an earlier run's."""
+        return self._run.job if self._run and self._run.record is self.status.open_run else None
 
     @property
     def pids(self) -> list[int]:
@@ -151,7 +153,7 @@ class Session:
             for other in other_models:
                 other.trim()
             placement.load(job, need, other_models)
-            self._run, self.rounds = _RunInWorkers(job), 0
+            self._run, self.rounds = _RunInWorkers(job, self.status.open_run), 0
             self._failures.warn_if_eager(job)
             if splits_image(job.plan):
                 self.worker_group.warn_of_failed_transports(job.devices)
@@ -370,7 +372,7 @@ class Session:
     def _ensure_loaded(self, job: Job) -> tuple[Pool, _RunInWorkers]:
         """Make the workers ready for a call, which belongs to the open run or begins one."""
         pool = self._keep_loaded(job)
-        self._run = self._run or _RunInWorkers(job)
+        self._run = self._run or _RunInWorkers(job, self.status.open_run)
         self._run.job = job
         return pool, self._run
 
