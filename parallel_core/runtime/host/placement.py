@@ -193,7 +193,7 @@ class WeightPlacement:
         elif decision.action is Action.RESTORE:
             self._restore(job, other_models)
 
-        self._log_offload(job)
+        self._log_offload(job, was_placed_now=decision.action is Action.PLACE)
         self._controlnets.add_missing(job)
         self._loaded_for = _LoadKey.of(job)
         self.memory = self._ask(request(Requests.memory, model=self.model_id))
@@ -357,8 +357,8 @@ class WeightPlacement:
             self._loaded_for = None
         return bool(eviction["keys"])
 
-    def _log_offload(self, job: Job) -> None:
-        """Each run hears of it, though an earlier one may have placed the weights."""
+    def _log_offload(self, job: Job, was_placed_now: bool) -> None:
+        """Each run gets the warnings, though an earlier one may have placed the weights."""
         counts = self._record.streamed_blocks
         if not any(counts):
             return
@@ -374,7 +374,7 @@ class WeightPlacement:
                 "needs less memory, and so does tensor parallel",
                 effect,
             )
-        else:
+        elif was_placed_now:
             log.info("Distri: Set Offload is on, so %s", effect)
         if self.offload_buffers.on_disk:
             log.warning(
