@@ -119,9 +119,10 @@ def test_an_exact_second_sampler_does_not_hide_an_approximate_first_one(front, s
 
 
 def test_recent_runs_put_the_step_times_of_two_plans_side_by_side(page, server):
+    entries = page.part("runs").locator("li")
+    expect(entries).to_have_count(0)  # Until its first answer, the panel has the last test's runs.
     server.sample(WAN.but(sampler=(("steps", 4),)), sequence(2))
     server.sample(WAN.but(sampler=(("steps", 4),)), CFG)
-    entries = page.part("runs").locator("li")
     plans = [re.compile(f"{plan}.*Finished 4 steps") for plan in ("CFG parallel", "Ulysses 2")]
     expect(entries).to_have_text(plans)
     times = [run["seconds_per_step"] for run in reversed(server.status()["runs"])]
