@@ -64,11 +64,11 @@ def check_fallback(server, workflow, split, cause, plan=IN_COMFYUI, like=None):
     return run
 
 
-def check_plain_run(server, workflow, *split):
+def check_plain_run(server, workflow, *split, warnings=()):
     assert server.error(workflow, *split, auto()) < TOLERANCE
     run = server.status()["run"]
     assert len(server.last_reports()) == len(run["split"]) == 2
-    assert run["warning"] is None
+    assert len(run["warnings"]) == len(warnings) and all(w in run["warning"] for w in warnings)
     assert (host(server)["private_bytes"], host(server)["counted_bytes"]) == (0, 0)
 
 
@@ -388,7 +388,9 @@ def test_what_fails_in_every_worker_is_paid_for_once(server, how, cause):
     attempts = server.log().count("Auto chose")
     check_fallback(server, workflow, [auto()], cause)
     assert server.log().count("Auto chose") == attempts > 1
-    check_plain_run(server, WAN.but(sampler=NO_CFG))
+    # After a lack of memory, runs of that size do without CUDA graphs, and say so.
+    lasting = ["an earlier run was short of memory"] if how == "memory" else []
+    check_plain_run(server, WAN.but(sampler=NO_CFG), warnings=lasting)
 
 
 @full
