@@ -7,6 +7,7 @@ a plan is taken to be about that plan.
 
 import logging
 import re
+from collections.abc import Iterable
 
 from ...parallel_core.complaints import text_of
 from ...parallel_core.runtime.host.status import Status
@@ -17,6 +18,11 @@ from .running_prompt import running_node_id, running_prompt_id
 _SENDER = re.compile(r"^(Distri( worker \d+)?: )+")
 
 log = logging.getLogger("distri")
+
+
+def warn_of(texts: Iterable[str]) -> None:
+    for text in texts:
+        log.warning("Distri: %s", text)
 
 
 def show_in(status: Status) -> None:

@@ -4,7 +4,6 @@ Set Devices, Set Offload and Set Feature Cache ask for no split, so they pass it
 reaches a sampler without having come through Auto, it is refused there.
 """
 
-import logging
 import weakref
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,12 +19,11 @@ from . import lora_shapes, run_tracking
 from .comfy_types import Options, StepConds
 from .host import HostServices
 from .host_weights import HostWeights
+from .logged_warnings import warn_of
 from .lora_warnings import lora_warnings_of
 from .stock_reports import StockNotice, timing_step
 
 _KEY = "distri_passed_on"
-
-log = logging.getLogger("distri")
 
 
 @dataclass(frozen=True)
@@ -120,8 +118,7 @@ def _begin_run(
     if not passed.has_auto:
         raise ValueError(passed.notice.message)
     passed.notice.announce(passed.host, patcher.load_device)
-    for warning in lora_warnings_of(patcher):
-        log.warning("Distri: %s", warning)
+    warn_of(lora_warnings_of(patcher))
     passed.notice.begin_run(passed.host.session.status, patcher.load_device)
     return executor(patcher, *args, **kwargs)
 

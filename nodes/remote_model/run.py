@@ -48,6 +48,7 @@ from .comfy_adapter import HostModels
 from .comfy_types import CondsByPrompt, Options, StepConds
 from .host import HostServices
 from .idle_half import IdleHalf
+from .logged_warnings import warn_of
 from .other_splits import advice_for_few_pictures
 from .policy_inference import PolicyInference, check_gain
 from .replacement_finder import ReplacementFinder
@@ -154,7 +155,7 @@ class Run:
         `host_patchers` are the models that ComfyUI itself runs during this run.
         """
         assert self.phase is Phase.NEW
-        _warn(self._clone.warnings)
+        warn_of(self._clone.warnings)
         host_models = HostModels(host_patchers, self._budget.host_controlnet_bytes)
         self._host.comfy.keep_memory_for(host_models)
         self._machine = machine = self._model.planner.machine_for(self.job, self._clone.auto)
@@ -197,13 +198,13 @@ class Run:
                 self._load_workers()
         self._show_plan(advice)
         if advice and advice.warning:
-            _warn([advice.warning])
+            warn_of([advice.warning])
         self.phase = Phase.RUNNING
 
     def plan_anew(self, clone: LoadedClone) -> None:
         """After a failure in any phase, go back to PLANNING with what is left of Auto's choices."""
         self._clone, self.is_plan_chosen, self.phase = clone, False, Phase.PLANNING
-        _warn(clone.warnings)
+        warn_of(clone.warnings)
         self._router.unpair()
         self._set_job(replace(clone.job, controlnets=self.job.controlnets))
         self._machine = self._model.planner.machine_for(self.job, clone.auto)
@@ -231,7 +232,7 @@ class Run:
         if self.is_plan_chosen:
             job = replace(job, plan=self.job.plan, devices=self.job.devices)
         self._clone = clone
-        _warn(clone.warnings)
+        warn_of(clone.warnings)
         self._set_job(job)
 
     def evaluate(
@@ -417,7 +418,7 @@ class Run:
         self._warn_of_hook_loras()
 
     def _warn_of_hook_loras(self) -> None:
-        _warn([w for hooked in self._loras_by_hooks.values() if hooked for w in hooked.warnings])
+        warn_of([w for hooked in self._loras_by_hooks.values() if hooked for w in hooked.warnings])
 
     def _load_workers(self) -> None:
         job = self.job
@@ -443,7 +444,7 @@ class Run:
         # A node that tiles the latent may put more samples into a call than the run has pictures.
         pictures = max(self.latent_shape[0], pictures_in(call, chunks))
         if pictures < plan.batch:
-            _warn([advice_for_few_pictures(self._model.model_plans, call, pictures, chunks)])
+            warn_of([advice_for_few_pictures(self._model.model_plans, call, pictures, chunks)])
         if call.step_info.steps:
             warn_if_short(plan, call.step_info.steps)
         if self._model_plan.has_inferred_policy and splits_image(plan):
@@ -452,8 +453,3 @@ class Run:
                 "It runs only once it has passed its proof, so there is nothing that you must do",
                 self._model_plan.family,
             )
-
-
-def _warn(texts: Sequence[str]) -> None:
-    for text in texts:
-        log.warning("Distri: %s", text)

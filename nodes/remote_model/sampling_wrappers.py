@@ -1,6 +1,5 @@
 """The two wrappers by which ComfyUI's sampler enters Distri: one for a run, and one for a step."""
 
-import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -14,6 +13,7 @@ from ...parallel_core.hardware.devices import machine_of
 from . import controlnet, run_tracking, second_models
 from .comfy_types import CondsByPrompt, Options
 from .controlnet_shared_layers import load_shared_layers
+from .logged_warnings import warn_of
 
 if TYPE_CHECKING:
     from .patcher import RemotePatcher
@@ -21,8 +21,6 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 # ComfyUI's `prepare_sampling` returns the model, the conditioning and the other loaded patchers.
 Prepared = tuple[BaseModel, CondsByPrompt, list[ModelPatcher]]
-
-log = logging.getLogger("distri")
 
 
 def prepare_sampling(
@@ -71,8 +69,7 @@ def _begin_run(
         with remote.host.session.status.noting_errors():
             if patcher.settings.auto:  # No fallback makes up for a mistake in Set Devices.
                 patcher.settings.resolved(patcher.load_device, remote.host.joined_devices())
-            for warning in patcher.warnings:  # They hold even if the run is left to ComfyUI.
-                log.warning("Distri: %s", warning)
+            warn_of(patcher.warnings)  # They hold even if the run is left to ComfyUI.
             fallback.begin(patcher, latent_shape, prepare)
             return fallback.attempt(in_workers, fallback.prepare_in_comfyui, is_load=True)
     except BaseException:
