@@ -19,8 +19,8 @@ from ...parallel_core.layers.attention import OVERRIDE
 from ...parallel_core.layers.model_patches import model_patches_in
 from ...parallel_core.nested import Inputs
 from ...parallel_core.runtime.host.comparison_subject import WorkFacts
+from ...parallel_core.runtime.host.json_file import digest
 from ...parallel_core.runtime.host.prover import Prover
-from ...parallel_core.runtime.host.stored_comparisons import digest
 from ...parallel_core.runtime.job import Job
 from .capture_inputs import step_from_call
 from .comfy_types import Cond, Options, StepConds

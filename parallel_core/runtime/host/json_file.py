@@ -1,5 +1,6 @@
 """A file of results that are slow to make. If it cannot be read or written, a run goes on."""
 
+import hashlib
 import json
 import logging
 import os
@@ -9,6 +10,11 @@ from pathlib import Path
 _MAX_ENTRIES = 1000  # Beyond this many, the oldest entries go.
 
 log = logging.getLogger("distri")
+
+
+def digest(*facts: object) -> str:
+    """Make an entry's key, from which none of the facts can be read back."""
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
 
 class JsonFile:

@@ -5,7 +5,6 @@ a list with the last comparison of each plan: the fields of a `MeasuredPlan`, an
 Each device is a digest too, so the file names no machine, model file or prompt.
 """
 
-import hashlib
 import math
 import platform
 from collections.abc import Mapping, Sequence
@@ -23,7 +22,7 @@ from ...plan import Plan, splits_image
 from ...planning.measured_plan import MeasuredPlan
 from .comparison_report import report_of
 from .comparison_subject import Subject, WorkFacts
-from .json_file import JsonFile
+from .json_file import JsonFile, digest
 from .run_record import PlanRecord, RunRecord
 from .session import Session
 
@@ -106,10 +105,6 @@ class StoredComparisons:
             return None
         usable = self._session.worker_group.usable_transports(devices)
         return usable[0].name if usable else None
-
-
-def digest(*facts: object) -> str:
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
 
 def _digest_of(device: str) -> str:

@@ -5,7 +5,6 @@ the code of ComfyUI and of this pack. Its value has the fields of a `Verdict`, a
 a person who reads the file.
 """
 
-import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, get_args
@@ -15,7 +14,7 @@ import torch
 from ...comfyui.setup import HostDescription
 from ...proof.verdict import Outcome, Verdict
 from ..network.identity import source_digest
-from .json_file import JsonFile
+from .json_file import JsonFile, digest
 
 
 class VerdictFile:
@@ -52,7 +51,7 @@ class VerdictFile:
         self._file.put(self._key(facts), entry, is_lasting)
 
     def _key(self, facts: Sequence[object]) -> str:
-        return hashlib.sha256(repr((self.code, *facts)).encode()).hexdigest()[:32]
+        return digest(self.code, *facts)
 
 
 def _parsed(entry: Any) -> Verdict | None:
