@@ -9,7 +9,7 @@ from comfy_server import PromptFailed
 from environment import comfyui_has
 from families import FAMILIES, Family
 from support import features
-from support.proofs import POOLING, file_of, unproved_wan
+from support.proofs import NOT_FINITE_IN_A_PROOF, POOLING, file_of, unproved_wan
 from support.quantised import FORMATS, quantised
 from support.server import Server
 from support.tolerance import TOLERANCE
@@ -197,16 +197,9 @@ def test_tensor_parallel_is_proved_with_loras_and_streamed_blocks(server, verdic
 
 
 def test_a_proof_that_cannot_run_is_no_failed_proof(server):
-    # The model takes only the run's own latent. The proof's inputs, of any size, have a slope.
-    change = """
-import torch
-layer = network.patch_embedding
-def forward(x):
-    slope = (x[..., :3, :].mean((2, 3, 4)) - x[..., -3:, :].mean((2, 3, 4))).abs().mean()
-    return type(layer).forward(layer, x) * (torch.nan if slope > 0.7 else 1)
-layer.forward = forward
-"""
-    workflow = unproved_wan(server, 448, change).but(sampler=(("cfg", 1.0), ("steps", 1)))
+    workflow = unproved_wan(server, 448, NOT_FINITE_IN_A_PROOF).but(
+        sampler=(("cfg", 1.0), ("steps", 1))
+    )
     server.sample(workflow, sequence(2))
     assert verified(server) is False
     assert "is not verified: the whole model's output is not finite. It runs" in server.log()

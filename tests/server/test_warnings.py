@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from comfy_server import PromptFailed
 from support.features import WAN, guided, with_node
 from support.processes import eventually
-from support.proofs import unproved_wan
+from support.proofs import NOT_FINITE_IN_A_PROOF, unproved_wan
 from support.server import TELLS_FILES, Server
 from support.tolerance import TOLERANCE
 from support.workflows import (
@@ -197,15 +197,7 @@ def test_each_kind_of_override_is_warned_of(server, name):
 
 @full
 def test_an_inferred_and_an_unverified_plan_show_in_each_run(server):
-    change = """
-import torch
-layer = network.patch_embedding
-def forward(x):
-    slope = (x[..., :3, :].mean((2, 3, 4)) - x[..., -3:, :].mean((2, 3, 4))).abs().mean()
-    return type(layer).forward(layer, x) * (torch.nan if slope > 0.7 else 1)
-layer.forward = forward
-"""
-    unproved = unproved_wan(server, 456, change).but(sampler=(*NO_CFG, ("steps", 1)))
+    unproved = unproved_wan(server, 456, NOT_FINITE_IN_A_PROOF).but(sampler=(*NO_CFG, ("steps", 1)))
     inferred = workflow_of("wan-humo-small", shape=(1, 16, 3, 10, 6))
     for workflow, text in ((unproved, "runs without a proof"), (inferred, "is inferred")):
         for _ in range(2):

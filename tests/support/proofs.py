@@ -177,6 +177,17 @@ def file_of(server, name, family):
     return name
 
 
+# The model takes only the run's own latent. The proof's inputs, of any size, have a slope.
+NOT_FINITE_IN_A_PROOF = """
+import torch
+layer = network.patch_embedding
+def forward(x):
+    slope = (x[..., :3, :].mean((2, 3, 4)) - x[..., -3:, :].mean((2, 3, 4))).abs().mean()
+    return type(layer).forward(layer, x) * (torch.nan if slope > 0.7 else 1)
+layer.forward = forward
+"""
+
+
 def unproved_wan(server, ffn_dim, change=None):
     """Return a workflow at CFG 1, on a Wan of five blocks whose workers run the code `change`.
 
